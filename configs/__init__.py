@@ -1,0 +1,1 @@
+"""Recipes and config groups. This folder is installed as `megaflow.configs`."""

@@ -1,0 +1,1 @@
+"""RL post-training of language models on Ray, Megatron-Core and SGLang."""

@@ -1,0 +1,1 @@
+"""Pure tensor maths: advantages, losses, KL estimators and schedules."""

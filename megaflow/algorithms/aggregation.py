@@ -1,0 +1,41 @@
+"""Turn per-token values into a micro-batch's share of the mini-batch's mean.
+
+Every divisor is counted over the whole mini-batch, so shares add up to the same total however it is split.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megaflow.batch import Ragged
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    mode: str
+    tokens: int
+    sequences: int
+    scale: int
+
+    @classmethod
+    def over(cls, mask: Ragged, mode: str = "token-mean", scale: int | None = None) -> "Aggregation":
+        """`mask` is that of the whole mini-batch; `scale` is the divisor of the `-norm` mode."""
+        tokens, sequences = int(mask.values.sum()), int((mask.sum() > 0).sum())
+        return cls(mode, max(tokens, 1), max(sequences, 1), scale or max(mask.lengths))
+
+    def loss(self, per_token: Tensor, mask: Ragged) -> Tensor:
+        per_token = torch.where(mask.values, per_token, 0)
+        if self.mode == "seq-mean-token-mean":
+            per_token = per_token / mask.spread(mask.sum().clamp(min=1))
+        divisors = {
+            "token-mean": self.tokens,
+            "token-sum": 1,
+            "seq-mean-token-sum": self.sequences,
+            "seq-mean-token-mean": self.sequences,
+            "seq-mean-token-sum-norm": self.sequences * self.scale,
+        }
+        return per_token.sum() / divisors[self.mode]
+
+    def token_mean(self, per_token: Tensor, mask: Ragged) -> Tensor:
+        return torch.where(mask.values, per_token.detach().float(), 0).sum() / self.tokens

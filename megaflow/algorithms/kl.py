@@ -1,0 +1,52 @@
+"""Estimators of the KL divergence from the reference policy, and its penalty in the reward."""
+
+import torch
+from torch import Tensor
+
+from megaflow.batch import Batch, Ragged
+from megaflow.config.schema import AlgorithmConfig
+
+
+def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:
+    gap = log_probs - ref_log_probs
+    if estimator.endswith("+"):  # that estimator's value, with k2's unbiased gradient
+        squared = gap.square() / 2
+        return kl_estimate(log_probs, ref_log_probs, estimator[:-1]).detach() + (squared - squared.detach())
+    match estimator:
+        case "kl" | "k1":
+            return gap
+        case "abs":
+            return gap.abs()
+        case "mse" | "k2":
+            return gap.square() / 2
+        case "low_var_kl" | "k3":
+            gap = gap.clamp(-20, 20)
+            return ((-gap).exp() + gap - 1).clamp(-10, 10)
+    raise ValueError(f"unknown KL estimator {estimator!r}")
+
+
+class TokenRewards:
+    """Puts each score on its response's last trained token, less the KL penalty if that is on."""
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self.config = config
+        self.coefficient = config.kl_ctrl.kl_coef
+
+    def __call__(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
+        mask: Ragged = batch["response_mask"]
+        live = mask.padded()
+        is_last = mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
+        rewards = mask.spread(batch["score"]) * is_last
+        if not self.config.use_kl_in_reward:
+            return Batch(rewards=mask.like(rewards)), {}
+
+        kl = kl_estimate(batch["old_log_probs"].values, batch["ref_log_probs"].values, self.config.kl_penalty)
+        kl = torch.where(mask.values, kl, 0)
+        mean_kl = float((mask.like(kl).sum() / mask.sum().clamp(min=1)).mean())
+        rewards = rewards - self.coefficient * kl
+        metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": self.coefficient}
+        control = self.config.kl_ctrl
+        if control.type == "adaptive":
+            error = min(max(mean_kl / control.target_kl - 1, -0.2), 0.2)
+            self.coefficient *= 1 + error * len(batch) / control.horizon
+        return Batch(rewards=mask.like(rewards)), metrics

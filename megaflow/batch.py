@@ -1,0 +1,140 @@
+"""The one data type that moves between groups: ragged token columns and per-row columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Ragged:
+    """Rows of different lengths, stored end to end."""
+
+    def __init__(self, values: Tensor, lengths: Sequence[int]) -> None:
+        if len(values) != sum(lengths):
+            raise ValueError(f"{len(values)} values do not fill rows of {sum(lengths)} in all")
+        self.values = values
+        self.lengths = list(lengths)
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[float]], dtype: torch.dtype = torch.int32) -> Ragged:
+        return cls(torch.tensor([value for row in rows for value in row], dtype=dtype), [len(row) for row in rows])
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def rows(self) -> tuple[Tensor, ...]:
+        return self.values.split(self.lengths) if self.lengths else ()
+
+    def tolist(self) -> list[list[Any]]:
+        return [row.tolist() for row in self.rows()]
+
+    def like(self, values: Tensor) -> Ragged:
+        """Other values in rows of the same lengths."""
+        return Ragged(values, self.lengths)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        """Each row's value, repeated for each of its tokens."""
+        counts = torch.tensor(self.lengths, dtype=torch.long, device=per_row.device)
+        return per_row.repeat_interleave(counts, output_size=len(self.values))
+
+    def sum(self) -> Tensor:
+        values = self.values.float() if self.values.dtype == torch.bool else self.values
+        row_of_token = self.spread(torch.arange(len(self), device=values.device))
+        return values.new_zeros(len(self)).index_add(0, row_of_token, values)
+
+    def padded(self) -> Tensor:
+        """A matrix, with zeros on the right."""
+        return torch.nn.utils.rnn.pad_sequence(list(self.rows()), batch_first=True)
+
+    def unpadded(self, matrix: Tensor) -> Ragged:
+        """The inverse of `padded`."""
+        return self.like(matrix[torch.arange(matrix.shape[1]) < torch.tensor(self.lengths)[:, None]])
+
+    def to(self, device: torch.device | str) -> Ragged:
+        return self.like(self.values.to(device))
+
+
+type Column = Ragged | Tensor | list[Any]
+
+
+class Batch:
+    """Named columns over the same rows. No method changes a batch in place."""
+
+    def __init__(self, **columns: Column) -> None:
+        sizes = {name: len(column) for name, column in columns.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"columns differ in their number of rows: {sizes}")
+        self.columns = columns
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.columns:
+            raise KeyError(f"the batch has no column {name!r}, only {', '.join(self.columns)}")
+        return self.columns[name]
+
+    def join(self, *others: Batch | Future[Batch] | None, **columns: Column) -> Batch:
+        """Add the columns of others, waiting for those still being computed. None adds nothing."""
+        joined = dict(self.columns)
+        for other in others:
+            if other is not None:
+                joined |= (other.result() if isinstance(other, Future) else other).columns
+        return Batch(**joined | columns)
+
+    def only(self, *names: str) -> Batch:
+        return Batch(**{name: self[name] for name in names})
+
+    def tensors(self) -> Batch:
+        """Without the columns of Python objects, which no model reads."""
+        return Batch(**{name: column for name, column in self.columns.items() if not isinstance(column, list)})
+
+    def select(self, rows: Iterable[int]) -> Batch:
+        return self.split([list(rows)])[0]
+
+    def split(self, parts: Sequence[Sequence[int]]) -> list[Batch]:
+        """A batch for each list of rows. Each owns its storage, so it pickles at its own size."""
+        pieces = {name: list(_split(column, parts)) for name, column in self.columns.items()}
+        return [Batch(**{name: piece[part] for name, piece in pieces.items()}) for part in range(len(parts))]
+
+    def repeat(self, times: int) -> Batch:
+        """Each row `times` times over, with the original's index in `group` and the copy's in `sample`."""
+        group = torch.arange(len(self)).repeat_interleave(times)
+        return self.select(group.tolist()).join(group=group, sample=torch.arange(times).repeat(len(self)))
+
+    def to(self, device: torch.device | str) -> Batch:
+        return Batch(**{name: c if isinstance(c, list) else c.to(device) for name, c in self.columns.items()})
+
+    @staticmethod
+    def merge(batches: Sequence[Batch], parts: Sequence[Sequence[int]]) -> Batch:
+        """The inverse of `split`. Batches of empty parts are ignored."""
+        filled = [batch for batch, part in zip(batches, parts, strict=True) if part] or batches[:1]
+        whole = Batch(**{name: _concatenate([batch[name] for batch in filled]) for name in filled[0].columns})
+        return whole.select(torch.tensor([row for part in parts for row in part]).argsort().tolist())
+
+
+def _split(column: Column, parts: Sequence[Sequence[int]]) -> Iterator[Column]:
+    rows = column.rows() if isinstance(column, Ragged) else ()
+    for part in parts:
+        if isinstance(column, Ragged):
+            values = torch.cat([column.values[:0], *(rows[row] for row in part)])
+            yield Ragged(values, [column.lengths[row] for row in part])
+        elif isinstance(column, Tensor):
+            yield column[torch.tensor(part, dtype=torch.long)]
+        else:
+            yield [column[row] for row in part]
+
+
+def _concatenate(columns: Sequence[Any]) -> Column:
+    if isinstance(columns[0], Ragged):
+        return Ragged(torch.cat([c.values for c in columns]), [length for c in columns for length in c.lengths])
+    if isinstance(columns[0], Tensor):
+        return torch.cat(list(columns))
+    return [item for column in columns for item in column]

@@ -1,0 +1,75 @@
+"""The schema as a flat table of dotted keys, and the conversion of values to each key's type."""
+
+import dataclasses
+import math
+import operator
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from megaflow.config.schema import Config
+
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
+}
+
+
+class Key(NamedTuple):
+    type: Any
+    default: Any
+    rules: Mapping[str, Any]
+
+    @property
+    def is_mapping(self) -> bool:
+        """Whether users name the keys below this one themselves."""
+        return typing.get_origin(self.type) is dict
+
+    def convert(self, value: Any) -> Any:
+        """The value in this key's type. Raises ValueError with the rule that it breaks."""
+        types = typing.get_args(self.type) or (self.type,)
+        if isinstance(value, bool) and (int in types or float in types):
+            raise ValueError("should be a number")
+        if isinstance(value, int | float) and str in types and not self.is_mapping:
+            value = str(value)
+        try:
+            value = TypeAdapter(self.type).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
+        for item in value if isinstance(value, tuple) else [] if value is None else [value]:
+            self._check(item)
+        return value
+
+    def _check(self, value: Any) -> None:
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError("should be finite")
+        if "among" in self.rules and value not in self.rules["among"]:
+            raise ValueError(f"should be one of {', '.join(self.rules['among'])}")
+        for rule, (holds, words) in _BOUNDS.items():
+            if rule in self.rules and not holds(value, self.rules[rule]):
+                raise ValueError(f"should be {words} {self.rules[rule]}")
+
+
+def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from _walk(value, f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, Key(field.type, value, field.metadata)
+
+
+KEYS = dict(_walk(Config()))
+
+
+def with_values[Section](section: Section, values: Mapping[str, Any]) -> Section:
+    """A copy of a frozen config, with the values of some dotted keys replaced."""
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        name, _, rest = key.partition(".")
+        changes[name] = with_values(changes.get(name, getattr(section, name)), {rest: value}) if rest else value
+    return dataclasses.replace(section, **changes)  # type: ignore[type-var]

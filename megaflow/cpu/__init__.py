@@ -1,0 +1,1 @@
+"""All that lets the unmodified Megatron-Core and SGLang run without a GPU."""

@@ -1,0 +1,73 @@
+"""Read the rows of Parquet, JSONL and JSON files."""
+
+import glob
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow
+import pyarrow.parquet
+
+from megaflow.errors import UserError
+
+
+class Row(NamedTuple):
+    origin: str  # where a person would look for it: "train.jsonl, line 3"
+    columns: dict[str, Any]
+
+
+def read_rows(key: str, patterns: Any) -> Iterator[Row]:
+    """`patterns` is the value of the config key `key`: a path, a glob, or a list of them."""
+    for path in _find(key, patterns):
+        reader = _READERS.get(path.suffix.lower())
+        if reader is None:
+            raise UserError(f"{key}: {path} should end in one of {', '.join(_READERS)}")
+        try:
+            for place, columns in reader(path):
+                if not isinstance(columns, dict):
+                    raise UserError(f"{path}, {place}: a row should be a JSON object, not {columns!r:.40}")
+                yield Row(f"{path}, {place}", columns)
+        except UnicodeDecodeError:
+            raise UserError(f"{key}: {path} is not UTF-8 text; save it as UTF-8") from None
+        except (OSError, pyarrow.ArrowException) as error:
+            raise UserError(f"{key}: cannot read {path}: {error}") from None
+
+
+def _find(key: str, patterns: Any) -> Iterator[Path]:
+    for pattern in patterns if isinstance(patterns, list) else [patterns]:
+        path = Path(str(pattern)).expanduser()
+        matches = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path)))]
+        if not matches:
+            raise UserError(f"{key}: no file matches {pattern}")
+        yield from matches
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    rows = (row for chunk in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in chunk.to_pylist())
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _jsonl(path: Path) -> Iterator[tuple[str, Any]]:
+    with path.open(encoding="utf-8-sig") as lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                yield f"line {number}", _decode(line.rstrip(), path, number)
+
+
+def _json(path: Path) -> Iterator[tuple[str, Any]]:
+    text = path.read_text(encoding="utf-8-sig")
+    if not text.lstrip().startswith("["):  # `datasets` writes one object a line under this suffix too
+        return _jsonl(path)
+    return ((f"row {number}", row) for number, row in enumerate(_decode(text, path, 1), 1))
+
+
+def _decode(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise UserError(f"{path}, {place}: not valid JSON ({error.msg})") from None
+
+
+_READERS = {".parquet": _parquet, ".jsonl": _jsonl, ".json": _json}

@@ -1,0 +1,171 @@
+"""One rank of a Megatron model: forward passes and optimizer steps over ragged batches."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from megaflow.algorithms.losses import Loss
+from megaflow.batch import Batch
+from megaflow.config.schema import MegatronConfig, OptimConfig, TrainedMegatronConfig
+from megaflow.cpu.megatron import building
+from megaflow.data.balance import PackLimits, pack
+from megaflow.training.attention import PackLayout
+from megaflow.training.heads import OUTPUTS, apply_head
+from megaflow.training.model import build_chunks, transformer_config
+from megaflow.training.offload import Offload
+from megaflow.training.optimizer import Optimizer
+from megaflow.training.packing import Pack, by_response_token
+from megaflow.training.parameters import slices_of
+from megaflow.weights.hub import Model
+from megaflow.weights.layout import TrainLayout
+
+
+class Update(NamedTuple):
+    shares: dict[str, float]  # this DP replica's part of each metric; empty before the last stage
+    grad_norm: float
+
+
+class Engine:
+    """Needs the default process group. Without `optim` the model is frozen.
+
+    The ranks of a DP replica all get the same rows, and the replicas each get their own, possibly none.
+    """
+
+    def __init__(self, model: Model, config: MegatronConfig, dtype: torch.dtype, optim: OptimConfig | None = None) -> None:
+        self.model, self.dtype, self._config = model, dtype, config
+        self.device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        self.layout = layout = TrainLayout.of(config, dist.get_world_size())
+        parallel_state.initialize_model_parallel(
+            layout.tp,
+            layout.pp,
+            layout.vpp if layout.vpp > 1 else None,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=1 if model.spec.experts else None,
+        )
+        tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recompute saves the state
+        self.transformer = transformer_config(model.spec, layout, config, dtype, self.device)
+        self.optimizer: Optimizer | None = None
+        with building(self.device):
+            self.chunks = build_chunks(model.spec, self.transformer, self.device)
+            model.load(slices_of(self.chunks, model.spec))
+            if optim is not None:
+                assert isinstance(config, TrainedMegatronConfig)
+                self.optimizer = Optimizer(self.chunks, optim, config.use_distributed_optimizer, overlap=layout.dp > 1)
+        self.slices = slices_of(self.chunks, model.spec)  # DDP has moved the parameters into its buffer
+        self._weights, self._gradients, self._state = Offload(), Offload(keep=False), Offload()
+
+    @torch.no_grad()
+    def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
+        """The head's outputs for each response token, on the CPU. None before the last stage."""
+        parts = self._micro_batches(batch, limits)
+        names = OUTPUTS[self.model.spec.head]
+
+        def collect(rows: Batch) -> tuple[Tensor, Batch]:
+            return torch.zeros((), device=self.device), rows.only(*names).to("cpu")
+
+        outputs = self._run(batch.split(parts), limits, temperature, collect, forward_only=True)
+        return Batch.merge(outputs, parts) if outputs else None
+
+    def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float = 1.0) -> Update:
+        """One optimizer step on the sum of `loss` over all micro-batches of all replicas."""
+        shares = self.backward(batch, loss, limits, temperature)
+        assert self.optimizer is not None
+        return Update(shares, self.optimizer.step(lr))
+
+    def backward(self, batch: Batch, loss: Loss, limits: PackLimits, temperature: float = 1.0) -> dict[str, float]:
+        assert self.optimizer is not None, "a frozen model cannot be trained"
+
+        def detached_metrics(rows: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            value, metrics = loss(rows)
+            return value, {name: metric.detach() for name, metric in metrics.items()}
+
+        self.optimizer.zero_grad()
+        totals: Counter[str] = Counter()
+        parts = batch.split(self._micro_batches(batch, limits))
+        for metrics in self._run(parts, limits, temperature, detached_metrics, forward_only=False):
+            totals.update(metrics)
+        return {name: float(total) for name, total in totals.items()}
+
+    def reside(self, weights: bool, state: bool) -> None:
+        """Say what has to be on the device. The rest leaves it, as far as the config's offload keys allow."""
+        config = self._config
+        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        if weights:
+            self._weights.bring_back()
+        if state:
+            self._gradients.bring_back()
+            self._state.bring_back()
+        elif self.optimizer is not None and isinstance(config, TrainedMegatronConfig):
+            if config.grad_offload:
+                self._gradients.put_away(self.optimizer.gradient_buffers())
+            if config.optimizer_offload:  # in fp32 the master weights are the parameters themselves
+                self._state.put_away(self.optimizer.state_tensors(), but_not=parameters)
+        if not weights and config.param_offload:
+            self._weights.put_away(parameters)
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _micro_batches(self, batch: Batch, limits: PackLimits) -> list[list[int]]:
+        layout = self.layout
+        parts = pack(batch, limits)
+        count = len(parts)
+        if layout.ep > 1:  # replicas exchange tokens in every micro-batch, so they need equally many
+            most = torch.tensor(count, device=self.device)
+            dist.all_reduce(most, dist.ReduceOp.MAX, parallel_state.get_data_parallel_group())
+            count = int(most)
+        if layout.vpp > 1:  # the interleaved schedule runs in groups of PP, and deadlocks on a single group
+            count = max(math.ceil(count / layout.pp), 2) * layout.pp
+        if count > len(parts) and len(evened := pack(batch, limits, at_least=count)) == count:
+            return evened
+        return parts + [[] for _ in range(count - len(parts))]
+
+    def _run(
+        self,
+        parts: list[Batch],
+        limits: PackLimits,
+        temperature: float,
+        finish: Callable[[Batch], tuple[Tensor, Any]],
+        forward_only: bool,
+    ) -> list[Any]:
+        """Run Megatron's schedule. On the last stage, `finish` turns rows with their outputs into (loss, result)."""
+        spec, multiple = self.model.spec, self.layout.tp if self.transformer.sequence_parallel else 1
+
+        def forward(remaining: Iterator[Batch], chunk: Any) -> tuple[Tensor, Any]:
+            rows = next(remaining)
+            packed = Pack.of(rows, limits.share_prompts, multiple, self.device)
+            hidden = chunk(
+                packed.tokens[None],
+                position_ids=None,
+                attention_mask=None,
+                packed_seq_params=PackLayout.of(packed, spec, self.dtype),
+                output_processor=lambda hidden_states, **_: hidden_states,
+            )
+
+            def loss(hidden: Tensor) -> tuple[Tensor, int, Any]:
+                on_device = rows.to(self.device)
+                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, temperature)
+                columns = [by_response_token(output, on_device["response_mask"]) for output in outputs]
+                value, result = finish(on_device.join(**dict(zip(OUTPUTS[spec.head], columns, strict=True))))
+                return value, 0, result
+
+            return hidden, loss
+
+        chunks = self.chunks if self.optimizer is None or forward_only else self.optimizer.wrapped
+        results: list[Any] = get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=[iter(parts) for _ in chunks],
+            model=chunks,
+            num_microbatches=len(parts),
+            seq_length=multiple,  # unused: with variable lengths, stages tell each other the shapes
+            micro_batch_size=1,
+            forward_only=forward_only,
+        )
+        return results

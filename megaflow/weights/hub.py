@@ -1,0 +1,99 @@
+"""Find a Hugging Face model by name or folder, check its files, and read slices of its tensors."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from megaflow.errors import UserError, refuse
+from megaflow.weights.families import EMBEDDING, FAMILIES, LM_HEAD, VALUE_HEAD
+from megaflow.weights.slices import Slices
+from megaflow.weights.spec import Head, ModelSpec
+
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Model:
+    """A model on disk, at a path that every node can read."""
+
+    folder: Path
+    spec: ModelSpec
+
+    @classmethod
+    def find(cls, name: str, head: Head = "language", key: str = "model.path") -> "Model":
+        from transformers import AutoConfig
+
+        folder = _folder(name, key)
+        try:
+            family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+            if family not in FAMILIES:
+                raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
+            model = cls(folder, ModelSpec.of(AutoConfig.from_pretrained(folder), head))
+            refuse(list(model._tensor_faults())[:8])
+        except (UserError, OSError, ValueError, KeyError) as error:
+            raise UserError(f"{key}={name}: {error}") from None
+        return model
+
+    def load(self, slices: Slices) -> None:
+        """Read just the slices that a rank holds. A value head that the files lack starts at zero."""
+        with ExitStack() as files:
+            stored = self._open(files)
+            for box, view in slices:
+                if box.weight.name not in stored:
+                    assert box.weight.kind == VALUE_HEAD
+                    view.zero_()
+                else:
+                    index = (slice(None),) * box.weight.kind.axis + (slice(box.start, box.stop),)
+                    view.copy_(stored[box.weight.name][index].reshape(view.shape))
+
+    def _open(self, files: ExitStack) -> dict:
+        """Each stored tensor by name, unread."""
+        if (index := self.folder / INDEX_FILE).exists():
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        elif (self.folder / SINGLE_FILE).exists():
+            names = [SINGLE_FILE]
+        else:
+            raise UserError(f"{self.folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
+        stored = {}
+        for name in names:
+            try:
+                file = files.enter_context(safe_open(self.folder / name, "pt"))
+            except (SafetensorError, OSError) as error:
+                raise UserError(f"{name} is missing, cut off or damaged ({error})") from None
+            stored |= {tensor: file.get_slice(tensor) for tensor in file.keys()}  # noqa: SIM118
+        if EMBEDDING.name not in stored and LM_HEAD.name in stored and self.spec.tied:
+            stored[EMBEDDING.name] = stored[LM_HEAD.name]
+        return stored
+
+    def _tensor_faults(self) -> Iterator[str]:
+        with ExitStack() as files:
+            stored = {name: tuple(tensor.get_shape()) for name, tensor in self._open(files).items()}
+        for weight in self.spec.weights():
+            shape, expected = stored.pop(weight.name, None), self.spec.shape(weight.kind)
+            if shape is None and weight.kind != VALUE_HEAD:
+                yield f"the tensor {weight.name} is missing"
+            elif shape not in (None, expected):
+                yield f"the tensor {weight.name} has the shape {shape}, but config.json implies {expected}"
+        for name in stored:
+            if name != LM_HEAD.name and not name.endswith("rotary_emb.inv_freq"):
+                yield f"the tensor {name} is unknown in a {self.spec.family} model"
+
+
+def _folder(name: str, key: str) -> Path:
+    import huggingface_hub
+
+    if (path := Path(name).expanduser()).is_dir():
+        return path.absolute()
+    if name.startswith(("/", ".", "~")) or path.exists():
+        raise UserError(f"{key}={name} is not a folder")
+    try:
+        patterns = ["*.json", "model*.safetensors", "*.txt", "*.jinja", "tokenizer.model"]
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(f"{key}={name} is not a folder, and the Hugging Face Hub did not supply it: {reason}") from None

@@ -1,0 +1,74 @@
+"""Point-to-point messages among a set of ranks, over NCCL or gloo."""
+
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+TIMEOUT = timedelta(minutes=30)
+_PROBE_TIMEOUT = timedelta(minutes=2)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def host_store(host: str) -> tuple[dist.TCPStore, Address]:
+    """A rendezvous on a port that the kernel picks and that is held from the start, so no two can collide."""
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
+    address = Address(host, listener.getsockname()[1])
+    store = dist.TCPStore(*address, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach())
+    return store, address
+
+
+def join_store(address: Address) -> dist.TCPStore:
+    return dist.TCPStore(*address, timeout=TIMEOUT)
+
+
+class Link:
+    def __init__(self, backend: Any, device: torch.device) -> None:
+        self._backend, self.device = backend, device
+        self._probe()
+
+    @classmethod
+    def of_world(cls, device: torch.device) -> "Link":
+        """Among the ranks of the default process group."""
+        assert dist.group.WORLD is not None
+        return cls(dist.group.WORLD._get_backend(device), device)
+
+    @classmethod
+    def connect(cls, address: Address, rank: int, size: int, device: torch.device) -> "Link":
+        """Among processes of different groups. Each must be on a device of its own."""
+        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        return cls(backend(join_store(address), rank, size, TIMEOUT), device)  # type: ignore[call-overload]
+
+    def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> list[Any]:
+        """Start them all. Messages between two ranks pair up in order. Wait for each of the works returned."""
+        if not sends and not receives:
+            return []
+        # NCCL must see both directions as one group, or two ranks that send to each other deadlock.
+        if is_nccl := self.device.type == "cuda":
+            self._backend._start_coalescing()
+        works = [self._backend.recv([tensor], peer, 0) for peer, tensor in receives]
+        works += [self._backend.send([tensor], peer, 0) for peer, tensor in sends]
+        return [self._backend._end_coalescing()] if is_nccl else works
+
+    def _probe(self) -> None:
+        """A 1 MB broadcast under a deadline. It also makes NCCL build its communicator while all ranks are present."""
+        probe = torch.full((1 << 20,), int(self._backend.rank() == 0), dtype=torch.uint8, device=self.device)
+        self._backend.broadcast(probe, 0, _PROBE_TIMEOUT).wait(_PROBE_TIMEOUT)
+        if not probe.all():
+            raise ConnectionError("a test broadcast between the ranks arrived damaged")
+
+
+def wait(works: list[Any], device: torch.device) -> None:
+    """Until the data is in place for another process to read."""
+    for work in works:
+        work.wait()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

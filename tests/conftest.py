@@ -1,0 +1,29 @@
+import json
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if config.getoption("markexpr") != "gpu":  # the exact comparisons are for fp32 on a CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **config changes)` is the folder of such a model."""
+    from tests.support.models import save_tiny_model
+
+    folders = {}
+
+    def folder(family="llama", **changes):
+        key = json.dumps([family, changes], sort_keys=True)
+        if key not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+        return folders[key]
+
+    return folder
