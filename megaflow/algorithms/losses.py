@@ -42,7 +42,7 @@ def policy_loss(batch: Batch, config: ActorConfig, aggregate: Aggregation) -> Sh
         "actor/entropy": aggregate.token_mean(entropy, mask),
     }
     if "old_log_probs" not in batch and "rollout_log_probs" in batch:
-        metrics[LOGPROB_GAP] = rollout_gap(log_probs, batch, aggregate)
+        metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
     if config.entropy_coeff:
         metrics["actor/entropy_loss"] = aggregate.loss(entropy, mask)
         loss = loss - config.entropy_coeff * metrics["actor/entropy_loss"]
@@ -53,7 +53,15 @@ def policy_loss(batch: Batch, config: ActorConfig, aggregate: Aggregation) -> Sh
     return loss, metrics | {"actor/loss": loss}
 
 
-def rollout_gap(log_probs: Tensor, batch: Batch, aggregate: Aggregation) -> Tensor:
+def old_policy_gap(batch: Batch) -> dict[str, float]:
+    """The gap metric, where the old log-probs have a pass of their own. Without one, `policy_loss` reports it."""
+    if "old_log_probs" not in batch:
+        return {}
+    aggregate = Aggregation.over(batch["response_mask"])
+    return {LOGPROB_GAP: float(_rollout_gap(batch["old_log_probs"].values, batch, aggregate))}
+
+
+def _rollout_gap(log_probs: Tensor, batch: Batch, aggregate: Aggregation) -> Tensor:
     """The mean absolute gap between the trainer's log-probs and those that the tokens were sampled with."""
     return aggregate.token_mean((log_probs - batch["rollout_log_probs"].values).abs(), batch["response_mask"])
 

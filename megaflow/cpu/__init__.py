@@ -1,1 +1,10 @@
 """All that lets the unmodified Megatron-Core and SGLang run without a GPU."""
+
+import os
+
+SGLANG_PLATFORM = "megaflow_cpu"
+
+
+def activate_sglang_platform() -> str | None:
+    """SGLang's entry point for platforms. It asks every installed one, so stay out of other people's runs."""
+    return "megaflow.cpu.sglang_platform.PlainCpu" if os.environ.get("SGLANG_PLATFORM") == SGLANG_PLATFORM else None

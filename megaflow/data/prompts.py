@@ -18,6 +18,7 @@ from megaflow.errors import UserError
 class Prompt(NamedTuple):
     tokens: np.ndarray
     origin: str
+    question: str  # the last message, for people to read
     data_source: str
     ground_truth: Any
     extra_info: Any
@@ -103,9 +104,11 @@ def _prompt(row: Row, tokens: list[int], config: DataConfig) -> Prompt:
     reward_model = row.columns.get("reward_model") or {}
     if not isinstance(reward_model, dict):
         raise UserError(f"{row.origin}: column 'reward_model' should hold a 'ground_truth', not {reward_model!r:.40}")
+    prompt = row.columns[config.prompt_key]
     return Prompt(
         tokens=np.array(tokens, dtype=np.int32),
         origin=row.origin,
+        question=prompt if isinstance(prompt, str) else prompt[-1]["content"],
         data_source=str(row.columns.get(config.reward_fn_key) or "unknown"),
         ground_truth=reward_model.get("ground_truth"),
         extra_info=row.columns.get("extra_info") or {},

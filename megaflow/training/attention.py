@@ -49,7 +49,9 @@ class PackedAttention(torch.nn.Module):
     def __init__(self, **megatron_arguments: Any) -> None:
         super().__init__()
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
+    ) -> Tensor:
         layout = packed_seq_params
         return layout.attend(layout.rotate(query), layout.rotate(key), value)
 

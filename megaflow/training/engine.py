@@ -39,9 +39,13 @@ class Engine:
     The ranks of a DP replica all get the same rows, and the replicas each get their own, possibly none.
     """
 
-    def __init__(self, model: Model, config: MegatronConfig, dtype: torch.dtype, optim: OptimConfig | None = None) -> None:
+    def __init__(
+        self, model: Model, config: MegatronConfig, dtype: torch.dtype, optim: OptimConfig | None = None
+    ) -> None:
         self.model, self.dtype, self._config = model, dtype, config
-        self.device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        self.device = (
+            torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+        )
         self.layout = layout = TrainLayout.of(config, dist.get_world_size())
         parallel_state.initialize_model_parallel(
             layout.tp,

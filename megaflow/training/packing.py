@@ -55,7 +55,9 @@ class Pack:
         trained = batch["response_mask"].values
         return cls(
             tokens=torch.cat(runs).to(device, torch.long),
-            positions=torch.cat([torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]).to(device),
+            positions=torch.cat([torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]).to(
+                device
+            ),
             segments=segments,
             predictors=torch.cat([torch.empty(0, dtype=torch.long), *predictors])[trained].to(device),
             labels=batch["responses"].values[trained].to(device, torch.long),

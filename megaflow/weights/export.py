@@ -14,7 +14,9 @@ from megaflow.weights.hub import INDEX_FILE, SINGLE_FILE, Model
 _COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
 
 
-def write_model(target: Path, source: Model, dtype: torch.dtype, shards: Iterable[dict[str, Tensor]], count: int) -> None:
+def write_model(
+    target: Path, source: Model, dtype: torch.dtype, shards: Iterable[dict[str, Tensor]], count: int
+) -> None:
     """`shards` yields `count` times. Config and tokenizer come from `source`. `target` appears whole or not at all."""
     partial = target.with_name(f".{target.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)

@@ -78,7 +78,9 @@ _DECODER = (
     ),
     _norm("model.norm", "hidden", "decoder.final_layernorm"),
 )
-_DENSE = _mlp(("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), "mlp", "mlp.gate_up_proj.weight", "mlp.down_proj.weight")
+_DENSE = _mlp(
+    ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"), "mlp", "mlp.gate_up_proj.weight", "mlp.down_proj.weight"
+)
 QKV_BIAS = _qkv("bias")
 QK_NORM = _layer(
     _norm("self_attn.q_norm", "head_size", "self_attention.q_layernorm"),

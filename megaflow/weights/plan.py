@@ -77,7 +77,9 @@ class Plan:
         stage, index = divmod(rank, self.trainer.stage_size)
         rounds: list[list[Message]] = [[] for _ in self.rounds]
         for messages, lots in zip(rounds, self.rounds, strict=True):
-            own = {o: lot for o, lot in lots.items() if stage in o.stages and (o.phase < 0 or index % o.period == o.phase)}
+            own = {
+                o: lot for o, lot in lots.items() if stage in o.stages and (o.phase < 0 or index % o.period == o.phase)
+            }
             for shard, boxes, senders in self._routes(own):
                 if (replicas := np.flatnonzero(senders == rank)).size:
                     messages.append(Message(boxes, (replicas * self.engine.tp + shard).tolist()))

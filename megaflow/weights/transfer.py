@@ -84,8 +84,9 @@ class Receiver:
         self._receives, self._link, self._dtype = plan.receives(rank), link, dtype
         self._inbox = torch.empty(0)
 
-    def begin(self, handle: Handle) -> None:
+    def begin(self, handle: Handle | None) -> None:
         if self._link is None:
+            assert handle is not None
             self._inbox = handle()
         else:
             self._inbox = torch.empty(2 * _largest(self._receives), dtype=self._dtype, device=self._link.device)

@@ -5,7 +5,9 @@ import transformers
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
 
 
 def score(model, prompt, response, temperature=1.0):
@@ -42,7 +44,10 @@ def as_saved(model, of=lambda parameter: parameter):
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     tensors = {}
     for name, parameter in model.named_parameters():
-        name, tensor = name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name, of(parameter).detach().clone()
+        name, tensor = (
+            name.replace(".mlp.", ".block_sparse_moe.") if is_mixtral else name,
+            of(parameter).detach().clone(),
+        )
         block, _, last = name.rpartition(".")
         if last == "gate_up_proj":
             for expert, fused in enumerate(tensor):

@@ -70,7 +70,9 @@ def ragged_batch(seed, groups=((5, (1, 3, 8, 20)), (9, (2, 9, 4, 7)), (1, (6, 5)
     return Batch(
         prompts=Ragged.of([prompt for prompt, _ in rows]),
         responses=Ragged.of(responses),
-        response_mask=Ragged.of([[t not in (4, 5) or len(r) < 9 for t in range(len(r))] for r in responses], torch.bool),
+        response_mask=Ragged.of(
+            [[t not in (4, 5) or len(r) < 9 for t in range(len(r))] for r in responses], torch.bool
+        ),
         advantages=Ragged.of([[generator.gauss(0, 1) for _ in r] for r in responses], torch.float32),
     )
 
@@ -89,7 +91,9 @@ def held(slices):
 def whole_gradients(engine):
     """The distributed optimizer leaves each DP rank with only its own part of each bucket summed."""
     for chunk in engine.optimizer.wrapped:
-        for buffer in chunk.buffers + chunk.expert_parallel_buffers if chunk.ddp_config.use_distributed_optimizer else []:
+        for buffer in (
+            chunk.buffers + chunk.expert_parallel_buffers if chunk.ddp_config.use_distributed_optimizer else []
+        ):
             group = buffer.data_parallel_group
             for bucket in buffer.buckets:
                 parts = list(bucket.grad_data.chunk(group.size()))

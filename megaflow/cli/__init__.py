@@ -1,0 +1,29 @@
+"""The `megaflow` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from megaflow.cli import train
+from megaflow.errors import RunError, UserError
+
+_COMMANDS = {"train": train}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser("megaflow", description="RL post-training on Ray, Megatron-Core and SGLang.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    if not argv or argv[0] not in _COMMANDS:
+        parser.parse_args(argv)  # shows the help or the mistake, and exits
+    try:
+        _COMMANDS[argv[0]].run(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
+    except (UserError, RunError) as error:
+        print(f"megaflow: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("megaflow: interrupted", file=sys.stderr)
+        return 130
+    return 0

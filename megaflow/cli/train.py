@@ -1,0 +1,38 @@
+"""Train a model from a recipe and key=value overrides."""
+
+import argparse
+import os
+
+from megaflow.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "megaflow train [RECIPE] [key=value ...]"
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="RECIPE, key=value",
+        help="a shipped recipe's name (such as quickstart) or a YAML file, then overrides such as actor.optim.lr=1e-6",
+    )
+    parser.add_argument("--config_path", metavar="FILE", help="a YAML file, in place of RECIPE")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from megaflow.config.load import load_config
+
+    recipe, overrides = arguments.config_path, arguments.words
+    if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):
+        if recipe:
+            raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")
+        recipe, *overrides = overrides
+    config = load_config(recipe, overrides)
+
+    from megaflow.flows.setup import prepare
+
+    setup = prepare(config)
+
+    from megaflow.flows.rl import rl
+    from megaflow.flows.run import open_run
+
+    with open_run(setup) as started:
+        rl(started)

@@ -1,0 +1,133 @@
+"""A worker group: ranks on one pool that the driver calls as if they were one object."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import ray
+
+from megaflow.batch import Batch
+from megaflow.cluster.dispatch import Collect, Dispatch
+from megaflow.cluster.pools import Node, Pool
+from megaflow.cluster.shell import Place, Shell
+from megaflow.data.balance import balance
+from megaflow.errors import RunError
+
+_LOG_TAIL_LINES = 25
+
+
+class Worker:
+    """The driver imports a worker's class for its declarations, so engines are named in `modules`, not imported."""
+
+    modules: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all of a run's workers have in common."""
+
+    device_type: str
+    environment: dict[str, str]
+    logs: Path
+
+
+@dataclass(frozen=True)
+class Replicas:
+    of_worker: Sequence[int]
+    output_workers: Sequence[int]
+
+
+class Call:
+    """A call in flight."""
+
+    def __init__(self, group: "WorkerGroup", refs: list[Any], collect: Callable[[list[Any]], Any] = list) -> None:
+        self.group, self.refs, self.collect = group, refs, collect
+
+    def result(self) -> Any:
+        return gather(self)[0]
+
+
+def gather(*calls: Call) -> list[Any]:
+    """The first failure is raised at once, because the other ranks may be waiting on the failed one for ever."""
+    origin = {ref: (call.group, index) for call in calls for index, ref in enumerate(call.refs)}
+    results, pending = {}, list(origin)
+    while pending:
+        ready, pending = ray.wait(pending, num_returns=len(pending), timeout=0.5)
+        for ref in ready:
+            try:
+                results[ref] = ray.get(ref)
+            except ray.exceptions.RayError as error:
+                group, index = origin[ref]
+                raise RunError(group.describe_failure(index, error)) from None
+    return [call.collect([results[ref] for ref in call.refs]) for call in calls]
+
+
+class WorkerGroup:
+    """A worker takes `span` consecutive devices of the pool, or as many of them as are on its node."""
+
+    def __init__(self, name: str, worker_class: type[Worker], pool: Pool, site: Site, span: int = 1) -> None:
+        self.name, self._class, self._site = name, worker_class, site
+        self.places: list[Place] = []
+        self._shells, self._starts = [], []
+        for node, place in _places(pool, span, site.device_type):
+            environment = site.environment | {"CUDA_VISIBLE_DEVICES": node.visible_gpus}
+            shell = spawn(worker_class, node)
+            entered = shell.enter.remote(environment, self._log(place.index), worker_class.modules)
+            self._starts.append((entered, shell.create.remote(worker_class, place)))
+            self._shells.append(shell)
+            self.places.append(place)
+        self.replicas = Replicas([0] * len(self.places), [0])
+
+    def wait_until_up(self) -> None:
+        """Workers import their engines in the background from the moment that the group is made."""
+        for refs in zip(*self._starts, strict=True):
+            Call(self, list(refs)).result()
+
+    def call(self, method: Any, *arguments: Any) -> Call:
+        """Start a method of the worker class, declared with `@remote`."""
+        replicas = self.replicas
+        parts: list[list[int]] = []
+        if method.dispatch is Dispatch.SPLIT:
+            parts = balance(arguments[0], len(replicas.output_workers))
+            payloads = [ray.put((rows, *arguments[1:])) for rows in arguments[0].split(parts)]
+        else:
+            payloads = [ray.put(arguments)] * len(replicas.output_workers)
+
+        def collect(results: list[Any]) -> Any:
+            if method.collect is Collect.WORKERS:
+                return results
+            outputs = [results[worker] for worker in replicas.output_workers]
+            return Batch.merge(outputs, parts) if method.collect is Collect.ROWS else outputs
+
+        workers = zip(self._shells, replicas.of_worker, strict=True)
+        return Call(
+            self, [shell.call.remote(method.__name__, payloads[replica]) for shell, replica in workers], collect
+        )
+
+    def describe_failure(self, index: int, error: Exception) -> str:
+        worker, log = f"{self.name} worker {index} on {self.places[index].host}", self._log(index)
+        if isinstance(error, ray.exceptions.RayTaskError):
+            return f"{worker} failed (its log is {log}):\n{error.traceback_str.strip()}"
+        tail = log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:] if log.exists() else []
+        return "\n".join([f"{worker} died. Its log, {log}, ends:", *tail, f"Ray says: {error}"])
+
+    def _log(self, index: int) -> Path:
+        return self._site.logs / f"{self.name}-{index}.log"
+
+
+def spawn(worker_class: type[Worker], node: Node) -> Any:
+    # The bundle holds the devices. Workers claim none, so that any number of roles can share them.
+    return ray.remote(Shell).options(num_cpus=0, scheduling_strategy=node.scheduling).remote()
+
+
+def _places(pool: Pool, span: int, device_type: str) -> Iterator[tuple[Node, Place]]:
+    index = rank = 0
+    for node in pool.nodes:
+        devices = min(span, node.devices)
+        for local in range(0, node.devices, devices):
+            yield node, Place(index, rank, local, devices, device_type, node.host, node.threads)
+            index, rank = index + 1, rank + devices

@@ -1,0 +1,74 @@
+"""SGLang on a CPU, through its own hook registry. Its processes are forked, so they inherit all that is set here."""
+
+import hashlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megaflow.cpu import SGLANG_PLATFORM
+
+ATTENTION_BACKEND = "megaflow_batched"
+
+
+def prepare_sglang() -> None:
+    """Call before anything else imports SGLang."""
+    os.environ["SGLANG_PLATFORM"] = SGLANG_PLATFORM
+    os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    os.environ.pop("SGLANG_USE_CPU_ENGINE", None)
+    # SGLang's debug tools import Megatron if they find it, and that import fails without a driver.
+    sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
+
+    from sglang.srt.arg_groups import choices
+    from sglang.srt.layers.attention.attention_registry import register_attention_backend
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from megaflow.cpu.sglang_attention import BatchedDecode
+
+    register_attention_backend(ATTENTION_BACKEND)(BatchedDecode)
+    choices.add_attention_backend_choices([ATTENTION_BACKEND])
+    choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
+    choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
+
+    replacements: dict[str, Callable[..., Any]] = {
+        # It would pad heads and the MLP to suit TP. Without that, shards have the shapes that they have on a GPU.
+        "configs.update_config.adjust_config_with_unaligned_cpu_tp": lambda config, *args, **kwargs: config,
+        # These pin each rank to a NUMA node of its own, and load kernels that only the AMX build has.
+        "distributed.bootstrap._bind_threads_if_cpu": _do_nothing,
+        "distributed.bootstrap._init_cpu_threads_env": _do_nothing,
+        # Deterministic inference is written in Triton.
+        "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
+        "layers.sampler.multinomial_with_seed": _sample_with_seed,
+    }
+    for target, replacement in replacements.items():
+        HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
+    HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
+    HookRegistry.register("sglang.srt.entrypoints.engine._set_envs_and_config", _then_fork, HookType.AROUND)
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _cpu_by_default(original: Callable[..., Any], device: Any = None) -> Any:
+    return original(device or "cpu")
+
+
+def _then_fork(original: Callable[..., None], *args: Any) -> None:
+    """SGLang spawns because CUDA cannot be forked. On a CPU, that only repeats its long import in each process."""
+    original(*args)
+    multiprocessing.set_start_method("fork", force=True)
+
+
+def _sample_with_seed(log_probs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Gumbel-max sampling, with noise that depends on the request's seed and the token's position alone."""
+    uniform = torch.empty_like(log_probs, dtype=torch.float32)
+    generator = torch.Generator()
+    for row, key in zip(uniform, zip(seeds.tolist(), positions.tolist(), strict=True), strict=True):
+        generator.manual_seed(int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()))
+        row.uniform_(generator=generator)
+    return (log_probs - uniform.log_().neg_().log_()).argmax(1, keepdim=True)

@@ -1,0 +1,1 @@
+"""The driver programs, and the machinery that they share."""

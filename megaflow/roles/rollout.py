@@ -1,0 +1,85 @@
+"""The rollout role: SGLang replicas that serve the actor's weights."""
+
+import hashlib
+from concurrent.futures import Future
+
+import torch
+
+from megaflow.batch import Batch
+from megaflow.cluster.group import Replicas
+from megaflow.cluster.pools import Residence
+from megaflow.errors import RunError
+from megaflow.roles.megatron import MegatronRole
+from megaflow.roles.role import Metrics, Role, Stage
+from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.roles.sync import WeightSync
+from megaflow.rollout.settings import EngineSettings, Sampling, sends_whole_tensors
+from megaflow.weights.layout import RolloutLayout
+from megaflow.weights.plan import Plan
+
+
+class Rollout(Role):
+    """It starts without weights, and serves only after a whole `load_weights`."""
+
+    def __init__(self, stage: Stage, settings: EngineSettings) -> None:
+        self.settings, config = settings, settings.config
+        tp = config.tensor_model_parallel_size
+        super().__init__("rollout", RolloutWorker, stage, span=tp)
+        self.layout = RolloutLayout(self.pool.size, tp, config.expert_parallel_size, sends_whole_tensors(config))
+        leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
+        self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
+        self._source: MegatronRole | None = None
+        self._sync: WeightSync | None = None
+        self._has_weights = False
+
+        def start() -> None:
+            self.group.wait_until_up()
+            addresses = self.group.call(RolloutWorker.open_rendezvous, leaders).result()
+            self.group.call(RolloutWorker.start, settings, [addresses[leader] for leader in leaders]).result()
+
+        self.started = self.submit("start", Residence.ALL, start)
+
+    def reside(self, residence: Residence) -> None:
+        if self.settings.config.free_cache_engine:
+            self._has_weights &= residence >= Residence.WEIGHTS
+            self.group.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
+
+    def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
+        """The batch with a response to each row. A sample's seed comes from `occasion`, such as the step, and its row."""
+        was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
+        reload = self.load_weights(self._source) if was_released and self._source else None
+
+        def generate() -> Batch:
+            if reload is not None:
+                reload.result()
+            if not self._has_weights:
+                raise RunError("the rollout engines serve nothing until a whole weight sync has succeeded")
+            samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
+            seeds = torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples])
+            return batch.join(
+                self.group.call(RolloutWorker.generate, batch.only("prompts").join(seed=seeds), sampling).result()
+            )
+
+        return self.submit(phase, Residence.ALL, generate)
+
+    def load_weights(self, source: MegatronRole) -> Future[Metrics]:
+        """Reshard the source's weights into every replica, and flush their prefix caches."""
+        assert self._source in (None, source), "a rollout serves one model"
+        self._source = source
+
+        def sync() -> Metrics:
+            self._has_weights = False
+            if self._sync is None:
+                megabytes = self.settings.config.checkpoint_engine.update_weights_bucket_megabytes
+                bucket = int(megabytes * 2**20) // self.stage.dtype.itemsize
+                plan = Plan(source.model.spec, source.layout, self.layout, source.pool is self.pool, bucket)
+                self._sync = WeightSync(source, self.group, plan)
+            metrics = self._sync.run()
+            self._has_weights = True
+            return metrics
+
+        return self.stage.pools.submit("update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync)
+
+
+def _seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -1,0 +1,55 @@
+"""One node's part of an SGLang replica, as the driver calls it. The replica's first node speaks for all."""
+
+import torch
+
+from megaflow.batch import Batch
+from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.roles.role import MeetingWorker
+from megaflow.rollout.settings import EngineSettings, Sampling
+from megaflow.weights.handover import Handle
+from megaflow.weights.link import Address
+from megaflow.weights.plan import Plan
+
+
+class RolloutWorker(MeetingWorker):
+    modules = ("megaflow.rollout.engine",)
+
+    @remote()
+    def start(self, settings: EngineSettings, rendezvous: list[Address]) -> None:
+        from megaflow.rollout.engine import Engine, Seat
+
+        place, tp = self.place, settings.config.tensor_model_parallel_size
+        replica, node = place.first_rank // tp, place.first_rank % tp // place.devices
+        seat = Seat(
+            replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
+        )
+        self.engine, self.leads = Engine(settings, seat), node == 0
+
+    @remote(Dispatch.SPLIT, Collect.ROWS)
+    def generate(self, batch: Batch, sampling: Sampling) -> Batch | None:
+        return self.engine.generate(batch, sampling) if self.leads else None
+
+    @remote()
+    def reside(self, weights: bool, cache: bool) -> None:
+        if self.leads:
+            self.engine.reside(weights, cache)
+
+    @remote()
+    def connect(self, plan: Plan, address: Address | None, dtype: torch.dtype) -> None:
+        if self.leads:
+            self.engine.in_schedulers("connect", plan, self.place.first_rank, address, dtype)
+
+    @remote()
+    def begin_sync(self, handles: list[Handle]) -> None:
+        if self.leads:
+            self.engine.begin_update(handles)
+
+    @remote()
+    def load(self, round_: int) -> None:
+        if self.leads:
+            self.engine.in_schedulers("load", round_)
+
+    @remote()
+    def end_sync(self) -> None:
+        if self.leads:
+            self.engine.end_update()

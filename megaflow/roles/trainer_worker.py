@@ -1,0 +1,108 @@
+"""One Megatron rank, as the driver calls it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megaflow.algorithms.losses import Loss
+from megaflow.batch import Batch
+from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.config.schema import MegatronConfig, OptimConfig
+from megaflow.data.balance import PackLimits
+from megaflow.roles.role import MeetingWorker
+from megaflow.weights.export import write_model
+from megaflow.weights.handover import Handle
+from megaflow.weights.hub import Model
+from megaflow.weights.layout import RolloutLayout
+from megaflow.weights.link import TIMEOUT, Address, Link, join_store
+from megaflow.weights.plan import Plan
+from megaflow.weights.transfer import Sender, whole_tensors
+
+_EXPORT_BUCKET_BYTES = 2 << 30
+
+
+class TrainerWorker(MeetingWorker):
+    modules = ("megaflow.training.engine",)
+
+    @remote()
+    def start(
+        self,
+        address: Address,
+        world: int,
+        model: Model,
+        config: MegatronConfig,
+        dtype: torch.dtype,
+        optim: OptimConfig | None,
+    ) -> None:
+        from megaflow.training.engine import Engine
+
+        torch.set_num_threads(self.place.threads)
+        if on_gpu := self.place.device_type == "cuda":
+            # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
+            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+            torch.cuda.set_device(self.place.first_local)
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(
+            backend, store=join_store(address), rank=self.place.index, world_size=world, timeout=TIMEOUT
+        )
+        self.engine = Engine(model, config, dtype, optim)
+
+    @remote(Dispatch.SPLIT, Collect.ROWS)
+    def infer(self, batch: Batch, limits: PackLimits, temperature: float) -> Batch | None:
+        outputs = self.engine.infer(batch, limits, temperature)
+        return outputs if self.place.index in self.engine.layout.output_ranks() else None
+
+    @remote(Dispatch.SPLIT, Collect.REPLICAS)
+    def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float) -> Any:
+        return tuple(self.engine.train(batch, loss, limits, lr, temperature))
+
+    @remote()
+    def reside(self, weights: bool, state: bool) -> None:
+        self.engine.reside(weights, state)
+
+    @remote()
+    def connect(self, plan: Plan, address: Address | None) -> int:
+        """Returns the bytes that this rank sends to other devices in each sync."""
+        device, rank = self.engine.device, self.place.index
+        if address is None:
+            link = Link.of_world(device)
+        else:
+            link = Link.connect(address, rank, plan.trainer.world + plan.engine.world, device)
+        self.sender = Sender(plan, rank, self.engine.slices, link, self.engine.dtype)
+        return self.sender.bytes_sent
+
+    @remote()
+    def begin_sync(self) -> Handle:
+        return self.sender.begin()
+
+    @remote()
+    def exchange(self, round_: int) -> None:
+        self.sender.exchange(round_)
+
+    @remote()
+    def end_sync(self) -> None:
+        self.sender.end()
+
+    @remote()
+    def export(self, target: Path) -> None:
+        """A transfer like any other: to one receiver of whole tensors, which writes each round as a shard."""
+        engine, spec = self.engine, self.engine.model.spec
+        bucket = _EXPORT_BUCKET_BYTES // engine.dtype.itemsize
+        plan = Plan(spec, engine.layout, RolloutLayout(whole=True), shared=True, bucket=bucket)
+        sender = Sender(plan, self.place.index, engine.slices, Link.of_world(engine.device), engine.dtype)
+
+        def shards() -> Iterator[dict[str, torch.Tensor]]:
+            sender.begin()
+            for round_ in range(len(plan.rounds)):
+                sender.exchange(round_)
+                yield whole_tensors(spec, sender.delivery(round_))
+            sender.end()
+
+        if self.place.index == 0:
+            write_model(target, engine.model, engine.dtype, shards(), len(plan.rounds))
+        else:
+            list(shards())

@@ -1,0 +1,152 @@
+"""One SGLang replica, or the part of one that is on this node."""
+
+import os
+from typing import Any, NamedTuple
+
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
+from megaflow.data.balance import rows_by_prompt
+from megaflow.rollout.loader import Loader, encode_call
+from megaflow.rollout.settings import EngineSettings, Sampling
+from megaflow.weights.handover import Handle
+from megaflow.weights.link import Address
+
+os.environ.update(
+    SGLANG_EXTERNAL_MODEL_PACKAGE="megaflow.rollout.models",
+    SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1",  # megaflow checks the lengths itself, RoPE scaling included
+    SGLANG_BLOCK_NONZERO_RANK_CHILDREN="0",
+    SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0",  # pipeline stages leave different amounts on the devices they share
+)
+if not torch.cuda.is_available():
+    prepare_sglang()
+
+from sglang.srt.entrypoints.engine import Engine as SGLangEngine  # noqa: E402
+from sglang.srt.managers import scheduler  # noqa: E402
+
+import megaflow.rollout.models.supported  # noqa: E402, F401
+
+
+class Seat(NamedTuple):
+    """This node's place in its replica."""
+
+    replica: int
+    node: int
+    nodes: int
+    first_device: int
+    host: str
+    rendezvous: Address
+    threads: int
+
+
+def _run_scheduler(*arguments: Any, **options: Any) -> None:
+    loader = Loader()
+    scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
+    torch.set_num_threads(int(os.environ["MEGAFLOW_THREADS"]))
+    scheduler.run_scheduler_process(*arguments, **options)
+
+
+class _Server(SGLangEngine):
+    run_scheduler_process_func = staticmethod(_run_scheduler)
+
+
+class Engine:
+    def __init__(self, settings: EngineSettings, seat: Seat) -> None:
+        self._settings, self._is_updating, self._released = settings, False, set[str]()
+        os.environ.update(
+            MEGAFLOW_THREADS=str(seat.threads),
+            SGLANG_HOST_IP=seat.host,  # or it asks a public DNS server for the way out
+            # Its ranks meet at a store that is already listening, instead of racing others for a free port.
+            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="env://",
+            TORCHELASTIC_USE_AGENT_STORE="True",
+            MASTER_ADDR=seat.rendezvous.host,
+            MASTER_PORT=str(seat.rendezvous.port),
+        )
+        arguments = {"random_seed": settings.seed + seat.replica, "base_gpu_id": seat.first_device}
+        if settings.device_type == "cpu":
+            arguments |= {"attention_backend": ATTENTION_BACKEND, "base_gpu_id": 0}
+        if seat.nodes > 1:
+            host = f"[{seat.rendezvous.host}]" if ":" in seat.rendezvous.host else seat.rendezvous.host
+            arguments |= {
+                "nnodes": seat.nodes,
+                "node_rank": seat.node,
+                "dist_init_addr": f"{host}:{seat.rendezvous.port}",
+            }
+        self.server = _Server(**arguments | settings.arguments())
+
+    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
+        """One response for each row's `prompts` and `seed`."""
+        prompts = batch["prompts"].tolist()
+        self._prefill([prompts[rows[0]] for rows in rows_by_prompt(batch) if len(rows) > 1])
+        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
+        requests = [self._parameters(sampling) | {"sampling_seed": seed} for seed in batch["seed"].tolist()]
+        replies = (
+            self.server.generate(input_ids=prompts, sampling_params=requests, return_logprob=True) if prompts else []
+        )
+        facts = [reply["meta_info"] for reply in replies]
+        for reason in (fact["finish_reason"] for fact in facts):
+            if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
+                raise RuntimeError(f"SGLang gave up on a request: {reason}")
+        sampled = [fact["output_token_logprobs"] for fact in facts]
+        responses = Ragged.of([[token for _, token, _ in row] for row in sampled])
+        return Batch(
+            responses=responses,
+            response_mask=responses.like(torch.ones(len(responses.values), dtype=torch.bool)),
+            rollout_log_probs=Ragged.of([[log_prob for log_prob, _, _ in row] for row in sampled], torch.float32),
+            # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
+            truncated=torch.tensor([row[-1][1] not in self._settings.stop_tokens for row in sampled], dtype=torch.bool),
+            cached_tokens=torch.tensor([fact["cached_tokens"] for fact in facts], dtype=torch.long),
+        )
+
+    def in_schedulers(self, method: str, *arguments: Any) -> None:
+        """Call a method of `Loader` on every TP rank."""
+        self.server.collective_rpc("megaflow_load", call=encode_call(method, *arguments))
+
+    def begin_update(self, handles: list[Handle]) -> None:
+        if not self._is_updating:  # a failed sync leaves SGLang's session open
+            _require(*self.server.begin_weight_update())
+            self._is_updating = True
+        self.in_schedulers("begin", handles)
+
+    def end_update(self) -> None:
+        self.in_schedulers("end")
+        _require(*self.server.end_weight_update())
+        self._is_updating = False
+        _require(
+            self.server.flush_cache().success, "it refused to flush its prefix cache, which holds old weights' keys"
+        )
+
+    def reside(self, weights: bool, cache: bool) -> None:
+        """Released weights are lost: they come back empty, for a sync to fill."""
+        away = {tag for tag, stays in {"weights": weights, "kv_cache": cache, "cuda_graph": cache}.items() if not stays}
+        if away - self._released:
+            self.server.release_memory_occupation(sorted(away - self._released))
+        if self._released - away:
+            self.server.resume_memory_occupation(sorted(self._released - away))
+        self._released = away
+
+    def _parameters(self, sampling: Sampling) -> dict[str, Any]:
+        """All are explicit, so that nothing in a model's generation_config.json can make samples off-policy."""
+        return {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "stop_token_ids": list(self._settings.stop_tokens),
+        }
+
+    def _prefill(self, prompts: list[list[int]]) -> None:
+        """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
+        capacity = self.server._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        if prompts and sum(map(len, prompts)) <= capacity // 2:
+            self.server.generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
+
+
+def _require(success: bool, message: str) -> None:
+    if not success:
+        raise RuntimeError(f"SGLang: {message}")

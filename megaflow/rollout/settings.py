@@ -1,0 +1,96 @@
+"""What a rollout replica is told, and the SGLang arguments that follow from it. Imports no SGLang."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megaflow.config.schema import RolloutConfig
+from megaflow.weights.hub import Model
+
+_CPU_CACHE_BYTES = 2 << 30
+# SGLang keeps a few positions of its context back.
+_CONTEXT_MARGIN = 8
+# Arguments that follow from megaflow's own keys, or that would change which rank is on which device.
+_RESERVED = frozenset(
+    "model_path dtype device load_format tp_size ep_size dp_size pp_size nnodes node_rank base_gpu_id gpu_id_step "
+    "dist_init_addr skip_tokenizer_init context_length random_seed mem_fraction_static max_running_requests "
+    "enable_deterministic_inference enable_memory_saver".split()
+)
+# An argument with one of these in its name may change how SGLang stores its parameters.
+_LAYOUT_WORDS = ("quant", "torchao", "moe_", "eplb", "expert", "dp_", "lm_head", "lora", "model_impl", "offload")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: Model
+    config: RolloutConfig
+    dtype: torch.dtype
+    device_type: str
+    max_length: int  # of a prompt and its response
+    max_requests: int  # at one time, over all replicas
+    stop_tokens: tuple[int, ...]
+    seed: int
+
+    def arguments(self) -> dict[str, Any]:
+        config, spec = self.config, self.model.spec
+        context, requests = self.max_length + _CONTEXT_MARGIN, min(config.max_num_seqs, self.max_requests)
+        arguments = {
+            "model_path": str(self.model.folder),
+            "load_format": "dummy",  # the actor sends the weights
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": self.device_type,
+            "tp_size": config.tensor_model_parallel_size,
+            "ep_size": config.expert_parallel_size,
+            "skip_tokenizer_init": True,
+            "context_length": context,
+            "mem_fraction_static": config.gpu_memory_utilization,
+            "max_running_requests": requests,
+            "enable_deterministic_inference": config.deterministic,
+            "sleep_on_idle": True,
+            "log_level": "warning",
+        }
+        if self.device_type == "cuda":
+            arguments["enable_memory_saver"] = bool(config.free_cache_engine)
+            if spec.experts:  # other runners reorder the experts' weights
+                arguments["moe_runner_backend"] = "triton"
+        else:
+            token_bytes = 2 * spec.layers * spec.key_value_size * self.dtype.itemsize
+            arguments["max_total_tokens"] = max(
+                min(requests * context, _CPU_CACHE_BYTES // token_bytes), 2 * context, 1024
+            )
+        return arguments | extra_arguments(config)
+
+
+def extra_arguments(config: RolloutConfig) -> dict[str, Any]:
+    return dict(config.engine_kwargs.get("sglang") or {})
+
+
+def unknown_layout_arguments(config: RolloutConfig) -> list[str]:
+    return [name for name in extra_arguments(config) if any(word in name for word in _LAYOUT_WORDS)]
+
+
+def sends_whole_tensors(config: RolloutConfig) -> bool:
+    backend = config.checkpoint_engine.backend
+    return backend == "full" or (backend == "auto" and bool(unknown_layout_arguments(config)))
+
+
+def engine_faults(config: RolloutConfig) -> Iterator[str]:
+    if set(config.engine_kwargs) - {"sglang"} or not isinstance(config.engine_kwargs.get("sglang") or {}, dict):
+        yield "rollout.engine_kwargs takes only SGLang's arguments, as rollout.engine_kwargs.sglang.NAME=VALUE"
+        return
+    for name in sorted(_RESERVED.intersection(extra_arguments(config))):
+        yield f"rollout.engine_kwargs.sglang.{name} cannot be set: megaflow derives it from its own keys"
+    if config.checkpoint_engine.backend == "direct" and (names := unknown_layout_arguments(config)):
+        yield f"rollout.checkpoint_engine.backend=direct does not know SGLang's layout under {names[0]}; use auto or full"

@@ -1,0 +1,1 @@
+"""Metrics, and the console and files that they go to."""

@@ -1,0 +1,65 @@
+"""What a person watching the run sees: plain lines, which read as well in a Slurm log as in a terminal."""
+
+import sys
+from collections.abc import Mapping
+from statistics import fmean
+from typing import Any
+
+_COLUMNS = {
+    "critic/score/mean": "reward {:.3f}",
+    "response_length/mean": "length {:.1f}",
+    "actor/entropy": "entropy {:.3f}",
+    "actor/grad_norm": "grad {:.3g}",
+    "critic/vf_loss": "value loss {:.3g}",
+    "training/rollout_logprob_gap": "gap {:.0e}",
+}
+_SHOWN_ANSWERS = 5
+_SHOWN_CHARACTERS = 60
+
+
+def say(line: str) -> None:
+    print(line, flush=True)
+
+
+def notice(line: str) -> None:
+    print(f"note: {line}", file=sys.stderr, flush=True)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {int(seconds % 60)} s"
+
+
+class Console:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._durations: list[float] = []
+        self._first_scores: dict[str, float] = {}
+
+    def step(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._durations = [*self._durations[-9:], metrics["timing_s/step"]]
+        parts = [f"step {step:>{len(str(self._total))}}/{self._total}"]
+        parts += [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+        parts.append(duration(metrics["timing_s/step"]))
+        if step < self._total:
+            parts.append(f"{duration(fmean(self._durations) * (self._total - step))} left")
+        say(" | ".join(parts))
+
+    def validation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
+        say("validation before training:" if step == 0 else f"validation after step {step}:")
+        for name, value in metrics.items():
+            if name.startswith("val-core/"):
+                change = f" (from {self._first_scores[name]:.3f})" if name in self._first_scores else ""
+                say(f"  {name.removeprefix('val-core/')} = {value:.3f}{change}")
+                self._first_scores.setdefault(name, value)
+        for sample in samples[:: max(len(samples) // _SHOWN_ANSWERS, 1)][:_SHOWN_ANSWERS]:
+            # As a repr, so that a model's control characters cannot drive the terminal.
+            question, answer = _shortened(sample["question"]), _shortened(sample["output"])
+            say(f"    {question!r} -> {answer!r}  score {sample['score']:g}")
+
+
+def _shortened(text: str) -> str:
+    half = _SHOWN_CHARACTERS // 2
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

@@ -1,0 +1,63 @@
+"""Summaries of a batch, under verl's metric names."""
+
+import numbers
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megaflow.batch import Batch
+
+
+def batch_metrics(batch: Batch) -> dict[str, float]:
+    mask = batch["response_mask"].values
+    spreads = {
+        "critic/score": batch["score"],
+        "critic/rewards": batch["rewards"].sum(),
+        "prompt_length": torch.tensor(batch["prompts"].lengths),
+        "response_length": torch.tensor(batch["responses"].lengths),
+    }
+    spreads |= {
+        f"critic/{name}": batch[name].values[mask] for name in ("advantages", "returns", "values") if name in batch
+    }
+    metrics = {f"{name}/{kind}": value for name, values in spreads.items() for kind, value in _spread(values).items()}
+    metrics["response_length/clip_ratio"] = float(batch["truncated"].float().mean())
+    metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(mask)
+    if "values" in batch:
+        returns, values = batch["returns"].values[mask], batch["values"].values[mask]
+        metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
+    return metrics | {f"reward/{name}/mean": mean for name, mean in _means(batch["verdict"]).items() if name != "score"}
+
+
+def validation_metrics(batch: Batch, samples_per_prompt: int) -> dict[str, float]:
+    """By data source. The core variable is `acc` where the reward reports one, and otherwise the reward."""
+    by_source = defaultdict(list)
+    for source, verdict in zip(batch["data_source"], batch["verdict"], strict=True):
+        by_source[source].append(verdict)
+    metrics = {}
+    for source, verdicts in by_source.items():
+        means = _means(verdicts)
+        means["reward"] = means.pop("score")
+        for name, mean in means.items():
+            section = "val-core" if name == ("acc" if "acc" in means else "reward") else "val-aux"
+            metrics[f"{section}/{source}/{name}/mean@{samples_per_prompt}"] = mean
+    return metrics
+
+
+def _spread(values: Tensor) -> dict[str, float]:
+    if not len(values):
+        return {}
+    return {"mean": float(values.double().mean()), "max": float(values.max()), "min": float(values.min())}
+
+
+def _means(verdicts: list[dict[str, Any]]) -> dict[str, float]:
+    """Each numeric value, over the verdicts that have it."""
+    values = defaultdict(list)
+    for verdict in verdicts:
+        for name, value in verdict.items():
+            if isinstance(value, numbers.Real | np.bool_):
+                values[name].append(float(value))
+    return {name: fmean(found) for name, found in values.items()}
