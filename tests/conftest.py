@@ -27,3 +27,26 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from megaflow.cluster.session import ray_session
+
+    os.environ.pop("RAY_ADDRESS", None)
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def _warm_shells(ray_cluster):
+    from tests.support.runs import WarmShells
+
+    return WarmShells()
+
+
+@pytest.fixture
+def shells(_warm_shells, monkeypatch):
+    monkeypatch.setattr("megaflow.cluster.group.spawn", _warm_shells.spawn)
+    yield _warm_shells
+    _warm_shells.take_back()

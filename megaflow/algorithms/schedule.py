@@ -6,7 +6,7 @@ from megaflow.config.schema import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """Steps count from 1. The conventions are Megatron's: warm-up starts at `lr_warmup_init` and counts as decay time."""
+    """Steps count from 1. As in Megatron, warm-up starts at `lr_warmup_init` and counts as decay time."""
     done = step - 1
     warmup = config.lr_warmup_steps if config.lr_warmup_steps > 0 else int(config.lr_warmup_steps_ratio * total_steps)
     if done < warmup:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from megaflow.errors import UserError
 
 # A Unix socket's path has at most 107 bytes, of which Ray takes about 65 and our folder's name 12.
 _LONGEST_TEMP_FOLDER = 28
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray reads it only once
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -71,6 +73,7 @@ def private_environment(scratch: Path) -> Iterator[None]:
     environment = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_worker_niceness": "0",
         "HOME": str(scratch),
         "TMPDIR": str(scratch),

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from megaflow.cpu.process import linear
+
 # Without a driver, flash_mla raises on import, and the others are slow to import or replace the CPU's optimizer.
 _GPU_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "transformer_engine", "apex", "amp_C")
 
@@ -57,7 +59,7 @@ def import_megatron() -> None:
     with warnings.catch_warnings(action="ignore"):  # each says that a GPU package is missing
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
-    from megatron.core.tensor_parallel import random
+    from megatron.core.tensor_parallel import layers, random
     from megatron.core.transformer.moe import token_dispatcher
 
     cuda = _Overlay(
@@ -78,6 +80,7 @@ def import_megatron() -> None:
             vars(module)["torch"] = overlay
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)  # for speed alone
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     torch._dynamo.config.disable = True  # Megatron's fusions would call a C++ compiler for each new length
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
+from megaflow.cpu.process import linear
 
 ATTENTION_BACKEND = "megaflow_batched"
 
@@ -43,6 +44,9 @@ def prepare_sglang() -> None:
         # Deterministic inference is written in Triton.
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
         "layers.sampler.multinomial_with_seed": _sample_with_seed,
+        # For speed alone.
+        "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
+        "layers.logits_processor.LogitsProcessor._compute_lm_head": _apply_head,
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
@@ -52,6 +56,14 @@ def prepare_sglang() -> None:
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(x, layer.weight, bias)
+
+
+def _apply_head(processor: Any, hidden: Tensor, head: Any, *args: Any, **kwargs: Any) -> Tensor:
+    return linear(hidden.to(head.weight.dtype), head.weight)
 
 
 def _cpu_by_default(original: Callable[..., Any], device: Any = None) -> Any:

@@ -12,5 +12,8 @@ class PlainCpu(CpuSRTPlatform):
     def get_default_attention_backend(self) -> str:
         return "torch_native"
 
+    def empty_cache(self) -> None:
+        """The stock one runs a full garbage collection, half a second at each flush."""
+
     def get_dispatch_key_name(self) -> str:
         return "native"

@@ -18,7 +18,7 @@ def config_faults(config: Config) -> Iterator[str]:
     if estimator not in ESTIMATORS:
         yield f"algorithm.adv_estimator={estimator} should be one of {', '.join(ESTIMATORS)}"
     if estimator == "grpo" and config.rollout.n < 2:
-        yield "algorithm.adv_estimator=grpo compares the responses to a prompt, so rollout.n should be at least 2"
+        yield "algorithm.adv_estimator=grpo compares a prompt's responses, so rollout.n should be at least 2"
     if config.rollout.top_k == 1:
         yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
     if config.trainer.critic_warmup > 1 and "critic" not in roles:
@@ -30,8 +30,8 @@ def config_faults(config: Config) -> Iterator[str]:
         if own.ppo_mini_batch_size and batch_size % own.ppo_mini_batch_size and not is_inherited:
             sizes = [size for size in range(1, min(batch_size, 1 << 16) + 1) if batch_size % size == 0]
             yield (
-                f"{role}.ppo_mini_batch_size={own.ppo_mini_batch_size} should divide data.train_batch_size={batch_size} "
-                f"(both count prompts); it can be {', '.join(map(str, sizes))}"
+                f"{role}.ppo_mini_batch_size={own.ppo_mini_batch_size} should divide "
+                f"data.train_batch_size={batch_size} (both count prompts); it can be {', '.join(map(str, sizes))}"
             )
         if len(own.optim.betas) != 2:
             yield f"{role}.optim.betas={list(own.optim.betas)} should be two numbers"
@@ -48,7 +48,7 @@ def length_faults(config: Config, specs: dict[str, ModelSpec], longest_prompt: i
         if length > spec.max_length:
             yield f"{sequence}, over the model's context of {spec.max_length}"
         if spec.sliding_window is not None and length > spec.sliding_window:
-            yield f"{sequence}, over the model's sliding_window={spec.sliding_window}; windowed attention is not supported"
+            yield f"{sequence}, over the model's sliding_window={spec.sliding_window}, which is not supported"
     budgets = {
         "actor.ppo_max_token_len_per_gpu": config.actor.ppo_max_token_len_per_gpu,
         "rollout.log_prob_max_token_len_per_gpu": config.rollout.log_prob_max_token_len_per_gpu,

@@ -74,7 +74,7 @@ class Placement:
                 faults = list(RolloutLayout(sum(nodes), tp, config.rollout.expert_parallel_size).faults(specs[role]))
                 spans_evenly = len(set(nodes)) == 1 and tp % nodes[0] == 0
                 if not faults and not spans_evenly and any(count % tp for count in nodes):
-                    yield f"rollout.tensor_model_parallel_size={tp} should divide each node of {nodes}, or span equal nodes"
+                    yield f"rollout.tensor_model_parallel_size={tp} should divide the nodes {nodes}, or span them"
                 yield from faults
             elif role != "ref" or not self._reference_follows_actor(config):
                 yield from _megatron_faults(getattr(config, role).megatron, f"{role}.megatron", nodes, specs[role])
@@ -118,7 +118,7 @@ def _megatron_faults(config: MegatronConfig, section: str, nodes: list[int], spe
     layout = TrainLayout.of(config, sum(nodes))
     faults = list(layout.faults(spec, section))
     if not faults and any(count % layout.tp for count in nodes):
-        yield f"{section}.tensor_model_parallel_size={layout.tp} should divide each node of {nodes}: TP stays inside a node"
+        yield f"{section}.tensor_model_parallel_size={layout.tp} should divide the nodes {nodes}: TP stays in a node"
     yield from faults
     if config.context_parallel_size > 1:
         yield f"{section}.context_parallel_size={config.context_parallel_size}: context parallelism is not supported"
@@ -126,4 +126,4 @@ def _megatron_faults(config: MegatronConfig, section: str, nodes: list[int], spe
         yield f"{section}.sequence_parallel must be on for a model with experts at TP above 1"
     overrides = config.override_transformer_config
     if overrides.recompute_granularity != "full" and (overrides.recompute_method or overrides.recompute_num_layers):
-        yield f"{section}.override_transformer_config: recompute_method and recompute_num_layers need recompute_granularity=full"
+        yield f"{section}: recompute_method and recompute_num_layers need recompute_granularity=full"

@@ -32,7 +32,9 @@ def open_run(setup: Setup) -> Iterator["Run"]:
         say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
         with ray_session() as environment, closing(Pools(placement.pools, config.trainer.device)) as pools:
             site = Site(config.trainer.device, environment, folder.logs)
-            yield Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype))
+            run = Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype))
+            yield run
+            _results([role.stop() for role in run.roles])
 
 
 class Run:
@@ -46,7 +48,8 @@ class Run:
         # Last, so that SGLang sizes its cache by what the others leave free.
         self.rollout = Rollout(stage, setup.engine)
         self.reward = Reward(setup.reward, setup.tokenizer, config.reward.truncated_score, stage.pools)
-        _results([role.started for role in (self.actor, self.critic, self.reference, self.rollout) if role])
+        self.roles = [role for role in (self.actor, self.critic, self.reference, self.rollout) if role]
+        _results([role.started for role in self.roles])
         self.rollout.load_weights(self.actor).result()
         say(f"ready in {duration(time.perf_counter() - began)}")
 
@@ -63,7 +66,8 @@ class Run:
         trainer, timings = self.config.trainer, self._stage.pools.timings
         if self.setup.validation and trainer.val_before_train:
             self.folder.log(0, self._validate())
-        for self.step in range(1, self.total_steps + 1):
+        while self.step < self.total_steps:
+            self.step += 1
             timings.clear()
             self._metrics = {}
             with self._stage.pools.timed("step"):

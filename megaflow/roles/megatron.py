@@ -36,8 +36,8 @@ class MegatronRole(Role):
 
         def start() -> None:
             self.group.wait_until_up()
-            address = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
-            self.group.call(TrainerWorker.start, address, layout.world, model, megatron, stage.dtype, optim).result()
+            url = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
+            self.group.call(TrainerWorker.start, url, layout.world, model, megatron, stage.dtype, optim).result()
 
         self.started = self.submit("start", Residence.ALL, start)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -11,7 +10,7 @@ from megaflow.cluster.dispatch import remote
 from megaflow.cluster.group import Site, Worker, WorkerGroup
 from megaflow.cluster.pools import Pool, Pools, Residence
 from megaflow.cluster.shell import Place
-from megaflow.weights.link import Address, host_store
+from megaflow.weights.rendezvous import Rendezvous
 
 type Metrics = dict[str, float]
 
@@ -31,15 +30,18 @@ class MeetingWorker(Worker):
 
     def __init__(self, place: Place) -> None:
         super().__init__(place)
-        self._stores: list[Any] = []
+        self._meetings: list[Rendezvous] = []
 
     @remote()
-    def open_rendezvous(self, hosts: Container[int]) -> Address | None:
+    def open_rendezvous(self, hosts: Container[int]) -> str | None:
         if self.place.index not in hosts:
             return None
-        store, address = host_store(self.place.host)
-        self._stores.append(store)
-        return address
+        self._meetings.append(Rendezvous(self.place.host))
+        return self._meetings[-1].url
+
+    @remote()
+    def stop(self) -> None:
+        raise NotImplementedError
 
 
 class Role:
@@ -52,6 +54,10 @@ class Role:
 
     def reside(self, residence: Residence) -> None:
         raise NotImplementedError
+
+    def stop(self) -> Future[object]:
+        """For a run that ends well. After a failure, workers are ended without being asked."""
+        return self.pool.queue.submit(lambda: self.group.call(MeetingWorker.stop).result())
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
         return self.stage.pools.submit(phase, {self: need}, work)

@@ -34,8 +34,8 @@ class Rollout(Role):
 
         def start() -> None:
             self.group.wait_until_up()
-            addresses = self.group.call(RolloutWorker.open_rendezvous, leaders).result()
-            self.group.call(RolloutWorker.start, settings, [addresses[leader] for leader in leaders]).result()
+            urls = self.group.call(RolloutWorker.open_rendezvous, leaders).result()
+            self.group.call(RolloutWorker.start, settings, [urls[leader] for leader in leaders]).result()
 
         self.started = self.submit("start", Residence.ALL, start)
 
@@ -45,7 +45,7 @@ class Rollout(Role):
             self.group.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
-        """The batch with a response to each row. A sample's seed comes from `occasion`, such as the step, and its row."""
+        """The batch with a response to each row. Seeds come from the row and the `occasion`, such as the step."""
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
         reload = self.load_weights(self._source) if was_released and self._source else None
 

@@ -7,7 +7,6 @@ from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.roles.role import MeetingWorker
 from megaflow.rollout.settings import EngineSettings, Sampling
 from megaflow.weights.handover import Handle
-from megaflow.weights.link import Address
 from megaflow.weights.plan import Plan
 
 
@@ -15,7 +14,7 @@ class RolloutWorker(MeetingWorker):
     modules = ("megaflow.rollout.engine",)
 
     @remote()
-    def start(self, settings: EngineSettings, rendezvous: list[Address]) -> None:
+    def start(self, settings: EngineSettings, rendezvous: list[str]) -> None:
         from megaflow.rollout.engine import Engine, Seat
 
         place, tp = self.place, settings.config.tensor_model_parallel_size
@@ -24,6 +23,10 @@ class RolloutWorker(MeetingWorker):
             replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
         self.engine, self.leads = Engine(settings, seat), node == 0
+
+    @remote()
+    def stop(self) -> None:
+        self.engine.server.shutdown()
 
     @remote(Dispatch.SPLIT, Collect.ROWS)
     def generate(self, batch: Batch, sampling: Sampling) -> Batch | None:
@@ -35,9 +38,9 @@ class RolloutWorker(MeetingWorker):
             self.engine.reside(weights, cache)
 
     @remote()
-    def connect(self, plan: Plan, address: Address | None, dtype: torch.dtype) -> None:
+    def connect(self, plan: Plan, url: str | None, dtype: torch.dtype) -> None:
         if self.leads:
-            self.engine.in_schedulers("connect", plan, self.place.first_rank, address, dtype)
+            self.engine.in_schedulers("connect", plan, self.place.first_rank, url, dtype)
 
     @remote()
     def begin_sync(self, handles: list[Handle]) -> None:

@@ -12,10 +12,10 @@ class WeightSync:
     def __init__(self, source: MegatronRole, engines: WorkerGroup, plan: Plan) -> None:
         self._trainers, self._engines, self.plan = source.group, engines, plan
         # On a shared pool the trainer's own ranks carry everything: NCCL takes no device twice in one communicator.
-        address = None if plan.shared else source.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
+        url = None if plan.shared else source.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
         sent, _ = gather(
-            source.group.call(TrainerWorker.connect, plan, address),
-            engines.call(RolloutWorker.connect, plan, address, source.stage.dtype),
+            source.group.call(TrainerWorker.connect, plan, url),
+            engines.call(RolloutWorker.connect, plan, url, source.stage.dtype),
         )
         received = int(plan.traffic()[1].sum()) * source.stage.dtype.itemsize
         self._metrics: Metrics = {"perf/sync_bytes_sent": sum(sent), "perf/sync_bytes_received": received}

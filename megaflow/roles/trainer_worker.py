@@ -12,14 +12,16 @@ from megaflow.algorithms.losses import Loss
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.config.schema import MegatronConfig, OptimConfig
+from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import MeetingWorker
 from megaflow.weights.export import write_model
 from megaflow.weights.handover import Handle
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import RolloutLayout
-from megaflow.weights.link import TIMEOUT, Address, Link, join_store
+from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
+from megaflow.weights.rendezvous import TIMEOUT, join
 from megaflow.weights.transfer import Sender, whole_tensors
 
 _EXPORT_BUCKET_BYTES = 2 << 30
@@ -31,7 +33,7 @@ class TrainerWorker(MeetingWorker):
     @remote()
     def start(
         self,
-        address: Address,
+        url: str,
         world: int,
         model: Model,
         config: MegatronConfig,
@@ -40,16 +42,21 @@ class TrainerWorker(MeetingWorker):
     ) -> None:
         from megaflow.training.engine import Engine
 
-        torch.set_num_threads(self.place.threads)
         if on_gpu := self.place.device_type == "cuda":
             # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
             os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
             torch.cuda.set_device(self.place.first_local)
+        else:
+            use_cores(self.place.threads)
         backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(
-            backend, store=join_store(address), rank=self.place.index, world_size=world, timeout=TIMEOUT
-        )
+        dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=TIMEOUT)
         self.engine = Engine(model, config, dtype, optim)
+
+    @remote()
+    def stop(self) -> None:
+        if dist.is_initialized():
+            self.engine.close()
+            dist.destroy_process_group()
 
     @remote(Dispatch.SPLIT, Collect.ROWS)
     def infer(self, batch: Batch, limits: PackLimits, temperature: float) -> Batch | None:
@@ -65,13 +72,13 @@ class TrainerWorker(MeetingWorker):
         self.engine.reside(weights, state)
 
     @remote()
-    def connect(self, plan: Plan, address: Address | None) -> int:
+    def connect(self, plan: Plan, url: str | None) -> int:
         """Returns the bytes that this rank sends to other devices in each sync."""
         device, rank = self.engine.device, self.place.index
-        if address is None:
+        if url is None:
             link = Link.of_world(device)
         else:
-            link = Link.connect(address, rank, plan.trainer.world + plan.engine.world, device)
+            link = Link.connect(url, rank, plan.trainer.world + plan.engine.world, device)
         self.sender = Sender(plan, rank, self.engine.slices, link, self.engine.dtype)
         return self.sender.bytes_sent
 

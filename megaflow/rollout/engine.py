@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from megaflow.batch import Batch, Ragged
+from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.data.balance import rows_by_prompt
 from megaflow.rollout.loader import Loader, encode_call
 from megaflow.rollout.settings import EngineSettings, Sampling
 from megaflow.weights.handover import Handle
-from megaflow.weights.link import Address
 
 os.environ.update(
     SGLANG_EXTERNAL_MODEL_PACKAGE="megaflow.rollout.models",
@@ -22,10 +22,10 @@ os.environ.update(
 if not torch.cuda.is_available():
     prepare_sglang()
 
-from sglang.srt.entrypoints.engine import Engine as SGLangEngine  # noqa: E402
-from sglang.srt.managers import scheduler  # noqa: E402
+from sglang.srt.entrypoints.engine import Engine as SGLangEngine
+from sglang.srt.managers import scheduler
 
-import megaflow.rollout.models.supported  # noqa: E402, F401
+import megaflow.rollout.models.supported  # noqa: F401
 
 
 class Seat(NamedTuple):
@@ -36,14 +36,15 @@ class Seat(NamedTuple):
     nodes: int
     first_device: int
     host: str
-    rendezvous: Address
+    rendezvous: str
     threads: int
 
 
 def _run_scheduler(*arguments: Any, **options: Any) -> None:
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
-    torch.set_num_threads(int(os.environ["MEGAFLOW_THREADS"]))
+    if not torch.cuda.is_available():
+        use_cores(int(os.environ["MEGAFLOW_THREADS"]))
     scheduler.run_scheduler_process(*arguments, **options)
 
 
@@ -57,22 +58,18 @@ class Engine:
         os.environ.update(
             MEGAFLOW_THREADS=str(seat.threads),
             SGLANG_HOST_IP=seat.host,  # or it asks a public DNS server for the way out
-            # Its ranks meet at a store that is already listening, instead of racing others for a free port.
-            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="env://",
-            TORCHELASTIC_USE_AGENT_STORE="True",
-            MASTER_ADDR=seat.rendezvous.host,
-            MASTER_PORT=str(seat.rendezvous.port),
+            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=seat.rendezvous,
+            TORCHELASTIC_USE_AGENT_STORE="True",  # the store is listening already, so the first rank only joins it
         )
-        arguments = {"random_seed": settings.seed + seat.replica, "base_gpu_id": seat.first_device}
-        if settings.device_type == "cpu":
-            arguments |= {"attention_backend": ATTENTION_BACKEND, "base_gpu_id": 0}
-        if seat.nodes > 1:
-            host = f"[{seat.rendezvous.host}]" if ":" in seat.rendezvous.host else seat.rendezvous.host
-            arguments |= {
-                "nnodes": seat.nodes,
-                "node_rank": seat.node,
-                "dist_init_addr": f"{host}:{seat.rendezvous.port}",
-            }
+        arguments: dict[str, Any] = {
+            "random_seed": settings.seed + seat.replica,
+            "nnodes": seat.nodes,
+            "node_rank": seat.node,
+        }
+        if settings.device_type == "cuda":
+            arguments["base_gpu_id"] = seat.first_device
+        else:
+            arguments["attention_backend"] = ATTENTION_BACKEND
         self.server = _Server(**arguments | settings.arguments())
 
     def generate(self, batch: Batch, sampling: Sampling) -> Batch:

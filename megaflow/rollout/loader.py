@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megaflow.weights.handover import Handle
-from megaflow.weights.link import Address, Link
+from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
 from megaflow.weights.shards import sglang_experts, sglang_pieces
 from megaflow.weights.slices import Slices
@@ -37,13 +37,13 @@ class Loader:
         if any(failures):
             raise RuntimeError(next(filter(None, failures)))
 
-    def connect(self, plan: Plan, first_rank: int, address: Address | None, dtype: torch.dtype) -> None:
+    def connect(self, plan: Plan, first_rank: int, url: str | None, dtype: torch.dtype) -> None:
         self._plan, self._rank = plan, first_rank + self._group.rank()
         self._device = next(self._model.parameters()).device
         link = None
-        if address is not None:
+        if url is not None:
             ranks = plan.trainer.world + plan.engine.world
-            link = Link.connect(address, plan.trainer.world + self._rank, ranks, self._device)
+            link = Link.connect(url, plan.trainer.world + self._rank, ranks, self._device)
         self._receiver = Receiver(plan, self._rank, link, dtype)
 
     def begin(self, handles: list[Handle]) -> None:

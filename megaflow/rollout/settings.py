@@ -93,4 +93,4 @@ def engine_faults(config: RolloutConfig) -> Iterator[str]:
     for name in sorted(_RESERVED.intersection(extra_arguments(config))):
         yield f"rollout.engine_kwargs.sglang.{name} cannot be set: megaflow derives it from its own keys"
     if config.checkpoint_engine.backend == "direct" and (names := unknown_layout_arguments(config)):
-        yield f"rollout.checkpoint_engine.backend=direct does not know SGLang's layout under {names[0]}; use auto or full"
+        yield f"rollout.checkpoint_engine.backend=direct cannot follow SGLang's {names[0]}; use auto or full"

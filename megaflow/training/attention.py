@@ -19,7 +19,7 @@ from megaflow.weights.spec import ModelSpec
 
 
 @dataclass(kw_only=True)
-class PackLayout(PackedSeqParams):  # type: ignore[misc]
+class PackLayout(PackedSeqParams):
     """What all layers need of one pack. Megatron hands it down to `PackedAttention`."""
 
     cos: Tensor

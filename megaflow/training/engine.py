@@ -62,7 +62,10 @@ class Engine:
             model.load(slices_of(self.chunks, model.spec))
             if optim is not None:
                 assert isinstance(config, TrainedMegatronConfig)
-                self.optimizer = Optimizer(self.chunks, optim, config.use_distributed_optimizer, overlap=layout.dp > 1)
+                # With no copies to divide its state among, the distributed optimizer would only copy data about.
+                has_copies = layout.dp > 1 or (model.spec.experts > 0 and layout.stage_size > layout.ep)
+                distributed = config.use_distributed_optimizer and has_copies
+                self.optimizer = Optimizer(self.chunks, optim, distributed, overlap=layout.dp > 1)
         self.slices = slices_of(self.chunks, model.spec)  # DDP has moved the parameters into its buffer
         self._weights, self._gradients, self._state = Offload(), Offload(keep=False), Offload()
 
@@ -116,6 +119,9 @@ class Engine:
             self._weights.put_away(parameters)
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
 
     def _micro_batches(self, batch: Batch, limits: PackLimits) -> list[list[int]]:
         layout = self.layout

@@ -22,7 +22,7 @@ def log_probs_and_entropy(
     hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, vocabulary: Vocabulary
 ) -> tuple[Tensor, Tensor]:
     """Both in fp32. The gradient of `hidden` is this rank's part only, to be summed over the TP group."""
-    return _Chunked.apply(hidden, weight, labels, temperature, vocabulary)  # type: ignore[no-any-return]
+    return _Chunked.apply(hidden, weight, labels, temperature, vocabulary)
 
 
 class _Chunked(torch.autograd.Function):

@@ -123,4 +123,4 @@ def _rms_norm(config: TransformerConfig, hidden_size: int, eps: float, **_: Any)
     norm: Any = torch.nn.RMSNorm(hidden_size, eps=eps)
     norm.weight.sequence_parallel = config.sequence_parallel  # has Megatron sum its gradient over TP
     norm.returns_residual = False
-    return norm  # type: ignore[no-any-return]
+    return norm

@@ -26,13 +26,16 @@ def write_model(
         _write_config(partial, source, dtype)
         for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
             shutil.copyfile(path, partial / path.name)
+        for path in partial.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
+            shutil.copymode(partial / "config.json", path)
         partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int) -> None:
-    file_of_tensor, size = {}, 0
+    file_of_tensor: dict[str, str] = {}
+    size = 0
     for number, tensors in enumerate(shards, 1):
         name = SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
         save_file(tensors, folder / name, metadata={"format": "pt"})

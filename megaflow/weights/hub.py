@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -51,7 +52,7 @@ class Model:
                     index = (slice(None),) * box.weight.kind.axis + (slice(box.start, box.stop),)
                     view.copy_(stored[box.weight.name][index].reshape(view.shape))
 
-    def _open(self, files: ExitStack) -> dict:
+    def _open(self, files: ExitStack) -> dict[str, Any]:
         """Each stored tensor by name, unread."""
         if (index := self.folder / INDEX_FILE).exists():
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
@@ -59,7 +60,7 @@ class Model:
             names = [SINGLE_FILE]
         else:
             raise UserError(f"{self.folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
-        stored = {}
+        stored: dict[str, Any] = {}
         for name in names:
             try:
                 file = files.enter_context(safe_open(self.folder / name, "pt"))

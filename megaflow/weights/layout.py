@@ -66,7 +66,7 @@ class TrainLayout:
         sizes = [tp for tp in _tp_sizes(spec) if (spec.query_size + 2 * spec.key_value_size) % tp == 0]
         yield from _tp_faults(f"{section}.tensor_model_parallel_size", self.tp, sizes, spec)
         if self.vpp > 1 and self.pp == 1:
-            yield f"{section}.virtual_pipeline_model_parallel_size={self.vpp} needs pipeline_model_parallel_size above 1"
+            yield f"{section}.virtual_pipeline_model_parallel_size={self.vpp} needs a pipeline of several stages"
         elif self.stage_layers(spec.layers) is None:
             yield (
                 f"{section}.pipeline_model_parallel_size={self.pp}"
@@ -85,7 +85,7 @@ class TrainLayout:
 
 @dataclass(frozen=True)
 class RolloutLayout:
-    """Replicas of `tp` consecutive ranks. Where `whole` is set, each rank is sent whole tensors and cuts them itself."""
+    """Replicas of `tp` consecutive ranks. With `whole`, each rank is sent whole tensors and cuts them itself."""
 
     world: int = 1
     tp: int = 1

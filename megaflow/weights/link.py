@@ -1,33 +1,16 @@
 """Point-to-point messages among a set of ranks, over NCCL or gloo."""
 
-import socket
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-TIMEOUT = timedelta(minutes=30)
+from megaflow.weights.rendezvous import TIMEOUT, join
+
 _PROBE_TIMEOUT = timedelta(minutes=2)
-
-
-class Address(NamedTuple):
-    host: str
-    port: int
-
-
-def host_store(host: str) -> tuple[dist.TCPStore, Address]:
-    """A rendezvous on a port that the kernel picks and that is held from the start, so no two can collide."""
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096)
-    address = Address(host, listener.getsockname()[1])
-    store = dist.TCPStore(*address, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach())
-    return store, address
-
-
-def join_store(address: Address) -> dist.TCPStore:
-    return dist.TCPStore(*address, timeout=TIMEOUT)
 
 
 class Link:
@@ -42,10 +25,10 @@ class Link:
         return cls(dist.group.WORLD._get_backend(device), device)
 
     @classmethod
-    def connect(cls, address: Address, rank: int, size: int, device: torch.device) -> "Link":
+    def connect(cls, url: str, rank: int, size: int, device: torch.device) -> "Link":
         """Among processes of different groups. Each must be on a device of its own."""
-        backend = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        return cls(backend(join_store(address), rank, size, TIMEOUT), device)  # type: ignore[call-overload]
+        backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
+        return cls(backend(join(url), rank, size, TIMEOUT), device)
 
     def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> list[Any]:
         """Start them all. Messages between two ranks pair up in order. Wait for each of the works returned."""

@@ -1,0 +1,107 @@
+"""Whole runs of tiny models through Ray, in this process."""
+
+import json
+from collections import defaultdict
+from contextlib import contextmanager
+
+import ray
+
+from megaflow.cluster.shell import Shell
+from megaflow.config.load import load_config
+from megaflow.flows.rl import rl
+from megaflow.flows.run import open_run
+from megaflow.flows.setup import prepare
+
+REWARD = """
+def compute_score(data_source, solution_str, ground_truth):
+    return sum(character.isupper() for character in solution_str) / 4
+"""
+
+
+class WarmShells:
+    """Hands the same Ray actors to one run after another, so that each imports its engine only once."""
+
+    def __init__(self):
+        self.idle, self.busy = defaultdict(list), []
+
+    def spawn(self, worker_class, node):
+        idle = self.idle[worker_class]
+        shell = idle.pop() if idle else ray.remote(Shell).options(num_cpus=0).remote()
+        self.busy.append((worker_class, shell))
+        return shell
+
+    def take_back(self):
+        stops = [(worker_class, shell, shell.call.remote("stop", ())) for worker_class, shell in self.busy]
+        self.busy = []
+        for worker_class, shell, stop in stops:
+            try:
+                ray.get(stop, timeout=20)
+                self.idle[worker_class].append(shell)
+            except ray.exceptions.RayError:
+                ray.kill(shell)
+
+
+def write_rows(path, prompts):
+    rows = [
+        {"prompt": [{"role": "user", "content": text}], "data_source": "toy", "reward_model": {"ground_truth": "7"}}
+        for text in prompts
+    ]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def tiny_overrides(model, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "reward.py").write_text(REWARD)
+    return [
+        f"model.path={model}",
+        f"data.train_files={write_rows(folder / 'train.jsonl', [f'{n}+{n**n}=' for n in range(1, 9)])}",
+        "data.train_batch_size=4",
+        "data.max_response_length=12",
+        f"reward.custom_reward_function.path={folder / 'reward.py'}",
+        "algorithm.adv_estimator=grpo",
+        "actor.optim={lr:1e-3,eps:1e-5}",
+        "critic.optim={lr:1e-3,eps:1e-5}",
+        "actor.ppo_max_token_len_per_gpu=64",
+        "rollout.n=4",
+        "rollout.deterministic=true",
+        "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.05",
+        "trainer.total_training_steps=3",
+        f"trainer.default_local_dir={folder / 'run'}",
+    ]
+
+
+def tiny_setup(model, folder, *overrides):
+    return prepare(load_config(None, [*tiny_overrides(model, folder), *overrides]))
+
+
+@contextmanager
+def tiny_run(shells, model, folder, *overrides):
+    with open_run(tiny_setup(model, folder, *overrides)) as run:
+        try:
+            yield run
+        except BaseException:
+            shells.take_back()  # they are outside the placement group, whose removal ends a real run's workers
+            raise
+    shells.take_back()
+
+
+def train(shells, model, folder, *overrides):
+    """The rows of metrics.jsonl."""
+    with tiny_run(shells, model, folder, *overrides) as run:
+        rl(run)
+    return read_metrics(folder / "run")
+
+
+def read_metrics(run_folder):
+    return [json.loads(line) for line in (run_folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def on_workers(role, function):
+    """`function(worker)` in each of a role's processes."""
+    return ray.get([shell.__ray_call__.remote(lambda shell: function(shell.worker)) for shell in role.group._shells])
+
+
+def megatron(role, tp=1, pp=1, ep=1):
+    sizes = f"tensor_model_parallel_size:{tp},pipeline_model_parallel_size:{pp},expert_model_parallel_size:{ep}"
+    return f"{role}.megatron={{{sizes}}}"
