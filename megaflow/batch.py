@@ -81,6 +81,13 @@ class Batch:
             raise KeyError(f"the batch has no column {name!r}, only {', '.join(self.columns)}")
         return self.columns[name]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """As arrays: a tensor pickled where Megatron is loaded can be unpickled only by importing Megatron."""
+        return {name: _as_arrays(column) for name, column in self.columns.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.columns = {name: _from_arrays(column) for name, column in state.items()}
+
     def join(self, *others: Batch | Future[Batch] | None, **columns: Column) -> Batch:
         """Add the columns of others, waiting for those still being computed. None adds nothing."""
         joined = dict(self.columns)
@@ -118,6 +125,19 @@ class Batch:
         filled = [batch for batch, part in zip(batches, parts, strict=True) if part] or batches[:1]
         whole = Batch(**{name: _concatenate([batch[name] for batch in filled]) for name in filled[0].columns})
         return whole.select(torch.tensor([row for part in parts for row in part]).argsort().tolist())
+
+
+def _as_arrays(column: Column) -> Any:
+    if isinstance(column, Ragged):
+        return column.values.numpy(force=True), column.lengths
+    return column.numpy(force=True) if isinstance(column, Tensor) else column
+
+
+def _from_arrays(column: Any) -> Column:
+    """Copies, because Ray hands out arrays that are read-only."""
+    if isinstance(column, tuple):
+        return Ragged(torch.tensor(column[0]), column[1])
+    return column if isinstance(column, list) else torch.tensor(column)
 
 
 def _split(column: Column, parts: Sequence[Sequence[int]]) -> Iterator[Column]:

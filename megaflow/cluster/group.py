@@ -1,5 +1,6 @@
 """A worker group: ranks on one pool that the driver calls as if they were one object."""
 
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import ray
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch
 from megaflow.cluster.pools import Node, Pool
-from megaflow.cluster.shell import Place, Shell
+from megaflow.cluster.shell import Failure, Place, Shell
 from megaflow.data.balance import balance
 from megaflow.errors import RunError
 
@@ -24,6 +25,8 @@ class Worker:
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        for module in self.modules:
+            importlib.import_module(module)
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,13 @@ def gather(*calls: Call) -> list[Any]:
     while pending:
         ready, pending = ray.wait(pending, num_returns=len(pending), timeout=0.5)
         for ref in ready:
+            group, index = origin[ref]
             try:
                 results[ref] = ray.get(ref)
             except ray.exceptions.RayError as error:
-                group, index = origin[ref]
                 raise RunError(group.describe_failure(index, error)) from None
+            if isinstance(results[ref], Failure):
+                raise RunError(group.describe_failure(index, results[ref]))
     return [call.collect([results[ref] for ref in call.refs]) for call in calls]
 
 
@@ -76,7 +81,7 @@ class WorkerGroup:
         for node, place in _places(pool, span, site.device_type):
             environment = site.environment | {"CUDA_VISIBLE_DEVICES": node.visible_gpus}
             shell = spawn(worker_class, node)
-            entered = shell.enter.remote(environment, self._log(place.index), worker_class.modules)
+            entered = shell.enter.remote(environment, self._log(place.index), self._title(place))
             self._starts.append((entered, shell.create.remote(worker_class, place)))
             self._shells.append(shell)
             self.places.append(place)
@@ -108,12 +113,17 @@ class WorkerGroup:
             self, [shell.call.remote(method.__name__, payloads[replica]) for shell, replica in workers], collect
         )
 
-    def describe_failure(self, index: int, error: Exception) -> str:
-        worker, log = f"{self.name} worker {index} on {self.places[index].host}", self._log(index)
-        if isinstance(error, ray.exceptions.RayTaskError):
-            return f"{worker} failed (its log is {log}):\n{error.traceback_str.strip()}"
+    def describe_failure(self, index: int, error: Failure | Exception) -> str:
+        worker, log = self._title(self.places[index]), self._log(index)
+        if isinstance(error, Failure):
+            return f"{worker} failed (its log is {log}):\n{error.traceback}"
         tail = log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:] if log.exists() else []
-        return "\n".join([f"{worker} died. Its log, {log}, ends:", *tail, f"Ray says: {error}"])
+        return "\n".join(
+            [f"{worker} died. Its log, {log}, ends:", *tail, f"Ray says: {str(error).strip().splitlines()[-1]}"]
+        )
+
+    def _title(self, place: Place) -> str:
+        return f"{self.name} worker {place.index} on {place.host}"
 
     def _log(self, index: int) -> Path:
         return self._site.logs / f"{self.name}-{index}.log"

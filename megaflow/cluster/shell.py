@@ -1,7 +1,7 @@
 """The Ray actor around each worker. It imports nothing heavy, so a worker's environment is set before torch loads."""
 
-import importlib
 import os
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,18 +20,36 @@ class Place:
     threads: int
 
 
+@dataclass(frozen=True)
+class Failure:
+    """A worker's exception as text. Unpickling the exception itself could make the driver import an engine."""
+
+    traceback: str
+
+
 class Shell:
-    def enter(self, environment: dict[str, str], log: Path, modules: tuple[str, ...]) -> None:
+    def enter(self, environment: dict[str, str], log: Path, title: str) -> None:
         os.environ.update(environment)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
-        for module in modules:
-            importlib.import_module(module)
+        print(title, flush=True)
 
-    def create(self, worker_class: type, place: Place) -> None:
-        self.worker = worker_class(place)
+    def create(self, worker_class: type, place: Place) -> Failure | None:
+        try:
+            self.worker = worker_class(place)
+        except Exception:
+            return _failure()
+        return None
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
-        return getattr(self.worker, method)(*arguments)
+        try:
+            return getattr(self.worker, method)(*arguments)
+        except Exception:
+            return _failure()
+
+
+def _failure() -> Failure:
+    traceback.print_exc()
+    return Failure(traceback.format_exc().strip())

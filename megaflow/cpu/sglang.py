@@ -20,6 +20,7 @@ def prepare_sglang() -> None:
     """Call before anything else imports SGLang."""
     os.environ["SGLANG_PLATFORM"] = SGLANG_PLATFORM
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    os.environ["SGLANG_USE_MESSAGE_QUEUE_BROADCASTER"] = "0"  # its readers spin, on cores that others need
     os.environ.pop("SGLANG_USE_CPU_ENGINE", None)
     # SGLang's debug tools import Megatron if they find it, and that import fails without a driver.
     sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
@@ -50,6 +51,8 @@ def prepare_sglang() -> None:
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
+    experts = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
+    HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
     HookRegistry.register("sglang.srt.entrypoints.engine._set_envs_and_config", _then_fork, HookType.AROUND)
 
@@ -68,6 +71,18 @@ def _apply_head(processor: Any, hidden: Tensor, head: Any, *args: Any, **kwargs:
 
 def _cpu_by_default(original: Callable[..., Any], device: Any = None) -> Any:
     return original(device or "cpu")
+
+
+def _without_others_experts(
+    original: Callable[..., Tensor], layer: Any, x: Tensor, routing: Any, config: Any
+) -> Tensor:
+    """Under expert parallelism another rank's expert has the id -1, which only the GPU kernels know to skip."""
+    weights, ids, logits = routing
+    tokens, choices = (ids >= 0).nonzero(as_tuple=True)
+    if not len(tokens):
+        return torch.zeros_like(x)
+    one_each = weights[tokens, choices, None], ids[tokens, choices, None], logits
+    return torch.zeros_like(x).index_add_(0, tokens, original(layer, x[tokens], one_each, config))
 
 
 def _then_fork(original: Callable[..., None], *args: Any) -> None:

@@ -19,6 +19,9 @@ class Kind:
     split: Literal["vocab", "query", "key_value", "even"] | None = None
     axis: int = 0
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def in_layer(self) -> bool:
         return "{layer}" in self.name

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,11 +30,12 @@ class Cut(NamedTuple):
 
 
 class Owners(NamedTuple):
-    """The ranks that hold the same slices: in each of `stages`, every `period`-th rank from `phase` on."""
+    """Who holds a tensor cut into `sources` slices: slice i is on every `period`-th rank of `stages` from `phase + i`."""
 
     stages: tuple[int, ...]
     period: int
     phase: int
+    sources: int
 
 
 class Part(NamedTuple):
@@ -47,7 +48,7 @@ class Part(NamedTuple):
 
 @dataclass
 class Lot:
-    """The parts in one round that have the same owners, TP rank aside."""
+    """The parts in one round that have the same owners."""
 
     turn: int  # how many lots these owners had before: it rotates the sending among them
     parts: list[Part] = field(default_factory=list)
@@ -69,7 +70,11 @@ class Plan:
         self.spec, self.trainer, self.engine, self.shared = spec, trainer, engine, shared
         self._stage_of_layer = trainer.stage_of_layer(spec.layers)
         self._cuts = {kind: list(self._cut(kind)) for kind in spec.kinds}
-        self._experts = [sglang_experts(spec, engine, shard) for shard in range(engine.tp)]
+        experts_of_shard = [sglang_experts(spec, engine, shard) for shard in range(engine.tp)]
+        self._keeps: dict[int | None, list[bool]] = {  # by expert, and then by engine TP rank
+            expert: [expert is None or engine.whole or expert in kept for kept in experts_of_shard]
+            for expert in (None, *range(spec.experts))
+        }
         self.rounds = list(self._fill(max(bucket // 2, 1)))
 
     def sends(self, rank: int) -> list[list[Message]]:
@@ -77,32 +82,51 @@ class Plan:
         stage, index = divmod(rank, self.trainer.stage_size)
         rounds: list[list[Message]] = [[] for _ in self.rounds]
         for messages, lots in zip(rounds, self.rounds, strict=True):
-            own = {
-                o: lot for o, lot in lots.items() if stage in o.stages and (o.phase < 0 or index % o.period == o.phase)
-            }
-            for shard, boxes, senders in self._routes(own):
-                if (replicas := np.flatnonzero(senders == rank)).size:
-                    messages.append(Message(boxes, (replicas * self.engine.tp + shard).tolist()))
+            for owners, lot in lots.items():
+                source = index % owners.period - owners.phase
+                if stage in owners.stages and 0 <= source < owners.sources:
+                    for shard, senders in enumerate(self._senders(owners, lot)[source]):
+                        peers = np.flatnonzero(senders == rank) * self.engine.tp + shard
+                        if peers.size and (boxes := self._boxes(lot, shard).get(source)):
+                            messages.append(Message(boxes, peers.tolist()))
         return rounds
 
     def receives(self, rank: int) -> list[list[Message]]:
         """For each round, what an engine rank gets. Between any two ranks, the order is that of `sends`."""
-        replica, own_shard = divmod(rank, self.engine.tp)
+        replica, shard = divmod(rank, self.engine.tp)
         return [
-            [Message(boxes, [int(senders[replica])]) for _, boxes, senders in self._routes(lots, own_shard)]
+            [
+                Message(boxes, [int(self._sender(owners, lot, source, shard, replica))])
+                for owners, lot in lots.items()
+                for source, boxes in self._boxes(lot, shard).items()
+            ]
             for lots in self.rounds
         ]
 
     def traffic(self) -> tuple[np.ndarray, np.ndarray]:
         """What each trainer rank sends to other devices, and what each engine rank receives from anywhere."""
-        sent, received = np.zeros(self.trainer.world, np.int64), np.zeros(self.engine.world, np.int64)
-        first_ranks = np.arange(0, self.engine.world, self.engine.tp)
-        for lots in self.rounds:
-            for shard, boxes, senders in self._routes(lots):
-                size = sum(box.size for box in boxes)
-                received[first_ranks + shard] += size
-                np.add.at(sent, senders[senders != first_ranks + shard] if self.shared else senders, size)
-        return sent, received
+        sent, received = np.zeros(self.trainer.world), np.zeros(self.engine.tp)
+        devices = np.arange(self.engine.world).reshape(-1, self.engine.tp).T
+        lengths = {kind: self._lengths(kind) for kind in self._cuts}
+        for owners, lot in (item for lots in self.rounds for item in lots.items()):
+            sizes = sum(lengths[w.kind] * (high - low) * self._keeps[w.expert] for w, low, high in lot.parts)
+            senders = self._senders(owners, lot)
+            crosses = senders != (devices if self.shared else -1)
+            sent += np.bincount(senders.ravel(), (np.expand_dims(sizes, 2) * crosses).ravel(), len(sent))
+            received += np.sum(sizes, 0)
+        return sent.astype(np.int64), np.tile(received, self.engine.replicas).astype(np.int64)
+
+    def _lengths(self, kind: Kind) -> np.ndarray:
+        """The lengths of a kind's cuts, by source and shard."""
+        lengths = np.zeros((self.trainer.tp if _is_split_in_trainer(kind) else 1, self.engine.tp), np.int64)
+        for cut in self._cuts[kind]:
+            lengths[cut.source, cut.shard] = cut.stop - cut.start
+        return lengths
+
+    def _heaviest(self, kind: Kind) -> tuple[int, int]:
+        """The most that one sender packs and that one receiver gets of a tensor, for each unit of its width."""
+        lengths = self._lengths(kind) * self._keeps[0 if kind.in_expert else None]
+        return int(lengths.sum(1).max()), int(lengths.sum(0).max())
 
     def _cut(self, kind: Kind) -> Iterator[Cut]:
         spec, whole = self.spec, [Piece(0, self.spec.length(kind), 0)]
@@ -115,7 +139,6 @@ class Plan:
                             yield Cut(source, shard, start, stop)
 
     def _owners(self, weight: Weight) -> Owners:
-        """A phase of -1 stands for the TP rank, which each cut names."""
         kind, trainer = weight.kind, self.trainer
         if weight.layer is not None:
             stages: tuple[int, ...] = (self._stage_of_layer[weight.layer],)
@@ -124,12 +147,12 @@ class Plan:
         else:
             stages = (trainer.pp - 1,)
         if weight.expert is not None:
-            return Owners(stages, trainer.ep, weight.expert // (self.spec.experts // trainer.ep))
-        return Owners(stages, trainer.tp, -1) if _is_split_in_trainer(kind) else Owners(stages, 1, 0)
+            return Owners(stages, trainer.ep, weight.expert // (self.spec.experts // trainer.ep), 1)
+        return Owners(stages, trainer.tp, 0, trainer.tp) if _is_split_in_trainer(kind) else Owners(stages, 1, 0, 1)
 
     def _fill(self, limit: int) -> Iterator[dict[Owners, Lot]]:
         """Fill rounds from every stage and expert rank in turn, so that all of them send at once."""
-        heaviest = {kind: _heaviest(cuts) for kind, cuts in self._cuts.items()}
+        heaviest = {kind: self._heaviest(kind) for kind in self._cuts}
         queues: dict[tuple[int, int], list[tuple[Owners, Part]]] = defaultdict(list)
         for weight in self.spec.weights():
             owners, width = self._owners(weight), self.spec.width(weight.kind)
@@ -144,74 +167,68 @@ class Plan:
         for batches in itertools.zip_longest(*(itertools.batched(q, 3) for q in queues.values()), fillvalue=()):
             for owners, part in itertools.chain(*batches):
                 sent, received = (size * (part.high - part.low) for size in heaviest[part.weight.kind])
-                if load.add(owners, part.weight, sent, received) > limit and lots:
+                readers = None if part.weight.expert is None else self._keeps[part.weight.expert].index(True)
+                if load.add(owners, readers, sent, received) > limit and lots:
                     yield lots
                     lots, load = {}, _Load()
-                    load.add(owners, part.weight, sent, received)
+                    load.add(owners, readers, sent, received)
                 if owners not in lots:
                     lots[owners] = Lot(turns[owners])
                     turns[owners] += 1
                 lots[owners].parts.append(part)
         yield lots
 
-    def _routes(
-        self, lots: dict[Owners, Lot], only_shard: int | None = None
-    ) -> Iterator[tuple[int, list[Box], np.ndarray]]:
-        """Each message of the lots: the engine TP rank that it is for, its boxes, and its sender for each replica."""
-        for owners, lot in lots.items():
-            messages: dict[int, dict[int, list[Box]]] = defaultdict(lambda: defaultdict(list))
-            for weight, low, high in lot.parts:
-                for source, shard, start, stop in self._cuts[weight.kind]:
-                    if weight.expert is None or self.engine.whole or weight.expert in self._experts[shard]:
-                        messages[source][shard].append(Box(weight, start, stop, low, high))
-            for source, boxes_of_shard in messages.items():
-                phase = source if owners.phase < 0 else owners.phase
-                senders = self._senders(owners._replace(phase=phase), lot.turn, list(boxes_of_shard))
-                for (shard, boxes), row in zip(boxes_of_shard.items(), senders, strict=True):
-                    if only_shard in (None, shard):
-                        yield shard, boxes, row
+    def _boxes(self, lot: Lot, shard: int) -> dict[int, list[Box]]:
+        """What an engine TP rank gets of a lot, by source."""
+        boxes = defaultdict(list)
+        for weight, low, high in lot.parts:
+            if self._keeps[weight.expert][shard]:
+                for cut in self._cuts[weight.kind]:
+                    if cut.shard == shard:
+                        boxes[cut.source].append(Box(weight, cut.start, cut.stop, low, high))
+        return boxes
 
-    def _senders(self, owners: Owners, turn: int, shards: list[int]) -> np.ndarray:
-        """By shard and replica. The owners take turns, unless one is on the receiver's device or next to it."""
-        stage_size, replicas = self.trainer.stage_size, np.arange(self.engine.replicas)
-        ticket = (turn * len(replicas) + replicas) * len(shards) + np.arange(len(shards))[:, None]
-        which_stage, copy = np.divmod(ticket, stage_size // owners.period)
-        senders = np.take(owners.stages, which_stage, mode="wrap") * stage_size + copy * owners.period + owners.phase
+    def _senders(self, owners: Owners, lot: Lot) -> np.ndarray:
+        """By source, shard and replica."""
+        return self._sender(owners, lot, *np.ogrid[: owners.sources, : self.engine.tp, : self.engine.replicas])
+
+    def _sender(self, owners: Owners, lot: Lot, source: Any, shard: Any, replica: Any) -> Any:
+        """The holders of a slice take turns, unless one is on the receiver's device or in its TP or EP group."""
+        stage_size, phase = self.trainer.stage_size, owners.phase + source
+        readers = sum(self._keeps[lot.parts[0].weight.expert])
+        fan_out = readers if self.engine.whole else max(readers // owners.sources, 1)
+        ticket = (lot.turn * self.engine.replicas + replica) * fan_out + shard % fan_out
+        copies, first, last = stage_size // owners.period, owners.stages[0], owners.stages[-1]
+        sender = (first + ticket // copies % 2 * (last - first)) * stage_size + ticket % copies * owners.period + phase
         if not self.shared:
-            return senders
-        device = replicas * self.engine.tp + np.array(shards)[:, None]
-        is_beside = (device // stage_size == owners.stages[0]) | (device // stage_size == owners.stages[-1])
-        return np.where(is_beside, device - device % owners.period + owners.phase, senders)
+            return sender
+        device = replica * self.engine.tp + shard
+        is_beside = (device // stage_size == first) | (device // stage_size == last)
+        return np.where(is_beside, device - device % owners.period + phase, sender)
 
 
 class _Load:
-    """An upper bound on what any one rank packs or receives in a round."""
+    """An upper bound on what any one rank packs or receives in a round.
+
+    A side is a pipeline stage or the engine. All its ranks bear the dense tensors, but only some bear each expert.
+    """
 
     def __init__(self) -> None:
-        self._received = 0
-        self._dense: Counter[int] = Counter()
-        self._by_expert_rank: Counter[Owners] = Counter()
-        self._experts: Counter[int] = Counter()
+        self._dense: Counter[object] = Counter()
+        self._of_experts: Counter[object] = Counter()
+        self._most_of_experts: Counter[object] = Counter()
 
-    def add(self, owners: Owners, weight: Weight, sent: int, received: int) -> int:
-        self._received += received
-        if weight.expert is None:
-            self._dense.update(dict.fromkeys(owners.stages, sent))
-        else:
-            self._by_expert_rank[owners] += sent
-            self._experts[owners.stages[0]] = max(self._experts[owners.stages[0]], self._by_expert_rank[owners])
-        return max(self._received, *(self._dense[stage] + self._experts[stage] for stage in owners.stages))
+    def add(self, owners: Owners, readers: int | None, sent: int, received: int) -> int:
+        """`readers` names the engine ranks that keep an expert's tensor, and is None for any other tensor."""
+        sides = [("engine", readers, received), *((stage, owners.phase, sent) for stage in owners.stages)]
+        for side, ranks, size in sides:
+            if readers is None:
+                self._dense[side] += size
+            else:
+                self._of_experts[side, ranks] += size
+                self._most_of_experts[side] = max(self._most_of_experts[side], self._of_experts[side, ranks])
+        return max(self._dense[side] + self._most_of_experts[side] for side, _, _ in sides)
 
 
 def _is_split_in_trainer(kind: Kind) -> bool:
     return kind.split is not None and not kind.in_expert
-
-
-def _heaviest(cuts: list[Cut]) -> tuple[int, int]:
-    """The most that one sender packs and that one receiver gets of a tensor, for each unit of its width."""
-    sent: Counter[int] = Counter()
-    received: Counter[int] = Counter()
-    for cut in cuts:
-        sent[cut.source] += cut.stop - cut.start
-        received[cut.shard] += cut.stop - cut.start
-    return max(sent.values()), max(received.values())

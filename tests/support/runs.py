@@ -35,9 +35,12 @@ class WarmShells:
         self.busy = []
         for worker_class, shell, stop in stops:
             try:
-                ray.get(stop, timeout=20)
-                self.idle[worker_class].append(shell)
+                is_reusable = ray.get(stop, timeout=20) is None
             except ray.exceptions.RayError:
+                is_reusable = False
+            if is_reusable:
+                self.idle[worker_class].append(shell)
+            else:
                 ray.kill(shell)
 
 

@@ -1,0 +1,14 @@
+# The quickstart's task, learned by PPO with a critic.
+defaults:
+  - quickstart
+  - _self_
+
+algorithm:
+  adv_estimator: gae
+
+critic:
+  optim:
+    lr: 3e-5
+
+trainer:
+  project_name: quickstart_ppo

@@ -1,0 +1,87 @@
+"""Against what verl 0.9.1 computes, in float64, on one ragged batch with holes in its mask."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from megaflow.algorithms.advantages import ESTIMATORS
+from megaflow.algorithms.aggregation import Aggregation
+from megaflow.algorithms.kl import TokenRewards, kl_estimate
+from megaflow.algorithms.losses import policy_loss, value_loss
+from megaflow.batch import Batch, Ragged
+from megaflow.config.schema import ActorConfig, AlgorithmConfig, CriticConfig
+
+REFERENCE = json.loads((Path(__file__).parents[1] / "data/reference-values.json").read_text())
+INPUTS = REFERENCE["inputs"]
+
+
+def ragged(matrix, dtype=torch.float32):
+    return Ragged.of([row[:length] for row, length in zip(matrix, INPUTS["lengths"], strict=True)], dtype)
+
+
+MASK = ragged(INPUTS["mask"], torch.bool)
+
+
+def inputs(*names):
+    return Batch(response_mask=MASK, **{name: ragged(INPUTS[name]) for name in names})
+
+
+def with_gradient(name):
+    column = ragged(INPUTS[name])
+    column.values.requires_grad_()
+    return column
+
+
+def assert_matches(values, matrix):
+    torch.testing.assert_close(values * MASK.values, ragged(matrix).values, rtol=0, atol=1e-5)
+
+
+def describe(case):
+    return "-".join([case.get("name", ""), *map(str, case.get("params", {}).values())])
+
+
+@pytest.mark.parametrize("case", [c for c in REFERENCE["advantage"] if c["name"] in ESTIMATORS], ids=describe)
+def test_advantages(case):
+    config = AlgorithmConfig(**case["params"])
+    batch = inputs("values").join(score=torch.tensor(INPUTS["scores"]), group=torch.tensor(INPUTS["groups"]))
+    result = ESTIMATORS[case["name"]](batch.join(TokenRewards(config)(batch)[0]), config)
+    for name in {"advantages", "returns"} & set(case):
+        assert_matches(result[name].values, case[name])
+
+
+@pytest.mark.parametrize(
+    "case",
+    [c for c in REFERENCE["policy_loss"] if c["name"] == "vanilla" and not c["params"]["use_importance_weights"]],
+    ids=describe,
+)
+def test_policy_loss(case):
+    config = ActorConfig(**{name: value for name, value in case["params"].items() if name.startswith("clip_")})
+    log_probs = with_gradient("log_probs")
+    batch = inputs("old_log_probs", "advantages").join(log_probs=log_probs, entropy=log_probs)
+    aggregate = Aggregation.over(MASK, case["params"]["loss_agg_mode"], len(INPUTS["mask"][0]))
+    loss = sum(policy_loss(part, config, aggregate)[0] for part in batch.split([range(5), [], range(5, 12)]))
+    loss.backward()
+    assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
+    assert_matches(log_probs.values.grad, case["grad_log_probs"])
+
+
+@pytest.mark.parametrize("case", REFERENCE["value_loss"], ids=describe)
+def test_value_loss(case):
+    predictions = with_gradient("new_values")
+    aggregate = Aggregation.over(MASK, case["params"]["loss_agg_mode"])
+    batch = inputs("values", "returns").join(predictions=predictions)
+    loss, _ = value_loss(batch, CriticConfig(**case["params"]), aggregate)
+    loss.backward()
+    assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
+    assert_matches(predictions.values.grad, case["grad_new_values"])
+
+
+@pytest.mark.parametrize("case", REFERENCE["kl"], ids=describe)
+def test_kl(case):
+    log_probs = with_gradient("log_probs").values
+    kl = kl_estimate(log_probs, ragged(INPUTS["ref_log_probs"]).values, case["name"])
+    kl.sum().backward()
+    assert_matches(kl.detach(), case["per_token"])
+    assert_matches(log_probs.grad, case["grad_of_sum"])

@@ -1,0 +1,141 @@
+"""What is refused or decided before Ray starts."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from megaflow.cli import main
+from megaflow.config.load import load_config
+from megaflow.flows.placement import Placement
+from megaflow.flows.setup import _decided
+from megaflow.tracking.folder import RunFolder
+from tests.support.runs import megatron, tiny_overrides, tiny_setup
+
+
+@pytest.fixture
+def refusal(tiny, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("megaflow.flows.run.ray_session", lambda: pytest.fail("Ray was started"))
+
+    def message(*overrides, model=None):
+        arguments = [*tiny_overrides(model or tiny(), tmp_path), *overrides]
+        capsys.readouterr()
+        assert main(["train", *arguments]) == 2
+        error = capsys.readouterr().err
+        assert "Traceback" not in error
+        return error
+
+    return message
+
+
+def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(refusal, tiny):
+    model = tiny(num_attention_heads=9, num_key_value_heads=3, hidden_size=36, num_hidden_layers=6)
+    message = refusal(megatron("actor", tp=2, pp=4), "rollout.tensor_model_parallel_size=2", model=model)
+    assert "3 problems" in message and "1, 2, 3 or 6 stages" in message
+    for key in "actor.megatron", "rollout":
+        assert f"{key}.tensor_model_parallel_size=2 does not fit a model with 9 attention heads" in message
+    assert message.count("it can be 1 or 3") == 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        (["model.path=null", "data.train_files=null"], "2 problems"),
+        (["model.path=./absent"], "is not a folder"),
+        (["rollout.n=1"], "rollout.n should be at least 2"),
+        (["algorithm.adv_estimator=best"], "one of gae, grpo"),
+        (["actor.ppo_mini_batch_size=3"], "it can be 1, 2, 4"),
+        (["data.train_batch_size=9"], "over the 8 training rows"),
+        (["data.max_response_length=200"], "over the model's context of 128"),
+        (["actor.ppo_max_token_len_per_gpu=16"], "at least one whole sequence"),
+        (["actor.megatron.context_parallel_size=2"], "context parallelism is not supported"),
+        (["actor.megatron.virtual_pipeline_model_parallel_size=2"], "needs a pipeline"),
+        ([megatron("actor", ep=2)], "no experts"),
+        ([megatron("actor", tp=2), "trainer.n_gpus_per_node=3"], "should divide the 3 device(s)"),
+        ([megatron("actor", tp=2), "trainer={nnodes:2,n_gpus_per_node:1}"], "TP stays in a node"),
+        (["placement.pools={actor:1,spare:1}"], "no role is on placement.pools.spare"),
+        (["placement.pools.a=1", "placement.roles={rollout:b,judge:a}"], "2 problems"),
+        (["placement.pools={actor:2,rollout:2}", "trainer.n_gpus_per_node=2"], "ask for 4 devices"),
+        (["placement.pools.a=0"], "number of devices"),
+        (["trainer.device=cuda"], "finds no GPU"),
+        (["trainer.critic_warmup=5"], "needs a critic"),
+        (["rollout.engine_kwargs.sglang.tp_size=2"], "cannot be set"),
+        (["reward.scorer=last_number"], "both set"),
+        (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
+        (["trainer.default_local_dir=/proc/run"], "cannot write"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_exits_with_status_2_and_its_cause(refusal, overrides, cause):
+    assert cause in refusal(*overrides)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        (dict(model_type="gpt2"), "the architecture gpt2 is not supported"),
+        (dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), "RoPE type dynamic"),
+        (dict(model_type="mistral", sliding_window=8), "sliding_window=8"),
+        (dict(attention_bias=True), "attention_bias=True"),
+        (dict(quantization_config=dict(quant_method="fp8")), "quantization_config"),
+        (dict(intermediate_size=64), "gate_proj.weight has the shape (48, 32)"),
+        (dict(tie_word_embeddings=False), "lm_head.weight is missing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_unsupported_model_is_refused_by_name(refusal, tiny, tmp_path, changes, cause):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    assert cause in refusal(model=folder)
+
+
+def test_damaged_model_files_are_named(refusal, tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    weights = folder / "model.safetensors"
+    (folder / "tokenizer.json").unlink()
+    assert "tokenizer" in refusal(model=folder)
+    save_file(load_file(weights) | {"model.adapter.weight": torch.zeros(1)}, weights)
+    assert "model.adapter.weight is unknown" in refusal(model=folder)
+    weights.write_bytes(weights.read_bytes()[:-10])
+    assert "model.safetensors is missing, cut off or damaged" in refusal(model=folder)
+
+
+def test_a_run_folder_is_neither_shared_nor_overwritten(refusal, tmp_path):
+    other = RunFolder(str(tmp_path / "run"))
+    other.log(1, {"kept": 1.0})
+    assert "another run is writing" in refusal()
+    other.close()
+    assert "already holds a run" in refusal()
+    assert (tmp_path / "run/metrics.jsonl").read_text() == '{"step": 1, "kept": 1.0}\n'
+
+
+@pytest.mark.parametrize(
+    ("overrides", "roles"),
+    [
+        ([], "actor rollout"),
+        (["actor.use_kl_loss=true"], "actor ref rollout"),
+        (["algorithm={adv_estimator:gae,use_kl_in_reward:true}"], "actor critic ref rollout"),
+    ],
+)
+def test_roles_exist_only_when_the_algorithm_needs_them(tiny, tmp_path, overrides, roles):
+    assert list(tiny_setup(tiny(), tmp_path, *overrides).placement.pool_of_role) == roles.split()
+
+
+def test_both_kl_terms_together_get_a_notice(tiny, tmp_path, capsys):
+    tiny_setup(tiny(), tmp_path, "actor.use_kl_loss=true", "algorithm.use_kl_in_reward=true")
+    assert "applies twice" in capsys.readouterr().err
+
+
+def test_pools_fill_nodes_and_only_shared_gpus_offload():
+    overrides = ["trainer={nnodes:3,n_gpus_per_node:8}", "placement.pools={train:20,rollout:4}"]
+    config = load_config(None, [*overrides, "critic.megatron.grad_offload=false"])
+    placement = Placement.of(config, gpus_here=0)
+    assert placement == Placement(
+        {"train": [8, 8, 4], "rollout": [4]}, {"actor": "train", "critic": "train", "rollout": "rollout"}
+    )
+    decided = _decided(config, "cuda", placement, train_rows=4096)
+    assert decided.actor.megatron.optimizer_offload and decided.critic.megatron.param_offload
+    assert decided.critic.megatron.grad_offload is decided.rollout.free_cache_engine is False
+    assert (decided.model.dtype, decided.trainer.total_training_steps) == ("bfloat16", 120)

@@ -1,0 +1,66 @@
+"""The real model learning, and installs outside the checkout: `launch/test.sh -m slow`.
+
+These download SmolLM2 and packages, unless both are cached.
+"""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tests.support.runs import read_metrics
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+ROOT = Path(__file__).parents[1]
+ACCURACY = "val-core/addition/acc/mean@1"
+
+
+def accuracy_in_transformers(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    rows = [json.loads(line) for line in (ROOT / "configs/data/addition/test.jsonl").read_text().splitlines()]
+    inputs = tokenizer.apply_chat_template(
+        [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    outputs = transformers.AutoModelForCausalLM.from_pretrained(folder).generate(
+        **inputs, max_new_tokens=16, do_sample=False
+    )
+    return sum(
+        tokenizer.eos_token_id in answer
+        and re.findall(r"\d+", tokenizer.decode(answer))[-1:] == [row["reward_model"]["ground_truth"]]
+        for row, answer in zip(rows, outputs[:, inputs["input_ids"].shape[1] :].tolist(), strict=True)
+    ) / len(rows)
+
+
+@pytest.mark.parametrize("recipe", ["quickstart", "quickstart_ppo"])
+def test_held_out_accuracy_rises(tmp_path, recipe):
+    subprocess.run(
+        [sys.executable, "-m", "megaflow", "train", recipe, f"trainer.default_local_dir={tmp_path}"], check=True
+    )
+    before, *_, after = rows = read_metrics(tmp_path)
+    assert after[ACCURACY] >= before[ACCURACY] + 0.5
+    assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows[1:])
+    assert accuracy_in_transformers(tmp_path / "final") == after[ACCURACY]
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_quickstart_runs_from_an_install(tmp_path, source):
+    """It installs what is committed."""
+    uv, venv, clone = shutil.which("uv") or ROOT / ".venv-uv/bin/uv", tmp_path / "venv", tmp_path / "clone"
+    subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
+    package = f"git+file://{clone}"
+    if source == "wheel":
+        subprocess.run([uv, "build", "--quiet", "--wheel", "--python", sys.executable, clone], check=True)
+        package = next(clone.glob("dist/*.whl"))
+    subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
+    subprocess.run([uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", venv, package], check=True)
+    shutil.rmtree(clone)
+    subprocess.run(
+        [venv / "bin/megaflow", "train", "quickstart", "trainer.total_training_steps=1"], cwd=tmp_path, check=True
+    )
+    assert len(list(tmp_path.glob("runs/quickstart/*/final/config.json"))) == 1
+    shutil.rmtree(venv)

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from megaflow.training.attention import Bucketed, VariableLength
+from megaflow.training.packing import Pack
+from tests.training.harness import ragged_batch
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
+    """The kernel itself needs a GPU. This applies its documented meaning to the bounds and keys made for it."""
+    cpu = torch.device("cpu")
+    pack = Pack.of(ragged_batch(0), share, 4, cpu)
+    query, key, value = torch.randn(3, len(pack.tokens), 2, 8, generator=torch.Generator().manual_seed(0))
+    layout = VariableLength(pack.segments, cpu)
+    query_lengths, key_lengths = (bounds.diff().tolist() for bounds in layout.bounds)
+    keys, values = ((t if layout.keys is None else t[layout.keys]).split(key_lengths) for t in (key, value))
+    outputs = [
+        scaled_dot_product_attention(*(t.transpose(0, 1)[None] for t in (q, k, v)), causal_lower_right(len(q), len(k)))
+        for q, k, v in zip(query.split(query_lengths), keys, values, strict=True)
+    ]
+    expected = Bucketed(pack.segments, torch.float32, cpu)(query, key, value)
+    torch.testing.assert_close(torch.cat(outputs, 2)[0].transpose(0, 1), expected)
+    assert layout.longest == (max(query_lengths), max(key_lengths))
