@@ -8,7 +8,7 @@ algorithm:
 
 critic:
   optim:
-    lr: 3e-5
+    lr: 1e-4
 
 trainer:
   project_name: quickstart_ppo

@@ -20,7 +20,6 @@ def prepare_sglang() -> None:
     """Call before anything else imports SGLang."""
     os.environ["SGLANG_PLATFORM"] = SGLANG_PLATFORM
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
-    os.environ["SGLANG_USE_MESSAGE_QUEUE_BROADCASTER"] = "0"  # its readers spin, on cores that others need
     os.environ.pop("SGLANG_USE_CPU_ENGINE", None)
     # SGLang's debug tools import Megatron if they find it, and that import fails without a driver.
     sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]

@@ -18,6 +18,7 @@ from megaflow.roles.megatron import Actor, Critic, Reference
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Metrics, Stage
 from megaflow.roles.rollout import Rollout
+from megaflow.rollout.settings import nccl_environment
 from megaflow.tracking.console import Console, duration, notice, say
 from megaflow.tracking.folder import RunFolder
 
@@ -31,6 +32,8 @@ def open_run(setup: Setup) -> Iterator["Run"]:
         unit = "GPU(s)" if config.trainer.device == "cuda" else "CPU rank(s)"
         say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
         with ray_session() as environment, closing(Pools(placement.pools, config.trainer.device)) as pools:
+            if placement.pool_of_role["actor"] != placement.pool_of_role["rollout"]:
+                environment = environment | nccl_environment(config.rollout)
             site = Site(config.trainer.device, environment, folder.logs)
             run = Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype))
             yield run

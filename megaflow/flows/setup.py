@@ -85,6 +85,8 @@ def _device(config: Config) -> str:
             )
         if config.trainer.n_gpus_per_node is None:
             raise UserError("set trainer.n_gpus_per_node: the driver's node has no GPUs to count")
+    if config.model.dtype in ("float32", "fp32") and (asked == "cuda" or (asked == "auto" and is_here)):
+        raise UserError("SGLang's GPU kernels do not take model.dtype=float32; use bfloat16, or trainer.device=cpu")
     if asked == "auto" and on_cluster and not is_here:
         notice(
             "the driver's node has no GPU, so this run is on CPUs; set trainer.device=cuda to use the cluster's GPUs"

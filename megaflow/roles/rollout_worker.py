@@ -43,7 +43,7 @@ class RolloutWorker(MeetingWorker):
             self.engine.in_schedulers("connect", plan, self.place.first_rank, url, dtype)
 
     @remote()
-    def begin_sync(self, handles: list[Handle]) -> None:
+    def begin_sync(self, handles: list[Handle | None]) -> None:
         if self.leads:
             self.engine.begin_update(handles)
 

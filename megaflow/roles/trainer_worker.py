@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megaflow.algorithms.losses import Loss
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.cluster.shell import Place
 from megaflow.config.schema import MegatronConfig, OptimConfig
 from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
@@ -30,6 +31,11 @@ _EXPORT_BUCKET_BYTES = 2 << 30
 class TrainerWorker(MeetingWorker):
     modules = ("megaflow.training.engine",)
 
+    def __init__(self, place: Place) -> None:
+        # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # before its import starts CUDA
+        super().__init__(place)
+
     @remote()
     def start(
         self,
@@ -43,8 +49,6 @@ class TrainerWorker(MeetingWorker):
         from megaflow.training.engine import Engine
 
         if on_gpu := self.place.device_type == "cuda":
-            # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
-            os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
             torch.cuda.set_device(self.place.first_local)
         else:
             use_cores(self.place.threads)
@@ -79,12 +83,13 @@ class TrainerWorker(MeetingWorker):
             link = Link.of_world(device)
         else:
             link = Link.connect(url, rank, plan.trainer.world + plan.engine.world, device)
+        self._is_beside_engine = plan.shared
         self.sender = Sender(plan, rank, self.engine.slices, link, self.engine.dtype)
         return self.sender.bytes_sent
 
     @remote()
-    def begin_sync(self) -> Handle:
-        return self.sender.begin()
+    def begin_sync(self) -> Handle | None:
+        return self.sender.begin(hand_over=self._is_beside_engine)
 
     @remote()
     def exchange(self, round_: int) -> None:
@@ -103,7 +108,7 @@ class TrainerWorker(MeetingWorker):
         sender = Sender(plan, self.place.index, engine.slices, Link.of_world(engine.device), engine.dtype)
 
         def shards() -> Iterator[dict[str, torch.Tensor]]:
-            sender.begin()
+            sender.begin(hand_over=False)
             for round_ in range(len(plan.rounds)):
                 sender.exchange(round_)
                 yield whole_tensors(spec, sender.delivery(round_))

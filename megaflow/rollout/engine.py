@@ -1,7 +1,9 @@
 """One SGLang replica, or the part of one that is on this node."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import torch
 
@@ -9,6 +11,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.data.balance import rows_by_prompt
+from megaflow.rollout.cuda import prepare_cuda
 from megaflow.rollout.loader import Loader, encode_call
 from megaflow.rollout.settings import EngineSettings, Sampling
 from megaflow.weights.handover import Handle
@@ -16,6 +19,7 @@ from megaflow.weights.handover import Handle
 os.environ.update(
     SGLANG_EXTERNAL_MODEL_PACKAGE="megaflow.rollout.models",
     SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1",  # megaflow checks the lengths itself, RoPE scaling included
+    SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0",  # its files would stay in /dev/shm
     SGLANG_BLOCK_NONZERO_RANK_CHILDREN="0",
     SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0",  # pipeline stages leave different amounts on the devices they share
 )
@@ -23,7 +27,7 @@ if not torch.cuda.is_available():
     prepare_sglang()
 
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
-from sglang.srt.managers import scheduler
+from sglang.srt.managers import load_snapshot, scheduler
 
 import megaflow.rollout.models.supported  # noqa: F401
 
@@ -59,18 +63,24 @@ class Engine:
             MEGAFLOW_THREADS=str(seat.threads),
             SGLANG_HOST_IP=seat.host,  # or it asks a public DNS server for the way out
             SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=seat.rendezvous,
-            TORCHELASTIC_USE_AGENT_STORE="True",  # the store is listening already, so the first rank only joins it
         )
+        if (store := urlsplit(seat.rendezvous)).hostname:  # it is listening already, so the first rank only joins it
+            os.environ.update(
+                TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR=store.hostname, MASTER_PORT=str(store.port)
+            )
         arguments: dict[str, Any] = {
             "random_seed": settings.seed + seat.replica,
             "nnodes": seat.nodes,
             "node_rank": seat.node,
         }
         if settings.device_type == "cuda":
+            prepare_cuda(bool(settings.config.free_cache_engine))
             arguments["base_gpu_id"] = seat.first_device
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
         self.server = _Server(**arguments | settings.arguments())
+        # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
+        Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
 
     def generate(self, batch: Batch, sampling: Sampling) -> Batch:
         """One response for each row's `prompts` and `seed`."""
@@ -100,7 +110,7 @@ class Engine:
         """Call a method of `Loader` on every TP rank."""
         self.server.collective_rpc("megaflow_load", call=encode_call(method, *arguments))
 
-    def begin_update(self, handles: list[Handle]) -> None:
+    def begin_update(self, handles: list[Handle | None]) -> None:
         if not self._is_updating:  # a failed sync leaves SGLang's session open
             _require(*self.server.begin_weight_update())
             self._is_updating = True
@@ -116,7 +126,7 @@ class Engine:
 
     def reside(self, weights: bool, cache: bool) -> None:
         """Released weights are lost: they come back empty, for a sync to fill."""
-        away = {tag for tag, stays in {"weights": weights, "kv_cache": cache, "cuda_graph": cache}.items() if not stays}
+        away = {tag for tag, stays in {"weights": weights, "kv_cache": cache}.items() if not stays}
         if away - self._released:
             self.server.release_memory_occupation(sorted(away - self._released))
         if self._released - away:

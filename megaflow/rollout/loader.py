@@ -46,7 +46,7 @@ class Loader:
             link = Link.connect(url, plan.trainer.world + self._rank, ranks, self._device)
         self._receiver = Receiver(plan, self._rank, link, dtype)
 
-    def begin(self, handles: list[Handle]) -> None:
+    def begin(self, handles: list[Handle | None]) -> None:
         self._receiver.begin(handles[self._rank] if self._plan.shared else None)
         self._slices = None if self._plan.engine.whole else self._own_slices()
 

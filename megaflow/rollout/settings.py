@@ -1,5 +1,8 @@
 """What a rollout replica is told, and the SGLang arguments that follow from it. Imports no SGLang."""
 
+import importlib.metadata
+import os
+import runpy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -86,11 +89,28 @@ def sends_whole_tensors(config: RolloutConfig) -> bool:
     return backend == "full" or (backend == "auto" and bool(unknown_layout_arguments(config)))
 
 
+def nccl_environment(config: RolloutConfig) -> dict[str, str]:
+    """What SGLang sets for itself, and a trainer must set too before they can share a communicator."""
+    environment = {name: os.environ.get(name, "0") for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE")}
+    if config.deterministic and config.tensor_model_parallel_size > 1:
+        environment |= {"NCCL_ALGO": "allreduce:tree", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}
+    return environment
+
+
+def _sglang_argument_names() -> tuple[str, ...]:
+    """From the one file that lists them, since importing SGLang takes many seconds."""
+    file = importlib.metadata.distribution("sglang").locate_file("sglang/srt/arg_groups/field_order.py")
+    return tuple(runpy.run_path(str(file))["POSITIONAL_FIELD_ORDER"])
+
+
 def engine_faults(config: RolloutConfig) -> Iterator[str]:
     if set(config.engine_kwargs) - {"sglang"} or not isinstance(config.engine_kwargs.get("sglang") or {}, dict):
         yield "rollout.engine_kwargs takes only SGLang's arguments, as rollout.engine_kwargs.sglang.NAME=VALUE"
         return
-    for name in sorted(_RESERVED.intersection(extra_arguments(config))):
-        yield f"rollout.engine_kwargs.sglang.{name} cannot be set: megaflow derives it from its own keys"
+    for name in extra_arguments(config):
+        if name in _RESERVED:
+            yield f"rollout.engine_kwargs.sglang.{name} cannot be set: megaflow derives it from its own keys"
+        elif name not in _sglang_argument_names():
+            yield f"rollout.engine_kwargs.sglang.{name} is not an argument of SGLang"
     if config.checkpoint_engine.backend == "direct" and (names := unknown_layout_arguments(config)):
         yield f"rollout.checkpoint_engine.backend=direct cannot follow SGLang's {names[0]}; use auto or full"

@@ -1,5 +1,6 @@
 """Point-to-point messages among a set of ranks, over NCCL or gloo."""
 
+import os
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,8 @@ from torch import Tensor
 from megaflow.weights.rendezvous import TIMEOUT, join
 
 _PROBE_TIMEOUT = timedelta(minutes=2)
+# Ranks that differ in these fail or hang in their first NCCL operation.
+_SHARED_SETTINGS = ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE", "NCCL_ALGO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS")
 
 
 class Link:
@@ -27,8 +30,13 @@ class Link:
     @classmethod
     def connect(cls, url: str, rank: int, size: int, device: torch.device) -> "Link":
         """Among processes of different groups. Each must be on a device of its own."""
+        store = join(url)
+        for name in _SHARED_SETTINGS:
+            own = os.environ.get(name, "unset")
+            if (first := store.compare_set(name, "", own).decode()) != own:
+                raise ConnectionError(f"{name} is {own} here but {first} on another rank of the weight sync")
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        return cls(backend(join(url), rank, size, TIMEOUT), device)
+        return cls(backend(store, rank, size, TIMEOUT), device)
 
     def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> list[Any]:
         """Start them all. Messages between two ranks pair up in order. Wait for each of the works returned."""

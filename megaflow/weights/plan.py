@@ -30,7 +30,7 @@ class Cut(NamedTuple):
 
 
 class Owners(NamedTuple):
-    """Who holds a tensor cut into `sources` slices: slice i is on every `period`-th rank of `stages` from `phase + i`."""
+    """Slice i of a tensor's `sources` slices is on every `period`-th rank of `stages` from `phase + i`."""
 
     stages: tuple[int, ...]
     period: int

@@ -43,12 +43,15 @@ class Sender:
     def buffer_bytes(self) -> int:
         return self._outbox.nbytes + self._inbox.nbytes
 
-    def begin(self) -> Handle:
-        """Returns the handle of the inbox."""
-        if self._handle is None:
-            device = self._link.device
+    def begin(self, hand_over: bool) -> Handle | None:
+        """With `hand_over`, returns a handle of the inbox. CUDA then keeps the memory until someone opens it."""
+        if not len(self._outbox):
+            device, inbox_size = self._link.device, 2 * _largest(self._receives)
             self._outbox = torch.empty(2 * _largest(self._sends), dtype=self._dtype, device=device)
-            self._inbox, self._handle = shared_buffer(2 * _largest(self._receives), self._dtype, device)
+            if hand_over:
+                self._inbox, self._handle = shared_buffer(inbox_size, self._dtype, device)
+            else:
+                self._inbox = self._outbox.new_empty(inbox_size)
         self._pack(0)
         return self._handle
 

@@ -25,7 +25,12 @@ PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
         (
             4,
             "mixtral",
-            [megatron("actor", ep=2), "rollout.tensor_model_parallel_size=2", "placement.pools={actor:2,rollout:2}"],
+            [
+                megatron("actor", ep=2),
+                "rollout.tensor_model_parallel_size=2",
+                "placement.pools={actor:2,rollout:2}",
+                "rollout.deterministic=true",
+            ],
         ),
     ],
 )

@@ -62,6 +62,7 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["trainer.device=cuda"], "finds no GPU"),
         (["trainer.critic_warmup=5"], "needs a critic"),
         (["rollout.engine_kwargs.sglang.tp_size=2"], "cannot be set"),
+        (["rollout.engine_kwargs.sglang.page_sise=2"], "not an argument of SGLang"),
         (["reward.scorer=last_number"], "both set"),
         (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
         (["trainer.default_local_dir=/proc/run"], "cannot write"),

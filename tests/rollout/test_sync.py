@@ -147,9 +147,7 @@ def test_after_a_failed_sync_nothing_is_served_until_a_whole_one(shells, tiny, t
 def test_released_weights_are_sent_again_before_generating(shells, tiny, tmp_path):
     with tiny_run(shells, tiny(), tmp_path, "rollout.free_cache_engine=true") as run:
         update(run)  # the engine makes room for it, and no sync follows
-        assert on_workers(run.rollout, lambda worker: worker.engine._released) == [
-            {"weights", "kv_cache", "cuda_graph"}
-        ]
+        assert on_workers(run.rollout, lambda worker: worker.engine._released) == [{"weights", "kv_cache"}]
         batch = run.rollout.generate(prompts([5], n=4), Sampling(6), 1).result()
         torch.testing.assert_close(
             batch["rollout_log_probs"].values, run.actor.old_log_probs(batch).result()["old_log_probs"].values
@@ -163,6 +161,13 @@ def test_no_communicator_holds_a_device_twice(shells, tiny, tmp_path, placement)
         sizes = on_workers(run.actor, lambda worker: worker.sender._link._backend.size())
         devices = {(role.pool, place.first_rank) for role in (run.actor, run.rollout) for place in role.group.places}
     assert sizes == [len(devices)] * 2
+
+
+def test_differing_nccl_settings_are_caught_at_start(shells, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("megaflow.flows.run.nccl_environment", lambda config: {})  # so only SGLang sets them
+    with pytest.raises(RunError, match=r"NCCL_CUMEM_ENABLE is (0 here but unset|unset here but 0)"):
+        with tiny_run(shells, tiny(), tmp_path, separate(1, 1)):
+            pass
 
 
 def test_a_dead_engine_is_named_with_its_log(shells, tiny, tmp_path):

@@ -1,11 +1,14 @@
 """Whole runs of tiny models through Ray, in this process."""
 
 import json
+import os
 from collections import defaultdict
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import ray
 
+from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
 from megaflow.flows.rl import rl
@@ -35,10 +38,13 @@ class WarmShells:
         self.busy = []
         for worker_class, shell, stop in stops:
             try:
-                is_reusable = ray.get(stop, timeout=20) is None
+                is_reusable = ray.get(stop, timeout=10) is None
             except ray.exceptions.RayError:
                 is_reusable = False
             if is_reusable:
+                shell.__ray_call__.remote(
+                    lambda _: [os.environ.pop(n) for n in list(os.environ) if n.startswith("NCCL_")]
+                )
                 self.idle[worker_class].append(shell)
             else:
                 ray.kill(shell)
@@ -80,13 +86,14 @@ def tiny_setup(model, folder, *overrides):
 
 @contextmanager
 def tiny_run(shells, model, folder, *overrides):
-    with open_run(tiny_setup(model, folder, *overrides)) as run:
-        try:
-            yield run
-        except BaseException:
-            shells.take_back()  # they are outside the placement group, whose removal ends a real run's workers
-            raise
-    shells.take_back()
+    close = Pools.close
+
+    def stop_workers_first(pools):
+        shells.take_back()  # they are outside the placement group, whose removal ends a real run's workers
+        close(pools)
+
+    with patch.object(Pools, "close", stop_workers_first), open_run(tiny_setup(model, folder, *overrides)) as run:
+        yield run
 
 
 def train(shells, model, folder, *overrides):
