@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from megaflow.batch import Batch
 from megaflow.config.schema import MegatronConfig, OptimConfig, TrainedMegatronConfig
 from megaflow.cpu.megatron import building
 from megaflow.data.balance import PackLimits, pack
+from megaflow.training import checkpoint
 from megaflow.training.attention import PackLayout
 from megaflow.training.heads import OUTPUTS, apply_head
 from megaflow.training.model import build_chunks, transformer_config
@@ -24,8 +26,10 @@ from megaflow.training.offload import Offload
 from megaflow.training.optimizer import Optimizer
 from megaflow.training.packing import Pack, by_response_token
 from megaflow.training.parameters import slices_of
+from megaflow.weights.export import write_companions
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
+from megaflow.weights.manifest import COMPANIONS, TENSORS, publish, read_manifest
 
 
 class Update(NamedTuple):
@@ -59,7 +63,10 @@ class Engine:
         self.optimizer: Optimizer | None = None
         with building(self.device):
             self.chunks = build_chunks(model.spec, self.transformer, self.device)
-            model.load(slices_of(self.chunks, model.spec))
+            if model.checkpoint is None:
+                model.load(slices_of(self.chunks, model.spec))
+            else:
+                checkpoint.load_weights(model.checkpoint / TENSORS, self.chunks)
             if optim is not None:
                 assert isinstance(config, TrainedMegatronConfig)
                 # With no copies to divide its state among, the distributed optimizer would only copy data about.
@@ -100,6 +107,21 @@ class Engine:
         for metrics in self._run(parts, limits, temperature, detached_metrics, forward_only=False):
             totals.update(metrics)
         return {name: float(total) for name, total in totals.items()}
+
+    def save(self, folder: Path) -> None:
+        """Write this role's folder of a checkpoint."""
+        assert self.optimizer is not None
+        checkpoint.save(folder / TENSORS, self.chunks, self.optimizer)
+        if dist.get_rank() == 0:
+            write_companions(folder / COMPANIONS, self.model, self.dtype)
+            dtype = str(self.dtype).removeprefix("torch.")
+            publish(folder, {"head": self.model.spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates})
+
+    def resume_optimizer(self) -> None:
+        """From the checkpoint that the weights came from."""
+        assert self.optimizer is not None and self.model.checkpoint is not None
+        updates = read_manifest(self.model.checkpoint)["optimizer_updates"]
+        checkpoint.load_optimizer(self.model.checkpoint / TENSORS, self.chunks, self.optimizer, updates)
 
     def reside(self, weights: bool, state: bool) -> None:
         """Say what has to be on the device. The rest leaves it, as far as the config's offload keys allow."""

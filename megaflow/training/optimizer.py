@@ -2,15 +2,28 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megaflow.config.schema import OptimConfig
+
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Shard(NamedTuple):
+    """This rank's run of a flattened parameter, with flat views of its optimizer state."""
+
+    start: int
+    length: int
+    state: dict[str, Tensor]
 
 
 class Optimizer:
@@ -40,7 +53,7 @@ class Optimizer:
             ),
             self.wrapped,
         )
-        self._clip = config.clip_grad
+        self._clip, self._is_distributed, self.updates = config.clip_grad, distributed, 0
         for adam in self.adams():
             for group in adam.param_groups:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]  # none for norms and biases
@@ -66,8 +79,54 @@ class Optimizer:
             for group in self.megatron.param_groups:
                 group["lr"] = lr
             self.megatron.step_with_ready_grads()
+            self.updates += 1
         self.megatron.zero_grad()
         return norm
+
+    def resume_at(self, updates: int) -> None:
+        """Set Adam's count of steps, and make whatever state it has not made yet."""
+        self.updates = updates
+        for adam in self.adams():
+            for group in adam.param_groups:
+                for master in group["params"]:
+                    state = adam.state[master]
+                    state.update({name: torch.zeros_like(master) for name in _MOMENTS if name not in state})
+                    if isinstance(adam, torch.optim.AdamW):
+                        state["step"] = torch.tensor(float(updates), device=master.device)
+                if not isinstance(adam, torch.optim.AdamW):  # Transformer Engine's and apex's count by group
+                    group["step"] = updates
+
+    def shards(self) -> Iterator[tuple[dist.ProcessGroup, list[Tensor], dict[Tensor, Shard]]]:
+        """For dense parameters and then for experts: the ranks with copies of them, all of them, and what is here."""
+        if not self.updates:
+            self.resume_at(0)
+        here = {}
+        for part in (part for part in self.megatron.chained_optimizers if part.optimizer is not None):
+            for parameter, master, start in self._runs(part):
+                state = {name: part.optimizer.state[master][name].view(-1) for name in _MOMENTS}
+                if parameter.dtype != master.dtype:
+                    state["param"] = master.detach().view(-1)
+                here[parameter] = Shard(start, master.numel(), state)
+        everything = [parameter for chunk in self.wrapped for parameter in chunk.parameters()]
+        groups = {
+            True: parallel_state.get_data_parallel_group(),
+            False: parallel_state.get_expert_data_parallel_group(),
+        }
+        for is_dense, group in groups.items():
+            parameters = [parameter for parameter in everything if getattr(parameter, "allreduce", True) == is_dense]
+            yield group, parameters, {parameter: here[parameter] for parameter in parameters if parameter in here}
+
+    def _runs(self, part: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
+        """Each parameter that `part` updates, its fp32 master, and the element at which that starts."""
+        if self._is_distributed:
+            for parameter, (group, index) in part.model_param_group_index_map.items():
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield parameter, part.optimizer.param_groups[group]["params"][index], start
+        else:
+            masters = set(part.get_parameters())
+            for parameter in (parameter for chunk in self.wrapped for parameter in chunk.parameters()):
+                if (master := getattr(parameter, "main_param", parameter)) in masters:
+                    yield parameter, master, 0
 
     def gradient_buffers(self) -> list[Tensor]:
         return [b.grad_data for chunk in self.wrapped for b in chunk.buffers + chunk.expert_parallel_buffers]

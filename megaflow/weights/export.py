@@ -23,14 +23,20 @@ def write_model(
     partial.mkdir(parents=True)
     try:
         _write_shards(partial, shards, count)
-        _write_config(partial, source, dtype)
-        for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
-            shutil.copyfile(path, partial / path.name)
+        write_companions(partial, source, dtype)
         for path in partial.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
             shutil.copymode(partial / "config.json", path)
         partial.rename(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def write_companions(folder: Path, source: Model, dtype: torch.dtype) -> None:
+    """All of a model folder but its weights: config, tokenizer, chat template and generation config."""
+    folder.mkdir(exist_ok=True)
+    _write_config(folder, source, dtype)
+    for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
+        shutil.copyfile(path, folder / path.name)
 
 
 def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int) -> None:
@@ -50,9 +56,13 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype) -> None:
     """In the spellings of transformers 4 and 5 both: an older reader would silently take a RoPE base of 10,000."""
     from transformers import AutoConfig
 
-    config = json.loads(AutoConfig.from_pretrained(source.folder).to_json_string())
+    loaded = AutoConfig.from_pretrained(source.folder)
+    config = json.loads(loaded.to_json_string())
     scaling = dict(config["rope_parameters"])
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if source.spec.head == "value":  # transformers' sequence classifiers have just this head, named `score`
+        config["architectures"] = [f"{type(loaded).__name__.removesuffix('Config')}ForSequenceClassification"]
+        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from megaflow.errors import UserError, refuse
 from megaflow.weights.families import EMBEDDING, FAMILIES, LM_HEAD, VALUE_HEAD
+from megaflow.weights.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest
 from megaflow.weights.slices import Slices
 from megaflow.weights.spec import Head, ModelSpec
 
@@ -22,20 +23,26 @@ SINGLE_FILE = "model.safetensors"
 class Model:
     """A model on disk, at a path that every node can read."""
 
-    folder: Path
+    folder: Path  # with config.json and the tokenizer
     spec: ModelSpec
+    checkpoint: Path | None = None  # the role folder of a megaflow checkpoint, if the weights are there instead
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path") -> "Model":
         from transformers import AutoConfig
 
-        folder = _folder(name, key)
+        folder, checkpoint = _folder(name, key), None
         try:
+            if (folder / MANIFEST).exists() or (folder / TENSORS).exists():
+                checkpoint = folder / "actor" if (folder / "actor").is_dir() else folder
+                folder = checkpoint / COMPANIONS
+                if read_manifest(checkpoint)["head"] == "value" != head:
+                    raise UserError("this is a critic's checkpoint, which has no language head")
             family = json.loads((folder / "config.json").read_bytes()).get("model_type")
             if family not in FAMILIES:
                 raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
-            model = cls(folder, ModelSpec.of(AutoConfig.from_pretrained(folder), head))
-            refuse(list(model._tensor_faults())[:8])
+            model = cls(folder, ModelSpec.of(AutoConfig.from_pretrained(folder), head), checkpoint)
+            refuse([] if checkpoint else list(model._tensor_faults())[:8])
         except (UserError, OSError, ValueError, KeyError) as error:
             raise UserError(f"{key}={name}: {error}") from None
         return model

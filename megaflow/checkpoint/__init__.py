@@ -1,0 +1,1 @@
+"""Checkpoints: atomic saves, resuming, retention and conversion."""

@@ -1,0 +1,76 @@
+"""Two updates, a save, and the third update at another layout, against three unbroken ones in transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from megaflow.training.engine import Engine
+from megaflow.weights.hub import Model
+from tests.support.ranks import run_ranks
+from tests.training.harness import (
+    OPTIM,
+    TEMPERATURE,
+    THREE_BATCHES,
+    Case,
+    assert_tensors_match,
+    held,
+    loss_for,
+    own_rows,
+    three_oracle_steps,
+)
+
+PLAIN = dict(use_distributed_optimizer=False)
+OFFLOAD = dict(param_offload=True, grad_offload=True, optimizer_offload=True)
+
+
+def _continue(model, case, batches, target):
+    engine = Engine(model, case.config, case.dtype, OPTIM)
+    if model.checkpoint:
+        engine.resume_optimizer()
+    for batch in batches:
+        engine.reside(weights=False, state=False)
+        engine.reside(weights=True, state=True)
+        engine.train(batch.select(own_rows(engine, batch)), loss_for(batch), case.limits, OPTIM.lr, TEMPERATURE)
+    if target:
+        engine.save(target)
+    return held(engine.slices)
+
+
+def train_and_save(source, case, batches, target=None):
+    """`source` is a model folder or a checkpoint to resume. Returns each rank's parameters."""
+    return run_ranks(case.world, _continue, Model.find(str(source)), case, batches, target)
+
+
+@pytest.mark.parametrize(
+    ("saved", "resumed"),
+    [
+        (Case("qwen2", tp=2), [Case(pp=2), Case(dp=2), Case(tp=4)]),
+        (Case("llama", tp=2, pp=2, dp=2), [Case(), Case(dp=3), Case(pp=2, vpp=2, dp=2, megatron=PLAIN)]),
+        (Case("qwen3", dp=2, pp=2, vpp=2, megatron=PLAIN), [Case(tp=2, dp=2, megatron=OFFLOAD)]),
+        (Case("qwen3_moe", dp=4, ep=2), [Case(), Case(tp=2, dp=2, ep=4)]),
+        (Case("mixtral", tp=2), [Case(dp=2, pp=2, ep=2)]),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Case) else "",
+)
+def test_the_next_update_is_the_same_at_any_layout(tiny, tmp_path, saved, resumed):
+    train_and_save(tiny(saved.family), saved, THREE_BATCHES[:2], tmp_path)
+    for case in resumed:
+        ranks = train_and_save(tmp_path, case, THREE_BATCHES[2:])
+        assert_tensors_match(ranks, three_oracle_steps(tiny(saved.family))["parameters"], 1e-5)
+
+
+@pytest.mark.parametrize("stop", [0, 1])
+@pytest.mark.parametrize("case", [Case(), Case(dp=2, pp=2, megatron=OFFLOAD)], ids=str)
+def test_bfloat16_resumes_bit_for_bit_with_its_master_weights(tiny, tmp_path, case, stop):
+    case = replace(case, dtype=torch.bfloat16)
+    train_and_save(tiny(), case, THREE_BATCHES[:stop], tmp_path)
+    unbroken, resumed = (
+        train_and_save(tiny(), case, THREE_BATCHES),
+        train_and_save(tmp_path, case, THREE_BATCHES[stop:]),
+    )
+    assert all(
+        torch.equal(one[3], other[3])
+        for ranks in zip(unbroken, resumed, strict=True)
+        for one, other in zip(*ranks, strict=True)
+    )
