@@ -1,5 +1,7 @@
 """Estimators of the KL divergence from the reference policy, and its penalty in the reward."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -28,9 +30,14 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
 class TokenRewards:
     """Puts each score on its response's last trained token, less the KL penalty if that is on."""
 
-    def __init__(self, config: AlgorithmConfig) -> None:
-        self.config = config
-        self.coefficient = config.kl_ctrl.kl_coef
+    def __init__(self, config: AlgorithmConfig, state: dict[str, Any] | None = None) -> None:
+        """An adaptive coefficient is kept in `state`."""
+        self.config, self._state = config, {} if state is None else state
+
+    @property
+    def coefficient(self) -> float:
+        control = self.config.kl_ctrl
+        return self._state.get("kl_coef", control.kl_coef) if control.type == "adaptive" else control.kl_coef
 
     def __call__(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
         mask: Ragged = batch["response_mask"]
@@ -48,5 +55,5 @@ class TokenRewards:
         control = self.config.kl_ctrl
         if control.type == "adaptive":
             error = min(max(mean_kl / control.target_kl - 1, -0.2), 0.2)
-            self.coefficient *= 1 + error * len(batch) / control.horizon
+            self._state["kl_coef"] = self.coefficient * (1 + error * len(batch) / control.horizon)
         return Batch(rewards=mask.like(rewards)), metrics

@@ -31,8 +31,12 @@ def run(arguments: argparse.Namespace) -> None:
 
     setup = prepare(config)
 
+    from megaflow.flows.resume import NothingToDo
     from megaflow.flows.rl import rl
     from megaflow.flows.run import open_run
 
-    with open_run(setup) as started:
-        rl(started)
+    try:
+        with open_run(setup) as started:
+            rl(started)
+    except NothingToDo as reason:
+        print(reason)

@@ -157,7 +157,7 @@ def _assign(tree: DictConfig, key: str, value: Any) -> str | None:
             return f"{key}={value}: {str(error).splitlines()[0]}"
         return None
     if inside := [name for name in KEYS if name.startswith(f"{key}.")]:
-        return None if value is None else f"{key} is a section: set a key inside it, such as {inside[0]}"
+        return None if value is None else f"{key} is a section, but is set to {value!r:.40}; try {inside[0]}"
     nearest = difflib.get_close_matches(key, KEYS, n=1)
     return f"{key} is not a known key" + (f"; did you mean {nearest[0]}?" if nearest else "")
 

@@ -210,6 +210,13 @@ class TrainerConfig:
     critic_warmup: int = _key(0, least=0)
     val_before_train: bool = True
     test_freq: int = _key(-1, least=-1)
+    save_freq: int = _key(-1, least=-1)
+    stop_after_step: int | None = _count(None)
+    resume_mode: str = _key("auto", among=("auto", "disable", "resume_path"))
+    resume_from_path: str | None = None
+    max_actor_ckpt_to_keep: int | None = _count(None)
+    best_metric: str | None = None
+    best_mode: str = _key("max", among=("max", "min"))
     max_logprob_gap: float | None = _key(None, above=0)
 
 

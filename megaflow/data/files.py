@@ -48,18 +48,17 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _jsonl(path: Path) -> Iterator[tuple[str, Any]]:
-    with path.open(encoding="utf-8-sig") as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                yield f"line {number}", _decode(line.rstrip(), path, number)
-
-
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    text = path.read_text(encoding="utf-8-sig")
-    if not text.lstrip().startswith("["):  # `datasets` writes one object a line under this suffix too
-        return _jsonl(path)
-    return ((f"row {number}", row) for number, row in enumerate(_decode(text, path, 1), 1))
+    """One array or one object a line, under either suffix: `datasets` writes lines to .json."""
+    with path.open(encoding="utf-8-sig") as lines:
+        is_first = True
+        for number, line in enumerate(lines, 1):
+            if is_first and line.lstrip().startswith("["):
+                rows = _decode(line + lines.read(), path, number)
+                yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
+            elif line.strip():
+                is_first = False
+                yield f"line {number}", _decode(line.rstrip(), path, number)
 
 
 def _decode(text: str, path: Path, first_line: int) -> Any:
@@ -67,7 +66,8 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise UserError(f"{path}, {place}: not valid JSON ({error.msg})") from None
+        near = text[max(error.pos - 20, 0) : error.pos + 20]
+        raise UserError(f"{path}, {place}: not valid JSON near {near!r} ({error.msg})") from None
 
 
-_READERS = {".parquet": _parquet, ".jsonl": _jsonl, ".json": _json}
+_READERS = {".parquet": _parquet, ".jsonl": _json, ".json": _json}

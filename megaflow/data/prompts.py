@@ -109,7 +109,7 @@ def _prompt(row: Row, tokens: list[int], config: DataConfig) -> Prompt:
         tokens=np.array(tokens, dtype=np.int32),
         origin=row.origin,
         question=prompt if isinstance(prompt, str) else prompt[-1]["content"],
-        data_source=str(row.columns.get(config.reward_fn_key) or "unknown"),
+        data_source=str(row.columns.get(config.reward_fn_key) or "unknown").strip(),
         ground_truth=reward_model.get("ground_truth"),
         extra_info=row.columns.get("extra_info") or {},
     )

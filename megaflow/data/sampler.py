@@ -1,5 +1,6 @@
 """The order in which training rows are used."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +24,15 @@ class Sampler:
     def epoch(self) -> int:
         """That of the last batch drawn, from 0."""
         return max(self.drawn - 1, 0) // self.batches_per_epoch
+
+    def state(self) -> dict[str, int]:
+        epoch, index = divmod(self.drawn, self.batches_per_epoch)
+        return {"epoch": epoch, "rows_used": index * self.batch_size, "rows": self.rows}
+
+    def restore(self, state: dict[str, int]) -> None:
+        """With another batch size, go on from the first batch that holds no used row."""
+        index = min(math.ceil(state["rows_used"] / self.batch_size), self.batches_per_epoch)
+        self.drawn = state["epoch"] * self.batches_per_epoch + index
 
     def draw(self) -> list[int]:
         epoch, index = divmod(self.drawn, self.batches_per_epoch)

@@ -23,6 +23,10 @@ def config_faults(config: Config) -> Iterator[str]:
         yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
     if config.trainer.critic_warmup > 1 and "critic" not in roles:
         yield f"trainer.critic_warmup={config.trainer.critic_warmup} needs a critic, which only adv_estimator=gae has"
+    if (config.trainer.resume_mode == "resume_path") != bool(config.trainer.resume_from_path):
+        yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together"
+    if config.trainer.best_metric and not config.data.val_files:
+        yield "trainer.best_metric is a validation metric, so it needs data.val_files"
     batch_size = config.data.train_batch_size
     for role in (role for role in ("actor", "critic") if role in roles):
         own = getattr(config, role)

@@ -13,7 +13,7 @@ def rl(run: Run) -> None:
     sampling = Sampling(
         config.data.max_response_length, config.rollout.temperature, config.rollout.top_p, config.rollout.top_k
     )
-    token_rewards = TokenRewards(config.algorithm)
+    token_rewards = TokenRewards(config.algorithm, run.state)
     is_one_update = config.actor.ppo_epochs == 1 and config.actor.ppo_mini_batch_size == config.data.train_batch_size
 
     for prompts in run.steps():

@@ -1,17 +1,25 @@
-"""What every flow shares: its roles, and a loop of steps with validation, logging and export behind it."""
+"""What every flow shares: its roles, and a loop of steps with resuming, validation, logging and saving behind it."""
 
+import random
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
 
 from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.batch import Batch
+from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.cluster.group import Site
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.session import ray_session
 from megaflow.data.sampler import Sampler
-from megaflow.errors import RunError
+from megaflow.errors import RunError, UserError
+from megaflow.flows.resume import find_start, retention
 from megaflow.flows.setup import Setup
 from megaflow.flows.validation import validate
 from megaflow.roles.megatron import Actor, Critic, Reference
@@ -20,14 +28,15 @@ from megaflow.roles.role import Metrics, Stage
 from megaflow.roles.rollout import Rollout
 from megaflow.rollout.settings import nccl_environment
 from megaflow.tracking.console import Console, duration, notice, say
-from megaflow.tracking.folder import RunFolder
+from megaflow.tracking.folder import RunFolder, for_json
 
 
 @contextmanager
 def open_run(setup: Setup) -> Iterator["Run"]:
     config, placement = setup.config, setup.placement
     with closing(RunFolder(config.trainer.default_local_dir)) as folder:
-        folder.begin(config)
+        resumed = find_start(setup, folder)
+        folder.save_config(config)
         devices = sum(map(sum, placement.pools.values()))
         unit = "GPU(s)" if config.trainer.device == "cuda" else "CPU rank(s)"
         say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
@@ -35,56 +44,76 @@ def open_run(setup: Setup) -> Iterator["Run"]:
             if placement.pool_of_role["actor"] != placement.pool_of_role["rollout"]:
                 environment = environment | nccl_environment(config.rollout)
             site = Site(config.trainer.device, environment, folder.logs)
-            run = Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype))
+            run = Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype), resumed)
             yield run
             _results([role.stop() for role in run.roles])
 
 
 class Run:
-    def __init__(self, setup: Setup, folder: RunFolder, stage: Stage) -> None:
+    def __init__(self, setup: Setup, folder: RunFolder, stage: Stage, resumed: Checkpoint | None) -> None:
         self.setup, self.folder, self._stage = setup, folder, stage
         self.config = config = setup.config
-        began, models = time.perf_counter(), setup.models
-        self.actor = Actor(stage, config, models["actor"])
-        self.critic = Critic(stage, config, models["critic"]) if "critic" in models else None
-        self.reference = Reference(stage, config, models["ref"]) if "ref" in models else None
-        # Last, so that SGLang sizes its cache by what the others leave free.
-        self.rollout = Rollout(stage, setup.engine)
-        self.reward = Reward(setup.reward, setup.tokenizer, config.reward.truncated_score, stage.pools)
-        self.roles = [role for role in (self.actor, self.critic, self.reference, self.rollout) if role]
-        _results([role.started for role in self.roles])
-        self.rollout.load_weights(self.actor).result()
-        say(f"ready in {duration(time.perf_counter() - began)}")
-
         assert config.trainer.total_training_steps
         self.step, self.total_steps = 0, config.trainer.total_training_steps
+        self.state: dict[str, Any] = {}  # the flow's own, as JSON values: it is saved and restored with each checkpoint
         self._sampler = Sampler(
             len(setup.train), config.data.train_batch_size, config.trainer.seed, config.data.shuffle
         )
         self._console = Console(self.total_steps)
         self._metrics: Metrics = {}
+        if resumed:
+            self.step, self.state, position = resumed.step, resumed.manifest["flow"], resumed.manifest["data"]
+            self._sampler.restore(position)
+            if position["rows"] != len(setup.train):
+                notice(
+                    f"the training data had {position['rows']} rows and now has {len(setup.train)}, so its order is new"
+                )
+        self._start_roles(resumed)
+
+    def _start_roles(self, resumed: Checkpoint | None) -> None:
+        began, stage, config, setup = time.perf_counter(), self._stage, self.config, self.setup
+        models = dict(setup.models)  # the reference stays the model that the run began with
+        if resumed:
+            models |= {
+                role: replace(models[role], checkpoint=resumed.folder / role) for role in resumed.manifest["roles"]
+            }
+        self.actor = Actor(stage, config, models["actor"])
+        self.critic = Critic(stage, config, models["critic"]) if "critic" in models else None
+        self.reference = Reference(stage, config, models["ref"]) if "ref" in models else None
+        self._trained = [role for role in (self.actor, self.critic) if role]
+        optimizers = [role.resume_optimizer() for role in self._trained if resumed]
+        # Last, so that SGLang sizes its cache by what the others leave free.
+        self.rollout = Rollout(stage, replace(setup.engine, first_step=self.step))
+        self.reward = Reward(setup.reward, setup.tokenizer, config.reward.truncated_score, stage.pools)
+        self.roles = [role for role in (*self._trained, self.reference, self.rollout) if role]
+        _results([role.started for role in self.roles] + optimizers)
+        self.rollout.load_weights(self.actor).result()
+        say(f"ready in {duration(time.perf_counter() - began)}")
 
     def steps(self) -> Iterator[Batch]:
-        """Each step's prompts. When the loop ends, the actor is in `final/`."""
-        trainer, timings = self.config.trainer, self._stage.pools.timings
-        if self.setup.validation and trainer.val_before_train:
+        """Each step's prompts. When the last is done, the actor is in `final/`."""
+        trainer, pools = self.config.trainer, self._stage.pools
+        if self.setup.validation and trainer.val_before_train and self.step == 0:
+            self._seed_driver()
             self.folder.log(0, self._validate())
-        while self.step < self.total_steps:
+        while self.step < min(self.total_steps, trainer.stop_after_step or self.total_steps):
             self.step += 1
-            timings.clear()
             self._metrics = {}
-            with self._stage.pools.timed("step"):
+            self._seed_driver()
+            pools.timings.clear()
+            with pools.timed("step"):
                 yield self.setup.train.batch(self._sampler.draw())
             self._metrics |= self._progress()
             self._console.step(self.step, self._metrics)
-            is_due = self.step == self.total_steps or (trainer.test_freq > 0 and self.step % trainer.test_freq == 0)
             try:
-                if self.setup.validation and is_due:
-                    self._metrics |= self._validate()
+                self._validate_and_save()
             finally:
                 self.folder.log(self.step, self._metrics)
-        self.actor.export(self.folder.final).result()
-        say(f"the trained model is in {self.folder.final}")
+        if self.step < self.total_steps:
+            say(f"stopped after step {self.step}; run the command again without trainer.stop_after_step to go on")
+        else:
+            self.actor.export(self.folder.final).result()
+            say(f"the trained model is in {self.folder.final}")
 
     def log(self, *parts: Mapping[str, float] | Future[Metrics] | None) -> None:
         """Add to this step's metrics, waiting for those still being computed."""
@@ -109,11 +138,50 @@ class Run:
             "perf/throughput": metrics.get("perf/total_num_tokens", 0) / seconds / devices,
         }
 
+    def _seed_driver(self) -> None:
+        """Anew for each step, so that a reward function's random numbers have no state to save."""
+        seed = hash((self.config.trainer.seed, self.step)) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+
+    def _validate_and_save(self) -> None:
+        trainer, is_last = self.config.trainer, self.step == self.total_steps
+
+        def is_due(every: int) -> bool:
+            return every > 0 and (is_last or self.step % every == 0)
+
+        saves = is_due(trainer.save_freq) or self.step == trainer.stop_after_step
+        if self.setup.validation and (is_last or is_due(trainer.test_freq) or (saves and trainer.best_metric)):
+            self._metrics |= self._validate()
+        if saves:
+            self._save()
+
+    def _save(self) -> None:
+        began, store = time.perf_counter(), Store(self.folder.path)
+        facts = {
+            "roles": [role.name for role in self._trained],
+            "dtype": self.config.model.dtype,
+            "data": self._sampler.state(),
+            "flow": self.state,
+            "metrics": for_json(self._metrics),
+        }
+        try:
+            with store.saving(self.step, facts) as folder:
+                _results([role.save(folder / role.name) for role in self._trained])
+            store.tidy(retention(self.config))
+        except (OSError, RunError) as error:
+            raise RunError(f"saving step {self.step} failed; earlier checkpoints are as they were. {error}") from None
+        self._metrics["timing_s/save_checkpoint"] = time.perf_counter() - began
+        say(f"saved {folder}")
+
     def _validate(self) -> Metrics:
         began = time.perf_counter()
         metrics, samples = validate(self.setup, self.rollout, self.reward, self.step)
         self.folder.save_samples(self.step, samples)
         self._console.validation(self.step, metrics, samples)
+        if (best := self.config.trainer.best_metric) and best not in metrics:
+            raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
         return metrics | {"timing_s/testing": time.perf_counter() - began}
 
 

@@ -63,6 +63,14 @@ class TrainedRole(MegatronRole):
         super().__init__(name, stage, config, model, own.megatron, own.optim)
         self._own = own
 
+    def save(self, folder: Path) -> Future[Any]:
+        return self.submit(
+            "save_checkpoint", Residence.ALL, lambda: self.group.call(TrainerWorker.save, folder).result()
+        )
+
+    def resume_optimizer(self) -> Future[Any]:
+        return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())
+
     def _update(self, batch: Batch, loss: Callable[..., Shares], step: int) -> Future[Metrics]:
         """Mini-batches are cut in the sampler's order, before any balancing, so no layout can change them."""
         own, config = self._own, self.config

@@ -72,6 +72,14 @@ class TrainerWorker(MeetingWorker):
         return tuple(self.engine.train(batch, loss, limits, lr, temperature))
 
     @remote()
+    def save(self, folder: Path) -> None:
+        self.engine.save(folder)
+
+    @remote()
+    def resume_optimizer(self) -> None:
+        self.engine.resume_optimizer()
+
+    @remote()
     def reside(self, weights: bool, state: bool) -> None:
         self.engine.reside(weights, state)
 

@@ -69,7 +69,7 @@ class Engine:
                 TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR=store.hostname, MASTER_PORT=str(store.port)
             )
         arguments: dict[str, Any] = {
-            "random_seed": settings.seed + seat.replica,
+            "random_seed": hash((settings.seed, settings.first_step, seat.replica)) % 2**31,
             "nnodes": seat.nodes,
             "node_rank": seat.node,
         }

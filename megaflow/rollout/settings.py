@@ -45,6 +45,7 @@ class EngineSettings:
     max_requests: int  # at one time, over all replicas
     stop_tokens: tuple[int, ...]
     seed: int
+    first_step: int = 0  # without seeds for each sample, it keeps a resumed run from drawing the same numbers again
 
     def arguments(self) -> dict[str, Any]:
         config, spec = self.config, self.model.spec

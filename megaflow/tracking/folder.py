@@ -1,8 +1,10 @@
 """The run folder: the resolved config, the metrics, samples and the workers' logs."""
 
 import fcntl
+import itertools
 import json
 import math
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,15 @@ from typing import Any
 from megaflow.config.load import to_yaml
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
+from megaflow.tracking.console import notice
+from megaflow.weights.manifest import write_atomically
+
+
+def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
+    """JSON has no NaN, so a value that is not finite becomes null."""
+    return {
+        name: value if value is not None and math.isfinite(value) else None for name, value in sorted(metrics.items())
+    }
 
 
 class RunFolder:
@@ -18,7 +29,8 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()
         self.logs, self.final = self.path / "logs", self.path / "final"
-        self._metrics = self.path / "metrics.jsonl"
+        self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self._samples = self.path / "samples"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / ".lock").open("w")
@@ -29,24 +41,49 @@ class RunFolder:
         except BlockingIOError:
             self.close()
             raise UserError(f"another run is writing to {self.path}; set trainer.default_local_dir") from None
+        except OSError as error:  # Lustre without its flock option, for one
+            notice(f"cannot lock {self.path} ({error.strerror}), so nothing keeps a second run out of it")
 
     def close(self) -> None:
         self._lock.close()
 
-    def begin(self, config: Config) -> None:
-        if self.final.exists() or self._metrics.exists():
-            raise UserError(f"{self.path} already holds a run; remove it, or set trainer.default_local_dir")
-        (self.path / "config.yaml").write_text(to_yaml(config), encoding="utf-8")
+    def save_config(self, config: Config) -> None:
+        write_atomically(self._config, to_yaml(config))
 
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """JSON has no NaN, so a value that is not finite is written as null."""
-        row = {"step": step} | {
-            name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())
-        }
+    def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+            file.write(json.dumps({"step": step} | for_json(metrics)) + "\n")
 
     def save_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        (self.path / "samples").mkdir(exist_ok=True)
+        self._samples.mkdir(exist_ok=True)
         lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
-        (self.path / "samples" / f"val_{step}.jsonl").write_text("".join(lines), encoding="utf-8")
+        (self._samples / f"val_{step}.jsonl").write_text("".join(lines), encoding="utf-8")
+
+    def last_step(self) -> int:
+        return max((step for step, _ in self._logged()), default=0)
+
+    def drop_after(self, step: int) -> None:
+        """Forget the metrics and samples of steps that will be taken again."""
+        if self._metrics.exists():
+            write_atomically(self._metrics, "".join(line for number, line in self._logged() if number <= step))
+        for path in self._samples.glob("val_*.jsonl"):
+            if (number := path.stem.removeprefix("val_")).isdecimal() and int(number) > step:
+                path.unlink()
+
+    def set_aside(self, paths: Iterable[Path]) -> Path:
+        """Move the paths into a new folder, with copies of the config, metrics and samples that go with them."""
+        aside = next(path for n in itertools.count(1) if not (path := self.path / f"replaced_{n}").exists())
+        aside.mkdir()
+        for record in (path for path in (self._config, self._metrics, self._samples) if path.exists()):
+            (shutil.copytree if record.is_dir() else shutil.copyfile)(record, aside / record.name)
+        for path in paths:
+            path.rename(aside / path.name)
+        return aside
+
+    def _logged(self) -> list[tuple[int, str]]:
+        """Each whole line with its step. A kill may have cut the last one short."""
+        lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self._metrics.exists() else []
+        try:
+            return [(json.loads(line)["step"], line) for line in lines if line.strip() and line.endswith("\n")]
+        except (ValueError, KeyError, TypeError):
+            raise UserError(f"{self._metrics} has a line that megaflow did not write; mend or remove it") from None

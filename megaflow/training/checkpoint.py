@@ -14,6 +14,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megaflow.training.optimizer import Optimizer, Shard
@@ -64,7 +65,9 @@ def _load(folder: Path, entries: list[Any]) -> list[Tensor]:
 def _describe(chunks: list[Any]) -> dict[Tensor, Any]:
     """Megatron's description of each parameter's place in the whole model, which is the same with and without TE."""
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    entries = (entry for chunk in chunks for entry in nested_values(chunk.sharded_state_dict(metadata=metadata)))
+    # GPTModel's own method insists on an output layer, which a critic lacks.
+    owners = [MegatronModule if hasattr(chunk, "value_head") else type(chunk) for chunk in chunks]
+    entries = nested_values([o.sharded_state_dict(c, metadata=metadata) for o, c in zip(owners, chunks, strict=True)])
     by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
     return {parameter: by_id[id(parameter)] for chunk in chunks for parameter in chunk.parameters()}
 

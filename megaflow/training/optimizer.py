@@ -14,7 +14,6 @@ from torch import Tensor
 
 from megaflow.config.schema import OptimConfig
 
-
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 

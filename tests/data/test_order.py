@@ -52,5 +52,8 @@ def test_each_epoch_is_a_new_order_without_repeats():
     first, second = (sampler.draw() + sampler.draw() for _ in range(2))
     assert len(set(first)) == len(set(second)) == 10 and first != second and sampler.epoch == 1
     assert Sampler(11, 5, seed=1, shuffle=True, drawn=3).draw() == second[5:]
+    smaller = Sampler(11, 2, seed=1, shuffle=True)
+    smaller.restore(Sampler(11, 5, seed=1, shuffle=True, drawn=3).state())
+    assert smaller.draw() == second[6:8]
     assert Sampler(11, 5, seed=2, shuffle=True).draw() != first[:5]
     assert Sampler(11, 5, seed=1, shuffle=False, drawn=1).draw() == [5, 6, 7, 8, 9]

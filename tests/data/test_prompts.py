@@ -34,6 +34,7 @@ EXPECTED = [([BOS, *TOKENIZER.convert_tokens_to_ids(list(text))], "sümme", "2")
         ("rows.jsonl", "\n".join(LINES)),
         ("ROWS [1].JSONL", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n  \r\n"),
         ("rows.json", json.dumps(ROWS, indent=2)),
+        ("array.jsonl", json.dumps(ROWS)),
         ("lines.json", "\n".join(LINES)),
     ],
 )

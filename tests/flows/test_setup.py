@@ -63,6 +63,8 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["trainer.critic_warmup=5"], "needs a critic"),
         (["rollout.engine_kwargs.sglang.tp_size=2"], "cannot be set"),
         (["rollout.engine_kwargs.sglang.page_sise=2"], "not an argument of SGLang"),
+        (["trainer.resume_from_path=somewhere"], "go together"),
+        (["trainer.best_metric=acc"], "needs data.val_files"),
         (["reward.scorer=last_number"], "both set"),
         (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
         (["trainer.default_local_dir=/proc/run"], "cannot write"),
@@ -108,7 +110,7 @@ def test_a_run_folder_is_neither_shared_nor_overwritten(refusal, tmp_path):
     other.log(1, {"kept": 1.0})
     assert "another run is writing" in refusal()
     other.close()
-    assert "already holds a run" in refusal()
+    assert "already holds a run, with no checkpoint" in refusal()
     assert (tmp_path / "run/metrics.jsonl").read_text() == '{"step": 1, "kept": 1.0}\n'
 
 

@@ -11,10 +11,12 @@ from tests.training.harness import (
     THREE_BATCHES,
     Case,
     assert_equals_oracle,
+    assert_tensors_match,
     ragged_batch,
     three_oracle_steps,
     train_engine,
 )
+from tests.training.test_checkpoint import train_and_save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CASES = [
@@ -57,3 +59,11 @@ def test_bfloat16_stays_close_to_transformers(tiny, case):
     gap = last["outputs"]["log_probs"].values - expected["outputs"].select(last["rows"])["log_probs"].values
     assert gap.abs().mean() < 0.05
     assert last["norms"] == pytest.approx(expected["norms"], rel=0.1)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_checkpoint_resumes_on_one_gpu(tiny, tmp_path, case, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    train_and_save(tiny(case.family), case, THREE_BATCHES[:2], tmp_path)
+    ranks = train_and_save(tmp_path, Case(), THREE_BATCHES[2:])
+    assert_tensors_match(ranks, three_oracle_steps(tiny(case.family))["parameters"], 1e-5)

@@ -1,0 +1,102 @@
+"""The checkpoints in a run folder: publishing, finding and pruning them."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megaflow.weights.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest, write_atomically
+
+LATEST = "latest_checkpointed_iteration.txt"
+BEST = "best_checkpointed_iteration.txt"
+# Marks a folder that megaflow is writing or removing. One with neither this nor a manifest is someone else's.
+_UNFINISHED = ".unfinished"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, read_manifest(folder))
+
+    @property
+    def step(self) -> int:
+        return int(self.manifest["step"])
+
+
+@dataclass(frozen=True)
+class Retention:
+    last: int | None = None  # None keeps all
+    best_metric: str | None = None
+    best_is_highest: bool = True
+
+
+class Store:
+    def __init__(self, run_folder: Path) -> None:
+        self._root = run_folder
+
+    def folders(self) -> dict[int, Path]:
+        """Every folder named as a step, whole or not, in order of step."""
+        matches = (
+            re.fullmatch(r"global_step_(0|[1-9]\d*)", path.name) for path in self._root.iterdir() if path.is_dir()
+        )
+        return dict(sorted((int(match[1]), self._root / match[0]) for match in matches if match))
+
+    def latest(self) -> tuple[Checkpoint | None, list[str]]:
+        """The last whole checkpoint, and why each later folder is not one. The manifests decide, not `LATEST`."""
+        skipped: list[str] = []
+        for folder in reversed(self.folders().values()):
+            try:
+                return Checkpoint.open(folder), skipped
+            except DamagedCheckpoint as damage:
+                skipped.append(str(damage))
+        return None, skipped
+
+    @contextmanager
+    def saving(self, step: int, facts: dict[str, Any]) -> Iterator[Path]:
+        """The roles write below the folder yielded. It counts only once this block has ended well."""
+        folder = self._root / f"global_step_{step}"
+        folder.mkdir()
+        (folder / _UNFINISHED).touch()
+        yield folder
+        publish(folder, {"step": step, **facts})
+        (folder / _UNFINISHED).unlink()
+
+    def tidy(self, retention: Retention) -> None:
+        """Point at the latest and the best checkpoints, and only then remove those that are not kept."""
+        whole = list(self._whole())
+        kept = whole[-retention.last :] if retention.last else list(whole)
+        sign, metric = 1 if retention.best_is_highest else -1, retention.best_metric
+        scored = [each for each in whole if each.manifest["metrics"].get(metric) is not None]
+        best = max(scored, key=lambda each: sign * each.manifest["metrics"][metric], default=None)
+        for name, target in (LATEST, whole[-1] if whole else None), (BEST, best):
+            if target is None:
+                (self._root / name).unlink(missing_ok=True)
+            else:
+                write_atomically(self._root / name, str(target.step))
+        for checkpoint in whole:
+            if checkpoint not in kept and checkpoint is not best:
+                (checkpoint.folder / MANIFEST).replace(checkpoint.folder / _UNFINISHED)
+        self.remove_unfinished()
+
+    def remove_unfinished(self) -> None:
+        for folder in self.folders().values():
+            if (folder / MANIFEST).exists():
+                (folder / _UNFINISHED).unlink(missing_ok=True)
+            elif (folder / _UNFINISHED).exists() or not any(folder.iterdir()):
+                for role in (path for path in folder.iterdir() if path.is_dir()):  # the mark goes last
+                    shutil.rmtree(role)
+                shutil.rmtree(folder)
+
+    def _whole(self) -> Iterator[Checkpoint]:
+        for folder in self.folders().values():
+            try:
+                yield Checkpoint.open(folder)
+            except DamagedCheckpoint:
+                continue
