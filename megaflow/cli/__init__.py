@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from megaflow.cli import train
+from megaflow.cli import convert, train
 from megaflow.errors import RunError, UserError
 
-_COMMANDS = {"train": train}
+_COMMANDS = {"train": train, "convert": convert}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

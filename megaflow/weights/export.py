@@ -1,8 +1,10 @@
-"""Write a Hugging Face model folder, one shard at a time."""
+"""Write a Hugging Face model folder, one shard or one tensor at a time."""
 
 import json
+import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 
 from megaflow.weights.hub import INDEX_FILE, SINGLE_FILE, Model
 
+SHARD_BYTES = 5 * 10**9
+SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
 
 
@@ -18,23 +22,59 @@ def write_model(
     target: Path, source: Model, dtype: torch.dtype, shards: Iterable[dict[str, Tensor]], count: int
 ) -> None:
     """`shards` yields `count` times. Config and tokenizer come from `source`. `target` appears whole or not at all."""
-    partial = target.with_name(f".{target.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    with staged(target) as partial:
         _write_shards(partial, shards, count)
         write_companions(partial, source, dtype)
         for path in partial.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
             shutil.copymode(partial / "config.json", path)
-        partial.rename(target)
+
+
+@contextmanager
+def staged(target: Path, replace: bool = False) -> Iterator[Path]:
+    """A folder to fill, which becomes `target` only if the block succeeds."""
+    partial, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "replaced"))
+    _remove(partial)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if replace and target.exists():
+            _remove(old)
+            try:
+                target.rename(old)
+                partial.rename(target)
+            finally:
+                if target.exists():
+                    _remove(old)
+                else:
+                    old.rename(target)
+        else:
+            partial.rename(target)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        _remove(partial)
 
 
-def write_companions(folder: Path, source: Model, dtype: torch.dtype) -> None:
+def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
+    """Hold one tensor at a time, where `save_file` needs a whole shard. `outline` has each as a meta tensor."""
+    shards: list[dict[str, Tensor]] = []
+    room = 0
+    for name, tensor in outline.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.nbytes
+    file_of_tensor: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        _stream_shard(folder / _shard_name(number, len(shards)), shard, read)
+        file_of_tensor |= dict.fromkeys(shard, _shard_name(number, len(shards)))
+    if len(shards) > 1:
+        _write_index(folder, file_of_tensor, sum(tensor.nbytes for tensor in outline.values()))
+
+
+def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool = False) -> None:
     """All of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
-    _write_config(folder, source, dtype)
+    _write_config(folder, source, dtype, head_bias)
     for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
 
@@ -43,16 +83,48 @@ def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int)
     file_of_tensor: dict[str, str] = {}
     size = 0
     for number, tensors in enumerate(shards, 1):
-        name = SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+        name = _shard_name(number, count)
         save_file(tensors, folder / name, metadata={"format": "pt"})
         file_of_tensor |= dict.fromkeys(tensors, name)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if count > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": file_of_tensor}
-        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+        _write_index(folder, file_of_tensor, size)
 
 
-def _write_config(folder: Path, source: Model, dtype: torch.dtype) -> None:
+def _stream_shard(path: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
+    names = sorted(outline, key=lambda name: -outline[name].itemsize)  # widest first keeps every tensor aligned
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = outline[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(read(name).flatten().view(torch.uint8).numpy().data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _shard_name(number: int, count: int) -> str:
+    return SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
+
+
+def _write_index(folder: Path, file_of_tensor: dict[str, str], size: int) -> None:
+    index = {"metadata": {"total_size": size}, "weight_map": file_of_tensor}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _remove(path: Path) -> None:
+    if path.is_file():
+        path.unlink()
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool) -> None:
     """In the spellings of transformers 4 and 5 both: an older reader would silently take a RoPE base of 10,000."""
     from transformers import AutoConfig
 
@@ -62,7 +134,9 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype) -> None:
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-    if source.spec.head == "value":  # transformers' sequence classifiers have just this head, named `score`
-        config["architectures"] = [f"{type(loaded).__name__.removesuffix('Config')}ForSequenceClassification"]
+    task = "CausalLM"
+    if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
+        task = "TokenClassification" if head_bias else "SequenceClassification"
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    config["architectures"] = [f"{type(loaded).__name__.removesuffix('Config')}For{task}"]
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -29,19 +29,14 @@ class Model:
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path") -> "Model":
-        from transformers import AutoConfig
-
-        folder, checkpoint = _folder(name, key), None
+        folder, checkpoint = find_folder(name, key), None
         try:
             if (folder / MANIFEST).exists() or (folder / TENSORS).exists():
                 checkpoint = folder / "actor" if (folder / "actor").is_dir() else folder
                 folder = checkpoint / COMPANIONS
                 if read_manifest(checkpoint)["head"] == "value" != head:
                     raise UserError("this is a critic's checkpoint, which has no language head")
-            family = json.loads((folder / "config.json").read_bytes()).get("model_type")
-            if family not in FAMILIES:
-                raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
-            model = cls(folder, ModelSpec.of(AutoConfig.from_pretrained(folder), head), checkpoint)
+            model = cls(folder, read_spec(folder, head), checkpoint)
             refuse([] if checkpoint else list(model._tensor_faults())[:8])
         except (UserError, OSError, ValueError, KeyError) as error:
             raise UserError(f"{key}={name}: {error}") from None
@@ -61,18 +56,9 @@ class Model:
 
     def _open(self, files: ExitStack) -> dict[str, Any]:
         """Each stored tensor by name, unread."""
-        if (index := self.folder / INDEX_FILE).exists():
-            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        elif (self.folder / SINGLE_FILE).exists():
-            names = [SINGLE_FILE]
-        else:
-            raise UserError(f"{self.folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
         stored: dict[str, Any] = {}
-        for name in names:
-            try:
-                file = files.enter_context(safe_open(self.folder / name, "pt"))
-            except (SafetensorError, OSError) as error:
-                raise UserError(f"{name} is missing, cut off or damaged ({error})") from None
+        for path in weight_files(self.folder):
+            file = files.enter_context(open_weights(path))
             stored |= {tensor: file.get_slice(tensor) for tensor in file.keys()}  # noqa: SIM118
         if EMBEDDING.name not in stored and LM_HEAD.name in stored and self.spec.tied:
             stored[EMBEDDING.name] = stored[LM_HEAD.name]
@@ -81,18 +67,54 @@ class Model:
     def _tensor_faults(self) -> Iterator[str]:
         with ExitStack() as files:
             stored = {name: tuple(tensor.get_shape()) for name, tensor in self._open(files).items()}
-        for weight in self.spec.weights():
-            shape, expected = stored.pop(weight.name, None), self.spec.shape(weight.kind)
-            if shape is None and weight.kind != VALUE_HEAD:
-                yield f"the tensor {weight.name} is missing"
-            elif shape not in (None, expected):
-                yield f"the tensor {weight.name} has the shape {shape}, but config.json implies {expected}"
-        for name in stored:
-            if name != LM_HEAD.name and not name.endswith("rotary_emb.inv_freq"):
-                yield f"the tensor {name} is unknown in a {self.spec.family} model"
+        if LM_HEAD not in self.spec.kinds:
+            stored.pop(LM_HEAD.name, None)
+        if self.spec.head == "value":
+            stored.setdefault(VALUE_HEAD.name, self.spec.shape(VALUE_HEAD))
+        return tensor_faults(self.spec, stored)
 
 
-def _folder(name: str, key: str) -> Path:
+def read_spec(folder: Path, head: Head) -> ModelSpec:
+    from transformers import AutoConfig
+
+    family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    if family not in FAMILIES:
+        raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
+    return ModelSpec.of(AutoConfig.from_pretrained(folder), head)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (index := folder / INDEX_FILE).exists():
+        try:
+            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{index} is damaged") from None
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    raise UserError(f"{folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
+
+
+def open_weights(path: Path) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise UserError(f"{path.name} is missing, cut off or damaged ({error})") from None
+
+
+def tensor_faults(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
+    """How the stored tensors differ from the architecture's own list."""
+    expected = {weight.name: spec.shape(weight.kind) for weight in spec.weights()}
+    for name, shape in expected.items():
+        if name not in shapes:
+            yield f"the tensor {name} is missing"
+        elif shapes[name] != shape:
+            yield f"the tensor {name} has the shape {shapes[name]}, but config.json implies {shape}"
+    for name in shapes:
+        if name not in expected and not name.endswith("rotary_emb.inv_freq"):
+            yield f"the tensor {name} is unknown in a {spec.family} model"
+
+
+def find_folder(name: str, key: str) -> Path:
     import huggingface_hub
 
     if (path := Path(name).expanduser()).is_dir():

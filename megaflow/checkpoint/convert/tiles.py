@@ -1,0 +1,106 @@
+"""Tensors that are still on disk, in parts. They can be cut up and renamed without reading a byte."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megaflow.errors import UserError
+
+type Shape = tuple[int, ...]
+
+
+class Tile(NamedTuple):
+    """Strided elements from byte `position` of a file, which belong at `corner` of a tensor."""
+
+    path: Path
+    position: int
+    shape: Shape
+    strides: Shape
+    corner: Shape
+
+    @property
+    def span(self) -> int:
+        """How many elements lie between the first and the last, both included."""
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+
+class Tiled(NamedTuple):
+    """Tiles do not overlap, and none is empty."""
+
+    shape: Shape
+    dtype: torch.dtype
+    tiles: tuple[Tile, ...]
+
+    @classmethod
+    def at(cls, path: Path, position: int, shape: Shape, dtype: torch.dtype, strides: Shape | None = None) -> "Tiled":
+        strides = strides or tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(shape, dtype, (Tile(path, position, shape, strides, (0,) * len(shape)),) if all(shape) else ())
+
+    @classmethod
+    def of(cls, shape: Shape, parts: Iterable[tuple[Shape, "Tiled"]]) -> "Tiled":
+        """From parts, each with its corner. There is at least one."""
+        placed = list(parts)
+        dtypes = {part.dtype for _, part in placed}
+        if len(dtypes) != 1:
+            raise ValueError("the parts of one tensor differ in dtype")
+        tiles = (
+            tile._replace(corner=tuple(map(sum, zip(corner, tile.corner, strict=True))))
+            for corner, part in placed
+            for tile in part.tiles
+        )
+        return cls(shape, dtypes.pop(), tuple(tiles))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(math.prod(tile.shape) for tile in self.tiles) == self.size
+
+    def narrow(self, axis: int, start: int, length: int) -> "Tiled":
+        tiles = []
+        for tile in self.tiles:
+            first = tile.corner[axis]
+            low, high = max(start, first), min(start + length, first + tile.shape[axis])
+            if low < high:
+                position = tile.position + (low - first) * tile.strides[axis] * self.dtype.itemsize
+                shape, corner = put(tile.shape, axis, high - low), put(tile.corner, axis, low - start)
+                tiles.append(Tile(tile.path, position, shape, tile.strides, corner))
+        return Tiled(put(self.shape, axis, length), self.dtype, tuple(tiles))
+
+    def unbind(self) -> list["Tiled"]:
+        """Along the first axis, in one pass: stacked experts can have tens of thousands of tiles."""
+        rows: list[list[Tile]] = [[] for _ in range(self.shape[0])]
+        for path, position, shape, strides, corner in self.tiles:
+            for row in range(shape[0]):
+                start = position + row * strides[0] * self.dtype.itemsize
+                rows[corner[0] + row].append(Tile(path, start, shape[1:], strides[1:], corner[1:]))
+        return [Tiled(self.shape[1:], self.dtype, tuple(tiles)) for tiles in rows]
+
+    def read(self) -> Tensor:
+        """What no tile covers is zero. Files are read, not mapped, so their pages never count as ours."""
+        tensor = (torch.empty if self.is_whole else torch.zeros)(self.shape, dtype=self.dtype)
+        for tile in self.tiles:
+            place = tensor[tuple(slice(at, at + size) for at, size in zip(tile.corner, tile.shape, strict=True))]
+            if place.is_contiguous() and place.stride() == tile.strides:
+                _fill(place.view(-1), tile)
+            else:
+                place.copy_(_fill(torch.empty(tile.span, dtype=self.dtype), tile).as_strided(tile.shape, tile.strides))
+        return tensor
+
+
+def put(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+def _fill(flat: Tensor, tile: Tile) -> Tensor:
+    with tile.path.open("rb") as file:
+        file.seek(tile.position)
+        if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:
+            raise UserError(f"{tile.path} is cut off")
+    return flat
