@@ -69,6 +69,8 @@ def _describe(chunks: list[Any]) -> dict[Tensor, Any]:
     owners = [MegatronModule if hasattr(chunk, "value_head") else type(chunk) for chunk in chunks]
     entries = nested_values([o.sharded_state_dict(c, metadata=metadata) for o, c in zip(owners, chunks, strict=True)])
     by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
+    for entry in by_id.values():  # before experts, only the layers without TE give the norm its fused name
+        entry.key = entry.key.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
     return {parameter: by_id[id(parameter)] for chunk in chunks for parameter in chunk.parameters()}
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from megaflow.weights.hub import INDEX_FILE, SINGLE_FILE, Model
@@ -25,8 +24,6 @@ def write_model(
     with staged(target) as partial:
         _write_shards(partial, shards, count)
         write_companions(partial, source, dtype)
-        for path in partial.glob("*.safetensors"):  # safetensors makes them private, whatever the umask
-            shutil.copymode(partial / "config.json", path)
 
 
 @contextmanager
@@ -54,7 +51,7 @@ def staged(target: Path, replace: bool = False) -> Iterator[Path]:
 
 
 def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    """Hold one tensor at a time, where `save_file` needs a whole shard. `outline` has each as a meta tensor."""
+    """Hold one tensor at a time, where safetensors' own writer needs a whole shard. `outline` has each as a meta tensor."""
     shards: list[dict[str, Tensor]] = []
     room = 0
     for name, tensor in outline.items():
@@ -84,7 +81,7 @@ def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int)
     size = 0
     for number, tensors in enumerate(shards, 1):
         name = _shard_name(number, count)
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        _stream_shard(folder / name, tensors, tensors.__getitem__)
         file_of_tensor |= dict.fromkeys(tensors, name)
         size += sum(tensor.nbytes for tensor in tensors.values())
     if count > 1:
@@ -104,7 +101,7 @@ def _stream_shard(path: Path, outline: dict[str, Tensor], read: Callable[[str], 
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
-            file.write(read(name).flatten().view(torch.uint8).numpy().data)
+            file.write(read(name).cpu().flatten().view(torch.uint8).numpy().data)
         file.flush()
         os.fsync(file.fileno())
 

@@ -13,11 +13,10 @@ from megaflow.weights.families import LM_HEAD, Kind
 from megaflow.weights.shards import megatron_pieces, megatron_vocab
 from megaflow.weights.spec import ModelSpec
 
-_PRE_MLP_NORM = "pre_mlp_layernorm.weight"
 # A checkpoint names a norm after the layer into which Transformer Engine fuses it.
 _FUSED_NORMS = {
     "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    _PRE_MLP_NORM: "mlp.linear_fc1.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
 }
 _STACKS = {r"^decoder\.layers\.(?!\d)": "decoder.layers.{}.", r"experts\.experts\.(?!\d)": "experts.local_experts.{}."}
 
@@ -57,9 +56,8 @@ def to_megatron(tensors: dict[str, Tiled], spec: ModelSpec) -> Iterator[Chunk]:
         if kind.split == "vocab":
             shape = put(shape, 0, megatron_vocab(spec, 1))
             parts = [(0, tensor._replace(shape=shape))]
-        for key in _keys(spec, kind):
-            for at, part in parts:
-                yield Chunk(key, stack + shape, index + put((0,) * len(shape), kind.axis, at), weight.name, part)
+        for at, part in parts:
+            yield Chunk(_key(kind), stack + shape, index + put((0,) * len(shape), kind.axis, at), weight.name, part)
 
 
 def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
@@ -67,13 +65,11 @@ def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
     return put(spec.shape(kind), kind.axis, length)
 
 
-def _keys(spec: ModelSpec, kind: Kind) -> Iterator[str]:
+def _key(kind: Kind) -> str:
     key = kind.megatron.replace("{layer}.", "").replace("local_experts.{expert}", "experts")
-    if spec.experts and key.endswith(_PRE_MLP_NORM):
-        yield key  # before experts, Megatron asks for this name with Transformer Engine and for the fused one without
     for plain, fused in _FUSED_NORMS.items():
         key = key.replace(plain, fused)
-    yield key
+    return key
 
 
 def _unstack(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:

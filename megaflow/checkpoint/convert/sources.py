@@ -1,6 +1,5 @@
 """Work out what a folder is, and which weights it means."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -11,11 +10,10 @@ from megaflow.checkpoint.convert.huggingface import read_huggingface
 from megaflow.checkpoint.convert.pickles import parsing
 from megaflow.checkpoint.convert.tiles import Tiled
 from megaflow.checkpoint.convert.torch_dist import is_torch_dist, read_torch_dist
+from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import UserError
 from megaflow.weights.hub import INDEX_FILE, SINGLE_FILE, Model
-from megaflow.weights.manifest import COMPANIONS, MANIFEST, TENSORS, DamagedCheckpoint, read_manifest
-
-_LATEST = "latest_checkpointed_iteration.txt"
+from megaflow.weights.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest
 
 
 class Source(NamedTuple):
@@ -65,30 +63,30 @@ def _has_weights(folder: Path) -> bool:
 
 def _step_of(folder: Path, say: Callable[[str], None]) -> Path:
     """The step that a run folder means. Any other folder means itself."""
-    steps = [path for path in folder.iterdir() if re.fullmatch(r"global_step_\d+", path.name) and path.is_dir()]
-    steps.sort(key=lambda path: -int(path.name.rpartition("_")[2]))
+    store = Store(folder)
+    steps = list(store.folders().values())
     if any(map(_is_ours, steps)):
-        for step in steps:
-            try:
-                read_manifest(step)
-            except DamagedCheckpoint as error:
-                say(f"Skipping {step.name}: {error}")
-            else:
-                say(f"Taking {step.name}, the run's last complete step")
-                return step
-        raise UserError(f"{folder} has no complete step")
-    if (folder / _LATEST).exists():
-        with parsing(folder / _LATEST):
-            text = (folder / _LATEST).read_text().strip()
+        checkpoint, skipped = store.latest()
+        for reason in skipped:
+            say(f"Skipping a step: {reason}")
+        if checkpoint is None:
+            raise UserError(f"{folder} has no complete step")
+        say(f"Taking {checkpoint.folder.name}, the run's last complete step")
+        if _has_weights(folder / "final"):
+            say(f"The run has finished; its last model is in {folder / 'final'}")
+        return checkpoint.folder
+    if (folder / LATEST).exists():
+        with parsing(folder / LATEST):
+            text = (folder / LATEST).read_text().strip()
             # The second spelling and `release` are Megatron-LM's.
             names = [text] if text == "release" else [f"global_step_{int(text)}", f"iter_{int(text):07}"]
         for name in names:
             if (folder / name).is_dir():
-                say(f"Taking {name}, which {_LATEST} names")
+                say(f"Taking {name}, which {LATEST} names")
                 return folder / name
-        raise UserError(f"{folder / _LATEST} names {names[0]}, which is missing")
+        raise UserError(f"{folder / LATEST} names {names[0]}, which is missing")
     if steps:
-        raise UserError(f"{folder} has no {_LATEST}; name one of its steps, such as {steps[0]}")
+        raise UserError(f"{folder} has no {LATEST}; name one of its steps, such as {steps[-1]}")
     if _has_weights(folder / "final") and not _has_weights(folder):
         say("Taking final, since the run saved no steps")
         return folder / "final"
