@@ -51,7 +51,7 @@ def staged(target: Path, replace: bool = False) -> Iterator[Path]:
 
 
 def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    """Hold one tensor at a time, where safetensors' own writer needs a whole shard. `outline` has each as a meta tensor."""
+    """Hold one tensor at a time, where safetensors needs a whole shard. `outline` has each as a meta tensor."""
     shards: list[dict[str, Tensor]] = []
     room = 0
     for name, tensor in outline.items():
