@@ -1,5 +1,6 @@
 """The checkpoints in a run folder: publishing, finding and pruning them."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
@@ -60,10 +61,10 @@ class Store:
 
     @contextmanager
     def saving(self, step: int, facts: dict[str, Any]) -> Iterator[Path]:
-        """The roles write below the folder yielded. It counts only once this block has ended well."""
+        """The `roles` of `facts` write below the folder yielded. It counts only once this block has ended well."""
         folder = self._root / f"global_step_{step}"
         folder.mkdir()
-        (folder / _UNFINISHED).touch()
+        (folder / _UNFINISHED).write_text(json.dumps({"roles": facts["roles"]}))
         yield folder
         publish(folder, {"step": step, **facts})
         (folder / _UNFINISHED).unlink()
@@ -81,18 +82,23 @@ class Store:
             else:
                 write_atomically(self._root / name, str(target.step))
         for checkpoint in whole:
-            if checkpoint not in kept and checkpoint is not best:
+            if checkpoint not in kept and checkpoint is not best and not checkpoint.folder.is_symlink():
                 (checkpoint.folder / MANIFEST).replace(checkpoint.folder / _UNFINISHED)
         self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
-        for folder in self.folders().values():
-            if (folder / MANIFEST).exists():
-                (folder / _UNFINISHED).unlink(missing_ok=True)
-            elif (folder / _UNFINISHED).exists() or not any(folder.iterdir()):
-                for role in (path for path in folder.iterdir() if path.is_dir()):  # the mark goes last
-                    shutil.rmtree(role)
-                shutil.rmtree(folder)
+        """Only what megaflow wrote goes. Anything else in a step's folder stays, and the folder with it."""
+        for folder in (folder for folder in self.folders().values() if not folder.is_symlink()):
+            mark = folder / _UNFINISHED
+            if mark.exists() and not (folder / MANIFEST).exists():
+                # An empty mark is from a save that ended before it had written anything.
+                for role in json.loads(mark.read_bytes() or "{}").get("roles", ()):
+                    if (folder / role).exists():
+                        shutil.rmtree(folder / role)
+                (folder / f".{MANIFEST}.partial").unlink(missing_ok=True)
+            mark.unlink(missing_ok=True)
+            if not any(folder.iterdir()):
+                folder.rmdir()
 
     def _whole(self) -> Iterator[Checkpoint]:
         for folder in self.folders().values():

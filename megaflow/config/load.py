@@ -12,6 +12,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +25,7 @@ RECIPES = Path(str(resources.files("megaflow.configs")))
 _VERL_PREFIX = "actor_rollout_ref."
 _MAX_RECIPE_BYTES = 1 << 20
 
+setup_globals()  # Hydra's resolvers, such as ${now:}, also without a recipe
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 
 
@@ -61,6 +63,18 @@ def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Con
 def to_yaml(config: Config) -> str:
     """The config as a recipe that gives the same config again."""
     return yaml.safe_dump(_escaped(dataclasses.asdict(config)), sort_keys=False, allow_unicode=True)
+
+
+def changes_since(saved: Path, config: Config) -> list[str]:
+    """How a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
+    try:
+        before = dict(_flatten("", yaml.safe_load(saved.read_bytes())))
+    except (OSError, yaml.YAMLError):
+        return []
+    after = dict(_flatten("", yaml.safe_load(to_yaml(config))))
+    changed = [key for key in after if key in before and before[key] != after[key]]
+    expected = ("trainer.resume_", "trainer.stop_after_step")
+    return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
 
 
 def _escaped(value: Any) -> Any:

@@ -27,6 +27,9 @@ def config_faults(config: Config) -> Iterator[str]:
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together"
     if config.trainer.best_metric and not config.data.val_files:
         yield "trainer.best_metric is a validation metric, so it needs data.val_files"
+    saves = config.trainer.save_freq > 0 or config.trainer.stop_after_step
+    if (config.trainer.best_metric or config.trainer.max_actor_ckpt_to_keep) and not saves:
+        yield "trainer.best_metric and trainer.max_actor_ckpt_to_keep choose among checkpoints: set trainer.save_freq"
     batch_size = config.data.train_batch_size
     for role in (role for role in ("actor", "critic") if role in roles):
         own = getattr(config, role)

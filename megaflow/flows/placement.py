@@ -34,7 +34,7 @@ class Placement:
         per_node = trainer.n_gpus_per_node or gpus_here
         if not named.pools:
             if named.roles:
-                raise UserError("placement.roles needs placement.pools, such as placement.pools={train:4,generate:4}")
+                raise UserError("placement.roles needs placement.pools, such as placement.pools.train=4")
             fewest = math.lcm(*(_smallest_world(config, role) for role in roles))
             per_node = per_node or math.lcm(fewest, trainer.nnodes) // trainer.nnodes
             if per_node * trainer.nnodes > _MAX_DEVICES:

@@ -5,11 +5,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from megaflow.checkpoint.store import Checkpoint, Retention, Store
+from megaflow.config.load import changes_since
 from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
 from megaflow.flows.setup import Setup
 from megaflow.tracking.console import notice, say
-from megaflow.tracking.folder import RunFolder
+from megaflow.tracking.folder import CONFIG_FILE, RunFolder
 from megaflow.weights.hub import Model
 from megaflow.weights.spec import Head
 
@@ -57,6 +58,8 @@ def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
                 f"this run is at step {checkpoint.step}; raise or remove trainer.stop_after_step to go on"
             )
         say(f"resuming after step {checkpoint.step}, from {checkpoint.folder}")
+        if changes := changes_since(checkpoint.folder.parent / CONFIG_FILE, setup.config):
+            notice(f"the weights and optimizer are the checkpoint's, but the config has changed: {'; '.join(changes)}")
     _rewind(setup, folder, checkpoint)
     return checkpoint
 
@@ -95,11 +98,11 @@ def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> N
     """Leave in the folder only what leads up to the checkpoint."""
     store = Store(folder.path)
     store.remove_unfinished()
-    is_own = checkpoint is not None and checkpoint.folder.parent.samefile(folder.path)
+    is_own = checkpoint is not None and any(map(checkpoint.folder.samefile, store.folders().values()))
     step = checkpoint.step if checkpoint and is_own else -1
     later = [path for number, path in store.folders().items() if number > step]
     later += [folder.final] if folder.final.exists() else []
-    for path in later:
+    for path in *store.folders().values(), folder.final:
         if any(model.folder.resolve().is_relative_to(path.resolve()) for model in setup.models.values()):
             raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     if later or (not is_own and folder.last_step()):

@@ -1,6 +1,7 @@
 """What every flow shares: its roles, and a loop of steps with resuming, validation, logging and saving behind it."""
 
 import random
+import shlex
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -106,14 +107,18 @@ class Run:
             self._metrics |= self._progress()
             self._console.step(self.step, self._metrics)
             try:
-                self._validate_and_save()
+                self._close_step()
             finally:
                 self.folder.log(self.step, self._metrics)
         if self.step < self.total_steps:
-            say(f"stopped after step {self.step}; run the command again without trainer.stop_after_step to go on")
-        else:
+            say(
+                f"stopped after step {self.step}; to go on, run the command without trainer.stop_after_step and with "
+                + shlex.quote(f"trainer.default_local_dir={self.folder.path}")
+            )
+            return
+        if not self.folder.final.exists():  # resumed from the last step's own checkpoint
             self.actor.export(self.folder.final).result()
-            say(f"the trained model is in {self.folder.final}")
+        say(f"the trained model is in {self.folder.final}")
 
     def log(self, *parts: Mapping[str, float] | Future[Metrics] | None) -> None:
         """Add to this step's metrics, waiting for those still being computed."""
@@ -145,17 +150,25 @@ class Run:
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
 
-    def _validate_and_save(self) -> None:
+    def _close_step(self) -> None:
         trainer, is_last = self.config.trainer, self.step == self.total_steps
 
         def is_due(every: int) -> bool:
             return every > 0 and (is_last or self.step % every == 0)
 
         saves = is_due(trainer.save_freq) or self.step == trainer.stop_after_step
+        if is_last:
+            self.actor.export(self.folder.final).result()
+        failure = None
         if self.setup.validation and (is_last or is_due(trainer.test_freq) or (saves and trainer.best_metric)):
-            self._metrics |= self._validate()
+            try:
+                self._metrics |= self._validate()
+            except (RunError, UserError) as error:  # it must not cost the training that went before it
+                failure = error
         if saves:
             self._save()
+        if failure:
+            raise failure
 
     def _save(self) -> None:
         began, store = time.perf_counter(), Store(self.folder.path)

@@ -108,7 +108,7 @@ def _tokenizer(model: Model, key: str) -> Any:
     if not any(model.folder.glob("tokenizer*")):  # transformers would make up an empty one
         raise UserError(f"{key}: {model.folder} has no tokenizer files")
     try:
-        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False, mistral_format=False)
     except (OSError, ValueError) as error:
         raise UserError(f"{key}: cannot load the tokenizer in {model.folder}: {error}") from None
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from megaflow.config.schema import RewardConfig
+from megaflow.config.schema import RewardConfig, RewardFunctionConfig
 from megaflow.data.prompts import Prompt
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.scorers import SCORER_OF_SOURCE, SCORERS
@@ -26,8 +26,8 @@ class RewardFunction:
             raise UserError(f"reward.scorer={config.scorer} should be one of {', '.join(SCORERS)}")
         if config.scorer and custom.path:
             raise UserError(f"reward.scorer and {_KEY}.path are both set; set the one you do not want to null")
-        if custom.reward_kwargs and not custom.path:
-            raise UserError(f"{_KEY}.reward_kwargs is set without {_KEY}.path")
+        if not custom.path and custom != RewardFunctionConfig():
+            raise UserError(f"{_KEY}.name and reward_kwargs need {_KEY}.path")
         self._config = config
         self._function = _load(Path(custom.path).expanduser(), custom.name) if custom.path else self._built_in
         parameters = inspect.signature(self._function).parameters

@@ -15,6 +15,8 @@ from megaflow.errors import UserError
 from megaflow.tracking.console import notice
 from megaflow.weights.manifest import write_atomically
 
+CONFIG_FILE = "config.yaml"
+
 
 def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
     """JSON has no NaN, so a value that is not finite becomes null."""
@@ -29,7 +31,7 @@ class RunFolder:
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()
         self.logs, self.final = self.path / "logs", self.path / "final"
-        self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self._config, self._metrics = self.path / CONFIG_FILE, self.path / "metrics.jsonl"
         self._samples = self.path / "samples"
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -131,6 +131,8 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bo
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
+    if source.spec.family == "qwen3_moe":
+        config["num_experts"] = source.spec.experts
     task = "CausalLM"
     if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
         task = "TokenClassification" if head_bias else "SequenceClassification"

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from megaflow.cli import main
-from megaflow.errors import RunError
+from megaflow.errors import RunError, UserError
 from megaflow.flows.rl import rl
 from tests.flows import ppo_oracle
 from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
@@ -71,7 +71,14 @@ def test_stopping_after_every_step_gives_the_unbroken_run(shells, tiny, tmp_path
     assert_identical(tmp_path / "run", unbroken)
 
 
-def test_resuming_at_other_layouts_gives_the_unbroken_run(shells, tiny, tmp_path, ppo, unbroken):
+def test_a_failed_last_validation_costs_no_training(shells, tiny, tmp_path, ppo):
+    options = [*ppo, "trainer={total_training_steps:1,val_before_train:false,save_freq:1,best_metric:misspelt}"]
+    with pytest.raises(UserError, match="not one of the validation metrics: val-core/toy/acc/mean@1"):
+        train(shells, tiny("qwen3"), tmp_path, *options)
+    assert (tmp_path / "run/final/config.json").exists() and (tmp_path / "run/global_step_1/megaflow.json").exists()
+
+
+def test_resuming_at_other_layouts_gives_the_unbroken_run(shells, tiny, tmp_path, ppo, unbroken, capsys):
     first = [megatron("actor", tp=2), megatron("critic", pp=2), "trainer.stop_after_step=2"]
     offload = "{param_offload:true,grad_offload:true,optimizer_offload:true}"
     train(shells, tiny("qwen3"), tmp_path, *ppo, *first, f"actor.megatron={offload}", "rollout.free_cache_engine=true")
@@ -82,6 +89,7 @@ def test_resuming_at_other_layouts_gives_the_unbroken_run(shells, tiny, tmp_path
         "rollout.free_cache_engine=true",
     ]
     run = train(shells, tiny("qwen3"), tmp_path, *ppo, *second)
+    assert "actor.megatron.tensor_model_parallel_size from 2 to 1" in capsys.readouterr().err
     assert_same_course(run, read_metrics(unbroken))
     assert_same_model(tmp_path / "run/final", oracle.load(unbroken / "final"))
 
@@ -117,6 +125,7 @@ def test_a_rank_killed_in_a_save_costs_only_that_step(shells, tiny, tmp_path, pp
 
 def test_going_back_sets_later_results_aside(shells, tiny, tmp_path, ppo, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run")
+    (link := tmp_path / "link").symlink_to(run / "global_step_2")
     best = "trainer={best_metric:val-core/toy/acc/mean@1,save_freq:1,max_actor_ckpt_to_keep:1}"
     rows = train(
         shells,
@@ -124,7 +133,7 @@ def test_going_back_sets_later_results_aside(shells, tiny, tmp_path, ppo, unbrok
         tmp_path,
         *ppo,
         best,
-        f"trainer={{resume_mode:resume_path,resume_from_path:{run}/global_step_2}}",
+        f"trainer={{resume_mode:resume_path,resume_from_path:{link}}}",
     )
     assert {"global_step_3", "global_step_4", "final", "metrics.jsonl"} <= set(os.listdir(run / "replaced_1"))
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4]
@@ -156,6 +165,7 @@ def test_weights_only_starts_a_new_schedule_and_sets_the_old_run_aside(shells, t
         (["trainer={resume_mode:resume_path,resume_from_path:RUN/global_step_1/actor}"], 2, "give it as model.path"),
         (["trainer={resume_mode:resume_path,resume_from_path:RUN/global_step_7}"], 2, "is not a folder"),
         (["trainer.resume_mode=disable", "model.path=RUN/final"], 2, "would replace it"),
+        (["trainer.total_training_steps=9", "model.path=RUN/global_step_2"], 2, "would replace it"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

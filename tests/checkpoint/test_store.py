@@ -16,7 +16,7 @@ from megaflow.weights.manifest import MANIFEST, publish
 
 def save(root, step, retention=Retention(), score=None):  # noqa: B008
     store = Store(root)
-    with store.saving(step, {"metrics": {"score": score}}) as folder:
+    with store.saving(step, {"roles": ["actor", "critic"], "metrics": {"score": score}}) as folder:
         for role in "actor", "critic":
             (folder / role).mkdir()
             (folder / role / "weights").write_text(f"{role} at {step}")
@@ -79,6 +79,18 @@ def test_keeping_one_leaves_one_and_spares_other_peoples_folders(tmp_path):
         save(tmp_path, step, Retention(last=1))
     assert steps(tmp_path) == [3, 10] and (tmp_path / LATEST).read_text() == "10"
     assert len(list(tmp_path.glob("*/data.pt"))) == 3
+
+
+def test_pruning_spares_linked_checkpoints_and_added_files(tmp_path):
+    for name in "old", "new":
+        (tmp_path / name).mkdir()
+    save(tmp_path / "old", 1)
+    (tmp_path / "new/global_step_1").symlink_to(tmp_path / "old/global_step_1")
+    save(tmp_path / "new", 2, Retention(last=1))
+    (tmp_path / "new/global_step_2/converted").mkdir()
+    save(tmp_path / "new", 3, Retention(last=1))
+    assert Store(tmp_path / "old").latest()[0].step == 1
+    assert os.listdir(tmp_path / "new/global_step_2") == ["converted"]
 
 
 @pytest.mark.parametrize(("highest", "kept"), [(True, [2, 3]), (False, [1, 3])])

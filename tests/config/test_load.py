@@ -1,5 +1,7 @@
 import dataclasses
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,11 @@ def test_keys_follow_others_unless_set():
     assert (config.ref.megatron.tensor_model_parallel_size, config.critic.megatron.tensor_model_parallel_size) == (2, 1)
     assert config.critic.ppo_mini_batch_size == 6
     assert config.trainer.default_local_dir == "checkpoints/megaflow/lr0.3"
+
+
+def test_hydras_resolvers_need_no_recipe():
+    code = "from megaflow.config.load import *; print(load_config(None, ['model.path=${now:%Y}']).model.path)"
+    assert re.fullmatch(r"\d{4}\n", subprocess.check_output([sys.executable, "-c", code], text=True))
 
 
 def test_a_users_recipe_builds_on_shipped_ones_and_its_own_groups(tmp_path):

@@ -65,6 +65,7 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["rollout.engine_kwargs.sglang.page_sise=2"], "not an argument of SGLang"),
         (["trainer.resume_from_path=somewhere"], "go together"),
         (["trainer.best_metric=acc"], "needs data.val_files"),
+        (["trainer.max_actor_ckpt_to_keep=1"], "set trainer.save_freq"),
         (["reward.scorer=last_number"], "both set"),
         (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
         (["trainer.default_local_dir=/proc/run"], "cannot write"),

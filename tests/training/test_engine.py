@@ -146,7 +146,7 @@ def test_values_and_their_gradients_equal_transformers(tiny, tmp_path, case):
     assert_tensors_match([rank[2] for rank in ranks], oracle.as_saved(critic, lambda parameter: parameter.grad), 1e-5)
 
 
-def _resident_bytes(model, case):
+def _resident_bytes(model, case, target):
     engine, seen = Engine(model, case.config, case.dtype, OPTIM), []
     optimizer = engine.optimizer
 
@@ -154,7 +154,13 @@ def _resident_bytes(model, case):
         groups = list(engine.chunks[0].parameters()), optimizer.gradient_buffers(), optimizer.state_tensors()
         return [sum(tensor.untyped_storage().nbytes() for tensor in tensors) > 0 for tensors in groups]
 
-    for batch in THREE_BATCHES:
+    for step, batch in enumerate(THREE_BATCHES):
+        if step == 1:
+            engine.save(target)
+        if step == 2:
+            dist.barrier()
+            engine.model = replace(model, checkpoint=target)
+            engine.resume_optimizer()
         engine.train(batch.select(own_rows(engine, batch)), loss_for(batch), case.limits, 1e-3)
         for weights, state in (True, False), (False, False), (True, False), (True, True):
             engine.reside(weights, state)
@@ -163,10 +169,13 @@ def _resident_bytes(model, case):
 
 
 @pytest.mark.parametrize("dp", [1, 2])
-def test_offloading_frees_everything_each_time_and_changes_nothing(tiny, dp):
+def test_offloading_frees_everything_each_time_and_changes_nothing(tiny, tmp_path, dp):
+    """Before and after a save, and after loading the optimizer again."""
     model, plain = Model.find(str(tiny())), Case(dp=dp, dtype=torch.bfloat16)
     offloaded = replace(plain, megatron=dict(param_offload=True, grad_offload=True, optimizer_offload=True))
-    (seen, trained), (kept, expected) = (run_ranks(dp, _resident_bytes, model, case)[0] for case in (offloaded, plain))
+    (seen, trained), (kept, expected) = (
+        run_ranks(dp, _resident_bytes, model, case, tmp_path / str(case))[0] for case in (offloaded, plain)
+    )
     assert seen == [[True, False, False], [False] * 3, [True, False, False], [True] * 3] * 3
     assert kept == [[True] * 3] * 12
     assert all(torch.equal(one[3], other[3]) for one, other in zip(trained, expected, strict=True))
