@@ -50,10 +50,8 @@ def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
             )
     if checkpoint is not None:
         refuse(_mismatches(setup, checkpoint))
-        if (
-            checkpoint.step >= (trainer.stop_after_step or 0) > 0
-            and trainer.stop_after_step != trainer.total_training_steps
-        ):
+        stop = trainer.stop_after_step or trainer.total_training_steps
+        if stop <= checkpoint.step and stop < trainer.total_training_steps:
             raise NothingToDo(
                 f"this run is at step {checkpoint.step}; raise or remove trainer.stop_after_step to go on"
             )
