@@ -38,7 +38,9 @@ def test_a_run_means_its_highest_complete_step(tiny, run, tmp_path, convert, ref
     (run / "global_step_10/megaflow.json").unlink()
     cut_off(run / "global_step_9/actor/dist_ckpt/__0_0.distcp")
     printed = convert(run, tmp_path / "two")
-    assert all(words in printed for words in ("Skipping", "global_step_10 has no", "is cut off", "Taking global_step_2"))
+    assert all(
+        words in printed for words in ("Skipping", "global_step_10 has no", "is cut off", "Taking global_step_2")
+    )
     assert_same_bits(tensors_in(tmp_path / "two"), tensors_in(tiny(seed=2)))
     assert "did not finish" in refused(run / "global_step_10", tmp_path / "out")
     assert "__0_0.distcp is cut off" in refused(run / "global_step_9/actor", tmp_path / "out")

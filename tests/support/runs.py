@@ -1,5 +1,6 @@
 """Whole runs of tiny models through Ray, in this process."""
 
+import gc
 import json
 import os
 from collections import defaultdict
@@ -19,6 +20,14 @@ REWARD = """
 def compute_score(data_source, solution_str, ground_truth):
     return sum(character.isupper() for character in solution_str) / 4
 """
+
+
+def _forget_the_run(shell):
+    """Each gloo group has a polling thread until it is collected, and enough of them starve the machine."""
+    del shell.worker
+    gc.collect()
+    for name in [name for name in os.environ if name.startswith("NCCL_")]:
+        del os.environ[name]
 
 
 class WarmShells:
@@ -42,9 +51,7 @@ class WarmShells:
             except ray.exceptions.RayError:
                 is_reusable = False
             if is_reusable:
-                shell.__ray_call__.remote(
-                    lambda _: [os.environ.pop(n) for n in list(os.environ) if n.startswith("NCCL_")]
-                )
+                shell.__ray_call__.remote(_forget_the_run)
                 self.idle[worker_class].append(shell)
             else:
                 ray.kill(shell)
