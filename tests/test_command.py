@@ -76,7 +76,9 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(tiny, tmp_path, marke
 
 def test_ctrl_c_ends_every_process(tiny, tmp_path, marked):
     environment, survivors_after = marked
-    command = [*TRAIN, *tiny_overrides(tiny(), tmp_path), "trainer.total_training_steps=10000"]
+    # A shell starts background jobs with SIGINT ignored, which the command would inherit.
+    as_in_a_terminal = ["env", "--default-signal=INT"]
+    command = [*as_in_a_terminal, *TRAIN, *tiny_overrides(tiny(), tmp_path), "trainer.total_training_steps=10000"]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as run:
         assert any(line.startswith("step") for line in run.stdout)
         assert len(survivors_after(0)) > 5
