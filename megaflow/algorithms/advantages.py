@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import AlgorithmConfig
+from megaflow.config.schema.algorithm import AlgorithmConfig
 
 
 def grpo(batch: Batch, config: AlgorithmConfig) -> Batch:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import AlgorithmConfig
+from megaflow.config.schema.algorithm import AlgorithmConfig
 
 
 def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Tensor:

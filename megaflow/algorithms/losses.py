@@ -12,7 +12,7 @@ from torch import Tensor
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.kl import kl_estimate
 from megaflow.batch import Batch
-from megaflow.config.schema import ActorConfig, CriticConfig
+from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
 type Shares = tuple[Tensor, dict[str, Tensor]]
 type Loss = Callable[[Batch], Shares]

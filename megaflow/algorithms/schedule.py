@@ -2,7 +2,7 @@
 
 import math
 
-from megaflow.config.schema import OptimConfig
+from megaflow.config.schema.megatron import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:

@@ -31,12 +31,6 @@ def run(arguments: argparse.Namespace) -> None:
 
     setup = prepare(config)
 
-    from megaflow.flows.resume import NothingToDo
-    from megaflow.flows.rl import rl
-    from megaflow.flows.run import open_run
+    from megaflow.flows.launch import train
 
-    try:
-        with open_run(setup) as started:
-            rl(started)
-    except NothingToDo as reason:
-        print(reason)
+    train(setup)

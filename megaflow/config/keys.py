@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from megaflow.config.schema import Config
+from megaflow.config.schema import INHERITED, Config
 
+VERL_PREFIX = "actor_rollout_ref."
 _BOUNDS = {
     "least": (operator.ge, "at least"),
     "most": (operator.le, "at most"),
@@ -64,6 +65,25 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
 
 
 KEYS = dict(_walk(Config()))
+
+
+def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    key = key.removeprefix(VERL_PREFIX)
+    if isinstance(value, dict) and not (key in KEYS and not KEYS[key].is_mapping) and (value or key not in KEYS):
+        for name, item in value.items():
+            yield from flatten(f"{key}.{name}" if key else str(name), item)
+    else:
+        yield key, value
+
+
+def _source_of(key: str) -> str | None:
+    for heir, source in INHERITED.items():
+        if key == heir or key.startswith(f"{heir}."):
+            return source + key.removeprefix(heir)
+    return None
+
+
+SOURCES = {key: source for key in KEYS if (source := _source_of(key))}
 
 
 def with_values[Section](section: Section, values: Mapping[str, Any]) -> Section:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaflow.config.keys import KEYS, with_values
-from megaflow.config.schema import INHERITED, Config
+from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, with_values
+from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
 
 RECIPES = Path(str(resources.files("megaflow.configs")))
-_VERL_PREFIX = "actor_rollout_ref."
 _MAX_RECIPE_BYTES = 1 << 20
 
 setup_globals()  # Hydra's resolvers, such as ${now:}, also without a recipe
@@ -38,10 +37,10 @@ def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Con
     path = None if recipe is None else _find(recipe)
     choices = [text for text in overrides if _chooses_from_group(text, path)]
     faults: list[str] = []
-    settings = list(_flatten("", _compose(path, choices))) if path else []
+    settings = list(flatten("", _compose(path, choices))) if path else []
     for text in overrides:
         if text not in choices:
-            settings += _flatten(*_parse(text))
+            settings += flatten(*_parse(text))
 
     tree = _defaults()
     for key, value in settings:
@@ -54,35 +53,10 @@ def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Con
         except OmegaConfBaseException as error:
             faults.append(f"{key}: {str(error).splitlines()[0]}")
         except ValueError as error:
-            if key in dict(settings) or key not in _SOURCES:  # an inherited fault is reported at its source
+            if key in dict(settings) or key not in SOURCES:  # an inherited fault is reported at its source
                 faults.append(f"{key}={_resolve(tree, key)} {error}")
     refuse(faults)
     return with_values(Config(), values)
-
-
-def to_yaml(config: Config) -> str:
-    """The config as a recipe that gives the same config again."""
-    return yaml.safe_dump(_escaped(dataclasses.asdict(config)), sort_keys=False, allow_unicode=True)
-
-
-def changes_since(saved: Path, config: Config) -> list[str]:
-    """How a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
-    try:
-        before = dict(_flatten("", yaml.safe_load(saved.read_bytes())))
-    except (OSError, yaml.YAMLError):
-        return []
-    after = dict(_flatten("", yaml.safe_load(to_yaml(config))))
-    changed = [key for key in after if key in before and before[key] != after[key]]
-    expected = ("trainer.resume_", "trainer.stop_after_step")
-    return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 def _find(recipe: str) -> Path:
@@ -134,31 +108,12 @@ def _parse(text: str) -> tuple[str, Any]:
     return key, override.value()
 
 
-def _flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    key = key.removeprefix(_VERL_PREFIX)
-    if isinstance(value, dict) and not (key in KEYS and not KEYS[key].is_mapping) and (value or key not in KEYS):
-        for name, item in value.items():
-            yield from _flatten(f"{key}.{name}" if key else str(name), item)
-    else:
-        yield key, value
-
-
-def _source_of(key: str) -> str | None:
-    for heir, source in INHERITED.items():
-        if key == heir or key.startswith(f"{heir}."):
-            return source + key.removeprefix(heir)
-    return None
-
-
-_SOURCES = {key: source for key in KEYS if (source := _source_of(key))}
-
-
 def _defaults() -> DictConfig:
     tree = OmegaConf.create(dataclasses.asdict(Config()))
-    for key, source in _SOURCES.items():
+    for key, source in SOURCES.items():
         OmegaConf.update(tree, key, f"${{{source}}}")
     # Recipes written for verl interpolate through its prefix.
-    tree[_VERL_PREFIX.rstrip(".")] = {name: f"${{{name}}}" for name in ("model", "actor", "ref", "rollout")}
+    tree[VERL_PREFIX.rstrip(".")] = {name: f"${{{name}}}" for name in ("model", "actor", "ref", "rollout")}
     return tree
 
 

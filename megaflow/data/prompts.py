@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import DataConfig
+from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import Row, read_rows
 from megaflow.errors import UserError
 
@@ -19,6 +19,7 @@ class Prompt(NamedTuple):
     tokens: np.ndarray
     origin: str
     question: str  # the last message, for people to read
+    raw_prompt: Any  # the text or the messages
     data_source: str
     ground_truth: Any
     extra_info: Any
@@ -31,6 +32,14 @@ class Prompts:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def longest(self) -> int:
+        return max(len(row.tokens) for row in self.rows)
+
+    def check_tokens(self, vocab: int) -> None:
+        if unknown := next((row for row in self.rows if row.tokens.max() >= vocab), None):
+            raise UserError(f"{unknown.origin}: the prompt has a token that the tokenizer knows but the model does not")
 
     def batch(self, indices: Iterable[int]) -> Batch:
         indices = list(indices)
@@ -109,6 +118,7 @@ def _prompt(row: Row, tokens: list[int], config: DataConfig) -> Prompt:
         tokens=np.array(tokens, dtype=np.int32),
         origin=row.origin,
         question=prompt if isinstance(prompt, str) else prompt[-1]["content"],
+        raw_prompt=prompt,
         data_source=str(row.columns.get(config.reward_fn_key) or "unknown").strip(),
         ground_truth=reward_model.get("ground_truth"),
         extra_info=row.columns.get("extra_info") or {},

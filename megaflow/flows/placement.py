@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.schema import Config, MegatronConfig
+from megaflow.config.schema import Config
+from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.errors import UserError, refuse
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.spec import ModelSpec

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 
 from megaflow.checkpoint.store import Checkpoint, Retention, Store
-from megaflow.config.load import changes_since
+from megaflow.config.saved import changes_since
 from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
 from megaflow.flows.setup import Setup

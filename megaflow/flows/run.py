@@ -3,9 +3,9 @@
 import random
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
-from contextlib import closing, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -15,44 +15,26 @@ import torch
 from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.batch import Batch
 from megaflow.checkpoint.store import Checkpoint, Store
-from megaflow.cluster.group import Site
-from megaflow.cluster.pools import Pools
-from megaflow.cluster.session import ray_session
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
-from megaflow.flows.resume import find_start, retention
+from megaflow.flows.resume import retention
 from megaflow.flows.setup import Setup
 from megaflow.flows.validation import validate
 from megaflow.roles.megatron import Actor, Critic, Reference
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Metrics, Stage
 from megaflow.roles.rollout import Rollout
-from megaflow.rollout.settings import nccl_environment
 from megaflow.tracking.console import Console, duration, notice, say
 from megaflow.tracking.folder import RunFolder, for_json
 
 
-@contextmanager
-def open_run(setup: Setup) -> Iterator["Run"]:
-    config, placement = setup.config, setup.placement
-    with closing(RunFolder(config.trainer.default_local_dir)) as folder:
-        resumed = find_start(setup, folder)
-        folder.save_config(config)
-        devices = sum(map(sum, placement.pools.values()))
-        unit = "GPU(s)" if config.trainer.device == "cuda" else "CPU rank(s)"
-        say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
-        with ray_session() as environment, closing(Pools(placement.pools, config.trainer.device)) as pools:
-            if placement.pool_of_role["actor"] != placement.pool_of_role["rollout"]:
-                environment = environment | nccl_environment(config.rollout)
-            site = Site(config.trainer.device, environment, folder.logs)
-            run = Run(setup, folder, Stage(pools, placement.pool_of_role, site, setup.engine.dtype), resumed)
-            yield run
-            _results([role.stop() for role in run.roles])
-
-
 class Run:
-    def __init__(self, setup: Setup, folder: RunFolder, stage: Stage, resumed: Checkpoint | None) -> None:
-        self.setup, self.folder, self._stage = setup, folder, stage
+    def __init__(
+        self, setup: Setup, folder: RunFolder, stage: Stage, resumed: Checkpoint | None, should_stop: Callable[[], bool]
+    ) -> None:
+        """When `should_stop` holds at the end of a step, the step is saved and is the last for now."""
+        self.setup, self.folder, self._stage, self._should_stop = setup, folder, stage, should_stop
+        self.is_stopped, self._closing = False, ExitStack()
         self.config = config = setup.config
         assert config.trainer.total_training_steps
         self.step, self.total_steps = 0, config.trainer.total_training_steps
@@ -69,7 +51,14 @@ class Run:
                 notice(
                     f"the training data had {position['rows']} rows and now has {len(setup.train)}, so its order is new"
                 )
-        self._start_roles(resumed)
+        try:
+            self._start_roles(resumed)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._closing.close()
 
     def _start_roles(self, resumed: Checkpoint | None) -> None:
         began, stage, config, setup = time.perf_counter(), self._stage, self.config, self.setup
@@ -85,9 +74,10 @@ class Run:
         optimizers = [role.resume_optimizer() for role in self._trained if resumed]
         # Last, so that SGLang sizes its cache by what the others leave free.
         self.rollout = Rollout(stage, replace(setup.engine, first_step=self.step))
-        self.reward = Reward(setup.reward, setup.tokenizer, config.reward.truncated_score, stage.pools)
+        self.reward = Reward(setup.reward, setup.tokenizer, stage)
+        self._closing.callback(self.reward.close)
         self.roles = [role for role in (*self._trained, self.reference, self.rollout) if role]
-        _results([role.started for role in self.roles] + optimizers)
+        results([role.started for role in self.roles] + optimizers)
         self.rollout.load_weights(self.actor).result()
         say(f"ready in {duration(time.perf_counter() - began)}")
 
@@ -97,7 +87,7 @@ class Run:
         if self.setup.validation and trainer.val_before_train and self.step == 0:
             self._seed_driver()
             self.folder.log(0, self._validate())
-        while self.step < min(self.total_steps, trainer.stop_after_step or self.total_steps):
+        while self.step < self.total_steps and not self.is_stopped:
             self.step += 1
             self._metrics = {}
             self._seed_driver()
@@ -110,9 +100,10 @@ class Run:
                 self._close_step()
             finally:
                 self.folder.log(self.step, self._metrics)
-        if self.step < self.total_steps:
+        if self.is_stopped:
+            without = "without trainer.stop_after_step and " if self.step == trainer.stop_after_step else ""
             say(
-                f"stopped after step {self.step}; to go on, run the command without trainer.stop_after_step and with "
+                f"stopped after step {self.step}; to go on, run the command {without}with "
                 + shlex.quote(f"trainer.default_local_dir={self.folder.path}")
             )
             return
@@ -122,7 +113,7 @@ class Run:
 
     def log(self, *parts: Mapping[str, float] | Future[Metrics] | None) -> None:
         """Add to this step's metrics, waiting for those still being computed."""
-        _results([part for part in parts if isinstance(part, Future)])
+        results([part for part in parts if isinstance(part, Future)])
         for part in parts:
             self._metrics |= part.result() if isinstance(part, Future) else part or {}
         gap, limit = self._metrics.get(LOGPROB_GAP, 0.0), self.config.trainer.max_logprob_gap
@@ -156,7 +147,8 @@ class Run:
         def is_due(every: int) -> bool:
             return every > 0 and (is_last or self.step % every == 0)
 
-        saves = is_due(trainer.save_freq) or self.step == trainer.stop_after_step
+        stops = self.step == trainer.stop_after_step or (not is_last and self._should_stop())
+        self.is_stopped, saves = stops and not is_last, stops or is_due(trainer.save_freq)
         if is_last:
             self.actor.export(self.folder.final).result()
         failure = None
@@ -181,7 +173,7 @@ class Run:
         }
         try:
             with store.saving(self.step, facts) as folder:
-                _results([role.save(folder / role.name) for role in self._trained])
+                results([role.save(folder / role.name) for role in self._trained])
             store.tidy(retention(self.config))
         except (OSError, RunError) as error:
             raise RunError(f"saving step {self.step} failed; earlier checkpoints are as they were. {error}") from None
@@ -198,7 +190,7 @@ class Run:
         return metrics | {"timing_s/testing": time.perf_counter() - began}
 
 
-def _results(futures: list[Future]) -> None:
+def results(futures: list[Future]) -> None:
     """Wait for all, or for the first failure: what was queued behind it may never finish."""
     done, _ = wait(futures, return_when=FIRST_EXCEPTION)
     for future in futures:

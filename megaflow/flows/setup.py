@@ -1,7 +1,5 @@
 """Everything that can be read, decided and checked before Ray starts."""
 
-import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +10,9 @@ from megaflow.config.schema import Config
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.errors import UserError, refuse
 from megaflow.flows.checks import config_faults, length_faults, notices
+from megaflow.flows.device import choose_device, choose_dtype
 from megaflow.flows.placement import Placement, needed_roles
+from megaflow.flows.tokenizer import load_tokenizer, stop_tokens
 from megaflow.rewards.function import RewardFunction
 from megaflow.rollout.settings import EngineSettings
 from megaflow.tracking.console import notice
@@ -36,14 +36,14 @@ class Setup:
 
 def prepare(config: Config) -> Setup:
     refuse(config_faults(config))
-    reward = RewardFunction(config.reward)
-    device = _device(config)
+    reward = RewardFunction(config)
+    device = choose_device(config)
     placement = Placement.of(config, gpus_here=torch.cuda.device_count() if device == "cuda" else 0)
     models = _models(config)
     specs = {role: model.spec for role, model in models.items()}
     refuse(placement.faults(config, specs))
 
-    tokenizer = _tokenizer(models["actor"], "model.path")
+    tokenizer = load_tokenizer(models["actor"], "model.path", config.model.trust_remote_code)
     if "critic" in models and models["critic"].folder != models["actor"].folder:
         _check_same_tokens(models, tokenizer)
     train = _prompts("data.train_files", config.data.train_files, tokenizer, config, reward)
@@ -52,11 +52,11 @@ def prepare(config: Config) -> Setup:
     )
     if len(train) < config.data.train_batch_size:
         raise UserError(f"data.train_batch_size={config.data.train_batch_size} is over the {len(train)} training rows")
-    rows = train.rows + (validation.rows if validation else [])
-    longest = max(len(row.tokens) for row in rows)
+    loaded = [prompts for prompts in (train, validation) if prompts]
+    longest = max(prompts.longest for prompts in loaded)
     refuse(length_faults(config, specs, longest))
-    if unknown := next((row for row in rows if row.tokens.max() >= specs["actor"].vocab), None):
-        raise UserError(f"{unknown.origin}: the prompt has a token that the tokenizer knows but the model does not")
+    for prompts in loaded:
+        prompts.check_tokens(specs["actor"].vocab)
 
     config = _decided(config, device, placement, len(train))
     for line in notices(config):
@@ -69,29 +69,10 @@ def prepare(config: Config) -> Setup:
         device_type=device,
         max_length=longest + config.data.max_response_length,
         max_requests=max(requests),
-        stop_tokens=_stop_tokens(models["actor"], tokenizer),
+        stop_tokens=stop_tokens(models["actor"], tokenizer),
         seed=config.trainer.seed,
     )
     return Setup(config, placement, models, tokenizer, reward, train, validation, engine)
-
-
-def _device(config: Config) -> str:
-    """On a cluster the driver's own node may have no GPU, so what is here proves nothing."""
-    asked, is_here, on_cluster = config.trainer.device, torch.cuda.is_available(), bool(os.environ.get("RAY_ADDRESS"))
-    if asked == "cuda" and not is_here:
-        if not on_cluster:
-            raise UserError(
-                "trainer.device=cuda, but PyTorch finds no GPU here; check the driver, or use trainer.device=cpu"
-            )
-        if config.trainer.n_gpus_per_node is None:
-            raise UserError("set trainer.n_gpus_per_node: the driver's node has no GPUs to count")
-    if config.model.dtype in ("float32", "fp32") and (asked == "cuda" or (asked == "auto" and is_here)):
-        raise UserError("SGLang's GPU kernels do not take model.dtype=float32; use bfloat16, or trainer.device=cpu")
-    if asked == "auto" and on_cluster and not is_here:
-        notice(
-            "the driver's node has no GPU, so this run is on CPUs; set trainer.device=cuda to use the cluster's GPUs"
-        )
-    return asked if asked != "auto" else "cuda" if is_here else "cpu"
 
 
 def _models(config: Config) -> dict[str, Model]:
@@ -102,24 +83,13 @@ def _models(config: Config) -> dict[str, Model]:
     return models
 
 
-def _tokenizer(model: Model, key: str) -> Any:
-    from transformers import AutoTokenizer
-
-    if not any(model.folder.glob("tokenizer*")):  # transformers would make up an empty one
-        raise UserError(f"{key}: {model.folder} has no tokenizer files")
-    try:
-        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False, mistral_format=False)
-    except (OSError, ValueError) as error:
-        raise UserError(f"{key}: cannot load the tokenizer in {model.folder}: {error}") from None
-
-
 def _check_same_tokens(models: dict[str, Model], tokenizer: Any) -> None:
     critic = models["critic"]
     if critic.spec.vocab < models["actor"].spec.vocab:
         raise UserError("critic.model.path has a smaller vocabulary than model.path, whose token ids it has to read")
     if (
         any(critic.folder.glob("tokenizer*"))
-        and _tokenizer(critic, "critic.model.path").get_vocab() != tokenizer.get_vocab()
+        and load_tokenizer(critic, "critic.model.path", False).get_vocab() != tokenizer.get_vocab()
     ):
         raise UserError("critic.model.path has another tokenizer than model.path, whose token ids it has to read")
 
@@ -130,23 +100,12 @@ def _prompts(key: str, files: Any, tokenizer: Any, config: Config, reward: Rewar
         notice(
             f"{key}: dropped {prompts.dropped} prompt(s) over data.max_prompt_length={config.data.max_prompt_length}"
         )
-    reward.check(prompts.rows)
+    reward.check(prompts)
     return prompts
 
 
-def _stop_tokens(model: Model, tokenizer: Any) -> tuple[int, ...]:
-    """Every id that the tokenizer or either config calls the end."""
-    files = [path for name in ("config.json", "generation_config.json") if (path := model.folder / name).exists()]
-    declared = [tokenizer.eos_token_id, *(json.loads(path.read_bytes()).get("eos_token_id") for path in files)]
-    return tuple(
-        sorted({token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])})
-    )
-
-
 def _decided(config: Config, device: str, placement: Placement, train_rows: int) -> Config:
-    dtype = {"auto": "bfloat16" if device == "cuda" else "float32", "fp32": "float32", "bf16": "bfloat16"}.get(
-        config.model.dtype, config.model.dtype
-    )
+    dtype = choose_dtype(config, device)
     trainer, batch_size = config.trainer, config.data.train_batch_size
     values: dict[str, Any] = {
         "model.dtype": dtype,

@@ -7,12 +7,13 @@ import inspect
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from megaflow.config.schema import RewardConfig, RewardFunctionConfig
-from megaflow.data.prompts import Prompt
+from megaflow.config.schema import Config
+from megaflow.config.schema.reward import RewardFunctionConfig
+from megaflow.data.prompts import Prompts
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.scorers import SCORER_OF_SOURCE, SCORERS
 
@@ -20,7 +21,8 @@ _KEY = "reward.custom_reward_function"
 
 
 class RewardFunction:
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, whole: Config, section: str = "reward") -> None:
+        self.config = config = getattr(whole, section)
         custom = config.custom_reward_function
         if config.scorer is not None and config.scorer not in SCORERS:
             raise UserError(f"reward.scorer={config.scorer} should be one of {', '.join(SCORERS)}")
@@ -28,7 +30,6 @@ class RewardFunction:
             raise UserError(f"reward.scorer and {_KEY}.path are both set; set the one you do not want to null")
         if not custom.path and custom != RewardFunctionConfig():
             raise UserError(f"{_KEY}.name and reward_kwargs need {_KEY}.path")
-        self._config = config
         self._function = _load(Path(custom.path).expanduser(), custom.name) if custom.path else self._built_in
         parameters = inspect.signature(self._function).parameters
         self._takes_extra_info = "extra_info" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
@@ -40,10 +41,10 @@ class RewardFunction:
                 f"extra_info, and the entries of {_KEY}.reward_kwargs, all by keyword: {error}"
             ) from None
 
-    def check(self, prompts: Iterable[Prompt]) -> None:
+    def check(self, prompts: Prompts) -> None:
         """Refuse rows that the built-in scorers cannot score, before any worker starts."""
-        if not self._config.custom_reward_function.path:
-            for prompt in prompts:
+        if not self.config.custom_reward_function.path:
+            for prompt in prompts.rows:
                 try:
                     self._built_in(prompt.data_source, "", prompt.ground_truth)
                 except ValueError as error:
@@ -70,10 +71,10 @@ class RewardFunction:
         arguments = {"data_source": data_source, "solution_str": response, "ground_truth": copy.deepcopy(truth)}
         if self._takes_extra_info:
             arguments["extra_info"] = copy.deepcopy(extra_info)
-        return arguments | self._config.custom_reward_function.reward_kwargs
+        return arguments | self.config.custom_reward_function.reward_kwargs
 
     def _built_in(self, data_source: str, solution_str: str, ground_truth: Any) -> float:
-        name = self._config.scorer or SCORER_OF_SOURCE.get(data_source)
+        name = self.config.scorer or SCORER_OF_SOURCE.get(data_source)
         if name is None:
             raise ValueError(
                 f"no built-in scorer covers the data source {data_source!r}; "

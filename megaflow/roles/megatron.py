@@ -15,7 +15,8 @@ from megaflow.algorithms.schedule import learning_rate
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
-from megaflow.config.schema import Config, MegatronConfig, OptimConfig, TrainedConfig
+from megaflow.config.schema import Config
+from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import Metrics, Role, Stage
 from megaflow.roles.trainer_worker import TrainerWorker

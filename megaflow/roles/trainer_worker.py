@@ -12,7 +12,7 @@ from megaflow.algorithms.losses import Loss
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.shell import Place
-from megaflow.config.schema import MegatronConfig, OptimConfig
+from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
 from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import MeetingWorker

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from megaflow.config.schema import RolloutConfig
+from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.weights.hub import Model
 
 _CPU_CACHE_BYTES = 2 << 30

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from megaflow.config.load import to_yaml
+from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import notice

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megaflow.algorithms.losses import Loss
 from megaflow.batch import Batch
-from megaflow.config.schema import MegatronConfig, OptimConfig, TrainedMegatronConfig
+from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedMegatronConfig
 from megaflow.cpu.megatron import building
 from megaflow.data.balance import PackLimits, pack
 from megaflow.training import checkpoint

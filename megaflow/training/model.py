@@ -11,7 +11,7 @@ from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_p
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 
-from megaflow.config.schema import MegatronConfig
+from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.training.attention import PackedAttention
 from megaflow.weights.families import QK_NORM, QKV_BIAS
 from megaflow.weights.layout import TrainLayout

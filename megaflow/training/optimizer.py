@@ -12,7 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megaflow.config.schema import OptimConfig
+from megaflow.config.schema.megatron import OptimConfig
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

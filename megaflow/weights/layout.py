@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from megaflow.config.schema import MegatronConfig
+from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.weights.spec import ModelSpec
 
 

@@ -4,7 +4,7 @@ import torch
 from megaflow.algorithms.advantages import gae, grpo
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import AlgorithmConfig
+from megaflow.config.schema.algorithm import AlgorithmConfig
 
 
 def group_advantages(scores, masked=()):

@@ -11,7 +11,8 @@ from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.kl import TokenRewards, kl_estimate
 from megaflow.algorithms.losses import policy_loss, value_loss
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import ActorConfig, AlgorithmConfig, CriticConfig
+from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data/reference-values.json").read_text())
 INPUTS = REFERENCE["inputs"]

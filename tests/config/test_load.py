@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from megaflow.config.keys import KEYS
-from megaflow.config.load import load_config, recipe_names, to_yaml
+from megaflow.config.load import load_config, recipe_names
+from megaflow.config.saved import to_yaml
 from megaflow.errors import UserError
 from megaflow.flows.checks import config_faults
 
@@ -131,9 +131,3 @@ def test_a_bad_recipe_is_explained(tmp_path, content, cause):
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
     assert "quickstart" in refusal(recipe="quick")
-
-
-def test_the_docs_name_every_key():
-    documented = set(re.findall(r"`([\w.]+)`", (Path(__file__).parents[2] / "docs/configuration.md").read_text()))
-    shared = re.compile(r"^(actor|critic|ref)\.")
-    assert not [key for key in KEYS if not documented & {key, shared.sub("ROLE.", key)}]

@@ -4,7 +4,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from megaflow.config.schema import DataConfig
+from megaflow.config.schema.data import DataConfig
 from megaflow.data.prompts import load_prompts
 from megaflow.errors import UserError
 from tests.support.models import BOS, tiny_tokenizer

@@ -55,7 +55,9 @@ def single_rank_ppo(shells, tiny, tmp_path_factory, cache={}):  # noqa: B006
 
             def recording_score(batch):
                 scores = score(batch)
-                sampled.append((batch["prompts"].tolist(), batch["responses"].tolist(), scores["score"].tolist()))
+                sampled.append(
+                    (batch["prompts"].tolist(), batch["responses"].tolist(), scores.result()["score"].tolist())
+                )
                 return scores
 
             run.reward.score = recording_score

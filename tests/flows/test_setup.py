@@ -17,7 +17,7 @@ from tests.support.runs import megatron, tiny_overrides, tiny_setup
 
 @pytest.fixture
 def refusal(tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("megaflow.flows.run.ray_session", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("megaflow.flows.launch.ray_session", lambda: pytest.fail("Ray was started"))
 
     def message(*overrides, model=None):
         arguments = [*tiny_overrides(model or tiny(), tmp_path), *overrides]

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from megaflow.config.schema import RewardConfig, RewardFunctionConfig
+from megaflow.config.schema import Config
+from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.scorers import gsm8k, last_number
@@ -49,7 +50,9 @@ def test_last_number_agrees_with_gsm8ks_published_labels():
 def function(tmp_path):
     def make(source, **options):
         (tmp_path / "mine.py").write_text(source)
-        return RewardFunction(RewardConfig(None, RewardFunctionConfig(str(tmp_path / "mine.py"), **options)))
+        return RewardFunction(
+            Config(reward=RewardConfig(None, RewardFunctionConfig(str(tmp_path / "mine.py"), **options)))
+        )
 
     return make
 

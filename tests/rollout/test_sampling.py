@@ -82,7 +82,7 @@ def test_ids_that_would_merge_as_text_stay_apart(shells, tiny, tmp_path):
     tokenizer.save_pretrained(tmp_path / "model")
     with tiny_run(shells, tmp_path / "model", tmp_path) as run:
         batch = run.rollout.generate(run.setup.train.batch([0]).repeat(1), Sampling(8), 1).result()
-        assert run.reward.score(batch)["text"] == ["ab"]
+        assert run.reward.score(batch).result()["text"] == ["ab"]
     assert batch["responses"].tolist() == [[a, b, EOS]]
     assert len(tokenizer.encode("ab", add_special_tokens=False)) == 1
 

@@ -164,7 +164,7 @@ def test_no_communicator_holds_a_device_twice(shells, tiny, tmp_path, placement)
 
 
 def test_differing_nccl_settings_are_caught_at_start(shells, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaflow.flows.run.nccl_environment", lambda config: {})  # so only SGLang sets them
+    monkeypatch.setattr("megaflow.flows.launch.nccl_environment", lambda config: {})  # so only SGLang sets them
     with pytest.raises(RunError, match=r"NCCL_CUMEM_ENABLE is (0 here but unset|unset here but 0)"):
         with tiny_run(shells, tiny(), tmp_path, separate(1, 1)):
             pass

@@ -12,8 +12,8 @@ import ray
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
+from megaflow.flows.launch import open_run
 from megaflow.flows.rl import rl
-from megaflow.flows.run import open_run
 from megaflow.flows.setup import prepare
 
 REWARD = """

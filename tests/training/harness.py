@@ -10,7 +10,8 @@ import torch.distributed as dist
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import policy_loss
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema import ActorConfig, OptimConfig, TrainedMegatronConfig, TransformerOverrides
+from megaflow.config.schema.megatron import OptimConfig, TrainedMegatronConfig, TransformerOverrides
+from megaflow.config.schema.roles import ActorConfig
 from megaflow.data.balance import PackLimits, balance
 from megaflow.training import logprobs
 from megaflow.training.engine import Engine

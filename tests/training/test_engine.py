@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import value_loss
-from megaflow.config.schema import CriticConfig
+from megaflow.config.schema.roles import CriticConfig
 from megaflow.data.balance import PackLimits
 from megaflow.training.engine import Engine
 from megaflow.training.parameters import parse_name

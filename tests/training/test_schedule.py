@@ -3,7 +3,7 @@ import torch
 
 import megaflow.training  # noqa: F401 (lets Megatron be imported without a GPU)
 from megaflow.algorithms.schedule import learning_rate
-from megaflow.config.schema import OptimConfig
+from megaflow.config.schema.megatron import OptimConfig
 
 
 @pytest.mark.parametrize("style", ["constant", "linear", "cosine"])

@@ -1,0 +1,47 @@
+"""Write `docs/keys.md` from the schema: `python -m megaflow.config.reference > docs/keys.md`."""
+
+import json
+from collections import defaultdict
+
+from megaflow.config.keys import KEYS, SOURCES, Key
+
+_HEADER = """\
+# Keys
+
+Generated from the schema by `python -m megaflow.config.reference > docs/keys.md`.
+[Configuration](configuration.md) says how to set them.
+"""
+
+
+def reference() -> str:
+    """A table for each section. A key that differs in nothing from the one it follows is left to that one's row."""
+    tables: dict[str, list[str]] = defaultdict(list)
+    followers: dict[str, list[str]] = defaultdict(list)
+    for name, key in KEYS.items():
+        section, parent = name.partition(".")[0], name.partition(".megatron.")[0]
+        if ".megatron." in name and name in SOURCES:
+            followers[section].append(f"`{parent}.megatron.*` has the keys of `actor.megatron.*`, and follows them.")
+        else:
+            tables[section].append(f"| `{name}` | {_default(name, key)} | {_meaning(key)} |")
+    parts = [_HEADER]
+    for section, rows in tables.items():
+        parts.append("\n".join([f"## {section}", "", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""]))
+        parts += [f"{line}\n" for line in dict.fromkeys(followers[section])]
+    return "\n".join(parts)
+
+
+def _default(name: str, key: Key) -> str:
+    if name in SOURCES:
+        return f"`{SOURCES[name]}`"
+    if key.default is None or key.default == {}:
+        return str(key.rules.get("unset", "none"))
+    return f"`{key.default if isinstance(key.default, str) else json.dumps(key.default)}`"
+
+
+def _meaning(key: Key) -> str:
+    choices = ", ".join(f"`{choice}`" for choice in key.rules.get("among", ()))
+    return key.rules["doc"] + (f". One of {choices}" if choices else "")
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,44 @@
+"""Every config key, with its default and its meaning. `docs/keys.md` is generated from this."""
+
+from dataclasses import dataclass, field
+
+from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.config.schema.data import DataConfig
+from megaflow.config.schema.key import key
+from megaflow.config.schema.reward import RewardConfig
+from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig
+from megaflow.config.schema.rollout import RolloutConfig
+from megaflow.config.schema.trainer import PlacementConfig, TrainerConfig
+
+
+@dataclass(frozen=True)
+class Config:
+    flow: str = key("rl", "The driver program", among=("rl",))
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = ModelConfig()
+    actor: ActorConfig = ActorConfig()
+    critic: CriticConfig = CriticConfig()
+    ref: ReferenceConfig = ReferenceConfig()
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    reward: RewardConfig = field(default_factory=RewardConfig)
+    placement: PlacementConfig = field(default_factory=PlacementConfig)
+    trainer: TrainerConfig = TrainerConfig()
+
+
+# A key on the left, or each key below it, follows the one on the right unless it is set itself.
+INHERITED = {
+    "actor.ppo_mini_batch_size": "data.train_batch_size",
+    "actor.loss_scale_factor": "data.max_response_length",
+    "actor.clip_ratio_low": "actor.clip_ratio",
+    "actor.clip_ratio_high": "actor.clip_ratio",
+    "critic.model.path": "model.path",
+    "critic.ppo_mini_batch_size": "actor.ppo_mini_batch_size",
+    "critic.ppo_epochs": "actor.ppo_epochs",
+    "critic.ppo_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
+    "critic.loss_agg_mode": "actor.loss_agg_mode",
+    "critic.loss_scale_factor": "actor.loss_scale_factor",
+    "ref.megatron": "actor.megatron",
+    "ref.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
+    "rollout.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
+}

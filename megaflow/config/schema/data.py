@@ -1,0 +1,28 @@
+"""The keys under `data`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megaflow.config.schema.key import count, key
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train_files: Any = key(None, "A path, glob or list")
+    val_files: Any = key(None, "Likewise. Without validation files there is no validation")
+    prompt_key: str = key("prompt", "The prompt's column")
+    reward_fn_key: str = key("data_source", "The data source's column")
+    train_batch_size: int = count(1024, "Prompts or examples a step. An epoch's incomplete last batch is dropped")
+    max_prompt_length: int = count(512, "In tokens, after templating")
+    max_response_length: int = count(512, "The most tokens to sample")
+    filter_overlong_prompts: bool = key(False, "Drop and count overlong rows, instead of refusing the file")
+    truncation: str = key("error", "Where to cut an overlong row", among=("error", "left", "right", "middle"))
+    shuffle: bool = key(True, "A new order each epoch, from `trainer.seed`")
+    apply_chat_template_kwargs: dict[str, Any] = key({}, "Arguments of the chat template, such as `enable_thinking`")
+    response_key: str | None = key(
+        None, "The response's column", unset="`responses`; in training `completion`, `response` or `answer`"
+    )
+    messages_key: str = key("messages", "The column of a whole conversation, for `sft`")
+    prompt_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's prompt inside a struct column")
+    response_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's response inside a struct column")
+    max_length: int = count(1024, "Tokens of an example, prompt and response together, in flows that do not sample")

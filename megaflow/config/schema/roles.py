@@ -1,0 +1,51 @@
+"""The keys of the model and of each Megatron role."""
+
+from dataclasses import dataclass
+
+from megaflow.config.schema.algorithm import KL_ESTIMATORS
+from megaflow.config.schema.key import count, key
+from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str | None = key(None, "A Hugging Face name, a folder with safetensors, or a checkpoint's folder")
+    dtype: str = key(
+        "auto",
+        "`auto` is bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
+        among=("auto", "float32", "bfloat16", "fp32", "bf16"),
+    )
+    share_prompts: bool = key(True, "Compute a group's prompt once. It changes speed only")
+    trust_remote_code: bool = key(False, "Let a tokenizer run code from its model's folder")
+
+
+@dataclass(frozen=True)
+class ActorConfig(TrainedConfig):
+    clip_ratio: float = key(0.2, "Both sides of the clip", least=0)
+    clip_ratio_low: float = key(0.2, "The clip below 1", least=0)
+    clip_ratio_high: float = key(0.2, "The clip above 1", least=0)
+    clip_ratio_c: float = key(3.0, "The dual clip, for negative advantages", above=1)
+    entropy_coeff: float = key(0.0, "The entropy bonus")
+    use_kl_loss: bool = key(False, "A KL term in the loss")
+    kl_loss_coef: float = key(0.001, "Its weight", least=0)
+    kl_loss_type: str = key("low_var_kl", "Its estimator", among=KL_ESTIMATORS)
+
+
+@dataclass(frozen=True)
+class CriticModelConfig:
+    path: str | None = key(
+        None, "Any supported model with the actor's tokenizer. The value head is its `score.weight`, or else zero"
+    )
+
+
+@dataclass(frozen=True)
+class CriticConfig(TrainedConfig):
+    optim: OptimConfig = OptimConfig(lr=1e-5)
+    model: CriticModelConfig = CriticModelConfig()
+    cliprange_value: float = key(0.5, "The value loss's clip", least=0)
+
+
+@dataclass(frozen=True)
+class ReferenceConfig:
+    megatron: MegatronConfig = MegatronConfig()
+    log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch")

@@ -1,0 +1,40 @@
+"""The keys under `trainer` and `placement`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from megaflow.config.schema.key import count, key
+
+
+@dataclass(frozen=True)
+class PlacementConfig:
+    pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
+    roles: dict[str, Any] = key({}, "Each role's pool")
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    project_name: str = key("megaflow", "Names the default run folder")
+    experiment_name: str = key("run", "Names the default run folder")
+    default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder")
+    device: str = key("auto", "`auto` is `cuda` where the driver sees a GPU", among=("auto", "cuda", "cpu"))
+    nnodes: int = count(1, "Nodes")
+    n_gpus_per_node: int | None = count(
+        None, "On a CPU it counts ranks, whatever the cores", unset="all GPUs here, or the fewest ranks that fit"
+    )
+    seed: int = key(0, "Of the data's order, the sampling, and `random`, NumPy and torch", least=0, below=2**31)
+    total_epochs: int = count(30, "Passes over the training data")
+    total_training_steps: int | None = count(None, "Overrides the epochs")
+    critic_warmup: int = key(0, "The first step in which the actor trains; steps count from 1", least=0)
+    val_before_train: bool = key(True, "Validate first")
+    test_freq: int = key(-1, "Validate every so many steps. The last step always validates", least=-1)
+    save_freq: int = key(-1, "Save a [checkpoint](checkpoints.md) every so many steps, and after the last", least=-1)
+    stop_after_step: int | None = count(None, "Save and exit with status 0 after that step; the schedule is unchanged")
+    resume_mode: str = key("auto", "Which checkpoint to go on from", among=("auto", "disable", "resume_path"))
+    resume_from_path: str | None = key(None, "A `global_step_N` folder, for `resume_path`")
+    max_actor_ckpt_to_keep: int | None = count(None, "How many of the latest checkpoints stay, whole", unset="all")
+    best_metric: str | None = key(None, "Also keep the checkpoint with the best of this validation metric")
+    best_mode: str = key("max", "Which end is best", among=("max", "min"))
+    max_logprob_gap: float | None = key(
+        None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
+    )

@@ -1,0 +1,33 @@
+"""The device that a run uses, and the dtype that suits it."""
+
+import os
+
+import torch
+
+from megaflow.config.schema import Config
+from megaflow.errors import UserError
+from megaflow.tracking.console import notice
+
+
+def choose_device(config: Config) -> str:
+    """On a cluster the driver's own node may have no GPU, so what is here proves nothing."""
+    asked, is_here, on_cluster = config.trainer.device, torch.cuda.is_available(), bool(os.environ.get("RAY_ADDRESS"))
+    if asked == "cuda" and not is_here:
+        if not on_cluster:
+            raise UserError(
+                "trainer.device=cuda, but PyTorch finds no GPU here; check the driver, or use trainer.device=cpu"
+            )
+        if config.trainer.n_gpus_per_node is None:
+            raise UserError("set trainer.n_gpus_per_node: the driver's node has no GPUs to count")
+    if config.model.dtype in ("float32", "fp32") and (asked == "cuda" or (asked == "auto" and is_here)):
+        raise UserError("SGLang's GPU kernels do not take model.dtype=float32; use bfloat16, or trainer.device=cpu")
+    if asked == "auto" and on_cluster and not is_here:
+        notice(
+            "the driver's node has no GPU, so this run is on CPUs; set trainer.device=cuda to use the cluster's GPUs"
+        )
+    return asked if asked != "auto" else "cuda" if is_here else "cpu"
+
+
+def choose_dtype(config: Config, device: str) -> str:
+    names = {"auto": "bfloat16" if device == "cuda" else "float32", "fp32": "float32", "bf16": "bfloat16"}
+    return names.get(config.model.dtype, config.model.dtype)
