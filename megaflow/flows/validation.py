@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from megaflow.data.prompts import Prompts
 from megaflow.flows.setup import Setup
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Metrics
@@ -12,7 +13,7 @@ from megaflow.tracking.metrics import validation_metrics
 
 def validate(setup: Setup, rollout: Rollout, reward: Reward, step: int) -> tuple[Metrics, list[dict[str, Any]]]:
     """The metrics, and a record of each sample."""
-    assert setup.validation
+    assert isinstance(setup.validation, Prompts)
     how = setup.config.rollout.val_kwargs
     sampling = Sampling(setup.config.data.max_response_length, how.temperature, how.top_p, how.top_k)
     prompts = setup.validation.batch(range(len(setup.validation))).repeat(how.n)

@@ -7,6 +7,11 @@ from typing import Any
 
 _COLUMNS = {
     "critic/score/mean": "reward {:.3f}",
+    "cost/score/mean": "cost {:.3f}",
+    "safe_rlhf/lambda": "lambda {:.3g}",
+    "train/loss": "loss {:.4g}",
+    "train/accuracy": "accuracy {:.3f}",
+    "train/grad_norm": "grad {:.3g}",
     "response_length/mean": "length {:.1f}",
     "actor/entropy": "entropy {:.3f}",
     "actor/grad_norm": "grad {:.3g}",
@@ -50,9 +55,9 @@ class Console:
     def validation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
         say("validation before training:" if step == 0 else f"validation after step {step}:")
         for name, value in metrics.items():
-            if name.startswith("val-core/"):
+            if name.startswith(("val-core/", "val/")):
                 change = f" (from {self._first_scores[name]:.3f})" if name in self._first_scores else ""
-                say(f"  {name.removeprefix('val-core/')} = {value:.3f}{change}")
+                say(f"  {name.partition('/')[2]} = {value:.3f}{change}")
                 self._first_scores.setdefault(name, value)
         for sample in samples[:: max(len(samples) // _SHOWN_ANSWERS, 1)][:_SHOWN_ANSWERS]:
             # As a repr, so that a model's control characters cannot drive the terminal.

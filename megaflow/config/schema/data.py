@@ -13,6 +13,9 @@ class DataConfig:
     prompt_key: str = key("prompt", "The prompt's column")
     reward_fn_key: str = key("data_source", "The data source's column")
     train_batch_size: int = count(1024, "Prompts or examples a step. An epoch's incomplete last batch is dropped")
+    gen_batch_size: int | None = count(
+        None, "Prompts an attempt of dynamic sampling; a multiple of the batch", unset="`data.train_batch_size`"
+    )
     max_prompt_length: int = count(512, "In tokens, after templating")
     max_response_length: int = count(512, "The most tokens to sample")
     filter_overlong_prompts: bool = key(False, "Drop and count overlong rows, instead of refusing the file")
@@ -25,4 +28,9 @@ class DataConfig:
     messages_key: str = key("messages", "The column of a whole conversation, for `sft`")
     prompt_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's prompt inside a struct column")
     response_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's response inside a struct column")
+    text_as_chat: bool | None = key(
+        None,
+        "Put an example's plain-text prompt and response through the chat template",
+        unset="in `sft`, unless the response's column is `completion`",
+    )
     max_length: int = count(1024, "Tokens of an example, prompt and response together, in flows that do not sample")
