@@ -106,6 +106,16 @@ class Batch:
     def select(self, rows: Iterable[int]) -> Batch:
         return self.split([list(rows)])[0]
 
+    def where(self, is_kept: Tensor) -> Batch:
+        return self.select(is_kept.nonzero()[:, 0].tolist())
+
+    def rows_by(self, name: str) -> list[list[int]]:
+        """The rows with each value of a column, in the order in which the values first appear."""
+        found: dict[Any, list[int]] = {}
+        for row, value in enumerate(self[name].tolist()):
+            found.setdefault(value, []).append(row)
+        return list(found.values())
+
     def split(self, parts: Sequence[Sequence[int]]) -> list[Batch]:
         """A batch for each list of rows. Each owns its storage, so it pickles at its own size."""
         pieces = {name: list(_split(column, parts)) for name, column in self.columns.items()}
@@ -123,8 +133,15 @@ class Batch:
     def merge(batches: Sequence[Batch], parts: Sequence[Sequence[int]]) -> Batch:
         """The inverse of `split`. Batches of empty parts are ignored."""
         filled = [batch for batch, part in zip(batches, parts, strict=True) if part] or batches[:1]
-        whole = Batch(**{name: _concatenate([batch[name] for batch in filled]) for name in filled[0].columns})
-        return whole.select(torch.tensor([row for part in parts for row in part]).argsort().tolist())
+        return Batch.concatenate(filled).select(
+            torch.tensor([row for part in parts for row in part]).argsort().tolist()
+        )
+
+    @staticmethod
+    def concatenate(batches: Sequence[Batch]) -> Batch:
+        """The columns that all of them have."""
+        names = [name for name in batches[0].columns if all(name in batch for batch in batches)]
+        return Batch(**{name: _concatenate([batch[name] for batch in batches]) for name in names})
 
 
 def _as_arrays(column: Column) -> Any:

@@ -9,6 +9,8 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Tiny models gain nothing from threads that spin between operations, and other ranks lose their cores to them.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if config.getoption("markexpr") != "gpu":  # the exact comparisons are for fp32 on a CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -1,52 +1,115 @@
-"""Advantage estimators, by `algorithm.adv_estimator`. Each reads the per-token `rewards` and adds two columns."""
+"""Advantage estimators, by `algorithm.adv_estimator`.
+
+Each reads the per-token `rewards`, and gives a batch of `advantages`, with `returns` where those differ.
+"""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.groups import Groups
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.user_code import choose
+
+type Estimator = Callable[[Batch, AlgorithmConfig], Batch]
 
 
 def grpo(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """Each response's reward against the others of its group. Fully masked responses are no part of a group."""
+    groups = Groups(batch)
+    return _on_tokens(batch, groups.centred / _deviation(groups, config))
+
+
+def grpo_passk(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Only a group's best response gains, by its lead over the second (Tang et al. 2025)."""
+    groups = Groups(batch)
+    best = groups.max(groups.scores)
+    is_best = groups.scores == best
+    second = groups.max(torch.where(is_best, -torch.inf, groups.scores))
+    leads_alone = is_best & (groups.sum(is_best.double()) == 1) & (groups.size > 1)
+    return _on_tokens(batch, torch.where(leads_alone, best - second, 0) / _deviation(groups, config))
+
+
+def rloo(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Against the mean of the group's other responses."""
+    groups = Groups(batch)
+    return _on_tokens(batch, groups.centred * groups.size / (groups.size - 1).clamp(min=1))
+
+
+def opo(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Against the group's mean, weighted by length."""
+    groups, lengths = Groups(batch), batch["response_mask"].sum().double()
+    return _on_tokens(batch, groups.centred - groups.sum(groups.centred * lengths) / groups.sum(lengths).clamp(min=1))
+
+
+def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> Batch:
     mask: Ragged = batch["response_mask"]
-    scores = batch["rewards"].sum().double()  # in double, equal scores have exactly their own mean
-    counted = (mask.sum() > 0).double()
-    group = batch["group"].unique(return_inverse=True)[1]
+    return Batch(advantages=whitened(mask.spread(Groups(batch).centred), mask))
 
-    def group_sum(values: Tensor) -> Tensor:
-        return torch.zeros_like(values).index_add(0, group, values * counted)[group]
 
-    size = group_sum(counted)
-    centred = scores - group_sum(scores) / size.clamp(min=1)
-    if config.norm_adv_by_std_in_grpo:
-        centred = centred / ((group_sum(centred.square()) / (size - 1).clamp(min=1)).sqrt() + 1e-6)
-    advantages = mask.like(mask.spread(centred.float()) * mask.values)
-    return Batch(advantages=advantages, returns=advantages)
+def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> Batch:
+    mask: Ragged = batch["response_mask"]
+    returns = lambda_returns(batch["rewards"], None, mask, config.gamma, 1)
+    return Batch(advantages=whitened(returns, mask), returns=mask.like(returns.float()))
+
+
+def remax(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Against the `greedy_score` of the same prompt."""
+    mask: Ragged = batch["response_mask"]
+    returns = lambda_returns(batch["rewards"], None, mask, 1, 1).float()
+    advantages = (returns - mask.spread(batch["greedy_score"])) * mask.values
+    return Batch(advantages=mask.like(advantages), returns=mask.like(returns))
 
 
 def gae(batch: Batch, config: AlgorithmConfig) -> Batch:
     """Generalised advantage estimation over the unmasked tokens, whitened over the batch."""
     mask: Ragged = batch["response_mask"]
-    live, rewards, values = mask.padded(), batch["rewards"].padded().double(), batch["values"].padded().double()
-    advantages = torch.zeros_like(rewards)
-    next_value = running = rewards.new_zeros(len(batch))
-    for t in reversed(range(rewards.shape[1])):
-        delta = rewards[:, t] + config.gamma * next_value - values[:, t]
-        running = torch.where(live[:, t], delta + config.gamma * config.lam * running, running)
-        next_value = torch.where(live[:, t], values[:, t], next_value)
-        advantages[:, t] = running
-    returns = torch.where(live, advantages + values, 0)
-    whitened = torch.zeros_like(advantages)
-    if live.sum() > 1:
-        whitened[live] = (advantages[live] - advantages[live].mean()) * (advantages[live].var() + 1e-8).rsqrt()
-    return Batch(advantages=mask.unpadded(whitened.float()), returns=mask.unpadded(returns.float()))
+    returns = lambda_returns(batch["rewards"], batch["values"], mask, config.gamma, config.lam)
+    return Batch(advantages=whitened(returns - batch["values"].values, mask), returns=mask.like(returns.float()))
 
 
-ESTIMATORS: dict[str, Callable[[Batch, AlgorithmConfig], Batch]] = {"gae": gae, "grpo": grpo}
+ESTIMATORS: dict[str, Estimator] = {
+    estimator.__name__: estimator
+    for estimator in (gae, grpo, rloo, opo, grpo_passk, reinforce_plus_plus, reinforce_plus_plus_baseline, remax)
+}
+COMPARE_WITHIN_GROUPS = ("grpo", "rloo", "opo", "grpo_passk", "reinforce_plus_plus_baseline")
+
+
+def estimator_of(config: AlgorithmConfig) -> Estimator:
+    return choose("algorithm.adv_estimator", config.adv_estimator, ESTIMATORS)
 
 
 def estimate_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
-    return ESTIMATORS[config.adv_estimator](batch, config)
+    estimate = estimator_of(config)(batch, config)
+    return Batch(returns=estimate["advantages"]).join(estimate)
+
+
+def lambda_returns(rewards: Ragged, values: Ragged | None, mask: Ragged, gamma: float, lam: float) -> Tensor:
+    """For each token, in double. Masked tokens are skipped, and get 0."""
+    live, reward = mask.padded(), rewards.padded().double()
+    value = torch.zeros_like(reward) if values is None else values.padded().double()
+    advantages = torch.zeros_like(reward)
+    next_value = running = reward.new_zeros(len(mask))
+    for t in reversed(range(reward.shape[1])):
+        delta = reward[:, t] + gamma * next_value - value[:, t]
+        running = torch.where(live[:, t], delta + gamma * lam * running, running)
+        next_value = torch.where(live[:, t], value[:, t], next_value)
+        advantages[:, t] = running
+    return mask.unpadded(torch.where(live, advantages + value, 0)).values
+
+
+def whitened(values: Tensor, mask: Ragged) -> Ragged:
+    live = values[mask.values]
+    if len(live) < 2:
+        return mask.like(torch.zeros(len(values)))
+    return mask.like(torch.where(mask.values, (values - live.mean()) * (live.var() + 1e-8).rsqrt(), 0).float())
+
+
+def _deviation(groups: Groups, config: AlgorithmConfig) -> Tensor | float:
+    return groups.deviation + 1e-6 if config.norm_adv_by_std_in_grpo else 1.0
+
+
+def _on_tokens(batch: Batch, per_row: Tensor) -> Batch:
+    mask: Ragged = batch["response_mask"]
+    return Batch(advantages=mask.like(mask.spread(per_row.float()) * mask.values))

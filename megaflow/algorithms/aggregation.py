@@ -3,12 +3,16 @@
 Every divisor is counted over the whole mini-batch, so shares add up to the same total however it is split.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from megaflow.batch import Ragged
+from megaflow.batch import Batch, Ragged
+
+type Shares = tuple[Tensor, dict[str, Tensor]]  # of the mini-batch's loss, and of each metric
+type Loss = Callable[[Batch], Shares]
 
 
 @dataclass(frozen=True)

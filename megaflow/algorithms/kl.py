@@ -27,8 +27,17 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
     raise ValueError(f"unknown KL estimator {estimator!r}")
 
 
+def token_scores(batch: Batch) -> Tensor:
+    """Each `score` on its response's last trained token, unless the reward has placed it itself."""
+    if "token_scores" in batch:
+        return batch["token_scores"].values
+    mask: Ragged = batch["response_mask"]
+    live = mask.padded()
+    return mask.spread(batch["score"]) * mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
+
+
 class TokenRewards:
-    """Puts each score on its response's last trained token, less the KL penalty if that is on."""
+    """Each token's score, less the KL penalty if that is on."""
 
     def __init__(self, config: AlgorithmConfig, state: dict[str, Any] | None = None) -> None:
         """An adaptive coefficient is kept in `state`."""
@@ -41,9 +50,7 @@ class TokenRewards:
 
     def __call__(self, batch: Batch) -> tuple[Batch, dict[str, float]]:
         mask: Ragged = batch["response_mask"]
-        live = mask.padded()
-        is_last = mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
-        rewards = mask.spread(batch["score"]) * is_last
+        rewards = token_scores(batch)
         if not self.config.use_kl_in_reward:
             return Batch(rewards=mask.like(rewards)), {}
 

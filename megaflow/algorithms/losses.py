@@ -1,56 +1,68 @@
 """The actor's and the critic's losses.
 
 A loss gets a micro-batch's rows joined with the model's outputs. It returns its share of the mini-batch's loss and
-of each metric, which the engine adds up.
+of each metric, which the engine adds up. A metric's name gets its role's prefix, unless it has one.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from megaflow.algorithms.aggregation import Aggregation
+from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.kl import kl_estimate
+from megaflow.algorithms.surrogates import AVERAGED_BY_SEQUENCE, Surrogate, geo_mean, log_ratio, sequence_mean, vanilla
 from megaflow.batch import Batch
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
-
-type Shares = tuple[Tensor, dict[str, Tensor]]
-type Loss = Callable[[Batch], Shares]
 
 LOGPROB_GAP = "training/rollout_logprob_gap"
 
 
-def policy_loss(batch: Batch, config: ActorConfig, aggregate: Aggregation) -> Shares:
-    """PPO's clipped loss with the dual clip, less the entropy bonus, plus the KL term."""
-    mask, log_probs, advantages = batch["response_mask"], batch["log_probs"].values, batch["advantages"].values
-    # In a single on-policy update the old policy is this one.
-    old_log_probs = batch["old_log_probs"].values if "old_log_probs" in batch else log_probs.detach()
-    log_ratio = (log_probs - old_log_probs).clamp(-20, 20)
-    ratio = log_ratio.exp()
-    plain = -advantages * ratio
-    clipped = torch.maximum(plain, -advantages * ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high))
-    cap = -advantages * config.clip_ratio_c
-    is_capped = (advantages < 0) & (clipped > cap)
-    loss = aggregate.loss(torch.where(is_capped, cap, clipped), mask)
+def policy_loss(
+    batch: Batch,
+    config: ActorConfig,
+    aggregate: Aggregation,
+    surrogate: Surrogate = vanilla,
+    sampler_is_old_policy: bool = False,
+) -> Shares:
+    """The surrogate under any importance weights, less the entropy bonus, plus the KL term."""
+    mask, log_probs, entropy = batch["response_mask"], batch["log_probs"].values, batch["entropy"].values
+    metrics = {}
+    if "old_log_probs" not in batch:
+        if "rollout_log_probs" in batch:
+            metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
+        # In a single on-policy update the old policy is this one.
+        old = batch["rollout_log_probs"] if sampler_is_old_policy else mask.like(log_probs.detach())
+        batch = batch.join(old_log_probs=old)
 
-    entropy = batch["entropy"].values
-    metrics = {
-        "actor/pg_loss": loss,
-        "actor/pg_clipfrac": aggregate.token_mean(clipped > plain, mask),
-        "actor/pg_clipfrac_lower": aggregate.token_mean(is_capped, mask),
-        "actor/ppo_kl": aggregate.token_mean(-log_ratio, mask),
-        "actor/entropy": aggregate.token_mean(entropy, mask),
-    }
-    if "old_log_probs" not in batch and "rollout_log_probs" in batch:
-        metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
+    result = surrogate(batch, config)
+    losses, per_token = (result, {}) if isinstance(result, Tensor) else result
+    if "importance_weights" in batch:
+        weights = batch["importance_weights"].values
+        losses = losses * (sequence_mean((weights + 1e-10).log(), mask).exp() if surrogate is geo_mean else weights)
+    mode = "seq-mean-token-mean" if surrogate in AVERAGED_BY_SEQUENCE else aggregate.mode
+    loss = metrics["pg_loss"] = replace(aggregate, mode=mode).loss(losses, mask)
+
+    per_token = per_token | {"ppo_kl": -log_ratio(batch), "entropy": entropy}
+    metrics |= {name: aggregate.token_mean(values, mask) for name, values in per_token.items()}
     if config.entropy_coeff:
-        metrics["actor/entropy_loss"] = aggregate.loss(entropy, mask)
-        loss = loss - config.entropy_coeff * metrics["actor/entropy_loss"]
+        metrics["entropy_loss"] = aggregate.loss(entropy, mask)
+        loss = loss - config.entropy_coeff * metrics["entropy_loss"]
     if config.use_kl_loss:
         kl = kl_estimate(log_probs, batch["ref_log_probs"].values, config.kl_loss_type)
-        metrics["actor/kl_loss"] = aggregate.loss(kl, mask)
-        loss = loss + config.kl_loss_coef * metrics["actor/kl_loss"]
-    return loss, metrics | {"actor/loss": loss}
+        metrics["kl_loss"] = aggregate.loss(kl, mask)
+        loss = loss + config.kl_loss_coef * metrics["kl_loss"]
+    return loss, metrics | {"loss": loss}
+
+
+def with_supervised_term(batch: Batch, loss: Loss, coefficient: float, aggregate: Aggregation) -> Shares:
+    """`loss` on the sampled rows, plus the likelihood loss, divided as in `aggregate`, on the `is_supervised` ones."""
+    mask = batch["response_mask"]
+    is_supervised = mask.spread(batch["is_supervised"])
+    value, metrics = loss(batch.join(response_mask=mask.like(mask.values & ~is_supervised)))
+    term = aggregate.loss(-batch["log_probs"].values, mask.like(mask.values & is_supervised))
+    value = value + coefficient * term
+    return value, metrics | {"ptx_loss": term, "loss": value}
 
 
 def old_policy_gap(batch: Batch) -> dict[str, float]:
@@ -73,7 +85,7 @@ def value_loss(batch: Batch, config: CriticConfig, aggregate: Aggregation) -> Sh
     clipped = (new.clamp(old - config.cliprange_value, old + config.cliprange_value) - batch["returns"].values).square()
     loss = aggregate.loss(torch.maximum(plain, clipped) / 2, mask)
     return loss, {
-        "critic/vf_loss": loss,
-        "critic/vf_clipfrac": aggregate.token_mean(clipped > plain, mask),
-        "critic/vpred_mean": aggregate.token_mean(new, mask),
+        "vf_loss": loss,
+        "vf_clipfrac": aggregate.token_mean(clipped > plain, mask),
+        "vpred_mean": aggregate.token_mean(new, mask),
     }

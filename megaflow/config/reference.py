@@ -14,13 +14,18 @@ Generated from the schema by `python -m megaflow.config.reference > docs/keys.md
 
 
 def reference() -> str:
-    """A table for each section. A key that differs in nothing from the one it follows is left to that one's row."""
+    """A table for each section. Sections that repeat another are only named."""
     tables: dict[str, list[str]] = defaultdict(list)
     followers: dict[str, list[str]] = defaultdict(list)
     for name, key in KEYS.items():
         section, parent = name.partition(".")[0], name.partition(".megatron.")[0]
-        if ".megatron." in name and name in SOURCES:
-            followers[section].append(f"`{parent}.megatron.*` has the keys of `actor.megatron.*`, and follows them.")
+        if section == "cost":
+            followers["reward"].append("`cost.*` has the keys of `reward.*`, for `flow=safe_rlhf`.")
+        elif ".megatron." in name and section != "actor":
+            defaults = "follows them" if name in SOURCES else "their defaults"
+            followers[section].append(
+                f"`{parent}.megatron.*` has `actor.megatron.*`'s keys that apply, and {defaults}."
+            )
         else:
             tables[section].append(f"| `{name}` | {_default(name, key)} | {_meaning(key)} |")
     parts = [_HEADER]

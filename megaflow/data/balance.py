@@ -1,9 +1,10 @@
 """Deal rows into parts of even token counts, keeping rows that share a prompt together.
 
-The same dealing serves data-parallel ranks, rollout replicas and micro-batches.
+The same dealing serves data-parallel ranks, rollout replicas and micro-batches. It never parts the rows of a pair.
 """
 
 import heapq
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -67,15 +68,19 @@ def _groups(
     """A group ends before it would pass a maximum, or once it has reached `pieces_of` tokens."""
     prompts = batch["prompts"].lengths
     responses = batch["responses"].lengths if "responses" in batch else prompts  # before generation, a guess
-    for rows in rows_by_prompt(batch, share):
-        group = Group(prompts[rows[0]])
-        for row in rows:
-            is_full = group.tokens >= pieces_of or len(group.rows) >= max_rows
-            if group.rows and (is_full or group.tokens + responses[row] > max_tokens):
+    size = 2 if "is_chosen" in batch else 1  # a pair's loss needs both of its rows
+    units = itertools.batched(range(len(batch)), size)
+    for rows in rows_by_prompt(batch) if share else map(list, units):
+        shared = prompts[rows[0]] * (1 if share else size)
+        group = Group(shared)
+        for unit in itertools.batched(rows, size):
+            tokens = sum(responses[row] for row in unit)
+            is_full = group.tokens >= pieces_of or len(group.rows) + size > max_rows
+            if group.rows and (is_full or group.tokens + tokens > max_tokens):
                 yield group
-                group = Group(prompts[row])
-            group.tokens += responses[row]
-            group.rows.append(row)
+                group = Group(shared)
+            group.tokens += tokens
+            group.rows += unit
         yield group
 
 

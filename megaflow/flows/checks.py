@@ -1,26 +1,25 @@
-"""Faults that lie between keys, or between keys and the model or data."""
+"""Faults that lie between keys."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from megaflow.algorithms.advantages import ESTIMATORS
+from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS, estimator_of
+from megaflow.algorithms.correction import correction_faults
+from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.config.schema import Config
-from megaflow.flows.placement import needed_roles
+from megaflow.errors import UserError
+from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
 from megaflow.rollout.settings import engine_faults
-from megaflow.weights.spec import ModelSpec
 
 
-def config_faults(config: Config) -> Iterator[str]:
-    roles, estimator = needed_roles(config), config.algorithm.adv_estimator
-    if not config.model.path:
-        yield "model.path is not set: give a Hugging Face name or folder"
+def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+    """Those of any flow."""
+    for spec in roles.values():
+        if isinstance(spec, FrozenModel) and spec.section != "critic" and not spec.path(config):
+            yield f"{spec.path_key} is not set: give a Hugging Face name or folder"
+        if isinstance(spec, TrainedModel):
+            yield from _trained_faults(config, spec)
     if not config.data.train_files:
         yield "data.train_files is not set: give a Parquet, JSONL or JSON file"
-    if estimator not in ESTIMATORS:
-        yield f"algorithm.adv_estimator={estimator} should be one of {', '.join(ESTIMATORS)}"
-    if estimator == "grpo" and config.rollout.n < 2:
-        yield "algorithm.adv_estimator=grpo compares a prompt's responses, so rollout.n should be at least 2"
-    if config.rollout.top_k == 1:
-        yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
     if config.trainer.critic_warmup > 1 and "critic" not in roles:
         yield f"trainer.critic_warmup={config.trainer.critic_warmup} needs a critic, which only adv_estimator=gae has"
     if (config.trainer.resume_mode == "resume_path") != bool(config.trainer.resume_from_path):
@@ -30,45 +29,69 @@ def config_faults(config: Config) -> Iterator[str]:
     saves = config.trainer.save_freq > 0 or config.trainer.stop_after_step
     if (config.trainer.best_metric or config.trainer.max_actor_ckpt_to_keep) and not saves:
         yield "trainer.best_metric and trainer.max_actor_ckpt_to_keep choose among checkpoints: set trainer.save_freq"
-    batch_size = config.data.train_batch_size
-    for role in (role for role in ("actor", "critic") if role in roles):
-        own = getattr(config, role)
-        is_inherited = role == "critic" and own.ppo_mini_batch_size == config.actor.ppo_mini_batch_size
-        if own.ppo_mini_batch_size and batch_size % own.ppo_mini_batch_size and not is_inherited:
-            sizes = [size for size in range(1, min(batch_size, 1 << 16) + 1) if batch_size % size == 0]
-            yield (
-                f"{role}.ppo_mini_batch_size={own.ppo_mini_batch_size} should divide "
-                f"data.train_batch_size={batch_size} (both count prompts); it can be {', '.join(map(str, sizes))}"
-            )
-        if len(own.optim.betas) != 2:
-            yield f"{role}.optim.betas={list(own.optim.betas)} should be two numbers"
-    yield from engine_faults(config.rollout)
+    if "rollout" in roles:
+        yield from _sampling_faults(config)
 
 
-def length_faults(config: Config, specs: dict[str, ModelSpec], longest_prompt: int) -> Iterator[str]:
-    length = longest_prompt + config.data.max_response_length
-    sequence = (
-        f"the longest prompt ({longest_prompt} tokens) and data.max_response_length={config.data.max_response_length} "
-        f"make {length} tokens"
-    )
-    for spec in specs.values():
-        if length > spec.max_length:
-            yield f"{sequence}, over the model's context of {spec.max_length}"
-        if spec.sliding_window is not None and length > spec.sliding_window:
-            yield f"{sequence}, over the model's sliding_window={spec.sliding_window}, which is not supported"
-    budgets = {
-        "actor.ppo_max_token_len_per_gpu": config.actor.ppo_max_token_len_per_gpu,
-        "rollout.log_prob_max_token_len_per_gpu": config.rollout.log_prob_max_token_len_per_gpu,
-        "critic.ppo_max_token_len_per_gpu": config.critic.ppo_max_token_len_per_gpu,
-        "ref.log_prob_max_token_len_per_gpu": config.ref.log_prob_max_token_len_per_gpu,
-    }
-    for key, budget in budgets.items():
-        role = key.partition(".")[0]
-        is_inherited = role != "actor" and budget == config.actor.ppo_max_token_len_per_gpu
-        if role in specs and length > budget and not is_inherited:
-            yield f"{sequence}, over {key}={budget}; a micro-batch must hold at least one whole sequence"
+def rl_faults(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    for find in lambda: estimator_of(algorithm), lambda: surrogate_of(config.actor):
+        try:
+            find()
+        except UserError as error:
+            yield str(error)
+    if algorithm.adv_estimator in COMPARE_WITHIN_GROUPS and config.rollout.n < 2:
+        yield (
+            f"algorithm.adv_estimator={algorithm.adv_estimator} compares a prompt's responses, "
+            "so rollout.n should be at least 2"
+        )
+    yield from correction_faults(algorithm.rollout_correction)
+
+
+def safe_rlhf_faults(config: Config) -> Iterator[str]:
+    algorithm, keys, cost = config.algorithm, config.algorithm.safe_rlhf, config.cost
+    if algorithm.adv_estimator != "gae":
+        yield f"flow=safe_rlhf has two critics, so algorithm.adv_estimator should be gae, not {algorithm.adv_estimator}"
+    if cost == type(cost)():
+        yield "flow=safe_rlhf needs a cost: set cost.custom_reward_function.path, or cost.reward_model.enable"
+    if bool(keys.ptx_coeff) != bool(keys.ptx_files):
+        yield "algorithm.safe_rlhf.ptx_coeff and algorithm.safe_rlhf.ptx_files go together"
+    if keys.lambda_init > keys.lambda_max:
+        yield f"algorithm.safe_rlhf.lambda_init={keys.lambda_init} is over lambda_max={keys.lambda_max}"
+    if algorithm.filter_groups.enable or algorithm.rollout_correction.is_on:
+        yield "flow=safe_rlhf has neither algorithm.filter_groups nor algorithm.rollout_correction's weights and masks"
+    yield from rl_faults(config)
 
 
 def notices(config: Config) -> Iterator[str]:
     if config.algorithm.use_kl_in_reward and config.actor.use_kl_loss:
         yield "algorithm.use_kl_in_reward and actor.use_kl_loss are both on, so the KL penalty applies twice"
+    for section in "reward", "cost":
+        if (keys := getattr(config, section).reward_model).model_path and not keys.enable:
+            yield f"{section}.reward_model.model_path is not used without {section}.reward_model.enable=true"
+
+
+def _trained_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
+    own, section, batch_size = spec.keys(config), spec.section, config.data.train_batch_size
+    is_inherited = section != "actor" and own.ppo_mini_batch_size == config.actor.ppo_mini_batch_size
+    if own.ppo_mini_batch_size and batch_size % own.ppo_mini_batch_size and not is_inherited:
+        sizes = [size for size in range(1, min(batch_size, 1 << 16) + 1) if batch_size % size == 0]
+        yield (
+            f"{section}.ppo_mini_batch_size={own.ppo_mini_batch_size} should divide "
+            f"data.train_batch_size={batch_size} (both count prompts); it can be {', '.join(map(str, sizes))}"
+        )
+    if len(own.optim.betas) != 2:
+        yield f"{section}.optim.betas={list(own.optim.betas)} should be two numbers"
+
+
+def _sampling_faults(config: Config) -> Iterator[str]:
+    data, filters = config.data, config.algorithm.filter_groups.enable
+    if config.rollout.top_k == 1:
+        yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
+    if filters and config.rollout.n < 2:
+        yield "algorithm.filter_groups.enable compares a prompt's responses, so rollout.n should be at least 2"
+    if data.gen_batch_size and data.gen_batch_size % data.train_batch_size:
+        yield f"data.gen_batch_size={data.gen_batch_size} should be a multiple of the batch of {data.train_batch_size}"
+    elif data.gen_batch_size not in (None, data.train_batch_size) and not filters:
+        yield "data.gen_batch_size is for dynamic sampling: set algorithm.filter_groups.enable=true"
+    yield from engine_faults(config.rollout)

@@ -9,7 +9,7 @@ from megaflow.errors import UserError
 from megaflow.tracking.console import notice
 
 
-def choose_device(config: Config) -> str:
+def choose_device(config: Config, samples: bool = True) -> str:
     """On a cluster the driver's own node may have no GPU, so what is here proves nothing."""
     asked, is_here, on_cluster = config.trainer.device, torch.cuda.is_available(), bool(os.environ.get("RAY_ADDRESS"))
     if asked == "cuda" and not is_here:
@@ -19,7 +19,7 @@ def choose_device(config: Config) -> str:
             )
         if config.trainer.n_gpus_per_node is None:
             raise UserError("set trainer.n_gpus_per_node: the driver's node has no GPUs to count")
-    if config.model.dtype in ("float32", "fp32") and (asked == "cuda" or (asked == "auto" and is_here)):
+    if samples and config.model.dtype in ("float32", "fp32") and (asked == "cuda" or (asked == "auto" and is_here)):
         raise UserError("SGLang's GPU kernels do not take model.dtype=float32; use bfloat16, or trainer.device=cpu")
     if asked == "auto" and on_cluster and not is_here:
         notice(

@@ -1,26 +1,19 @@
-"""Which roles a run has, which pool each is on, and whether their layouts fit there."""
+"""Which pool each role is on, and whether its layout fits there."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.errors import UserError, refuse
+from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.spec import ModelSpec
 
-ROLES = ("actor", "critic", "ref", "rollout")
+_KNOWN_ROLES = ("actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout")
 _MAX_DEVICES = 1 << 16
-
-
-def needed_roles(config: Config) -> list[str]:
-    is_needed = {
-        "critic": config.algorithm.adv_estimator == "gae",
-        "ref": config.algorithm.use_kl_in_reward or config.actor.use_kl_loss,
-    }
-    return [role for role in ROLES if is_needed.get(role, True)]
 
 
 @dataclass(frozen=True)
@@ -29,14 +22,14 @@ class Placement:
     pool_of_role: dict[str, str]
 
     @classmethod
-    def of(cls, config: Config, gpus_here: int) -> "Placement":
+    def of(cls, config: Config, roles: Mapping[str, RoleSpec], gpus_here: int) -> "Placement":
         """Without `trainer.n_gpus_per_node`, a node has all the GPUs here, or on a CPU as many ranks as are needed."""
-        roles, trainer, named = needed_roles(config), config.trainer, config.placement
+        trainer, named, known = config.trainer, config.placement, list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
         per_node = trainer.n_gpus_per_node or gpus_here
         if not named.pools:
             if named.roles:
                 raise UserError("placement.roles needs placement.pools, such as placement.pools.train=4")
-            fewest = math.lcm(*(_smallest_world(config, role) for role in roles))
+            fewest = math.lcm(*(_smallest_world(config, spec) for spec in roles.values()))
             per_node = per_node or math.lcm(fewest, trainer.nnodes) // trainer.nnodes
             if per_node * trainer.nnodes > _MAX_DEVICES:
                 raise UserError(f"{trainer.nnodes} node(s) of {per_node} devices are over the limit of {_MAX_DEVICES}")
@@ -44,11 +37,11 @@ class Placement:
 
         pools = {name: _nodes(name, size, per_node) for name, size in named.pools.items()}
         # A role that is not named goes to the pool of its own name, or else with the actor, or else to the first.
-        given = {role: role for role in ROLES if role in pools} | {
+        given = {role: role for role in known if role in pools} | {
             role: str(pool) for role, pool in named.roles.items()
         }
         pool_of_role = {role: given.get(role, given.get("actor", next(iter(pools)))) for role in roles}
-        refuse(_naming_faults(pools, given))
+        refuse(_naming_faults(pools, given, known))
         if idle := [name for name in pools if name not in pool_of_role.values()]:
             raise UserError(
                 f"no role is on placement.pools.{idle[0]}; this run has {', '.join(roles)}. "
@@ -67,18 +60,18 @@ class Placement:
     def is_shared(self, role: str) -> bool:
         return list(self.pool_of_role.values()).count(self.pool_of_role[role]) > 1
 
-    def faults(self, config: Config, specs: dict[str, ModelSpec]) -> Iterator[str]:
+    def faults(self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> Iterator[str]:
         for role, pool in self.pool_of_role.items():
-            nodes = self.pools[pool]
-            if role == "rollout":
+            nodes, spec = self.pools[pool], roles[role]
+            if isinstance(spec, Engines):
                 tp = config.rollout.tensor_model_parallel_size
                 faults = list(RolloutLayout(sum(nodes), tp, config.rollout.expert_parallel_size).faults(specs[role]))
                 spans_evenly = len(set(nodes)) == 1 and tp % nodes[0] == 0
                 if not faults and not spans_evenly and any(count % tp for count in nodes):
                     yield f"rollout.tensor_model_parallel_size={tp} should divide the nodes {nodes}, or span them"
                 yield from faults
-            elif role != "ref" or not self._reference_follows_actor(config):
-                yield from _megatron_faults(getattr(config, role).megatron, f"{role}.megatron", nodes, specs[role])
+            elif isinstance(spec, FrozenModel) and (role != "ref" or not self._reference_follows_actor(config)):
+                yield from _megatron_faults(spec.megatron(config), f"{spec.section}.megatron", nodes, specs[role])
 
     def _reference_follows_actor(self, config: Config) -> bool:
         """Then its faults are the actor's over again."""
@@ -88,10 +81,10 @@ class Placement:
         return same_keys and self.pool_of_role["ref"] == self.pool_of_role["actor"]
 
 
-def _smallest_world(config: Config, role: str) -> int:
-    if role == "rollout":
-        return config.rollout.tensor_model_parallel_size
-    layout = TrainLayout.of(getattr(config, role).megatron, world=1)
+def _smallest_world(config: Config, spec: RoleSpec) -> int:
+    if not isinstance(spec, FrozenModel):
+        return config.rollout.tensor_model_parallel_size if isinstance(spec, Engines) else 1
+    layout = TrainLayout.of(spec.megatron(config), world=1)
     return math.lcm(layout.tp, layout.ep) * layout.pp
 
 
@@ -107,10 +100,10 @@ def _nodes(name: str, size: Any, per_node: int) -> list[int]:
     return [min(per_node, size - first) for first in range(0, size, per_node)]
 
 
-def _naming_faults(pools: dict[str, list[int]], given: dict[str, str]) -> Iterator[str]:
+def _naming_faults(pools: dict[str, list[int]], given: dict[str, str], known: list[str]) -> Iterator[str]:
     for role, pool in given.items():
-        if role not in ROLES:
-            yield f"placement.roles.{role} is not a role; the roles are {', '.join(ROLES)}"
+        if role not in known:
+            yield f"placement.roles.{role} is not a role; the roles are {', '.join(known)}"
         elif pool not in pools:
             yield f"placement.roles.{role}={pool} is not one of placement.pools ({', '.join(pools)})"
 

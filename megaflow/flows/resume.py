@@ -9,12 +9,11 @@ from megaflow.config.saved import changes_since
 from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
 from megaflow.flows.setup import Setup
+from megaflow.roles.specs import TrainedModel
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import CONFIG_FILE, RunFolder
 from megaflow.weights.hub import Model
-from megaflow.weights.spec import Head
-
-_HEAD_OF_ROLE: dict[str, Head] = {"actor": "language", "critic": "value"}
+from megaflow.weights.manifest import read_manifest
 
 
 class NothingToDo(Exception):
@@ -83,11 +82,13 @@ def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{folder} is past this run's {config.trainer.total_training_steps} steps"
     if checkpoint.manifest["dtype"] != config.model.dtype:
         yield f"{folder} was trained with model.dtype={checkpoint.manifest['dtype']}, not {config.model.dtype}{way_out}"
-    for role, head in _HEAD_OF_ROLE.items():
-        if (role in setup.models) != (role in checkpoint.manifest["roles"]):
+    trained = [role for role, spec in setup.roles.items() if isinstance(spec, TrainedModel)]
+    for role in dict.fromkeys(trained + checkpoint.manifest["roles"]):
+        if (role in trained) != (role in checkpoint.manifest["roles"]):
             yield f"either {folder} or this run has a {role}, but not both{way_out}"
-        elif role in setup.models:
-            saved, wanted = Model.find(str(folder / role), head, role).spec, setup.models[role].spec
+        else:
+            wanted = setup.models[role].spec
+            saved = Model.find(str(folder / role), read_manifest(folder / role)["head"], role).spec
             if differing := [f.name for f in fields(saved) if getattr(saved, f.name) != getattr(wanted, f.name)]:
                 yield f"the {role} in {folder} is another model than this run's: they differ in {', '.join(differing)}"
 

@@ -4,7 +4,7 @@ import random
 import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -17,15 +17,21 @@ from megaflow.batch import Batch
 from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
+from megaflow.flows.cast import start_cast
 from megaflow.flows.resume import retention
 from megaflow.flows.setup import Setup
 from megaflow.flows.validation import validate
-from megaflow.roles.megatron import Actor, Critic, Reference
+from megaflow.roles.actor_critic import Actor, Critic
+from megaflow.roles.megatron import MegatronRole, TrainedRole
+from megaflow.roles.mixed_rewards import WithCost
 from megaflow.roles.reward import Reward
-from megaflow.roles.role import Metrics, Stage
+from megaflow.roles.role import Metrics, Role, Stage, results
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import Console, duration, notice, say
 from megaflow.tracking.folder import RunFolder, for_json
+from megaflow.tracking.summary import summary
+
+type Validator = Callable[[Batch], Mapping[str, float] | Future[Metrics]]
 
 
 class Run:
@@ -51,38 +57,42 @@ class Run:
                 notice(
                     f"the training data had {position['rows']} rows and now has {len(setup.train)}, so its order is new"
                 )
+        began = time.perf_counter()
         try:
-            self._start_roles(resumed)
+            self._cast = start_cast(setup, stage, resumed, self._closing)
         except BaseException:
             self.close()
             raise
+        self.roles: list[Role] = [self._cast[name] for name in setup.roles]
+        self.actor: Actor = self._cast["actor"]
+        self.critic: Critic | None = self._cast.get("critic")
+        self.reference: MegatronRole | None = self._cast.get("ref")
+        self._trained = [role for role in self.roles if isinstance(role, TrainedRole)]
+        say(f"ready in {duration(time.perf_counter() - began)}")
 
     def close(self) -> None:
         self._closing.close()
 
-    def _start_roles(self, resumed: Checkpoint | None) -> None:
-        began, stage, config, setup = time.perf_counter(), self._stage, self.config, self.setup
-        models = dict(setup.models)  # the reference stays the model that the run began with
-        if resumed:
-            models |= {
-                role: replace(models[role], checkpoint=resumed.folder / role) for role in resumed.manifest["roles"]
-            }
-        self.actor = Actor(stage, config, models["actor"])
-        self.critic = Critic(stage, config, models["critic"]) if "critic" in models else None
-        self.reference = Reference(stage, config, models["ref"]) if "ref" in models else None
-        self._trained = [role for role in (self.actor, self.critic) if role]
-        optimizers = [role.resume_optimizer() for role in self._trained if resumed]
-        # Last, so that SGLang sizes its cache by what the others leave free.
-        self.rollout = Rollout(stage, replace(setup.engine, first_step=self.step))
-        self.reward = Reward(setup.reward, setup.tokenizer, stage)
-        self._closing.callback(self.reward.close)
-        self.roles = [role for role in (*self._trained, self.reference, self.rollout) if role]
-        results([role.started for role in self.roles] + optimizers)
-        self.rollout.load_weights(self.actor).result()
-        say(f"ready in {duration(time.perf_counter() - began)}")
+    def __getitem__(self, name: str) -> Any:
+        """A role, or the scorer of the section `reward` or `cost`."""
+        if name not in self._cast:
+            raise UserError(f"flow={self.config.flow} asks for {name!r}, but has only {', '.join(self._cast)}")
+        return self._cast[name]
 
-    def steps(self) -> Iterator[Batch]:
-        """Each step's prompts. When the last is done, the actor is in `final/`."""
+    @property
+    def rollout(self) -> Rollout:
+        return self["rollout"]
+
+    @property
+    def reward(self) -> Reward:
+        return self["reward"]
+
+    def steps(self, validate: Validator | None = None) -> Iterator[Batch]:
+        """Each step's rows. When the last is done, the actor is in `final/`.
+
+        `validate` measures the validation rows. By default, responses to them are sampled and scored.
+        """
+        self._validator = validate
         trainer, pools = self.config.trainer, self._stage.pools
         if self.setup.validation and trainer.val_before_train and self.step == 0:
             self._seed_driver()
@@ -93,7 +103,7 @@ class Run:
             self._seed_driver()
             pools.timings.clear()
             with pools.timed("step"):
-                yield self.setup.train.batch(self._sampler.draw())
+                yield self.draw()
             self._metrics |= self._progress()
             self._console.step(self.step, self._metrics)
             try:
@@ -111,11 +121,24 @@ class Run:
             self.actor.export(self.folder.final).result()
         say(f"the trained model is in {self.folder.final}")
 
-    def log(self, *parts: Mapping[str, float] | Future[Metrics] | None) -> None:
-        """Add to this step's metrics, waiting for those still being computed."""
+    def draw(self) -> Batch:
+        """The next rows of the training data."""
+        return self.setup.train.batch(self._sampler.draw())
+
+    def supervised_examples(self) -> Batch | None:
+        """This step's. They follow from its number, so they have no state to save."""
+        if (examples := self.setup.supervised) is None:
+            return None
+        return examples.batch(replace(self._sampler, rows=len(examples), drawn=self.step - 1).draw())
+
+    def log(self, *parts: Mapping[str, float] | Future[Metrics] | Batch | None) -> None:
+        """Add to this step's metrics, waiting for those still being computed. A batch adds its summary."""
         results([part for part in parts if isinstance(part, Future)])
         for part in parts:
-            self._metrics |= part.result() if isinstance(part, Future) else part or {}
+            if isinstance(part, Batch):
+                self._metrics |= summary(part, self.setup.metrics)
+            else:
+                self._metrics |= part.result() if isinstance(part, Future) else part or {}
         gap, limit = self._metrics.get(LOGPROB_GAP, 0.0), self.config.trainer.max_logprob_gap
         if limit is not None and not gap <= limit:
             self.folder.log(self.step, self._metrics)
@@ -123,9 +146,12 @@ class Run:
 
     def _progress(self) -> Metrics:
         pools, metrics = self._stage.pools, self._metrics
-        for role in "actor", "critic":
-            if skipped := metrics.get(f"{role}/skipped_updates"):
-                notice(f"step {self.step}: the {role} skipped {skipped} update(s), because the gradient was not finite")
+        for name, skipped in metrics.items():
+            if name.endswith("/skipped_updates") and skipped:
+                role = name.partition("/")[0].replace("train", "actor")
+                notice(
+                    f"step {self.step}: the {role} skipped {skipped:g} update(s), because the gradient was not finite"
+                )
         seconds, devices = pools.timings["step"], sum(map(sum, self.setup.placement.pools.values()))
         return {f"timing_s/{phase}": taken for phase, taken in pools.timings.items()} | {
             "training/global_step": self.step,
@@ -182,20 +208,19 @@ class Run:
 
     def _validate(self) -> Metrics:
         began = time.perf_counter()
-        metrics, samples = validate(self.setup, self.rollout, self.reward, self.step)
-        self.folder.save_samples(self.step, samples)
+        assert self.setup.validation
+        samples: list[dict[str, Any]] = []
+        if self._validator:
+            measured = self._validator(self.setup.validation.batch(range(len(self.setup.validation))))
+            metrics = dict(measured.result() if isinstance(measured, Future) else measured)
+        else:
+            scorer: Any = WithCost(self.reward, self["cost"]) if "cost" in self._cast else self.reward
+            metrics, samples = validate(self.setup, self.rollout, scorer, self.step)
+            self.folder.save_samples(self.step, samples)
         self._console.validation(self.step, metrics, samples)
         if (best := self.config.trainer.best_metric) and best not in metrics:
             raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
         return metrics | {"timing_s/testing": time.perf_counter() - began}
-
-
-def results(futures: list[Future]) -> None:
-    """Wait for all, or for the first failure: what was queued behind it may never finish."""
-    done, _ = wait(futures, return_when=FIRST_EXCEPTION)
-    for future in futures:
-        if future in done:
-            future.result()
 
 
 _GAP_MESSAGE = """\

@@ -1,21 +1,30 @@
 """Everything that can be read, decided and checked before Ray starts."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from megaflow.batch import Batch
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
-from megaflow.data.prompts import Prompts, load_prompts
-from megaflow.errors import UserError, refuse
-from megaflow.flows.checks import config_faults, length_faults, notices
+from megaflow.data.examples import Examples
+from megaflow.data.prompts import Prompts
+from megaflow.errors import refuse
+from megaflow.flows.checks import config_faults, notices
 from megaflow.flows.device import choose_device, choose_dtype
-from megaflow.flows.placement import Placement, needed_roles
-from megaflow.flows.tokenizer import load_tokenizer, stop_tokens
+from megaflow.flows.flow import Flow, load_flow
+from megaflow.flows.inputs import load_inputs, load_rules, rule_weight
+from megaflow.flows.lengths import length_faults
+from megaflow.flows.models import find_models, load_tokenizers, with_pad_token
+from megaflow.flows.placement import Placement
+from megaflow.flows.tokenizer import stop_tokens
 from megaflow.rewards.function import RewardFunction
+from megaflow.roles.specs import FrozenModel, RoleSpec
 from megaflow.rollout.settings import EngineSettings
 from megaflow.tracking.console import notice
+from megaflow.user_code import choose
 from megaflow.weights.hub import Model
 
 # Rounding alone gives a mean gap of about 1e-6 in fp32 and 1e-2 in bf16.
@@ -25,86 +34,71 @@ _MAX_LOGPROB_GAP = {"float32": 1e-3, "bfloat16": 0.15}
 @dataclass(frozen=True)
 class Setup:
     config: Config  # with every automatic value decided
+    flow: Flow
+    roles: dict[str, RoleSpec]
     placement: Placement
     models: dict[str, Model]  # by role
-    tokenizer: Any
-    reward: RewardFunction
-    train: Prompts
-    validation: Prompts | None
-    engine: EngineSettings
+    tokenizers: dict[str, Any]  # the actor's, and each scoring model's
+    rules: dict[str, RewardFunction]  # by the config's section
+    metrics: list[Callable[[Batch], Mapping[str, float]]]
+    train: Prompts | Examples
+    validation: Prompts | Examples | None
+    supervised: Examples | None
+    longest: int  # of any prompt with its response
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokenizers["actor"]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.model.dtype)
+
+    @property
+    def engine(self) -> EngineSettings:
+        """For a flow with a rollout."""
+        config, data = self.config, self.config.data
+        training = (data.gen_batch_size or data.train_batch_size) * config.rollout.n
+        return EngineSettings(
+            model=self.models["actor"],
+            config=config.rollout,
+            dtype=self.dtype,
+            device_type=config.trainer.device,
+            max_length=self.longest,
+            max_requests=max(training, len(self.validation or ()) * config.rollout.val_kwargs.n),
+            stop_tokens=stop_tokens(self.models["actor"], self.tokenizer),
+            seed=config.trainer.seed,
+        )
 
 
 def prepare(config: Config) -> Setup:
-    refuse(config_faults(config))
-    reward = RewardFunction(config)
-    device = choose_device(config)
-    placement = Placement.of(config, gpus_here=torch.cuda.device_count() if device == "cuda" else 0)
-    models = _models(config)
+    flow = load_flow(config)
+    roles = flow.roles_for(config)
+    refuse([*config_faults(config, roles), *flow.faults(config)])
+    rules = load_rules(config, flow)
+    metrics = [choose("algorithm.metrics", name, {}) for name in config.algorithm.metrics]
+    device = choose_device(config, samples="rollout" in roles)
+    placement = Placement.of(config, roles, gpus_here=torch.cuda.device_count() if device == "cuda" else 0)
+    models = find_models(config, roles)
     specs = {role: model.spec for role, model in models.items()}
-    refuse(placement.faults(config, specs))
+    refuse(placement.faults(config, roles, specs))
 
-    tokenizer = load_tokenizer(models["actor"], "model.path", config.model.trust_remote_code)
-    if "critic" in models and models["critic"].folder != models["actor"].folder:
-        _check_same_tokens(models, tokenizer)
-    train = _prompts("data.train_files", config.data.train_files, tokenizer, config, reward)
-    validation = (
-        _prompts("data.val_files", config.data.val_files, tokenizer, config, reward) if config.data.val_files else None
-    )
-    if len(train) < config.data.train_batch_size:
-        raise UserError(f"data.train_batch_size={config.data.train_batch_size} is over the {len(train)} training rows")
-    loaded = [prompts for prompts in (train, validation) if prompts]
-    longest = max(prompts.longest for prompts in loaded)
-    refuse(length_faults(config, specs, longest))
-    for prompts in loaded:
-        prompts.check_tokens(specs["actor"].vocab)
+    tokenizers = load_tokenizers(config, roles, models)
+    if specs["actor"].head == "value":
+        models["actor"] = with_pad_token(models["actor"], tokenizers["actor"])
+    inputs = load_inputs(config, flow, models["actor"], tokenizers["actor"], rules)
+    refuse(length_faults(config, roles, specs, inputs))
 
-    config = _decided(config, device, placement, len(train))
+    config = _decided(config, device, roles, placement, len(inputs.train))
     for line in notices(config):
         notice(line)
-    requests = config.data.train_batch_size * config.rollout.n, len(validation or ()) * config.rollout.val_kwargs.n
-    engine = EngineSettings(
-        model=models["rollout"],
-        config=config.rollout,
-        dtype=getattr(torch, config.model.dtype),
-        device_type=device,
-        max_length=longest + config.data.max_response_length,
-        max_requests=max(requests),
-        stop_tokens=stop_tokens(models["actor"], tokenizer),
-        seed=config.trainer.seed,
-    )
-    return Setup(config, placement, models, tokenizer, reward, train, validation, engine)
+    data = inputs.train, inputs.validation, inputs.supervised, inputs.longest(config)
+    return Setup(config, flow, roles, placement, models, tokenizers, rules, metrics, *data)
 
 
-def _models(config: Config) -> dict[str, Model]:
-    assert config.model.path
-    models = dict.fromkeys(needed_roles(config), Model.find(config.model.path))
-    if "critic" in models:
-        models["critic"] = Model.find(config.critic.model.path or config.model.path, "value", "critic.model.path")
-    return models
-
-
-def _check_same_tokens(models: dict[str, Model], tokenizer: Any) -> None:
-    critic = models["critic"]
-    if critic.spec.vocab < models["actor"].spec.vocab:
-        raise UserError("critic.model.path has a smaller vocabulary than model.path, whose token ids it has to read")
-    if (
-        any(critic.folder.glob("tokenizer*"))
-        and load_tokenizer(critic, "critic.model.path", False).get_vocab() != tokenizer.get_vocab()
-    ):
-        raise UserError("critic.model.path has another tokenizer than model.path, whose token ids it has to read")
-
-
-def _prompts(key: str, files: Any, tokenizer: Any, config: Config, reward: RewardFunction) -> Prompts:
-    prompts = load_prompts(key, files, tokenizer, config.data)
-    if prompts.dropped:
-        notice(
-            f"{key}: dropped {prompts.dropped} prompt(s) over data.max_prompt_length={config.data.max_prompt_length}"
-        )
-    reward.check(prompts)
-    return prompts
-
-
-def _decided(config: Config, device: str, placement: Placement, train_rows: int) -> Config:
+def _decided(
+    config: Config, device: str, roles: Mapping[str, RoleSpec], placement: Placement, train_rows: int
+) -> Config:
     dtype = choose_dtype(config, device)
     trainer, batch_size = config.trainer, config.data.train_batch_size
     values: dict[str, Any] = {
@@ -116,9 +110,15 @@ def _decided(config: Config, device: str, placement: Placement, train_rows: int)
         "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
         "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
     }
-    for role in placement.pool_of_role:
-        section = "rollout" if role == "rollout" else f"{role}.megatron"
-        for key, value in vars(config.rollout if role == "rollout" else getattr(config, role).megatron).items():
-            if value is None and (key.endswith("_offload") or key == "free_cache_engine"):
-                values[f"{section}.{key}"] = device == "cuda" and placement.is_shared(role)
+    for section in "reward", "cost":
+        if f"{section}_model" in roles:
+            values[f"{section}.reward_model.rule_weight"] = rule_weight(getattr(config, section))
+    for role, spec in roles.items():
+        shares_a_gpu = device == "cuda" and placement.is_shared(role)
+        if role == "rollout" and config.rollout.free_cache_engine is None:
+            values["rollout.free_cache_engine"] = shares_a_gpu
+        for name, value in vars(spec.megatron(config)).items() if isinstance(spec, FrozenModel) else ():
+            if value is None and name.endswith("_offload"):
+                key = f"{spec.section}.megatron.{name}"  # type: ignore[attr-defined]
+                values[key] = values.get(key) or shares_a_gpu  # two roles may have one section
     return with_values(config, values)

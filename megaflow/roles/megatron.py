@@ -1,24 +1,25 @@
-"""The Megatron roles: the actor, the critic and the frozen reference."""
+"""The Megatron roles: frozen models and trained ones."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from megaflow.algorithms.aggregation import Aggregation
-from megaflow.algorithms.losses import Shares, policy_loss, value_loss
+from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
+from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.algorithms.schedule import learning_rate
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
-from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
+from megaflow.config.schema.megatron import TrainedConfig
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import Metrics, Role, Stage
+from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.roles.trainer_worker import TrainerWorker
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
@@ -27,11 +28,11 @@ _TOKENS = ("prompts", "responses", "response_mask")
 
 
 class MegatronRole(Role):
-    def __init__(
-        self, name: str, stage: Stage, config: Config, model: Model, megatron: MegatronConfig, optim: OptimConfig | None
-    ) -> None:
-        super().__init__(name, TrainerWorker, stage)
-        self.config, self.model = config, model
+    def __init__(self, spec: FrozenModel, stage: Stage, config: Config, model: Model) -> None:
+        super().__init__(spec.name, TrainerWorker, stage)
+        self.config, self.model, self.max_tokens = config, model, spec.max_tokens(config)
+        megatron = spec.megatron(config)
+        optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
         self.layout = layout = TrainLayout.of(megatron, self.pool.size)
         self.group.replicas = Replicas([layout.replica_of(rank) for rank in range(layout.world)], layout.output_ranks())
 
@@ -49,20 +50,28 @@ class MegatronRole(Role):
         """Write the model in Hugging Face format."""
         return self.submit("export", Residence.WEIGHTS, lambda: self.group.call(TrainerWorker.export, target).result())
 
-    def _infer(self, phase: str, batch: Batch, max_tokens: int, output: str, column: str) -> Future[Batch]:
+    def log_probs(self, batch: Batch) -> Future[Batch]:
+        """Of each response token, as the column `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
+        return self._column(self.name, batch, self.max_tokens, "log_probs", f"{self.name}_log_probs")
+
+    def values(self, batch: Batch) -> Future[Batch]:
+        return self._column("values", batch, self.max_tokens, "predictions", "values")
+
+    def _column(self, phase: str, batch: Batch, max_tokens: int, output: str, column: str) -> Future[Batch]:
+        return self.submit(phase, Residence.WEIGHTS, lambda: Batch(**{column: self._infer(batch, max_tokens)[output]}))
+
+    def _infer(self, batch: Batch, max_tokens: int) -> Batch:
         limits = PackLimits(max_tokens, share_prompts=self.config.model.share_prompts)
+        return self.group.call(TrainerWorker.infer, batch.only(*_TOKENS), limits, self._temperature(batch)).result()
 
-        def infer() -> Batch:
-            call = self.group.call(TrainerWorker.infer, batch.only(*_TOKENS), limits, self.config.rollout.temperature)
-            return Batch(**{column: call.result()[output]})
-
-        return self.submit(phase, Residence.WEIGHTS, infer)
+    def _temperature(self, batch: Batch) -> float:
+        return self.config.rollout.temperature if "rollout_log_probs" in batch else 1.0
 
 
 class TrainedRole(MegatronRole):
-    def __init__(self, name: str, stage: Stage, config: Config, model: Model, own: TrainedConfig) -> None:
-        super().__init__(name, stage, config, model, own.megatron, own.optim)
-        self._own = own
+    def __init__(self, spec: TrainedModel, stage: Stage, config: Config, model: Model) -> None:
+        super().__init__(spec, stage, config, model)
+        self._own: TrainedConfig = spec.keys(config)
 
     def save(self, folder: Path) -> Future[Any]:
         return self.submit(
@@ -72,65 +81,60 @@ class TrainedRole(MegatronRole):
     def resume_optimizer(self) -> Future[Any]:
         return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())
 
-    def _update(self, batch: Batch, loss: Callable[..., Shares], step: int) -> Future[Metrics]:
-        """Mini-batches are cut in the sampler's order, before any balancing, so no layout can change them."""
+    def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
+        """One update for each mini-batch, on `loss(rows, aggregate=...)`."""
+        return self._optimize(self._mini_batches(batch, loss), step, prefix)
+
+    def evaluate(self, batch: Batch, loss: Callable[..., Shares]) -> Future[Metrics]:
+        """What `train` would report if the batch were one mini-batch, with nothing updated."""
+
+        def evaluate() -> Metrics:
+            rows = batch.join(self._infer(batch, self.max_tokens))
+            return _prefixed("val", loss(rows, aggregate=self._aggregation(batch))[1])
+
+        return self.submit("testing", Residence.WEIGHTS, evaluate)
+
+    def _aggregation(self, batch: Batch) -> Aggregation:
+        return Aggregation.over(batch["response_mask"], self._own.loss_agg_mode, self._own.loss_scale_factor)
+
+    def _mini_batches(self, batch: Batch, loss: Callable[..., Shares]) -> list[tuple[Batch, Loss]]:
+        """They are cut in the sampler's order, before any balancing, so no layout can change them."""
+        groups, size = batch.rows_by("group"), self._own.ppo_mini_batch_size
+        assert size
+        parts = [
+            [row for rows in groups[first : first + size] for row in rows] for first in range(0, len(groups), size)
+        ]
+        return [(part, partial(loss, aggregate=self._aggregation(part))) for part in batch.tensors().split(parts)]
+
+    def _optimize(self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str) -> Future[Metrics]:
         own, config = self._own, self.config
-        assert own.ppo_mini_batch_size and config.trainer.total_training_steps
-        size = own.ppo_mini_batch_size * config.rollout.n
+        assert config.trainer.total_training_steps
         limits = PackLimits(own.ppo_max_token_len_per_gpu, own.ppo_micro_batch_size_per_gpu, config.model.share_prompts)
         lr = learning_rate(own.optim, step, config.trainer.total_training_steps)
 
         def update() -> Metrics:
-            rows = range(len(batch))
-            mini_batches = batch.tensors().split([rows[first : first + size] for first in rows[::size]])
-            history, norms = defaultdict(list), []
-            for mini_batch in mini_batches * own.ppo_epochs:
-                aggregate = Aggregation.over(mini_batch["response_mask"], own.loss_agg_mode, own.loss_scale_factor)
-                mini_loss = partial(loss, config=own, aggregate=aggregate)
+            history, norms = defaultdict(list), list[float]()
+            for rows, loss in mini_batches * own.ppo_epochs:
                 replicas = self.group.call(
-                    TrainerWorker.train, mini_batch, mini_loss, limits, lr, config.rollout.temperature
+                    TrainerWorker.train, rows, loss, limits, lr, self._temperature(rows)
                 ).result()
-                totals: Counter[str] = Counter()
-                for shares, _ in replicas:
-                    totals.update(shares)
-                for name, total in totals.items():
-                    history[name].append(total)
+                for name, total in _added(shares for shares, _ in replicas).items():
+                    if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
+                        history[name].append(total)
                 norms.append(replicas[0][1])
-            return {name: fmean(values) for name, values in history.items()} | {
-                f"{self.name}/grad_norm": fmean(norms),
-                f"{self.name}/lr": lr,
-                f"{self.name}/skipped_updates": sum(not math.isfinite(norm) for norm in norms),
-            }
+            skipped = sum(not math.isfinite(norm) for norm in norms)
+            means = {name: fmean(values) for name, values in history.items()}
+            return _prefixed(prefix, means | {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped})
 
         return self.submit(f"update_{self.name}", Residence.ALL, update)
 
 
-class Actor(TrainedRole):
-    def __init__(self, stage: Stage, config: Config, model: Model) -> None:
-        super().__init__("actor", stage, config, model, config.actor)
-
-    def old_log_probs(self, batch: Batch) -> Future[Batch]:
-        max_tokens = self.config.rollout.log_prob_max_token_len_per_gpu
-        return self._infer("old_log_prob", batch, max_tokens, "log_probs", "old_log_probs")
-
-    def update(self, batch: Batch, step: int) -> Future[Metrics]:
-        return self._update(batch, policy_loss, step)
+def _added(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:
+    totals: Counter[str] = Counter()
+    for share in shares:
+        totals.update(share)
+    return totals
 
 
-class Critic(TrainedRole):
-    def __init__(self, stage: Stage, config: Config, model: Model) -> None:
-        super().__init__("critic", stage, config, model, config.critic)
-
-    def values(self, batch: Batch) -> Future[Batch]:
-        return self._infer("values", batch, self.config.critic.ppo_max_token_len_per_gpu, "predictions", "values")
-
-    def update(self, batch: Batch, step: int) -> Future[Metrics]:
-        return self._update(batch, value_loss, step)
-
-
-class Reference(MegatronRole):
-    def __init__(self, stage: Stage, config: Config, model: Model) -> None:
-        super().__init__("ref", stage, config, model, config.ref.megatron, optim=None)
-
-    def log_probs(self, batch: Batch) -> Future[Batch]:
-        return self._infer("ref", batch, self.config.ref.log_prob_max_token_len_per_gpu, "log_probs", "ref_log_probs")
+def _prefixed(prefix: str, metrics: Mapping[str, Any]) -> Metrics:
+    return {name if "/" in name else f"{prefix}/{name}": float(value) for name, value in metrics.items()}

@@ -1,8 +1,10 @@
 """What every model's role has: a worker group on a pool."""
 
+import threading
 from collections.abc import Callable, Container
-from concurrent.futures import Future
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -61,3 +63,26 @@ class Role:
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
         return self.stage.pools.submit(phase, {self: need}, work)
+
+
+def when_done[Result](function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+    """`function` of the arguments, with each future among them replaced by its result, or else the first failure."""
+    future: Future[Result] = Future()
+
+    def finish() -> None:
+        try:
+            results([argument for argument in arguments if isinstance(argument, Future)])
+            future.set_result(function(*(a.result() if isinstance(a, Future) else a for a in arguments)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=finish, daemon=True).start()
+    return future
+
+
+def results(futures: list[Future]) -> None:
+    """Wait for all, or for the first failure: what was queued behind it may never finish."""
+    done, _ = wait(futures, return_when=FIRST_EXCEPTION)
+    for future in futures:
+        if future in done:
+            future.result()

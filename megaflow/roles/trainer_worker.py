@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megaflow.algorithms.losses import Loss
+from megaflow.algorithms.aggregation import Loss
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.shell import Place

@@ -13,7 +13,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from megaflow.algorithms.losses import Loss
+from megaflow.algorithms.aggregation import Loss
 from megaflow.batch import Batch
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedMegatronConfig
 from megaflow.cpu.megatron import building
@@ -183,7 +183,7 @@ class Engine:
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 on_device = rows.to(self.device)
-                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, temperature)
+                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, _temperature(on_device, temperature))
                 columns = [by_response_token(output, on_device["response_mask"]) for output in outputs]
                 value, result = finish(on_device.join(**dict(zip(OUTPUTS[spec.head], columns, strict=True))))
                 return value, 0, result
@@ -201,3 +201,11 @@ class Engine:
             forward_only=forward_only,
         )
         return results
+
+
+def _temperature(rows: Batch, temperature: float) -> float | Tensor:
+    """Supervised rows among sampled ones were drawn at no temperature, so they get none."""
+    if "is_supervised" not in rows or temperature == 1:
+        return temperature
+    mask = rows["response_mask"]
+    return torch.where(mask.spread(rows["is_supervised"])[mask.values], 1.0, temperature)[:, None]

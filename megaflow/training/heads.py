@@ -12,7 +12,9 @@ from megaflow.weights.spec import ModelSpec
 OUTPUTS = {"language": ("log_probs", "entropy"), "value": ("predictions",)}
 
 
-def apply_head(model: GPTModel, spec: ModelSpec, hidden: Tensor, pack: Pack, temperature: float) -> tuple[Tensor, ...]:
+def apply_head(
+    model: GPTModel, spec: ModelSpec, hidden: Tensor, pack: Pack, temperature: float | Tensor
+) -> tuple[Tensor, ...]:
     """`hidden` is [tokens, 1, size], or this rank's share of the tokens under sequence parallelism."""
     is_language, is_scattered = spec.head == "language", model.config.sequence_parallel
     if is_scattered:

@@ -19,9 +19,12 @@ class Vocabulary(NamedTuple):
 
 
 def log_probs_and_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, vocabulary: Vocabulary
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor, vocabulary: Vocabulary
 ) -> tuple[Tensor, Tensor]:
-    """Both in fp32. The gradient of `hidden` is this rank's part only, to be summed over the TP group."""
+    """Both in fp32. The gradient of `hidden` is this rank's part only, to be summed over the TP group.
+
+    The temperature is one for all, or a column with one for each token.
+    """
     return _Chunked.apply(hidden, weight, labels, temperature, vocabulary)
 
 
@@ -30,7 +33,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, vocabulary: Vocabulary
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
         is_own = (labels >= vocabulary.first) & (labels < vocabulary.first + vocabulary.real)
         columns = torch.where(is_own, labels - vocabulary.first, 0)[:, None]
@@ -40,7 +43,7 @@ class _Chunked(torch.autograd.Function):
         ctx.last_logits = None
         for rows in _chunks(len(hidden)):
             ctx.last_logits = None
-            ctx.last_logits = logits = _logits(hidden[rows], weight, temperature, vocabulary)
+            ctx.last_logits = logits = _logits(hidden, rows, weight, temperature, vocabulary)
             chosen[rows] = logits.gather(1, columns[rows])[:, 0]
             peak[rows] = logits.amax(1)
             exponentials = logits.sub_(peak[rows, None]).exp()
@@ -72,13 +75,13 @@ class _Chunked(torch.autograd.Function):
         for rows in reversed(_chunks(len(hidden))):
             shifted, ctx.last_logits = ctx.last_logits, None
             if shifted is None:
-                shifted = _logits(hidden[rows], weight, ctx.temperature, ctx.vocabulary).sub_(peak[rows, None])
+                shifted = _logits(hidden, rows, weight, ctx.temperature, ctx.vocabulary).sub_(peak[rows, None])
             log_probs = shifted.add_(shift[rows, None])
             if grad_entropy is None:
                 grad = log_probs.exp_().mul_(-grad_label[rows])
             else:  # d entropy / d logit = -p (log p + entropy)
                 grad = log_probs.exp()
-                log_probs.add_(entropy[rows, None]).mul_(-grad_entropy[rows, None] / ctx.temperature)
+                log_probs.add_(entropy[rows, None]).mul_((-grad_entropy[:, None] / ctx.temperature)[rows])
                 grad.mul_(log_probs.sub_(grad_label[rows]))
             grad = grad.scatter_add_(1, columns[rows], grad_label[rows] * is_own[rows, None]).to(weight.dtype)
             torch.mm(grad, weight, out=grad_hidden[rows])
@@ -95,9 +98,11 @@ def _chunks(tokens: int) -> list[slice]:
     return [slice(max(stop - CHUNK_TOKENS, 0), stop) for stop in range(tokens, 0, -CHUNK_TOKENS)][::-1]
 
 
-def _logits(hidden: Tensor, weight: Tensor, temperature: float, vocabulary: Vocabulary) -> Tensor:
-    logits = (hidden @ weight.T).float()
-    if temperature != 1:
+def _logits(hidden: Tensor, rows: slice, weight: Tensor, temperature: float | Tensor, vocabulary: Vocabulary) -> Tensor:
+    logits = (hidden[rows] @ weight.T).float()
+    if isinstance(temperature, Tensor):
+        logits /= temperature[rows]
+    elif temperature != 1:
         logits /= temperature
     logits[:, vocabulary.real :] = _EXCLUDED
     return logits

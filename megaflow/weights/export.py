@@ -137,5 +137,7 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bo
     if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
         task = "TokenClassification" if head_bias else "SequenceClassification"
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        if source.pad_token is not None:
+            config["pad_token_id"] = source.pad_token
     config["architectures"] = [f"{type(loaded).__name__.removesuffix('Config')}For{task}"]
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

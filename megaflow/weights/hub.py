@@ -26,6 +26,7 @@ class Model:
     folder: Path  # with config.json and the tokenizer
     spec: ModelSpec
     checkpoint: Path | None = None  # the role folder of a megaflow checkpoint, if the weights are there instead
+    pad_token: int | None = None  # a sequence classifier reads the last token that is not this one
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path") -> "Model":
@@ -35,12 +36,19 @@ class Model:
                 checkpoint = folder / "actor" if (folder / "actor").is_dir() else folder
                 folder = checkpoint / COMPANIONS
                 if read_manifest(checkpoint)["head"] == "value" != head:
-                    raise UserError("this is a critic's checkpoint, which has no language head")
-            model = cls(folder, read_spec(folder, head), checkpoint)
+                    raise UserError("this is a critic's checkpoint or a reward model's, which has no language head")
+            pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
+            model = cls(folder, read_spec(folder, head), checkpoint, pad_token)
             refuse([] if checkpoint else list(model._tensor_faults())[:8])
         except (UserError, OSError, ValueError, KeyError) as error:
             raise UserError(f"{key}={name}: {error}") from None
         return model
+
+    def has_value_head(self) -> bool:
+        if self.checkpoint:
+            return bool(read_manifest(self.checkpoint)["head"] == "value")
+        with ExitStack() as files:
+            return VALUE_HEAD.name in self._open(files)
 
     def load(self, slices: Slices) -> None:
         """Read just the slices that a rank holds. A value head that the files lack starts at zero."""

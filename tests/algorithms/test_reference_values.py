@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from megaflow.algorithms.advantages import ESTIMATORS
+from megaflow.algorithms.advantages import ESTIMATORS, estimate_advantages
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.kl import TokenRewards, kl_estimate
 from megaflow.algorithms.losses import policy_loss, value_loss
+from megaflow.algorithms.surrogates import SURROGATES
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
@@ -43,26 +44,34 @@ def describe(case):
     return "-".join([case.get("name", ""), *map(str, case.get("params", {}).values())])
 
 
-@pytest.mark.parametrize("case", [c for c in REFERENCE["advantage"] if c["name"] in ESTIMATORS], ids=describe)
+@pytest.mark.parametrize("case", REFERENCE["advantage"], ids=describe)
 def test_advantages(case):
-    config = AlgorithmConfig(**case["params"])
-    batch = inputs("values").join(score=torch.tensor(INPUTS["scores"]), group=torch.tensor(INPUTS["groups"]))
-    result = ESTIMATORS[case["name"]](batch.join(TokenRewards(config)(batch)[0]), config)
+    config = AlgorithmConfig(case["name"], **case["params"])
+    columns = dict(score="scores", group="groups", greedy_score="greedy_scores")
+    batch = inputs("values").join(**{column: torch.tensor(INPUTS[name]) for column, name in columns.items()})
+    result = estimate_advantages(batch.join(TokenRewards(config)(batch)[0]), config)
     for name in {"advantages", "returns"} & set(case):
         assert_matches(result[name].values, case[name])
 
 
-@pytest.mark.parametrize(
-    "case",
-    [c for c in REFERENCE["policy_loss"] if c["name"] == "vanilla" and not c["params"]["use_importance_weights"]],
-    ids=describe,
-)
+def test_every_estimator_and_loss_has_a_case():
+    assert {case["name"] for case in REFERENCE["advantage"]} == set(ESTIMATORS)
+    assert {case["name"] for case in REFERENCE["policy_loss"]} == set(SURROGATES)
+
+
+@pytest.mark.parametrize("case", REFERENCE["policy_loss"], ids=describe)
 def test_policy_loss(case):
-    config = ActorConfig(**{name: value for name, value in case["params"].items() if name.startswith("clip_")})
+    config = ActorConfig(
+        **{name: value for name, value in case["params"].items() if name.startswith(("clip_", "tau_"))}
+    )
+    weights = ["importance_weights"] if case["params"]["use_importance_weights"] else []
     log_probs = with_gradient("log_probs")
-    batch = inputs("old_log_probs", "advantages").join(log_probs=log_probs, entropy=log_probs)
+    batch = inputs("old_log_probs", "advantages", *weights).join(log_probs=log_probs, entropy=log_probs)
     aggregate = Aggregation.over(MASK, case["params"]["loss_agg_mode"], len(INPUTS["mask"][0]))
-    loss = sum(policy_loss(part, config, aggregate)[0] for part in batch.split([range(5), [], range(5, 12)]))
+    loss = sum(
+        policy_loss(part, config, aggregate, SURROGATES[case["name"]])[0]
+        for part in batch.split([range(5), [], range(5, 12)])
+    )
     loss.backward()
     assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
     assert_matches(log_probs.values.grad, case["grad_log_probs"])

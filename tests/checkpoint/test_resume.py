@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from megaflow.cli import main
 from megaflow.errors import RunError, UserError
-from megaflow.flows.rl import rl
+from megaflow.flows.programs.rl import rl
 from tests.flows import ppo_oracle
 from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
 from tests.support import oracle

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megaflow.errors import RunError
-from megaflow.flows.rl import rl
+from megaflow.flows.programs.rl import rl
 from tests.flows import ppo_oracle
 from tests.support import oracle
 from tests.support.runs import megatron, read_metrics, tiny_run, train, write_rows
@@ -53,8 +53,8 @@ def single_rank_ppo(shells, tiny, tmp_path_factory, cache={}):  # noqa: B006
         with tiny_run(shells, tiny("qwen3"), folder, *ppo_oracle.OVERRIDES) as run:
             score = run.reward.score
 
-            def recording_score(batch):
-                scores = score(batch)
+            def recording_score(responses):
+                batch, scores = responses.result(), score(responses)
                 sampled.append(
                     (batch["prompts"].tolist(), batch["responses"].tolist(), scores.result()["score"].tolist())
                 )

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.flows.placement import Placement
+from megaflow.flows.programs.rl import rl
 from megaflow.flows.setup import _decided
 from megaflow.tracking.folder import RunFolder
 from tests.support.runs import megatron, tiny_overrides, tiny_setup
@@ -135,11 +136,11 @@ def test_both_kl_terms_together_get_a_notice(tiny, tmp_path, capsys):
 def test_pools_fill_nodes_and_only_shared_gpus_offload():
     overrides = ["trainer={nnodes:3,n_gpus_per_node:8}", "placement.pools={train:20,rollout:4}"]
     config = load_config(None, [*overrides, "critic.megatron.grad_offload=false"])
-    placement = Placement.of(config, gpus_here=0)
+    placement = Placement.of(config, roles := rl.roles_for(config), gpus_here=0)
     assert placement == Placement(
         {"train": [8, 8, 4], "rollout": [4]}, {"actor": "train", "critic": "train", "rollout": "rollout"}
     )
-    decided = _decided(config, "cuda", placement, train_rows=4096)
+    decided = _decided(config, "cuda", roles, placement, train_rows=4096)
     assert decided.actor.megatron.optimizer_offload and decided.critic.megatron.param_offload
     assert decided.critic.megatron.grad_offload is decided.rollout.free_cache_engine is False
     assert (decided.model.dtype, decided.trainer.total_training_steps) == ("bfloat16", 120)

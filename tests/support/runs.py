@@ -13,7 +13,6 @@ from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
 from megaflow.flows.launch import open_run
-from megaflow.flows.rl import rl
 from megaflow.flows.setup import prepare
 
 REWARD = """
@@ -92,21 +91,38 @@ def tiny_setup(model, folder, *overrides):
 
 
 @contextmanager
-def tiny_run(shells, model, folder, *overrides):
+def opened(shells, setup):
     close = Pools.close
 
     def stop_workers_first(pools):
         shells.take_back()  # they are outside the placement group, whose removal ends a real run's workers
         close(pools)
 
-    with patch.object(Pools, "close", stop_workers_first), open_run(tiny_setup(model, folder, *overrides)) as run:
+    with patch.object(Pools, "close", stop_workers_first), open_run(setup) as run:
         yield run
+
+
+def tiny_run(shells, model, folder, *overrides):
+    return opened(shells, tiny_setup(model, folder, *overrides))
+
+
+def recipe_setup(recipe, model, folder, *overrides):
+    return prepare(
+        load_config(recipe, [f"model.path={model}", f"trainer.default_local_dir={folder / 'run'}", *overrides])
+    )
+
+
+def train_recipe(shells, recipe, model, folder, *overrides):
+    """The rows of metrics.jsonl."""
+    with opened(shells, recipe_setup(recipe, model, folder, *overrides)) as run:
+        run.setup.flow(run)
+    return read_metrics(folder / "run")
 
 
 def train(shells, model, folder, *overrides):
     """The rows of metrics.jsonl."""
     with tiny_run(shells, model, folder, *overrides) as run:
-        rl(run)
+        run.setup.flow(run)
     return read_metrics(folder / "run")
 
 

@@ -1,19 +1,23 @@
 """Every config key, with its default and its meaning. `docs/keys.md` is generated from this."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.config.schema.data import DataConfig
 from megaflow.config.schema.key import key
-from megaflow.config.schema.reward import RewardConfig
-from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig
+from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig, ScoreConfig
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.config.schema.trainer import PlacementConfig, TrainerConfig
 
 
 @dataclass(frozen=True)
 class Config:
-    flow: str = key("rl", "The driver program", among=("rl",))
+    flow: str = key(
+        "rl",
+        "The [driver program](flows.md): `rl`, `sft`, `reward_model`, `dpo`, `kto`, `safe_rlhf`, `rest`, "
+        "or `FILE.py:NAME`",
+    )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = ModelConfig()
     actor: ActorConfig = ActorConfig()
@@ -21,9 +25,11 @@ class Config:
     ref: ReferenceConfig = ReferenceConfig()
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = AlgorithmConfig()
-    reward: RewardConfig = field(default_factory=RewardConfig)
+    reward: ScoreConfig = field(default_factory=ScoreConfig)
+    cost: ScoreConfig = field(default_factory=ScoreConfig)
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     trainer: TrainerConfig = TrainerConfig()
+    custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
 
 
 # A key on the left, or each key below it, follows the one on the right unless it is set itself.

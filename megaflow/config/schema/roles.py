@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.key import count, key
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
+from megaflow.config.schema.reward import RewardConfig
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,19 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class PolicyLossConfig:
+    loss_mode: str = key("vanilla", "A [policy loss](algorithms.md#policy-losses), or `FILE.py:NAME`")
+
+
+@dataclass(frozen=True)
 class ActorConfig(TrainedConfig):
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
     clip_ratio: float = key(0.2, "Both sides of the clip", least=0)
     clip_ratio_low: float = key(0.2, "The clip below 1", least=0)
     clip_ratio_high: float = key(0.2, "The clip above 1", least=0)
     clip_ratio_c: float = key(3.0, "The dual clip, for negative advantages", above=1)
+    tau_pos: float = key(1.0, "The steepness of `sapo`'s gate for positive advantages", above=0)
+    tau_neg: float = key(1.05, "Likewise for negative ones", above=0)
     entropy_coeff: float = key(0.0, "The entropy bonus")
     use_kl_loss: bool = key(False, "A KL term in the loss")
     kl_loss_coef: float = key(0.001, "Its weight", least=0)
@@ -49,3 +58,18 @@ class CriticConfig(TrainedConfig):
 class ReferenceConfig:
     megatron: MegatronConfig = MegatronConfig()
     log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch")
+
+
+@dataclass(frozen=True)
+class RewardModelConfig:
+    enable: bool = key(False, "Score with a frozen model")
+    model_path: str | None = key(None, "A sequence classifier with one label, of a supported family")
+    weight: float = key(1.0, "The weight of its score")
+    rule_weight: float | None = key(None, "The weight of the rule's score", unset="1 if a rule is named, else 0")
+    max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch. A longer conversation loses its start")
+    megatron: MegatronConfig = MegatronConfig()
+
+
+@dataclass(frozen=True)
+class ScoreConfig(RewardConfig):
+    reward_model: RewardModelConfig = RewardModelConfig()

@@ -1,0 +1,160 @@
+"""Examples for the flows that do not sample: conversations, pairs and labelled responses, as token ids."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.data import DataConfig
+from megaflow.data.columns import Draft, Reader
+from megaflow.data.dialogue import Renderer, Tokens, for_classifier, shared_start
+from megaflow.data.files import read_rows
+from megaflow.errors import UserError
+
+
+class Reply(NamedTuple):
+    """One row of a batch."""
+
+    prompt: np.ndarray
+    response: np.ndarray
+    mask: np.ndarray
+
+
+class Example(NamedTuple):
+    origin: str
+    replies: list[Reply]
+    is_pair: bool
+    label: bool | None
+
+
+class Classifier(NamedTuple):
+    """Asks for the one position that a sequence classifier reads, instead of the responses' tokens."""
+
+    pad_token: int | None
+
+
+@dataclass
+class Examples:
+    rows: list[Example] = field(default_factory=list)
+    dropped: int = 0
+    truncated: int = 0
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def longest(self) -> int:
+        return max(len(reply.prompt) + len(reply.response) for row in self.rows for reply in row.replies)
+
+    def largest_unit(self, share_prompts: bool) -> int:
+        """The most tokens that one micro-batch has to hold, which for pairs is both responses."""
+        pairs = (row.replies for row in self.rows if row.is_pair)
+        sizes = (len(a.prompt) * (1 if share_prompts else 2) + len(a.response) + len(b.response) for a, b in pairs)
+        return max(sizes, default=self.longest)
+
+    def check_tokens(self, vocab: int) -> None:
+        for row in self.rows:
+            if any(max(reply.prompt.max(), reply.response.max()) >= vocab for reply in row.replies):
+                raise UserError(f"{row.origin} has a token that the tokenizer knows but the model does not")
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        """An example's rows are consecutive, and share a `group`."""
+        chosen = [self.rows[index] for index in indices]
+        batch = replies_batch([reply for example in chosen for reply in example.replies]).join(
+            group=torch.tensor([group for group, example in enumerate(chosen) for _ in example.replies])
+        )
+        if chosen[0].is_pair:
+            return batch.join(is_chosen=torch.tensor([True, False] * len(chosen)))
+        return batch if chosen[0].label is None else batch.join(label=torch.tensor([row.label for row in chosen]))
+
+
+def replies_batch(replies: Sequence[Reply]) -> Batch:
+    prompts, responses, masks = (
+        Ragged(torch.from_numpy(np.concatenate(rows)), [len(row) for row in rows])
+        for rows in zip(*replies, strict=True)
+    )
+    return Batch(prompts=prompts, responses=responses, response_mask=masks)
+
+
+def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
+    """The prompt is what all of them start with, up to the first trained token."""
+    first_trained = min(int(tokens.is_trained.argmax()) for tokens in sequences)
+    start = shared_start([tokens.ids for tokens in sequences], first_trained)
+    return [Reply(sequences[0].ids[:start], tokens.ids[start:], tokens.is_trained[start:]) for tokens in sequences]
+
+
+def load_examples(
+    key: str, patterns: Any, reader: Reader, tokenizer: Any, config: DataConfig, classifier: Classifier | None = None
+) -> Examples:
+    examples, renderer = Examples(), Renderer(tokenizer, config.apply_chat_template_kwargs)
+    for drafts in itertools.batched(_drafts(key, patterns, reader, renderer, config), 1024):
+        tokenized = renderer.tokenize([text for _, draft in drafts for text in draft.texts])
+        for origin, draft in drafts:
+            sequences = list(itertools.islice(tokenized, len(draft.texts)))
+            units = [sequences] if draft.is_pair else [[tokens] for tokens in sequences]
+            is_overlong = (length := max(len(tokens.ids) for tokens in sequences)) > config.max_length
+            if is_overlong and config.filter_overlong_prompts:
+                examples.dropped += 1
+                continue
+            if is_overlong and config.truncation == "error":
+                raise UserError(
+                    f"{origin} has {length} tokens after templating, over data.max_length={config.max_length}; raise "
+                    "that, or set data.filter_overlong_prompts=true or data.truncation"
+                )
+            examples.truncated += is_overlong
+            replies = [reply for unit in units for reply in _replies(origin, unit, config, classifier)]
+            examples.rows.append(Example(origin, replies, draft.is_pair, draft.label))
+    if not examples:
+        reason = f" within data.max_length={config.max_length}" if examples.dropped else ""
+        raise UserError(f"{key}: {patterns} has no rows{reason}")
+    return examples
+
+
+def _drafts(
+    key: str, patterns: Any, reader: Reader, renderer: Renderer, config: DataConfig
+) -> Iterator[tuple[str, Draft]]:
+    for row in read_rows(key, patterns):
+        try:
+            yield from ((row.origin, draft) for draft in reader(row.columns, renderer, config))
+        except UserError as error:
+            raise UserError(f"{row.origin}: {error}") from None
+
+
+def _replies(origin: str, unit: list[Tokens], config: DataConfig, classifier: Classifier | None) -> list[Reply]:
+    if not all(tokens.is_trained.any() for tokens in unit) or not len((replies := with_one_prompt(unit))[0].prompt):
+        raise UserError(f"{origin}: the prompt or the response has no tokens")
+    replies = _truncated(replies, config)
+    if not all(reply.mask.any() for reply in replies):
+        raise UserError(
+            f"{origin}: nothing of the response is left within data.max_length={config.max_length}; raise that, or set "
+            "data.truncation=left or data.filter_overlong_prompts=true"
+        )
+    if classifier is None:
+        return replies
+    wholes = (np.concatenate([reply.prompt, reply.response]) for reply in replies)
+    return with_one_prompt([for_classifier(whole, classifier.pad_token) for whole in wholes])
+
+
+def _truncated(replies: list[Reply], config: DataConfig) -> list[Reply]:
+    """`left` and `middle` cut the prompt, down to one token. What is still too long is cut from the right."""
+    prompt = replies[0].prompt
+    kept = max(config.max_length - max(len(reply.response) for reply in replies), 1)
+    if kept < len(prompt) and config.truncation != "right":
+        head = kept // 2 if config.truncation == "middle" else 0
+        prompt = np.concatenate([prompt[:head], prompt[head - kept :]])
+    room = max(config.max_length - len(prompt), 0)
+    return [Reply(prompt, reply.response[:room], reply.mask[:room]) for reply in replies]
+
+
+def mismatched(batch: Batch, max_length: int) -> Batch:
+    """Each prompt with the next row's response, cut to fit."""
+    others = batch.select([*range(1, len(batch)), 0])
+    rows = zip(batch["prompts"].rows(), others["responses"].rows(), others["response_mask"].rows(), strict=True)
+    rooms = [max_length - length for length in batch["prompts"].lengths]
+    return replies_batch(
+        [Reply(p.numpy(), r[:n].numpy(), m[:n].numpy()) for (p, r, m), n in zip(rows, rooms, strict=True)]
+    )

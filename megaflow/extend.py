@@ -1,0 +1,31 @@
+"""All that a flow, estimator, loss, metric or worker in your own file may import. See `docs/extending.md`."""
+
+from megaflow.algorithms.advantages import estimate_advantages
+from megaflow.algorithms.kl import TokenRewards
+from megaflow.batch import Batch, Ragged
+from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.cluster.group import Worker
+from megaflow.flows.flow import flow
+from megaflow.flows.run import Run
+from megaflow.flows.sampling import sample
+from megaflow.roles.specs import ACTOR, CRITIC, REFERENCE, ROLLOUT, FrozenModel, Workers
+
+__all__ = [
+    "ACTOR",
+    "CRITIC",
+    "REFERENCE",
+    "ROLLOUT",
+    "Batch",
+    "Collect",
+    "Dispatch",
+    "FrozenModel",
+    "Ragged",
+    "Run",
+    "TokenRewards",
+    "Worker",
+    "Workers",
+    "estimate_advantages",
+    "flow",
+    "remote",
+    "sample",
+]

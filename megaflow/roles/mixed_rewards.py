@@ -1,0 +1,58 @@
+"""Scorers that are made of others. Each scores as a `Reward` does."""
+
+from concurrent.futures import Future
+
+import torch
+
+from megaflow.batch import Batch
+from megaflow.config.schema.roles import ScoreConfig
+from megaflow.roles.reward import Reward
+from megaflow.roles.role import when_done
+from megaflow.roles.scoring_model import Classifier
+
+
+class ModelReward:
+    """A model, alone or with a rule. The verdict has the parts as `model_score` and `rule_score`."""
+
+    def __init__(self, model: Classifier, rule: Reward | None, config: ScoreConfig) -> None:
+        self._model, self._rule, self._config = model, rule, config
+
+    def score(self, source: Batch | Future[Batch], phase: str = "reward") -> Future[Batch]:
+        by_rule = self._rule.score(source, phase) if self._rule else None
+        by_model = self._model.score(source, "testing" if phase == "testing" else self._model.name)
+        return when_done(self._mixed, source, by_model, by_rule)
+
+    def _mixed(self, batch: Batch, by_model: Batch, by_rule: Batch | None) -> Batch:
+        keys, truncated_score = self._config.reward_model, self._config.truncated_score
+        scored = by_rule or Batch(score=torch.zeros(len(batch)), text=by_model["text"], verdict=[{}] * len(batch))
+        rule_part = (keys.rule_weight or 0) * scored["score"]
+        scores = rule_part + keys.weight * by_model["score"]
+        if truncated_score is not None:
+            scores = torch.where(batch["truncated"], truncated_score, scores)
+        parts = zip(scores.tolist(), by_model["score"].tolist(), by_model["lost_its_start"], strict=True)
+        verdicts = [
+            verdict
+            | ({"rule_score": verdict["score"]} if by_rule else {})
+            | {"score": score, "model_score": model_score, "model_input_cut": is_cut}
+            for verdict, (score, model_score, is_cut) in zip(scored["verdict"], parts, strict=True)
+        ]
+        if "token_scores" in scored:
+            tokens = scored["token_scores"]
+            placed = (keys.rule_weight or 0) * tokens.values
+            placed[torch.tensor(tokens.lengths).cumsum(0) - 1] += scores - rule_part
+            scored = scored.join(token_scores=tokens.like(placed))
+        return scored.join(score=scores, verdict=verdicts)
+
+
+class WithCost:
+    """A reward whose verdicts also have the `cost`."""
+
+    def __init__(self, reward: Reward | ModelReward, cost: Reward | ModelReward) -> None:
+        self._reward, self._cost = reward, cost
+
+    def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
+        def joined(rewards: Batch, costs: Batch) -> Batch:
+            pairs = zip(rewards["verdict"], costs["score"].tolist(), strict=True)
+            return rewards.join(verdict=[verdict | {"cost": cost} for verdict, cost in pairs])
+
+        return when_done(joined, self._reward.score(source, phase), self._cost.score(source, phase))

@@ -1,0 +1,69 @@
+"""A frozen sequence classifier that scores responses."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from megaflow.batch import Batch
+from megaflow.cluster.pools import Residence
+from megaflow.config.schema import Config
+from megaflow.data.dialogue import Renderer, Text, for_classifier
+from megaflow.data.examples import Reply, replies_batch, with_one_prompt
+from megaflow.errors import RunError, UserError
+from megaflow.roles.megatron import MegatronRole
+from megaflow.roles.role import Stage
+from megaflow.roles.specs import ScoringModel
+from megaflow.weights.hub import Model
+
+
+def conversation(renderer: Renderer, prompt: Any, response: str, text_as_chat: bool | None) -> Text:
+    """As the `reward_model` flow renders the pairs that it learns from."""
+    if isinstance(prompt, str) and not text_as_chat:
+        return renderer.plain(prompt, response)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if not renderer.tokenizer.chat_template:
+        return renderer.plain("".join(f"{message['content']}\n" for message in messages), response)
+    return renderer.reply(messages, [{"role": "assistant", "content": response}])
+
+
+class Classifier(MegatronRole):
+    def __init__(
+        self, spec: ScoringModel, stage: Stage, config: Config, model: Model, tokenizers: Mapping[str, Any]
+    ) -> None:
+        super().__init__(spec, stage, config, model)
+        self._actor_tokenizer = tokenizers["actor"]
+        self._renderer = Renderer(tokenizers[spec.name], config.data.apply_chat_template_kwargs)
+        self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)
+
+    def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
+        """Each response's `text`, its `score`, and whether the conversation `lost_its_start` to fit."""
+
+        def score() -> Batch:
+            batch = source.result() if isinstance(source, Future) else source
+            texts = self._actor_tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
+            rows, is_cut = self._tokenize(batch, texts)
+            scores = self._infer(rows, self.max_tokens)["predictions"].sum()
+            if not scores.isfinite().all():
+                raise RunError(
+                    f"the {self.name}'s score for {batch.where(~scores.isfinite())['origin'][0]} is not finite"
+                )
+            return Batch(score=scores, text=texts, lost_its_start=is_cut)
+
+        return self.submit(phase, Residence.WEIGHTS, score)
+
+    def _tokenize(self, batch: Batch, texts: list[str]) -> tuple[Batch, list[bool]]:
+        rendered = []
+        for origin, prompt, text in zip(batch["origin"], batch["raw_prompt"], texts, strict=True):
+            try:
+                rendered.append(conversation(self._renderer, prompt, text, self.config.data.text_as_chat))
+            except UserError as error:
+                raise UserError(f"{origin}, for the {self.name}: {error}") from None
+        wholes = [tokens.ids for tokens in self._renderer.tokenize(rendered)]
+        sequences = [for_classifier(ids[-self._longest :], self.model.pad_token) for ids in wholes]
+        replies: dict[int, Reply] = {}
+        for rows in batch.rows_by("row"):
+            shared = with_one_prompt([sequences[row] for row in rows])
+            if not len(shared[0].prompt):  # cut at different places
+                shared = [with_one_prompt([sequences[row]])[0] for row in rows]
+            replies |= zip(rows, shared, strict=True)
+        return replies_batch([replies[row] for row in range(len(batch))]), [len(ids) > self._longest for ids in wholes]

@@ -1,0 +1,25 @@
+"""The metrics of a step's batch, whatever the flow, with the user's own among them."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+from megaflow.batch import Batch, Ragged
+from megaflow.errors import RunError
+from megaflow.tracking.metrics import batch_metrics
+
+
+def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, float]]]) -> dict[str, float]:
+    if "score" in batch:
+        rewards = batch["rewards"] if "rewards" in batch else Ragged(batch["score"], [1] * len(batch))
+        metrics = batch_metrics(batch.join(rewards=rewards))
+    else:
+        metrics = {
+            "perf/total_num_tokens": len(batch["prompts"].values) + len(batch["responses"].values),
+            "train/tokens": int(batch["response_mask"].values.sum()),
+        }
+    for function in functions:
+        result = function(batch)
+        try:
+            metrics |= {str(name): float(value) for name, value in result.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise RunError(f"a function in algorithm.metrics returned {result!r:.80}, not a dict of numbers") from None
+    return metrics
