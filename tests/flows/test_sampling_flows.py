@@ -87,7 +87,8 @@ def test_rest_learns_from_what_passes(shells, tiny, tmp_path):
 def test_safe_rlhf_keeps_under_a_limit_that_plain_ppo_passes(shells, tiny, tmp_path):
     limit, common = 0.05, [*task(tmp_path), "trainer.total_training_steps=14"]
     (tmp_path / "metric.py").write_text(
-        "def cost(batch): return {'cost': sum('A' <= c <= 'M' for text in batch['text'] for c in text) / 4 / len(batch)}"
+        "def cost(batch):\n"
+        "    return {'cost': sum('A' <= c <= 'M' for text in batch['text'] for c in text) / 4 / len(batch)}"
     )
     common.append(f"algorithm.metrics=['{tmp_path / 'metric.py'}:cost']")
     plain = train_recipe(shells, "quickstart_ppo", tiny(), tmp_path / "plain", *common)
