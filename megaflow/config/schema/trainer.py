@@ -10,6 +10,9 @@ from megaflow.config.schema.key import count, key
 class PlacementConfig:
     pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
     roles: dict[str, Any] = key({}, "Each role's pool")
+    timeout_s: float | None = key(
+        None, "How long to wait for the devices", above=0, unset="120, and no wait for devices that the cluster lacks"
+    )
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class TrainerConfig:
     max_actor_ckpt_to_keep: int | None = count(None, "How many of the latest checkpoints stay, whole", unset="all")
     best_metric: str | None = key(None, "Also keep the checkpoint with the best of this validation metric")
     best_mode: str = key("max", "Which end is best", among=("max", "min"))
+    max_restarts: int = key(0, "How often a run may [restart itself](clusters.md#faults) after a failure", least=0)
+    call_timeout_s: float = key(3600.0, "The limit for one call to a role's workers, such as a generation", above=0)
     max_logprob_gap: float | None = key(
         None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
     )
