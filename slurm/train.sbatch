@@ -1,14 +1,13 @@
 #!/usr/bin/env bash
-# Train on one node. From the checkout: sbatch slurm/train.sbatch RECIPE [key=value ...]
+# From the checkout: sbatch --account=A --partition=P --nodes=N slurm/train.sbatch RECIPE [key=value ...]
 #SBATCH --job-name=megaflow
 #SBATCH --nodes=1
 #SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
-if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ]; then
-  echo "This script uses one node. For more, start a Ray cluster and set RAY_ADDRESS: see docs/placement.md." >&2
-  exit 2
-fi
 # Slurm runs a copy of this file, so the checkout is found from where the job was submitted.
-# shellcheck source=launch/environment.sh
-source "${SLURM_SUBMIT_DIR:-.}/launch/environment.sh"
-exec megaflow train "$@"
+# shellcheck source=slurm/job.sh
+source "${MEGAFLOW_CHECKOUT:-${SLURM_SUBMIT_DIR:-.}}/slurm/job.sh" train "$@"

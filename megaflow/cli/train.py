@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import signal
 
+from megaflow.config.schema import Config
 from megaflow.errors import UserError
 
 
@@ -18,6 +20,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from megaflow.flows.signals import stop_requests
+
+    with stop_requests() as stop:
+        config = read_config(arguments)
+
+        from megaflow.flows.setup import prepare
+
+        setup = prepare(config)
+
+        from megaflow.flows.launch import train
+
+        is_cut_short = train(setup, stop)
+    if is_cut_short and stop.signal:  # a shell's status for that signal: the run is saved, but it is not finished
+        raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal)
+
+
+def read_config(arguments: argparse.Namespace) -> Config:
     from megaflow.config.load import load_config
 
     recipe, overrides = arguments.config_path, arguments.words
@@ -25,12 +44,4 @@ def run(arguments: argparse.Namespace) -> None:
         if recipe:
             raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")
         recipe, *overrides = overrides
-    config = load_config(recipe, overrides)
-
-    from megaflow.flows.setup import prepare
-
-    setup = prepare(config)
-
-    from megaflow.flows.launch import train
-
-    train(setup)
+    return load_config(recipe, overrides)

@@ -11,11 +11,10 @@ import ray
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch
 from megaflow.cluster.pools import Node, Pool
-from megaflow.cluster.shell import Failure, Place, Shell
+from megaflow.cluster.shell import Place, Shell
+from megaflow.cluster.watch import Member, watch
+from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.data.balance import balance
-from megaflow.errors import RunError
-
-_LOG_TAIL_LINES = 25
 
 
 class Worker:
@@ -36,6 +35,7 @@ class Site:
     device_type: str
     environment: dict[str, str]
     logs: Path
+    call_timeout_s: float = TrainerConfig.call_timeout_s
 
 
 @dataclass(frozen=True)
@@ -47,27 +47,19 @@ class Replicas:
 class Call:
     """A call in flight."""
 
-    def __init__(self, group: "WorkerGroup", refs: list[Any], collect: Callable[[list[Any]], Any] = list) -> None:
-        self.group, self.refs, self.collect = group, refs, collect
+    def __init__(
+        self, group: "WorkerGroup", name: str, refs: list[Any], collect: Callable[[list[Any]], Any] = list
+    ) -> None:
+        self.group, self.name, self.refs, self.collect = group, name, refs, collect
 
     def result(self) -> Any:
         return gather(self)[0]
 
 
 def gather(*calls: Call) -> list[Any]:
-    """The first failure is raised at once, because the other ranks may be waiting on the failed one for ever."""
-    origin = {ref: (call.group, index) for call in calls for index, ref in enumerate(call.refs)}
-    results, pending = {}, list(origin)
-    while pending:
-        ready, pending = ray.wait(pending, num_returns=len(pending), timeout=0.5)
-        for ref in ready:
-            group, index = origin[ref]
-            try:
-                results[ref] = ray.get(ref)
-            except ray.exceptions.RayError as error:
-                raise RunError(group.describe_failure(index, error)) from None
-            if isinstance(results[ref], Failure):
-                raise RunError(group.describe_failure(index, results[ref]))
+    """Raises soon after the first failure, because the other ranks may be waiting on the failed one for ever."""
+    members = {ref: member for call in calls for ref, member in zip(call.refs, call.group.members, strict=True)}
+    results = watch(members, calls[0].name, calls[0].group.site.call_timeout_s) if calls else {}
     return [call.collect([results[ref] for ref in call.refs]) for call in calls]
 
 
@@ -75,13 +67,16 @@ class WorkerGroup:
     """A worker takes `span` consecutive devices of the pool, or as many of them as are on its node."""
 
     def __init__(self, name: str, worker_class: type[Worker], pool: Pool, site: Site, span: int = 1) -> None:
-        self.name, self._class, self._site = name, worker_class, site
+        self.name, self.site = name, site
         self.places: list[Place] = []
+        self.members: list[Member] = []
         self._shells, self._starts = [], []
         for node, place in _places(pool, span, site.device_type):
             environment = site.environment | {"CUDA_VISIBLE_DEVICES": node.visible_gpus}
             shell = spawn(worker_class, node)
-            entered = shell.enter.remote(environment, self._log(place.index), self._title(place))
+            title, log = f"{name} worker {place.index} on {node.name}", site.logs / f"{name}-{place.index}.log"
+            entered = shell.enter.remote(environment, log, title)
+            self.members.append(Member(title, log, pool, node))
             self._starts.append((entered, shell.create.remote(worker_class, place)))
             self._shells.append(shell)
             self.places.append(place)
@@ -89,8 +84,10 @@ class WorkerGroup:
 
     def wait_until_up(self) -> None:
         """Workers import their engines in the background from the moment that the group is made."""
-        for refs in zip(*self._starts, strict=True):
-            Call(self, list(refs)).result()
+        entered, created = map(list, zip(*self._starts, strict=True))
+        for member, pid in zip(self.members, Call(self, "start", entered).result(), strict=True):
+            member.pid = pid
+        Call(self, "start", created).result()
 
     def call(self, method: Any, *arguments: Any) -> Call:
         """Start a method of the worker class, declared with `@remote`."""
@@ -109,24 +106,8 @@ class WorkerGroup:
             return Batch.merge(outputs, parts) if method.collect is Collect.ROWS else outputs
 
         workers = zip(self._shells, replicas.of_worker, strict=True)
-        return Call(
-            self, [shell.call.remote(method.__name__, payloads[replica]) for shell, replica in workers], collect
-        )
-
-    def describe_failure(self, index: int, error: Failure | Exception) -> str:
-        worker, log = self._title(self.places[index]), self._log(index)
-        if isinstance(error, Failure):
-            return f"{worker} failed (its log is {log}):\n{error.traceback}"
-        tail = log.read_text(errors="replace").splitlines()[-_LOG_TAIL_LINES:] if log.exists() else []
-        return "\n".join(
-            [f"{worker} died. Its log, {log}, ends:", *tail, f"Ray says: {str(error).strip().splitlines()[-1]}"]
-        )
-
-    def _title(self, place: Place) -> str:
-        return f"{self.name} worker {place.index} on {place.host}"
-
-    def _log(self, index: int) -> Path:
-        return self._site.logs / f"{self.name}-{index}.log"
+        refs = [shell.call.remote(method.__name__, payloads[replica]) for shell, replica in workers]
+        return Call(self, method.__name__, refs, collect)
 
 
 def spawn(worker_class: type[Worker], node: Node) -> Any:

@@ -1,6 +1,5 @@
 """Pools of devices. A pool runs one call at a time, in the order submitted, and decides whose memory is on it."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,15 +7,19 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Protocol
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from megaflow.cluster.on_node import Inspector, describe, sees
+from megaflow.cluster.reservation import Bundle, node_name, reserve
 from megaflow.errors import RunError
 
-_PLACEMENT_DEADLINE_S = 120
+_ANSWER_DEADLINE_S = 300
 
 
 class Residence(IntEnum):
@@ -42,12 +45,18 @@ class Node:
     visible_gpus: str
     threads: int  # for each device
     scheduling: Any
+    name: str  # for people
+
+    @cached_property
+    def inspector(self) -> Any:
+        """Started when first needed. Being a process of its own, it answers while a worker cannot."""
+        return ray.remote(Inspector).options(num_cpus=0, scheduling_strategy=self.scheduling).remote()
 
 
 class Pool:
     def __init__(self, name: str, nodes: list[Node]) -> None:
         self.nodes = nodes
-        self.size = sum(node.devices for node in nodes)
+        self.size, self.is_closed = sum(node.devices for node in nodes), False
         self.queue = ThreadPoolExecutor(1, f"pool-{name}")
         self.residences: dict[Tenant, Residence] = {}  # as they will be once the queue has run
 
@@ -65,21 +74,29 @@ class Pool:
 class Pools:
     """All of a run's pools, in one placement group. `sizes` has each pool's number of devices on each of its nodes."""
 
-    def __init__(self, sizes: Mapping[str, Sequence[int]], device: str) -> None:
+    def __init__(self, sizes: Mapping[str, Sequence[int]], device: str, timeout_s: float | None = None) -> None:
         self.device = device
         self.timings: dict[str, float] = defaultdict(float)
         counts = [count for nodes in sizes.values() for count in nodes]
         # On a CPU a device is a rank, and ranks may outnumber cores.
         bundles = [{"GPU": count} if device == "cuda" else {"CPU": 0.01 * count} for count in counts]
-        self._group = placement_group(bundles, strategy="SPREAD")
-        if not self._group.wait(_PLACEMENT_DEADLINE_S):
+        self._group = reserve(bundles, timeout_s)
+        try:
+            nodes = iter(list(self._survey(counts, bundles)))
+        except BaseException:
             remove_placement_group(self._group)
-            raise RunError(_shortage(bundles))
-        nodes = iter(self._survey(counts, bundles))
+            raise
         self._pools = {name: Pool(name, [next(nodes) for _ in sizes[name]]) for name in sizes}
 
     def __getitem__(self, name: str) -> Pool:
         return self._pools[name]
+
+    def nodes_without(self, path: Path) -> list[str]:
+        """The names of the nodes that cannot see a file or folder."""
+        nodes = {node.name: node for pool in self._pools.values() for node in pool.nodes}
+        look = ray.remote(sees)
+        looks = [look.options(num_cpus=0, scheduling_strategy=node.scheduling).remote(path) for node in nodes.values()]
+        return [name for name, is_seen in zip(nodes, _answers(looks, list(nodes)), strict=True) if not is_seen]
 
     def submit[Result](
         self, phase: str, needs: Mapping[Tenant, Residence], work: Callable[[], Result]
@@ -108,6 +125,7 @@ class Pools:
     def close(self) -> None:
         """Removing the placement group ends its workers, and with them any call that is still waiting."""
         for pool in self._pools.values():
+            pool.is_closed = True
             pool.queue.shutdown(wait=False, cancel_futures=True)
         remove_placement_group(self._group)
         for pool in self._pools.values():
@@ -118,31 +136,30 @@ class Pools:
             with self.timed("offload"):
                 tenant.reside(residence)
 
-    def _survey(self, counts: list[int], bundles: list[dict[str, Any]]) -> Iterator[Node]:
+    def _survey(self, counts: list[int], bundles: list[Bundle]) -> Iterator[Node]:
         strategies = [PlacementGroupSchedulingStrategy(self._group, index) for index in range(len(bundles))]
-        describe = ray.remote(_describe_node)
-        facts = ray.get(
-            [
-                describe.options(num_cpus=0, num_gpus=bundle.get("GPU", 0), scheduling_strategy=strategy).remote()
-                for bundle, strategy in zip(bundles, strategies, strict=True)
-            ]
-        )
-        for count, strategy, (host, gpus, cores) in zip(counts, strategies, facts, strict=True):
-            on_host = sum(other for other, fact in zip(counts, facts, strict=True) if fact[0] == host)
-            yield Node(count, host, gpus if self.device == "cuda" else "", max(cores // on_host, 1), strategy)
+        by_id = {node["NodeID"]: node for node in ray.nodes()}
+        placed = placement_group_table(self._group)["bundles_to_node_id"]
+        members = [by_id[placed[index]] for index in range(len(bundles))]
+        surveys = [
+            ray.remote(describe).options(num_cpus=0, num_gpus=bundle.get("GPU", 0), scheduling_strategy=on).remote()
+            for bundle, on in zip(bundles, strategies, strict=True)
+        ]
+        names, hosts = list(map(node_name, members)), [member["NodeManagerAddress"] for member in members]
+        for index, (gpus, cores) in enumerate(_answers(surveys, names)):
+            on_host = sum(count for count, host in zip(counts, hosts, strict=True) if host == hosts[index])
+            threads = max(min(cores, int(members[index]["Resources"].get("CPU", cores))) // on_host, 1)
+            visible = gpus if self.device == "cuda" else ""
+            yield Node(counts[index], hosts[index], visible, threads, strategies[index], names[index])
 
 
-def _describe_node() -> tuple[str, str, int]:
-    """Run as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does."""
-    return ray.util.get_node_ip_address(), os.environ.get("CUDA_VISIBLE_DEVICES", ""), len(os.sched_getaffinity(0))
-
-
-def _shortage(bundles: list[dict[str, Any]]) -> str:
-    def amounts(resources: dict[str, Any]) -> str:
-        return " and ".join(f"{resources[name]:g} {name}" for name in ("GPU", "CPU") if name in resources)
-
-    nodes = [f"{node['NodeManagerAddress']} has {amounts(node['Resources'])}" for node in ray.nodes() if node["Alive"]]
-    return (
-        f"Ray could not place the pools in {_PLACEMENT_DEADLINE_S} s. They need, each on one node: "
-        f"{'; '.join(map(amounts, bundles))}. Counting what other jobs hold, {'; '.join(nodes)}."
-    )
+def _answers(tasks: list[Any], nodes: list[str]) -> Iterator[Any]:
+    """Of one task on each node."""
+    deadline = time.monotonic() + _ANSWER_DEADLINE_S
+    for task, node in zip(tasks, nodes, strict=True):
+        try:
+            yield ray.get(task, timeout=max(deadline - time.monotonic(), 1))
+        except ray.exceptions.GetTimeoutError:
+            raise RunError(f"the node {node} did not start a process in {_ANSWER_DEADLINE_S} s") from None
+        except ray.exceptions.RayError as error:
+            raise RunError(f"the node {node} cannot run megaflow, which every node needs: {error}") from None

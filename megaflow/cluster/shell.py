@@ -1,10 +1,18 @@
 """The Ray actor around each worker. It imports nothing heavy, so a worker's environment is set before torch loads."""
 
+import faulthandler
 import os
+import signal
+import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from megaflow.cluster.network import interface_with
+from megaflow.cluster.node import OTHER_GPU_VARIABLES
+
+SHOW_STACKS = signal.SIGUSR2
 
 
 @dataclass(frozen=True)
@@ -25,19 +33,27 @@ class Failure:
     """A worker's exception as text. Unpickling the exception itself could make the driver import an engine."""
 
     traceback: str
+    time: float = field(default_factory=time.time)
 
 
 class Shell:
-    def enter(self, environment: dict[str, str], log: Path, title: str) -> None:
+    def enter(self, environment: dict[str, str], log: Path, title: str) -> int:
+        """Returns the process id."""
         os.environ.update(environment)
+        for name in OTHER_GPU_VARIABLES:
+            os.environ.pop(name, None)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a") as file:
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         print(title, flush=True)
+        faulthandler.register(SHOW_STACKS, 2)
+        return os.getpid()
 
     def create(self, worker_class: type, place: Place) -> Failure | None:
         try:
+            if interface := interface_with(place.host):  # gloo would go by the host's name, which may mean loopback
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self.worker = worker_class(place)
         except Exception:
             return _failure()

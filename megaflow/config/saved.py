@@ -1,6 +1,7 @@
 """The config as a run folder keeps it."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +9,20 @@ import yaml
 
 from megaflow.config.keys import flatten
 from megaflow.config.schema import Config
+from megaflow.config.secrets import secret_variables, secrets_in
 
 
-def to_yaml(config: Config) -> str:
+def to_yaml(config: Config, keep_secrets: bool = False) -> str:
     """The config as a recipe that gives the same config again."""
-    return yaml.safe_dump(_escaped(dataclasses.asdict(config)), sort_keys=False, allow_unicode=True)
+    tree = _each_text(dataclasses.asdict(config), _escaped)
+    tree = tree if keep_secrets else _each_text(tree, _without_secrets)
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def changes_since(saved: Path, config: Config) -> list[str]:
     """How a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
     try:
-        before = dict(flatten("", yaml.safe_load(saved.read_bytes())))
+        before = dict(flatten("", _each_text(yaml.safe_load(saved.read_bytes()), _without_secrets)))
     except (OSError, yaml.YAMLError):
         return []
     after = dict(flatten("", yaml.safe_load(to_yaml(config))))
@@ -27,9 +31,23 @@ def changes_since(saved: Path, config: Config) -> list[str]:
     return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
 
 
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+def _each_text(tree: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    if isinstance(tree, dict):
+        return {key: _each_text(item, change, str(key)) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_each_text(item, change, name) for item in tree]
+    return change(name, tree) if isinstance(tree, str) else tree
+
+
+def _escaped(name: str, text: str) -> str:
+    return text.replace("${", r"\${")
+
+
+def _without_secrets(name: str, text: str) -> str:
+    """One from the environment is read from there again. For any other, `???` makes loading ask for it."""
+    variables = secret_variables()
+    for secret in secrets_in(name, text) if "${oc.env:" not in text else ():
+        if secret not in variables:
+            return "???"
+        text = text.replace(secret, f"${{oc.env:{variables[secret]}}}")
+    return text

@@ -1,43 +1,91 @@
 """Bring a run up on Ray, run its flow, and take it down again."""
 
-from collections.abc import Iterator
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from megaflow.cluster.group import Site
 from megaflow.cluster.pools import Pools
-from megaflow.cluster.session import ray_session
+from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.config.secrets import scrubbed
+from megaflow.errors import RunError, UserError
+from megaflow.flows.restart import continued, last_checkpoint, record_run, recorded_run
 from megaflow.flows.resume import NothingToDo, find_start
 from megaflow.flows.rl import rl
 from megaflow.flows.run import Run, results
 from megaflow.flows.setup import Setup
+from megaflow.flows.signals import StopRequest
 from megaflow.roles.role import Stage
 from megaflow.rollout.settings import nccl_environment
-from megaflow.tracking.console import say
+from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder
 
 
-def train(setup: Setup) -> None:
-    try:
-        with open_run(setup) as run:
-            rl(run)
-    except NothingToDo as reason:
-        print(reason)
+def train(setup: Setup, stop: StopRequest | None = None) -> bool:
+    """Whether the run was saved and cut short at the request."""
+    stop, requeued = stop or StopRequest(), recorded_run(setup)
+    setup = requeued or setup
+    config = setup.config
+    for restarts in itertools.count():
+        try:
+            with open_run(setup, stop, is_continued=bool(requeued or restarts)) as run:
+                stop.is_training = True
+                rl(run)
+            return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
+        except NothingToDo as reason:
+            print(reason)
+            break
+        except RunError as error:
+            last = last_checkpoint(config)
+            kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
+            report = f"{scrubbed(str(error), config)}\n{kept}"
+            if restarts == config.trainer.max_restarts or stop():
+                raise RunError(report) from None
+            stop.is_training = False
+            notice(f"{report}\nrestart {restarts + 1} of {config.trainer.max_restarts}")
+    return False
 
 
 @contextmanager
-def open_run(setup: Setup) -> Iterator[Run]:
-    config, placement = setup.config, setup.placement
-    with closing(RunFolder(config.trainer.default_local_dir)) as folder:
-        resumed = find_start(setup, folder)
+def open_run(
+    setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False
+) -> Iterator[Run]:
+    config, placement, trainer = setup.config, setup.placement, setup.config.trainer
+    with closing(RunFolder(trainer.default_local_dir)) as folder:
+        resumed = find_start(continued(setup) if is_continued else setup, folder)
         folder.save_config(config)
+        record_run(config)
         devices = sum(map(sum, placement.pools.values()))
-        unit = "GPU(s)" if config.trainer.device == "cuda" else "CPU rank(s)"
+        unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
         say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
-        with ray_session() as environment, closing(Pools(placement.pools, config.trainer.device)) as pools:
+        with (
+            ray_session() as environment,
+            closing(Pools(placement.pools, trainer.device, config.placement.timeout_s)) as pools,
+        ):
+            if not is_embedded():
+                _require_shared_folders(setup, folder, pools)
             if placement.pool_of_role["actor"] != placement.pool_of_role["rollout"]:
                 environment = environment | nccl_environment(config.rollout)
-            site = Site(config.trainer.device, environment, folder.logs)
+            site = Site(trainer.device, environment, folder.logs, trainer.call_timeout_s)
             stage = Stage(pools, placement.pool_of_role, site, setup.engine.dtype)
-            with closing(Run(setup, folder, stage, resumed, should_stop=lambda: False)) as run:
+            with closing(Run(setup, folder, stage, resumed, should_stop)) as run:
                 yield run
                 results([role.stop() for role in run.roles])
+
+
+def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:
+    """By a new file, because a node may have a folder of its own under the same name."""
+    with tempfile.NamedTemporaryFile(prefix=".probe-", dir=folder.path) as probe:
+        if nodes := pools.nodes_without(Path(probe.name)):
+            raise UserError(
+                f"the run folder {folder.path} cannot be seen from {', '.join(nodes)}; "
+                "set trainer.default_local_dir to a path on a file system that every node shares"
+            )
+    for model in {model.folder for model in setup.models.values()}:
+        if nodes := pools.nodes_without(model):
+            raise UserError(
+                f"the model in {model} cannot be seen from {', '.join(nodes)}; "
+                "put it, or HF_HOME, on a file system that every node shares"
+            )

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.cluster import pools as pools_module
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.group import Replicas, Site, Worker, WorkerGroup
 from megaflow.cluster.pools import Pools, Residence
@@ -107,7 +106,6 @@ def test_different_pools_overlap_and_a_joint_call_holds_both(pools, tmp_path):
     assert events == [True, "after"], "with a pool to itself, a tenant is never moved"
 
 
-def test_a_placement_that_cannot_be_met_says_what_is_needed_and_present(ray_cluster, monkeypatch):
-    monkeypatch.setattr(pools_module, "_PLACEMENT_DEADLINE_S", 1)
-    with pytest.raises(RunError, match=r"each on one node: 4 GPU.*127.0.0.1 has \d+ CPU"):
-        Pools({"all": [4]}, "cuda")
+def test_a_placement_that_cannot_be_met_says_what_is_needed_and_present(ray_cluster):
+    with pytest.raises(RunError, match=r"each on one node: 4 GPU.\n  127.0.0.1 has \d+ CPU, with \d+ CPU free"):
+        Pools({"all": [4]}, "cuda", timeout_s=1)

@@ -11,7 +11,7 @@ class PlacementConfig:
     pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
     roles: dict[str, Any] = key({}, "Each role's pool")
     timeout_s: float | None = key(
-        None, "How long to wait for the devices", above=0, unset="120, and no wait for devices that the cluster lacks"
+        None, "How long to wait for the devices", above=0, unset="120, or 10 if the cluster has too few"
     )
 
 

@@ -1,0 +1,54 @@
+"""Which of a machine's addresses and interfaces a node uses."""
+
+import ipaddress
+import socket
+
+import psutil
+
+from megaflow.errors import UserError
+
+LOOPBACK = "127.0.0.1"
+
+
+def address_on(interface: str) -> str:
+    """IPv4 where the interface has both."""
+    known = _addresses()
+    if not known.get(interface):
+        present = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items() if addresses)
+        raise UserError(f"no interface {interface} has an address here; these have: {present}")
+    return known[interface][0]
+
+
+def address_towards(host: str) -> str:
+    """The address by which this machine would reach a host. No packet goes to it."""
+    failure = None
+    try:
+        targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    except OSError as error:
+        targets, failure = [], error
+    for family, kind, _, _, target in targets:
+        try:
+            with socket.socket(family, kind) as route:
+                route.connect(target)
+                return str(route.getsockname()[0])
+        except OSError as error:
+            failure = error
+    raise UserError(f"there is no route to {host} ({failure}); name the interface in MEGAFLOW_INTERFACE")
+
+
+def interface_with(address: str) -> str | None:
+    if ipaddress.ip_address(address).is_loopback:
+        return "lo"
+    return next((name for name, addresses in _addresses().items() if address in addresses), None)
+
+
+def _addresses() -> dict[str, list[str]]:
+    """By interface. Link-local IPv6 addresses, which carry a %scope, mean nothing to another node."""
+    return {
+        name: [
+            entry.address
+            for entry in sorted(entries, key=lambda entry: entry.family)
+            if entry.family in (socket.AF_INET, socket.AF_INET6) and "%" not in entry.address
+        ]
+        for name, entries in psutil.net_if_addrs().items()
+    }

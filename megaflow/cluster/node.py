@@ -1,0 +1,145 @@
+"""A Ray node of our own, which lasts as long as the process that asked for it, however that process ends."""
+
+import ctypes
+import json
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from megaflow.errors import RunError
+
+# Ray refuses to start with AMD's variables, which Slurm sets beside CUDA_VISIBLE_DEVICES by default.
+OTHER_GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+# A Unix socket's path has at most 107 bytes, of which Ray takes about 65 and our folder's name 12.
+_LONGEST_TEMP_FOLDER = 28
+_START_DEADLINE_S = 240
+_END_DEADLINE_S = 60
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def member_environment(token: str) -> dict[str, str]:
+    """For the nodes and the driver of a cluster of our own."""
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": token,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray looks for its own address by way of a public DNS server
+    }
+
+
+@contextmanager
+def ray_node(address: str, environment: Mapping[str, str], head: str | None = None) -> Iterator[str]:
+    """Joins `head`, or is the head. Yields the head's address once this node takes work. The kernel picks all ports."""
+    options = {"node_ip_address": address, "gcs_address": head} | allotment(os.environ)
+    inherited = {name: value for name, value in os.environ.items() if name not in OTHER_GPU_VARIABLES}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, json.dumps(options)],
+            env={"RAY_worker_niceness": "0", **inherited, **environment},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            start_new_session=True,
+        )
+        assert keeper.stdin and keeper.stdout
+        try:
+            answers = select.select([keeper.stdout], [], [], _START_DEADLINE_S)[0]
+            if not answers or not (head := keeper.stdout.readline().strip()):
+                log.seek(0)
+                outcome = "failed to start" if answers else f"did not start in {_START_DEADLINE_S} s"
+                raise RunError(f"Ray {outcome} on {address}:\n{''.join(log.readlines()[-15:]).rstrip()}")
+            yield head
+        finally:
+            keeper.stdin.close()
+            keeper.stdout.close()
+            with suppress(subprocess.TimeoutExpired):  # a process stuck in the kernel; the keeper goes on trying
+                keeper.wait(_END_DEADLINE_S)
+
+
+def allotment(environment: Mapping[str, str]) -> dict[str, Any]:
+    """What Slurm gave this node. Left to itself, Ray would count the whole machine."""
+    cpus, gpus = environment.get("SLURM_CPUS_ON_NODE"), environment.get("SLURM_GPUS_ON_NODE")
+    if cpus is None:
+        return {}
+    share: dict[str, Any] = {"node_name": environment.get("SLURMD_NODENAME"), "num_cpus": int(cpus)}
+    if (visible := environment.get("CUDA_VISIBLE_DEVICES")) is not None:
+        share["num_gpus"] = sum(name not in ("", "-1", "NoDevFiles") for name in visible.split(","))
+    elif gpus is not None:
+        share["num_gpus"] = int(gpus)
+    if megabytes := int(environment.get("SLURM_MEM_PER_NODE", 0)):
+        share["object_store_memory"] = max(megabytes // 4, 100) << 20
+    return share
+
+
+def _keep(options: dict[str, Any]) -> None:
+    """Start the node, and when stdin closes, end all that descends from it and remove its files."""
+    # Ray inherits this. Slurm may signal every process of a job, and the driver needs its workers to save.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
+    parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="mf-", dir=parent, ignore_cleanup_errors=True) as scratch:
+        if os.fork() == 0:
+            _serve(options, Path(scratch))
+        os.close(1)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps them
+        sys.stdin.read()
+        while descendants := [p for p in psutil.Process().children(recursive=True) if _kill(p)]:
+            psutil.wait_procs(descendants, timeout=0.05)
+
+
+def _kill(process: psutil.Process) -> bool:
+    """Whether it was still alive."""
+    with suppress(psutil.NoSuchProcess):
+        process.kill()
+        return bool(process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _serve(options: dict[str, Any], scratch: Path) -> None:
+    """Never returns, since the folder is the keeper's to remove."""
+    try:
+        answer, home = os.dup(1), str(Path.home())
+        os.dup2(2, 1)
+        # The head asks the clouds' metadata services where it runs, unless this file is in its home folder.
+        (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
+        os.environ.update(HOME=str(scratch), TMPDIR=str(scratch))
+        files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # the usual 1,024 are too few for Ray
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most_files, 65536)), most_files))
+
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        is_head = options["gcs_address"] is None
+        parameters = RayParams(
+            **options,
+            temp_dir=str(scratch),
+            env_vars={"HOME": home},  # where the workers' kernel caches are
+            include_dashboard=False,
+            include_log_monitor=False,
+            no_monitor=True,
+            dashboard_agent_listen_port=0,
+            _system_config={"enable_metrics_collection": False} if is_head else None,
+        )
+        # Unless it seems to come from ray.init, a head reports to Ray's makers that its reports are off.
+        node = Node(parameters, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
+        os.write(answer, f"{node.address}\n".encode())
+        sys.stdin.read()
+    except BaseException as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    _keep(json.loads(sys.argv[1]))

@@ -1,0 +1,45 @@
+"""What the driver asks of a node itself, as opposed to a worker on it."""
+
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from megaflow.cluster.shell import SHOW_STACKS
+
+_APPEARS_WITHIN_S = 15
+
+
+def describe() -> tuple[str, int]:
+    """Run as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ""), len(os.sched_getaffinity(0))
+
+
+def sees(path: Path) -> bool:
+    """A network file system may take a moment to show a new file."""
+    deadline = time.monotonic() + _APPEARS_WITHIN_S
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        with suppress(OSError):
+            os.listdir(path.parent)  # makes NFS ask its server again
+        time.sleep(0.5)
+    return os.path.exists(path)
+
+
+class Inspector:
+    def in_state(self, pid: int, state: str) -> list[str]:
+        """Which of a worker's processes, such as SGLang's schedulers, are in one of psutil's states."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(pid)
+            for process in worker, *worker.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if process.status() == state:
+                        found.append(f"{process.pid} ({process.name()})")
+        return found
+
+    def show_stacks(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, SHOW_STACKS)
+            time.sleep(0.5)  # for it to write them

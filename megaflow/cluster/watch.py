@@ -1,0 +1,131 @@
+"""Wait for workers' answers under a deadline, and name the one at fault if it fails, dies, freezes or hangs."""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from megaflow.cluster.pools import Node, Pool
+from megaflow.cluster.shell import Failure
+from megaflow.errors import RunError
+
+# A worker is frozen when the same process of it is stopped at two inspections running.
+_INSPECT_EVERY_S = 15.0
+_INSPECTION_DEADLINE_S = 10
+# A rank's death makes its peers fail, and Ray may report them first.
+_WAIT_FOR_CAUSE_S = 2
+_FIRST_ERROR = re.compile(r"Traceback \(most recent|Fatal Python error|terminate called|crashed with exit code")
+_LOG_LINES = 25
+_NAMED_WORKERS = 8
+
+
+@dataclass(eq=False)
+class Member:
+    """A worker, as the driver knows it."""
+
+    title: str
+    log: Path
+    pool: Pool
+    node: Node
+    pid: int | None = None  # until it has started
+
+
+def watch(members: Mapping[Any, Member], call: str, timeout_s: float) -> dict[Any, Any]:
+    """The result of each of Ray's references."""
+    began = inspected = time.monotonic()
+    results: dict[Any, Any] = {}
+    stopped: dict[Member, list[str]] = {}
+    while pending := [ref for ref in members if ref not in results]:
+        arrived = _arrivals(pending, 0.5)
+        results |= arrived
+        if any(member.pool.is_closed for member in members.values()):
+            raise RunError(f"the run ended during {call}")
+        if any(isinstance(result, Failure | ray.exceptions.RayError) for result in arrived.values()):
+            results |= _arrivals([ref for ref in pending if ref not in arrived], _WAIT_FOR_CAUSE_S)
+            raise RunError(_cause({member: results.get(ref) for ref, member in members.items()}))
+        if len(arrived) == len(pending):
+            break
+        is_late = time.monotonic() - began > timeout_s
+        if is_late or time.monotonic() - inspected > _INSPECT_EVERY_S:
+            before, stopped = stopped, _in_state(members.values(), psutil.STATUS_STOPPED)
+            inspected = time.monotonic()
+            for member, processes in stopped.items():
+                if is_late or set(processes) & set(before.get(member, ())):
+                    raise RunError(
+                        f"{member.title} is frozen in {call}: its process {processes[0]} is stopped. {_log(member)}"
+                    )
+        if is_late:
+            raise RunError(_lateness([members[ref] for ref in pending if ref not in arrived], call, timeout_s))
+    return results
+
+
+def _arrivals(refs: list[Any], timeout_s: float) -> dict[Any, Any]:
+    """Results, and in the place of a dead worker's, Ray's error."""
+    arrived = {}
+    for ref in ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0] if refs else ():
+        try:
+            arrived[ref] = ray.get(ref)
+        except ray.exceptions.RayError as error:
+            arrived[ref] = error
+    return arrived
+
+
+def _cause(results: Mapping[Member, Any]) -> str:
+    """A death, or else the earliest exception."""
+    dead = {member: error for member, error in results.items() if isinstance(error, ray.exceptions.RayError)}
+    if not dead:
+        failures = {member: result for member, result in results.items() if isinstance(result, Failure)}
+        member = min(failures, key=lambda member: failures[member].time)
+        return f"{member.title} failed (its log is {member.log}):\n{failures[member].traceback}"
+    (member, error), *others = dead.items()
+    lines = [f"{member.title} died. {_log(member)}", f"Ray says: {str(error).strip().splitlines()[-1]}"]
+    if others:
+        lines.append(f"So did {_titles([other for other, _ in others])}.")
+    # A replica's first node dies with a scheduler on any of its nodes.
+    bereaved = _in_state((other for other in results if other.node is not member.node), psutil.STATUS_ZOMBIE)
+    lines += [f"{other.title} has lost its process {lost[0]}. {_log(other)}" for other, lost in bereaved.items()]
+    return "\n".join(lines)
+
+
+def _lateness(late: list[Member], call: str, timeout_s: float) -> str:
+    _inspect(late, lambda member: member.node.inspector.show_stacks.remote(member.pid))
+    return (
+        f"{_titles(late)} did not finish {call} in trainer.call_timeout_s={timeout_s:g}. If the work is just slow, "
+        f"raise that. Each one's log ends with where it was; the first is {late[0].log}"
+    )
+
+
+def _in_state(members: Iterable[Member], state: str) -> dict[Member, list[str]]:
+    return _inspect(members, lambda member: member.node.inspector.in_state.remote(member.pid, state))
+
+
+def _inspect(members: Iterable[Member], ask: Callable[[Member], Any]) -> dict[Member, list[str]]:
+    """The answers that are not empty. A node that gives none is left to Ray, which soon declares it dead."""
+    asked = {ask(member): member for member in members if member.pid}
+    answers = _arrivals(list(asked), _INSPECTION_DEADLINE_S)
+    return {asked[ref]: answer for ref, answer in answers.items() if isinstance(answer, list) and answer}
+
+
+def _titles(members: list[Member]) -> str:
+    more = f" and {len(members) - _NAMED_WORKERS} more" if len(members) > _NAMED_WORKERS else ""
+    return ", ".join(member.title for member in members[:_NAMED_WORKERS]) + more
+
+
+def _log(member: Member) -> str:
+    """The first error since the worker started, and the end."""
+    lines = []
+    with suppress(OSError):
+        lines = member.log.read_text(errors="replace").rpartition(f"{member.title}\n")[2].splitlines()
+    if not lines:
+        return f"Its log, {member.log}, has nothing to add."
+    tail = max(len(lines) - _LOG_LINES, 0)
+    first = next((number for number, line in enumerate(lines[:tail]) if _FIRST_ERROR.search(line)), tail)
+    skipped = ["..."] if first + 2 * _LOG_LINES < tail else []
+    shown = [*lines[first : min(first + 2 * _LOG_LINES, tail)], *skipped, *lines[tail:]]
+    return "\n".join([f"Its log, {member.log}, has:", *shown])

@@ -1,0 +1,51 @@
+"""Going on with a run that this command has already begun: after a failure, or in a requeued job."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from megaflow.checkpoint.store import Store
+from megaflow.config.keys import with_values
+from megaflow.config.schema import Config
+from megaflow.flows.setup import Setup
+from megaflow.tracking.console import notice
+from megaflow.weights.manifest import write_atomically
+
+# A file that lasts from one allocation of a Slurm job to the next.
+_RECORD_VARIABLE = "MEGAFLOW_JOB_RECORD"
+# They may hold the time, as the quickstart's do.
+_NAMING_KEYS = "project_name", "experiment_name", "default_local_dir"
+
+
+def record_run(config: Config) -> None:
+    if record := os.environ.get(_RECORD_VARIABLE):
+        names = {f"trainer.{key}": getattr(config.trainer, key) for key in _NAMING_KEYS}
+        try:
+            write_atomically(Path(record), json.dumps(names))
+        except OSError as error:
+            notice(
+                f"cannot write {record} ({error.strerror}), so a requeued job goes on only with a fixed "
+                "trainer.default_local_dir and trainer.resume_mode=auto"
+            )
+
+
+def recorded_run(setup: Setup) -> Setup | None:
+    """The run that an earlier allocation of this job began."""
+    record = os.environ.get(_RECORD_VARIABLE)
+    if not record or not os.path.exists(record):
+        return None
+    return replace(setup, config=with_values(setup.config, json.loads(Path(record).read_bytes())))
+
+
+def continued(setup: Setup) -> Setup:
+    """Whatever the mode, the first start left only this run's checkpoints in the folder. Without one, start over."""
+    mode = "resume_path" if setup.config.trainer.resume_mode == "resume_path" else "disable"
+    mode = "auto" if last_checkpoint(setup.config) else mode
+    return replace(setup, config=with_values(setup.config, {"trainer.resume_mode": mode}))
+
+
+def last_checkpoint(config: Config) -> Path | None:
+    folder = Path(config.trainer.default_local_dir).expanduser().absolute()
+    checkpoint = Store(folder).latest()[0] if folder.is_dir() else None
+    return checkpoint.folder if checkpoint else None

@@ -1,0 +1,45 @@
+"""Turn Ctrl-C, SIGTERM and Slurm's warning into a save at the end of the step."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.is_training = False  # until then there is nothing to save
+        self._was_interrupted = False
+
+    def __call__(self) -> bool:
+        return self.signal is not None
+
+    def receive(self, number: int, frame: FrameType | None) -> None:
+        """A warning always waits for a step, so that a job that is warned during set-up still gets somewhere."""
+        if number == signal.SIGINT and (self._was_interrupted or not self.is_training):
+            raise KeyboardInterrupt
+        if number == signal.SIGTERM and not self.is_training:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if number == signal.SIGINT or self.signal is None:
+            self.signal, self._was_interrupted = number, number == signal.SIGINT
+            hurry = "; Ctrl-C again stops at once" if self._was_interrupted else ""
+            # Not print, which the signal may have interrupted.
+            os.write(2, f"note: {signal.Signals(number).name}: saving and stopping after this step{hurry}\n".encode())
+
+
+@contextmanager
+def stop_requests() -> Iterator[StopRequest]:
+    request = StopRequest()
+    before = {number: signal.signal(number, request.receive) for number in _SIGNALS}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # a launcher holds the warning back until now
+    try:
+        yield request
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number, handler in before.items():
+            signal.signal(number, handler)

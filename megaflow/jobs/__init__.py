@@ -1,0 +1,1 @@
+"""Start a command on a cluster: in a Slurm allocation, or through Ray's jobs API."""

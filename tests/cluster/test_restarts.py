@@ -1,0 +1,54 @@
+"""Signals and restarts in the driver, on warm workers."""
+
+import signal
+from unittest.mock import patch
+
+import pytest
+
+from megaflow.cluster.group import WorkerGroup
+from megaflow.cluster.pools import Pools
+from megaflow.errors import RunError
+from megaflow.flows.launch import train
+from megaflow.flows.signals import stop_requests
+from tests.support.runs import read_metrics, tiny_setup
+
+
+def test_only_a_second_ctrl_c_or_one_during_set_up_stops_at_once(capfd):
+    before = signal.getsignal(signal.SIGINT)
+    with stop_requests() as stop:
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        assert not stop()
+        signal.raise_signal(signal.SIGUSR1)
+        stop.is_training = True
+        signal.raise_signal(signal.SIGTERM)  # the time limit, after the warning
+        assert stop() and stop.signal == signal.SIGUSR1
+        signal.raise_signal(signal.SIGINT)
+        assert stop.signal == signal.SIGINT, "so the job is not requeued"
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGINT) == before and "Ctrl-C again stops at once" in capfd.readouterr().err
+
+
+def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spent(shells, tiny, tmp_path, capsys):
+    call, close, outcomes = WorkerGroup.call, Pools.close, iter([True, False, True, True, False, False])
+
+    def call_or_fail(group, method, *arguments):
+        if method.__name__ == "train" and not next(outcomes):
+            raise RunError("a fault with the key sk-not-for-logs")
+        return call(group, method, *arguments)
+
+    keys = ["trainer={save_freq:2,max_restarts:2,resume_mode:disable}"]
+    keys += ["reward.custom_reward_function.reward_kwargs.api_key=sk-not-for-logs"]
+    with patch("tests.support.runs.REWARD", "def compute_score(**row): return len(row['solution_str']) % 2"):
+        setup = tiny_setup(tiny(), tmp_path, *keys)
+    with (
+        patch.object(WorkerGroup, "call", call_or_fail),
+        patch.object(Pools, "close", lambda pools: (shells.take_back(), close(pools))),
+        pytest.raises(RunError, match=r"the key \*\*\*\nThe last complete checkpoint is .*/run/global_step_2$"),
+    ):
+        train(setup)
+    output = capsys.readouterr()
+    assert "There is no checkpoint yet\nrestart 1 of 2" in output.err and "restart 2 of 2" in output.err
+    assert output.out.count("step 1/3") == 2 and output.out.count("resuming after step 2") == 1
+    assert [row["step"] for row in read_metrics(tmp_path / "run")] == [1, 2]
