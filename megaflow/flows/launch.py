@@ -13,11 +13,10 @@ from megaflow.config.secrets import scrubbed
 from megaflow.errors import RunError, UserError
 from megaflow.flows.restart import continued, last_checkpoint, record_run, recorded_run
 from megaflow.flows.resume import NothingToDo, find_start
-from megaflow.flows.rl import rl
-from megaflow.flows.run import Run, results
+from megaflow.flows.run import Run
 from megaflow.flows.setup import Setup
 from megaflow.flows.signals import StopRequest
-from megaflow.roles.role import Stage
+from megaflow.roles.role import Stage, results
 from megaflow.rollout.settings import nccl_environment
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder
@@ -32,7 +31,7 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
         try:
             with open_run(setup, stop, is_continued=bool(requeued or restarts)) as run:
                 stop.is_training = True
-                rl(run)
+                setup.flow(run)
             return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
         except NothingToDo as reason:
             print(reason)
@@ -53,23 +52,24 @@ def open_run(
     setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False
 ) -> Iterator[Run]:
     config, placement, trainer = setup.config, setup.placement, setup.config.trainer
+    pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
         resumed = find_start(continued(setup) if is_continued else setup, folder)
         folder.save_config(config)
         record_run(config)
         devices = sum(map(sum, placement.pools.values()))
         unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
-        say(f"starting {', '.join(placement.pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
+        say(f"starting {', '.join(pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
         with (
             ray_session() as environment,
             closing(Pools(placement.pools, trainer.device, config.placement.timeout_s)) as pools,
         ):
             if not is_embedded():
                 _require_shared_folders(setup, folder, pools)
-            if placement.pool_of_role["actor"] != placement.pool_of_role["rollout"]:
+            if "rollout" in pool_of_role and pool_of_role["actor"] != pool_of_role["rollout"]:
                 environment = environment | nccl_environment(config.rollout)
             site = Site(trainer.device, environment, folder.logs, trainer.call_timeout_s)
-            stage = Stage(pools, placement.pool_of_role, site, setup.engine.dtype)
+            stage = Stage(pools, pool_of_role, site, setup.dtype)
             with closing(Run(setup, folder, stage, resumed, should_stop)) as run:
                 yield run
                 results([role.stop() for role in run.roles])

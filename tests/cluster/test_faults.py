@@ -1,5 +1,6 @@
 """Real faults in real runs, each start cold: `launch/test.sh -m slow tests/cluster`."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -15,17 +16,17 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 from megaflow.cluster.group import WorkerGroup
 from megaflow.flows.launch import open_run, train
-from megaflow.flows.rl import rl
 from megaflow.flows.run import Run
 from tests.cluster.test_launchers import ENDLESS, course
 from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_setup
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 TRAIN = ["env", "--default-signal=INT", sys.executable, "-m", "megaflow", "train"]
 LAYOUT = [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2"]
 CALL_OF_PHASE = {"generation": "generate", "training": "train", "sync": "exchange"}
-FAULTS = [(victim, phase) for victim in ("actor", "rollout") for phase in CALL_OF_PHASE]
+VERDICTS = {signal.SIGKILL: "died", signal.SIGSTOP: "is frozen"}
+FAULTS = list(itertools.product(["actor", "rollout"], CALL_OF_PHASE, VERDICTS))
 
 
 def is_alive(process):
@@ -35,8 +36,7 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.parametrize(("blow", "verdict"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "is frozen")])
-def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster, tiny, tmp_path, blow, verdict):
+def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster, tiny, tmp_path):
     keys = [*LAYOUT, f"trainer={{total_training_steps:{len(FAULTS) + 1},save_freq:1,max_restarts:{len(FAULTS)}}}"]
     runs, victims, struck, reports = [], [], [], []
     call, steps = WorkerGroup.call, Run.steps
@@ -44,7 +44,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
     def strike_then_call(group, method, *arguments):
         run = runs[-1] if len(runs) > len(victims) else None
         if run and run.step == len(victims) + 2:
-            role, phase = FAULTS[len(victims)]
+            role, phase, blow = FAULTS[len(victims)]
             if method.__name__ == CALL_OF_PHASE[phase]:
                 victim = psutil.Process(getattr(run, role).group.members[-1].pid)
                 if role == "rollout":
@@ -53,15 +53,19 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
                 victims.append(victim), struck.append(time.monotonic())
         return call(group, method, *arguments)
 
+    def note(report):
+        reports.append((report, time.monotonic() - struck[-1]))
+        print(f"{FAULTS[len(victims) - 1]} after {reports[-1][1]:.0f} s: {report}", flush=True)
+
     with (
         patch.object(Run, "steps", lambda run: runs.append(run) or steps(run)),
         patch.object(WorkerGroup, "call", strike_then_call),
-        patch("megaflow.flows.launch.notice", lambda text: reports.append((text, time.monotonic() - struck[-1]))),
+        patch("megaflow.flows.launch.notice", note),
     ):
         train(tiny_setup(tiny(), tmp_path / "struck", *keys))
-    for step, ((role, phase), (report, seconds)) in enumerate(zip(FAULTS, reports, strict=True), 1):
-        print(f"{role} in {phase}, after {seconds:.0f} s: {report}")
-        assert report.startswith(f"{role} worker {int(role == 'actor')} on 127.0.0.1 {verdict}") and seconds < 60
+    for step, ((role, _, blow), (report, seconds)) in enumerate(zip(FAULTS, reports, strict=True), 1):
+        assert report.startswith(f"{role} worker {int(role == 'actor')} on 127.0.0.1 {VERDICTS[blow]}")
+        assert seconds < 60
         assert f"The last complete checkpoint is {tmp_path}/struck/run/global_step_{step}\n" in report
     assert not any(map(is_alive, victims))
     train(tiny_setup(tiny(), tmp_path / "unbroken", *keys))
@@ -123,7 +127,7 @@ def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, t
 
     keys = ["algorithm.adv_estimator=gae", "trainer={total_training_steps:200,save_freq:10,max_actor_ckpt_to_keep:1}"]
     with patch.object(Run, "steps", measured_steps), open_run(tiny_setup(tiny(), tmp_path, *keys)) as run:
-        rl(run)
+        run.setup.flow(run)
     print(*samples.items(), sep="\n")
     early, late = (
         {name: median(samples[s][name] for s in at) for name in samples[10]} for at in ((40, 50, 60), (180, 190, 200))
