@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -59,6 +60,7 @@ def import_megatron() -> None:
     with warnings.catch_warnings(action="ignore"):  # each says that a GPU package is missing
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
+    from megatron.core import parallel_state
     from megatron.core.tensor_parallel import layers, random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -81,6 +83,7 @@ def import_megatron() -> None:
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)  # for speed alone
+    parallel_state.create_group = _sharing_lone_groups(parallel_state.create_group)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     torch._dynamo.config.disable = True  # Megatron's fusions would call a C++ compiler for each new length
 
@@ -91,6 +94,21 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
 
     return make
+
+
+def _sharing_lone_groups(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Each gloo group has a thread that polls even when idle, and most of Megatron's two dozen have a single rank."""
+    by_world: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+
+    def create(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        if len(ranks) > 1:
+            return create_group(ranks, *args, **kwargs)
+        lone = by_world.setdefault(torch.distributed.group.WORLD, {})
+        if ranks[0] not in lone:
+            lone[ranks[0]] = create_group(ranks, *args, **kwargs)
+        return lone[ranks[0]]
+
+    return create
 
 
 def _already_on_cpu(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
