@@ -29,7 +29,7 @@ def policy_loss(
     mask, log_probs, entropy = batch["response_mask"], batch["log_probs"].values, batch["entropy"].values
     metrics = {}
     if "old_log_probs" not in batch:
-        if "rollout_log_probs" in batch:
+        if "rollout_log_probs" in batch and "weights_version" not in batch:
             metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
         # In a single on-policy update the old policy is this one.
         old = batch["rollout_log_probs"] if sampler_is_old_policy else mask.like(log_probs.detach())
@@ -66,8 +66,11 @@ def with_supervised_term(batch: Batch, loss: Loss, coefficient: float, aggregate
 
 
 def old_policy_gap(batch: Batch) -> dict[str, float]:
-    """The gap metric, where the old log-probs have a pass of their own. Without one, `policy_loss` reports it."""
-    if "old_log_probs" not in batch:
+    """The gap metric, where the old log-probs have a pass of their own. Without one, `policy_loss` reports it.
+
+    Neither does for responses with a `weights_version`, which may be an older one.
+    """
+    if "old_log_probs" not in batch or "weights_version" in batch:
         return {}
     aggregate = Aggregation.over(batch["response_mask"])
     return {LOGPROB_GAP: float(_rollout_gap(batch["old_log_probs"].values, batch, aggregate))}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megaflow.checkpoint.carried import CARRIED
 from megaflow.weights.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest, write_atomically
 
 LATEST = "latest_checkpointed_iteration.txt"
@@ -95,7 +96,8 @@ class Store:
                 for role in json.loads(mark.read_bytes() or "{}").get("roles", ()):
                     if (folder / role).exists():
                         shutil.rmtree(folder / role)
-                (folder / f".{MANIFEST}.partial").unlink(missing_ok=True)
+                for name in CARRIED, f".{MANIFEST}.partial":
+                    (folder / name).unlink(missing_ok=True)
             mark.unlink(missing_ok=True)
             if not any(folder.iterdir()):
                 folder.rmdir()

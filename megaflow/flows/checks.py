@@ -58,8 +58,8 @@ def safe_rlhf_faults(config: Config) -> Iterator[str]:
         yield "algorithm.safe_rlhf.ptx_coeff and algorithm.safe_rlhf.ptx_files go together"
     if keys.lambda_init > keys.lambda_max:
         yield f"algorithm.safe_rlhf.lambda_init={keys.lambda_init} is over lambda_max={keys.lambda_max}"
-    if algorithm.filter_groups.enable or algorithm.rollout_correction.is_on:
-        yield "flow=safe_rlhf has neither algorithm.filter_groups nor algorithm.rollout_correction's weights and masks"
+    if algorithm.filter_groups.enable or algorithm.rollout_correction.is_on or algorithm.one_step_off_policy:
+        yield "flow=safe_rlhf has no algorithm.filter_groups, one_step_off_policy, rollout_is or rollout_rs"
     yield from rl_faults(config)
 
 
@@ -94,4 +94,6 @@ def _sampling_faults(config: Config) -> Iterator[str]:
         yield f"data.gen_batch_size={data.gen_batch_size} should be a multiple of the batch of {data.train_batch_size}"
     elif data.gen_batch_size not in (None, data.train_batch_size) and not filters:
         yield "data.gen_batch_size is for dynamic sampling: set algorithm.filter_groups.enable=true"
+    if config.algorithm.one_step_off_policy and (filters or config.algorithm.adv_estimator == "remax"):
+        yield "algorithm.one_step_off_policy keeps the engines busy, so it cannot go with dynamic sampling or remax"
     yield from engine_faults(config.rollout)

@@ -61,6 +61,11 @@ class Placement:
         return list(self.pool_of_role.values()).count(self.pool_of_role[role]) > 1
 
     def faults(self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> Iterator[str]:
+        if config.algorithm.one_step_off_policy and "rollout" in roles and self.is_shared("rollout"):
+            yield (
+                "algorithm.one_step_off_policy needs a pool for the rollout alone, "
+                "such as 'placement.pools={actor:4,rollout:4}'"
+            )
         for role, pool in self.pool_of_role.items():
             nodes, spec = self.pools[pool], roles[role]
             if isinstance(spec, Engines):

@@ -14,6 +14,7 @@ import torch
 
 from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.batch import Batch
+from megaflow.checkpoint.carried import load_carried, save_carried
 from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
@@ -50,6 +51,9 @@ class Run:
         )
         self._console = Console(self.total_steps)
         self._metrics: Metrics = {}
+        # The next step's responses and their scores, if they are sampled ahead. Checkpoints keep the responses.
+        self.ahead: tuple[Future[Batch], Future[Batch] | None] | None = None
+        self.carried = load_carried(resumed.folder) if resumed else None
         if resumed:
             self.step, self.state, position = resumed.step, resumed.manifest["flow"], resumed.manifest["data"]
             self._sampler.restore(position)
@@ -124,6 +128,10 @@ class Run:
     def draw(self) -> Batch:
         """The next rows of the training data."""
         return self.setup.train.batch(self._sampler.draw())
+
+    def peek(self) -> Batch:
+        """The rows that the next `draw` will give."""
+        return self.setup.train.batch(replace(self._sampler).draw())
 
     def supervised_examples(self) -> Batch | None:
         """This step's. They follow from its number, so they have no state to save."""
@@ -200,6 +208,8 @@ class Run:
         try:
             with store.saving(self.step, facts) as folder:
                 results([role.save(folder / role.name) for role in self._trained])
+                if self.ahead:
+                    save_carried(folder, self.ahead[0].result())
             store.tidy(retention(self.config))
         except (OSError, RunError) as error:
             raise RunError(f"saving step {self.step} failed; earlier checkpoints are as they were. {error}") from None

@@ -1,9 +1,11 @@
 """How the flows that learn from their own responses get them."""
 
 from concurrent.futures import Future
+from dataclasses import replace
 
 import torch
 
+from megaflow.algorithms.losses import old_policy_gap
 from megaflow.batch import Batch
 from megaflow.config.schema import Config
 from megaflow.errors import RunError
@@ -15,17 +17,17 @@ from megaflow.tracking.console import notice
 _ATTEMPTS = 10
 
 
-def generate(run: Run, prompts: Batch, attempt: int = 0) -> Future[Batch]:
-    """`rollout.n` responses to each prompt."""
-    keys = run.config.rollout
-    sampling = Sampling(run.config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
-    return run.rollout.generate(prompts.repeat(keys.n), sampling, (run.step, attempt) if attempt else run.step)
+def generate(run: Run, prompts: Batch, occasion: object = None) -> Future[Batch]:
+    """`rollout.n` responses to each prompt. Seeds follow from the `occasion`, which by default is the step."""
+    return run.rollout.generate(prompts.repeat(run.config.rollout.n), _sampling(run.config), occasion or run.step)
 
 
 def sample(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch] | None]:
     """The responses, and their scores to `join`, which may still be on their way."""
     if run.config.algorithm.filter_groups.enable:
         return _sample_until_informative(run, prompts), None
+    if run.config.algorithm.one_step_off_policy:
+        return _sample_ahead(run, prompts)
     sampled = generate(run, prompts)
     scores = run.reward.score(sampled)
     return sampled.result(), scores
@@ -45,6 +47,36 @@ def needs_old_policy(config: Config) -> bool:
     return config.algorithm.use_kl_in_reward or correction.is_on or not (is_one_update or correction.bypass_mode)
 
 
+def _sampling(config: Config) -> Sampling:
+    keys = config.rollout
+    return Sampling(config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
+
+
+def _sample_ahead(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch]]:
+    """Take the responses that the last step started, and start the next step's. The sync waits for those."""
+
+    def start(prompts: Batch, step: int) -> tuple[Future[Batch], Future[Batch] | None]:
+        sampled = generate(run, prompts.join(weights_version=torch.full((len(prompts),), run.step - 1)), step)
+        # A model would hold its pool until the responses are there.
+        return sampled, None if "reward_model" in run.setup.roles else run.reward.score(sampled)
+
+    carried, run.carried, repeated = run.carried, None, prompts.repeat(run.config.rollout.n)
+    if carried and carried["prompts"].tolist() == repeated["prompts"].tolist():
+        batch, scores = repeated.join(carried), None
+    else:
+        sampled, scores = run.ahead or start(prompts, run.step)
+        batch = sampled.result()
+    scores = scores or run.reward.score(batch)
+    # These responses are from older weights, so a few fresh tokens have to show that the engines are up to date.
+    upcoming, sampling = run.peek(), _sampling(run.config)
+    few = upcoming.select(range(max(len(upcoming) // 16, 1))).repeat(run.config.rollout.n)
+    probe = run.rollout.generate(few, replace(sampling, max_tokens=min(sampling.max_tokens // 16 + 1, 32)), "probe")
+    run.ahead = start(upcoming, run.step + 1) if run.step < run.total_steps else None
+    run.log({"training/off_policy/staleness": run.step - 1 - int(batch["weights_version"].min())})
+    run.log(old_policy_gap(probe.result().join(run.actor.old_log_probs(probe.result()))))
+    return batch, scores
+
+
 def _sample_until_informative(run: Run, prompts: Batch) -> Batch:
     """DAPO's dynamic sampling (Yu et al. 2025): a prompt whose responses all score alike makes way for a new one."""
     config, wanted = run.config, len(prompts)
@@ -52,7 +84,7 @@ def _sample_until_informative(run: Run, prompts: Batch) -> Batch:
     attempts, kept, seen = keys.max_num_gen_batches if keys.max_num_gen_batches > 0 else _ATTEMPTS, [], 0
     for attempt in range(attempts):
         drawn = [prompts if attempt == draw == 0 else run.draw() for draw in range(draws)]
-        sampled = generate(run, Batch.concatenate(drawn), attempt)
+        sampled = generate(run, Batch.concatenate(drawn), (run.step, attempt) if attempt else run.step)
         scores = run.reward.score(sampled)
         batch = sampled.result().join(scores)
         values, groups = _values(batch, keys.metric or "score"), batch.rows_by("group")

@@ -110,6 +110,8 @@ def _decided(
         "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
         "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
     }
+    if config.algorithm.one_step_off_policy and not config.algorithm.rollout_correction.is_on:
+        values["algorithm.rollout_correction.bypass_mode"] = True  # stale responses need one correction or the other
     for section in "reward", "cost":
         if f"{section}_model" in roles:
             values[f"{section}.reward_model.rule_weight"] = rule_weight(getattr(config, section))

@@ -94,6 +94,7 @@ class AlgorithmConfig:
     use_kl_in_reward: bool = key(False, "Subtract a KL penalty from each token's reward")
     kl_penalty: str = key("kl", "Its estimator. A trailing `+` takes k2's gradient", among=KL_ESTIMATORS)
     kl_ctrl: KLControlConfig = KLControlConfig()
+    one_step_off_policy: bool = key(False, "[Sample the next batch while this one trains](algorithms.md#overlap)")
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: CorrectionConfig = CorrectionConfig()
     metrics: tuple[str, ...] = key((), "[Your own metrics](extending.md) of each step's batch, as `FILE.py:NAME`")

@@ -1,0 +1,44 @@
+"""One step off policy: the next batch is sampled while this one trains."""
+
+import pytest
+import torch
+
+from megaflow.errors import RunError
+from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
+from tests.flows.test_sampling_flows import recorded
+from tests.support import oracle
+from tests.support.runs import read_metrics, tiny_run, train
+
+KEYS = ["algorithm.one_step_off_policy=true", "placement.pools={actor:1,rollout:1}", "trainer.total_training_steps=4"]
+
+
+def test_responses_are_one_step_old_and_survive_a_resume(shells, tiny, tmp_path):
+    keys = [*KEYS, "algorithm.rollout_correction.rollout_is=token"]
+    with tiny_run(shells, tiny(), tmp_path / "unbroken", *keys) as run:
+        updates = recorded(run.actor, "update")
+        run.setup.flow(run)
+    unbroken = read_metrics(tmp_path / "unbroken/run")
+    assert [row["training/off_policy/staleness"] for row in unbroken] == [0, 1, 1, 1]
+    assert [batch["weights_version"].unique().tolist() for batch, _ in updates] == [[0], [0], [1], [2]]
+
+    second, initial = updates[1][0], oracle.load(tiny())
+    sequences = zip(second["prompts"].tolist(), second["responses"].tolist(), strict=True)
+    sampled_with = torch.cat([oracle.score(initial, *sequence)[0] for sequence in sequences]).detach()
+    expected = (second["old_log_probs"].values - sampled_with).exp().clamp(max=2)
+    torch.testing.assert_close(second["importance_weights"].values, expected, rtol=0, atol=1e-4)
+    assert (expected - 1).abs().max() > 0.01
+
+    train(shells, tiny(), tmp_path, *keys, "trainer={stop_after_step:2,max_actor_ckpt_to_keep:1}")
+    resumed = train(shells, tiny(), tmp_path, *keys, "trainer={save_freq:1,max_actor_ckpt_to_keep:1}")
+    assert_same_course(resumed, unbroken)
+    assert_same_model(tmp_path / "run/final", oracle.load(tmp_path / "unbroken/run/final"))
+    assert [path.name for path in (tmp_path / "run").glob("global_step_*")] == ["global_step_4"]
+
+
+def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path):
+    with pytest.raises(RunError, match=r"step 2: .* differ by"):
+        with tiny_run(shells, tiny(), tmp_path, *KEYS) as run:
+            assert run.config.algorithm.rollout_correction.bypass_mode
+            run.rollout.load_weights = lambda actor: None
+            run.setup.flow(run)
+    assert read_metrics(tmp_path / "run")[0][GAP] < 1e-4
