@@ -1,12 +1,14 @@
-"""The quickstart's step beside TRL's GRPOTrainer, on a CPU: `.venv/bin/python benchmarks/versus_trl.py`.
+"""A step beside TRL's GRPOTrainer and beside this machine's floor, on a CPU.
+
+Run `.venv/bin/python benchmarks/versus_trl.py`.
 
 Both get the same model, prompts in the same order, samples, length limit, fp32 and cores, one after the other. The
-learning rate is 0, so that both keep doing the same work. The first step of each is warm-up.
+learning rate is 0, so that both keep doing the same work. The first step of each is warm-up. The floor is a step's
+necessary FLOPs over the best rate of a large matrix product here.
 """
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -14,11 +16,17 @@ import tempfile
 from pathlib import Path
 from statistics import fmean, median
 
+import torch
+from flops import forward_flops
+from runs import STEADY, seconds, train
+
 from megaflow.config.load import load_config
+from megaflow.config.schema import Config
+from megaflow.cpu.process import linear
+from megaflow.weights.hub import Model
 
 ROOT = Path(__file__).resolve().parents[1]
 PEER = ["trl==1.20.0", "torch==2.14.1", "transformers==5.19.0", "accelerate==1.16.0", "datasets==5.2.0"]
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def peer_python() -> Path:
@@ -31,16 +39,23 @@ def peer_python() -> Path:
     return venv / "bin/python"
 
 
-def time_megaflow(steps: int, folder: Path) -> list[dict[str, float]]:
-    overrides = ["actor.optim.lr=0", "data.shuffle=false", "data.val_files=null"]
-    overrides += [f"trainer.total_training_steps={steps}", f"trainer.default_local_dir={folder}"]
-    subprocess.run([sys.executable, "-m", "megaflow", "train", "quickstart", *overrides], check=True, env=ON_CPU)
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [{"seconds": row["timing_s/step"], "length": row["response_length/mean"]} for row in rows]
+def long_responses(gsm8k: Path, folder: str) -> list[str]:
+    """Overrides for 2 GSM8K problems x 8 samples of up to 128 tokens."""
+    with (data := Path(folder, "gsm8k.jsonl")).open("w") as file:
+        for row in map(json.loads, gsm8k.read_text().splitlines()[:64]):
+            prompt, truth = [{"role": "user", "content": row["question"]}], row["answer"].split("####")[-1].strip()
+            print(json.dumps({"prompt": prompt, "reward_model": {"ground_truth": truth}}), file=file)
+    return [f"data.train_files={data}", "data={train_batch_size:2,max_prompt_length:512,max_response_length:128}"]
 
 
-def time_trl(python: Path, steps: int, result: Path) -> list[dict[str, float]]:
-    config = load_config("quickstart")
+def matmul_rates() -> dict[str, float]:
+    """FLOP/s in fp32 on all cores, by library."""
+    inputs, weight = torch.randn(2048, 1536), torch.randn(3072, 1536)
+    products = {"MKL": lambda: inputs @ weight.T, "oneDNN": lambda: linear(inputs, weight)}
+    return {name: 2 * len(inputs) * weight.numel() / seconds(product) for name, product in products.items()}
+
+
+def time_trl(python: Path, config: Config, steps: int, result: Path) -> list[dict[str, float]]:
     work = {
         "model": config.model.path,
         "data": config.data.train_files,
@@ -50,32 +65,50 @@ def time_trl(python: Path, steps: int, result: Path) -> list[dict[str, float]]:
         "steps": steps,
         "result": str(result),
     }
-    subprocess.run([python, Path(__file__).with_name("trl_side.py"), json.dumps(work)], check=True, env=ON_CPU)
+    subprocess.run([python, Path(__file__).with_name("trl_side.py"), json.dumps(work)], check=True)
     return json.loads(result.read_text())
+
+
+def compare_with_floor(config: Config, steps: list[dict[str, float]]) -> None:
+    def mean(name: str) -> float:
+        return fmean(step[name] for step in steps)
+
+    spec, rates = Model.find(str(config.model.path)).spec, matmul_rates()
+    lengths = mean("prompt_length/mean"), config.rollout.n, mean("response_length/mean")
+    forward = forward_flops(spec, config.data.train_batch_size, *lengths) / max(rates.values())
+    print("matrix products: " + ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    for phase, passes in {"gen": 1, "update_actor": 3, "step": 4}.items():
+        taken, floor = mean(f"timing_s/{phase}"), passes * forward
+        print(f"{phase:<13}{taken:.2f} s, {taken / floor:.2f} times its floor of {floor:.2f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=4, help="timed steps, after the warm-up")
+    parser.add_argument("--gsm8k", type=Path, metavar="JSONL", help="GSM8K's train.jsonl, to time long responses")
     parser.add_argument("--install-only", action="store_true", help="build TRL's environment, to time offline later")
     arguments = parser.parse_args()
-    python = peer_python()
+    python, count = peer_python(), arguments.steps + 1
     if arguments.install_only:
         return
     with tempfile.TemporaryDirectory() as folder:
+        overrides = long_responses(arguments.gsm8k, folder) if arguments.gsm8k else []
+        config = load_config("quickstart", overrides)
+        ours = train(*STEADY, *overrides, f"trainer.total_training_steps={count}")[1:]
         sides = {
-            "megaflow": time_megaflow(arguments.steps + 1, Path(folder, "run"))[1:],
-            "TRL": time_trl(python, arguments.steps + 1, Path(folder, "trl.json"))[1:],
+            "megaflow": [{"seconds": row["timing_s/step"], "length": row["response_length/mean"]} for row in ours],
+            "TRL": time_trl(python, config, count, Path(folder, "trl.json"))[1:],
         }
     medians = {}
     for name, steps in sides.items():
-        seconds = [step["seconds"] for step in steps]
-        medians[name] = median(seconds)
+        times = [step["seconds"] for step in steps]
+        medians[name] = median(times)
         print(
-            f"{name:<9} median {medians[name]:.1f} s a step ({min(seconds):.1f} to {max(seconds):.1f}), "
+            f"{name:<9} median {medians[name]:.1f} s a step ({min(times):.1f} to {max(times):.1f}), "
             f"{fmean(step['length'] for step in steps):.1f} tokens a response"
         )
     print(f"megaflow is {medians['TRL'] / medians['megaflow']:.2f} times as fast")
+    compare_with_floor(config, ours)
 
 
 if __name__ == "__main__":
