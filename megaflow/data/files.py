@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ class Row(NamedTuple):
 
 def read_rows(key: str, patterns: Any) -> Iterator[Row]:
     """`patterns` is the value of the config key `key`: a path, a glob, or a list of them."""
-    for path in _find(key, patterns):
+    for path in find_files(key, patterns):
         reader = _READERS.get(path.suffix.lower())
         if reader is None:
             raise UserError(f"{key}: {path} should end in one of {', '.join(_READERS)}")
@@ -34,17 +35,18 @@ def read_rows(key: str, patterns: Any) -> Iterator[Row]:
             raise UserError(f"{key}: cannot read {path}: {error}") from None
 
 
-def _find(key: str, patterns: Any) -> Iterator[Path]:
+def find_files(key: str, patterns: Any) -> Iterator[Path]:
     for pattern in patterns if isinstance(patterns, list) else [patterns]:
         path = Path(str(pattern)).expanduser()
-        matches = [path] if path.exists() else [Path(match) for match in sorted(glob.glob(str(path)))]
+        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             raise UserError(f"{key}: no file matches {pattern}")
         yield from matches
 
 
 def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    rows = (row for chunk in pyarrow.parquet.ParquetFile(path).iter_batches(4096) for row in chunk.to_pylist())
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # never a whole row group at once
+    rows = (row for chunk in file.iter_batches(4096, use_threads=False) for row in chunk.to_pylist())
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -68,6 +70,8 @@ def _decode(text: str, path: Path, first_line: int) -> Any:
         place = f"line {first_line + error.lineno - 1}, column {error.colno}"
         near = text[max(error.pos - 20, 0) : error.pos + 20]
         raise UserError(f"{path}, {place}: not valid JSON near {near!r} ({error.msg})") from None
+    except (ValueError, RecursionError) as error:  # past Python's limits on digits and nesting
+        raise UserError(f"{path}, line {first_line}: cannot read this JSON: {error}") from None
 
 
 _READERS = {".parquet": _parquet, ".jsonl": _json, ".json": _json}

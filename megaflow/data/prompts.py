@@ -1,17 +1,21 @@
-"""Rows in verl's format as token ids. Training and validation share this one way of rendering a prompt."""
+"""Rows in verl's format with their prompts' token ids, packed so that a million take little more than their file."""
 
-import itertools
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import hashlib
+import pickle
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-import jinja2
 import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
+from megaflow.data.fields import extra_info_of, prompt_of, source_of, truth_of
 from megaflow.data.files import Row, read_rows
+from megaflow.data.parallel import map_blocks
+from megaflow.data.templating import check_template_arguments, tokenize_prompts
 from megaflow.errors import UserError
 
 
@@ -23,27 +27,64 @@ class Prompt(NamedTuple):
     data_source: str
     ground_truth: Any
     extra_info: Any
+    columns: dict[str, Any]  # the whole row
 
 
-@dataclass
+class _Packed(NamedTuple):
+    tokens: bytes
+    row: bytes
+    is_truncated: bool
+
+
 class Prompts:
-    rows: list[Prompt] = field(default_factory=list)
-    dropped: int = 0
+    def __init__(self, config: DataConfig) -> None:
+        self.dropped = self.truncated = 0
+        self._config = config
+        # Each row's tokens, and its pickled columns, end to end.
+        self._tokens, self._token_starts = array("i"), array("q", [0])
+        self._rows, self._row_starts = bytearray(), array("q", [0])
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self._row_starts) - 1
+
+    def __getitem__(self, index: int) -> Prompt:
+        row, config = self.row(index), self._config
+        prompt = prompt_of(row, config)
+        return Prompt(
+            tokens=np.array(self._tokens[self._token_starts[index] : self._token_starts[index + 1]]),
+            origin=row.origin,
+            question=prompt if isinstance(prompt, str) else prompt[-1]["content"],
+            raw_prompt=prompt,
+            data_source=source_of(row, config),
+            ground_truth=truth_of(row, config),
+            extra_info=extra_info_of(row),
+            columns=row.columns,
+        )
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return (self[index] for index in range(len(self)))
 
     @property
     def longest(self) -> int:
-        return max(len(row.tokens) for row in self.rows)
+        return int(np.diff(self._token_starts).max())
+
+    def row(self, index: int) -> Row:
+        return Row(*pickle.loads(self._rows[self._row_starts[index] : self._row_starts[index + 1]]))
+
+    def digest(self) -> str:
+        """Of the prompts' tokens and their order."""
+        digest = hashlib.blake2b(self._tokens, digest_size=16)
+        digest.update(self._token_starts)
+        return digest.hexdigest()
 
     def check_tokens(self, vocab: int) -> None:
-        if unknown := next((row for row in self.rows if row.tokens.max() >= vocab), None):
-            raise UserError(f"{unknown.origin}: the prompt has a token that the tokenizer knows but the model does not")
+        if (tokens := np.asarray(self._tokens)).max() >= vocab:
+            origin = self.row(int(np.searchsorted(self._token_starts, tokens.argmax(), "right")) - 1).origin
+            raise UserError(f"{origin}: the prompt has a token that the tokenizer knows but the model does not")
 
     def batch(self, indices: Iterable[int]) -> Batch:
         indices = list(indices)
-        chosen = [self.rows[index] for index in indices]
+        chosen = [self[index] for index in indices]
         tokens = [prompt.tokens for prompt in chosen]
         return Batch(
             prompts=Ragged(torch.from_numpy(np.concatenate(tokens)), [len(row) for row in tokens]),
@@ -51,75 +92,56 @@ class Prompts:
             **{name: [getattr(prompt, name) for prompt in chosen] for name in Prompt._fields[1:]},
         )
 
+    def notices(self, key: str) -> Iterator[str]:
+        for verb, count in ("dropped", self.dropped), ("truncated", self.truncated):
+            if count:
+                yield f"{key}: {verb} {count} prompt(s) over data.max_prompt_length={self._config.max_prompt_length}"
+
+    def _add(self, packed: _Packed | None) -> None:
+        if packed is None:
+            self.dropped += 1
+            return
+        self.truncated += packed.is_truncated
+        self._tokens.frombytes(packed.tokens)
+        self._token_starts.append(len(self._tokens))
+        self._rows += packed.row
+        self._row_starts.append(len(self._rows))
+
 
 def load_prompts(key: str, patterns: Any, tokenizer: Any, config: DataConfig) -> Prompts:
-    prompts = Prompts()
-    for rows in itertools.batched(read_rows(key, patterns), 1024):
-        for row, tokens in zip(rows, _tokenize(rows, tokenizer, config.prompt_key), strict=True):
-            if not tokens:
-                raise UserError(f"{row.origin}: the prompt has no tokens")
-            if len(tokens) <= config.max_prompt_length:
-                prompts.rows.append(_prompt(row, tokens, config))
-            elif config.filter_overlong_prompts:
-                prompts.dropped += 1
-            else:
-                raise UserError(
-                    f"{row.origin}: the prompt has {len(tokens)} tokens after templating, over "
-                    f"data.max_prompt_length={config.max_prompt_length}; "
-                    "raise that, or set data.filter_overlong_prompts=true"
-                )
+    check_template_arguments(tokenizer, config)
+    prompts = Prompts(config)
+    for block in map_blocks(partial(_pack, tokenizer=tokenizer, config=config), read_rows(key, patterns)):
+        for packed in block:
+            prompts._add(packed)
     if not prompts:
         reason = f" within data.max_prompt_length={config.max_prompt_length}" if prompts.dropped else ""
         raise UserError(f"{key}: {patterns} has no rows{reason}")
     return prompts
 
 
-def _tokenize(rows: tuple[Row, ...], tokenizer: Any, prompt_key: str) -> list[list[int]]:
-    texts = [_render(row, tokenizer, prompt_key) for row in rows]
-    # A chat template writes its own BOS. Plain text gets the tokenizer's, unless it already starts with one.
-    tokens = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
-    bos = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
-    is_plain = [isinstance(row.columns[prompt_key], str) for row in rows]
-    return [bos + ids if plain and ids[:1] != bos else ids for ids, plain in zip(tokens, is_plain, strict=True)]
+def _pack(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[_Packed | None]:
+    """None for a row that is dropped."""
+    packed: list[_Packed | None] = []
+    for row, tokens in zip(rows, tokenize_prompts(rows, tokenizer, config), strict=True):
+        source_of(row, config), truth_of(row, config)  # so that a bad column is refused now
+        if not tokens:
+            raise UserError(f"{row.origin}: the prompt has no tokens")
+        is_overlong = len(tokens) > config.max_prompt_length
+        if is_overlong and config.filter_overlong_prompts:
+            packed.append(None)
+        else:
+            kept = _truncated(row, tokens, config) if is_overlong else tokens
+            packed.append(_Packed(array("i", kept).tobytes(), pickle.dumps(tuple(row)), is_overlong))
+    return packed
 
 
-def _render(row: Row, tokenizer: Any, prompt_key: str) -> str:
-    if prompt_key not in row.columns:
+def _truncated(row: Row, tokens: list[int], config: DataConfig) -> list[int]:
+    limit = config.max_prompt_length
+    if config.truncation == "error":
         raise UserError(
-            f"{row.origin}: there is no column {prompt_key!r}, only {', '.join(map(repr, row.columns))}; "
-            "name the prompt's column with data.prompt_key"
+            f"{row.origin}: the prompt has {len(tokens)} tokens after templating, over data.max_prompt_length={limit}; "
+            "raise that, or set data.filter_overlong_prompts=true or data.truncation"
         )
-    prompt = row.columns[prompt_key]
-    if isinstance(prompt, str) and prompt.strip():
-        return prompt
-    if not (isinstance(prompt, list) and prompt and all(map(_is_message, prompt))):
-        raise UserError(
-            f"{row.origin}: column {prompt_key!r} should be text or a list of messages with a role and a text "
-            f"content, not {prompt!r:.80}"
-        )
-    if not tokenizer.chat_template:
-        raise UserError(f"{row.origin}: the model has no chat template, so prompts must be plain text")
-    try:
-        return str(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False))
-    except jinja2.TemplateError as error:
-        raise UserError(f"{row.origin}: the model's chat template refuses this prompt: {error}") from None
-
-
-def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
-
-
-def _prompt(row: Row, tokens: list[int], config: DataConfig) -> Prompt:
-    reward_model = row.columns.get("reward_model") or {}
-    if not isinstance(reward_model, dict):
-        raise UserError(f"{row.origin}: column 'reward_model' should hold a 'ground_truth', not {reward_model!r:.40}")
-    prompt = row.columns[config.prompt_key]
-    return Prompt(
-        tokens=np.array(tokens, dtype=np.int32),
-        origin=row.origin,
-        question=prompt if isinstance(prompt, str) else prompt[-1]["content"],
-        raw_prompt=prompt,
-        data_source=str(row.columns.get(config.reward_fn_key) or "unknown").strip(),
-        ground_truth=reward_model.get("ground_truth"),
-        extra_info=row.columns.get("extra_info") or {},
-    )
+    head = {"left": 0, "middle": limit // 2, "right": limit}[config.truncation]
+    return tokens[:head] + tokens[len(tokens) - (limit - head) :]

@@ -10,8 +10,13 @@ from megaflow.config.schema.key import count, key
 class DataConfig:
     train_files: Any = key(None, "A path, glob or list")
     val_files: Any = key(None, "Likewise. Without validation files there is no validation")
-    prompt_key: str = key("prompt", "The prompt's column")
+    path: Any = key(None, "The input of [`generate` and `eval`](generate-and-eval.md): a path, glob or list")
+    output_path: str | None = key(None, "The file that `generate` or `eval` writes")
+    prompt_key: str = key("prompt", "The prompt's [column](data.md#columns)")
     reward_fn_key: str = key("data_source", "The data source's column")
+    data_source_key: str | None = key(None, "The same, as verl's evaluation spells it", unset="`data.reward_fn_key`")
+    reward_model_key: str = key("reward_model", "The struct column that holds `ground_truth`")
+    ground_truth_key: str | None = key(None, "The ground truth's column", unset="inside `data.reward_model_key`")
     train_batch_size: int = count(1024, "Prompts or examples a step. An epoch's incomplete last batch is dropped")
     gen_batch_size: int | None = count(
         None, "Prompts an attempt of dynamic sampling; a multiple of the batch", unset="`data.train_batch_size`"
