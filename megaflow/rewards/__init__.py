@@ -1,1 +1,1 @@
-"""Scoring of responses: the built-in scorers and the call of a reward function."""
+"""Scoring of responses: built-in scorers, users' functions and managers, and the pool of workers that calls them."""

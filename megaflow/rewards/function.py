@@ -1,103 +1,131 @@
-"""One way to call a reward, whether it is a built-in scorer or a function with verl's signature."""
+"""The reward that a config describes. The driver checks it before Ray starts, and each worker loads it again."""
 
-import asyncio
-import copy
-import importlib.util
 import inspect
-import math
-import sys
-import traceback
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from megaflow.config.schema import Config
-from megaflow.config.schema.reward import RewardFunctionConfig
-from megaflow.data.prompts import Prompts
-from megaflow.errors import RunError, UserError
-from megaflow.rewards.scorers import SCORER_OF_SOURCE, SCORERS
+from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
+from megaflow.errors import UserError
+from megaflow.rewards.overlong import overlong_penalty
+from megaflow.rewards.scorers import SCORERS, scorer_of
+from megaflow.rewards.source import Source
+from megaflow.rewards.verdicts import Verdict
 
-_KEY = "reward.custom_reward_function"
+if TYPE_CHECKING:  # workers import no torch
+    from megaflow.data.prompts import Prompt
+
+_MANAGERS = ("naive", "dapo", "batch")
+_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
+_BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
 
 
 class RewardFunction:
     def __init__(self, whole: Config, section: str = "reward") -> None:
-        self.config = config = getattr(whole, section)
-        custom = config.custom_reward_function
-        if config.scorer is not None and config.scorer not in SCORERS:
-            raise UserError(f"reward.scorer={config.scorer} should be one of {', '.join(SCORERS)}")
-        if config.scorer and custom.path:
-            raise UserError(f"reward.scorer and {_KEY}.path are both set; set the one you do not want to null")
-        if not custom.path and custom != RewardFunctionConfig():
-            raise UserError(f"{_KEY}.name and reward_kwargs need {_KEY}.path")
-        self._function = _load(Path(custom.path).expanduser(), custom.name) if custom.path else self._built_in
-        parameters = inspect.signature(self._function).parameters
-        self._takes_extra_info = "extra_info" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self.whole, self.section = whole, section
+        self.config: RewardConfig = getattr(whole, section)
+        self._check_keys()
+        custom, manager = self.config.custom_reward_function, self.config.reward_manager
+        self.source = Source(f"{section}.custom_reward_function.path", custom.path) if custom.path else None
+        path = manager.module.path
+        self.manager_source = Source(f"{section}.reward_manager.module.path", path) if path else None
+        self.takes_whole_batch = bool(path) or manager.name == "batch"
+        self.timeout_s = self.config.timeout_s or (1800.0 if self.takes_whole_batch else 60.0)
+        # A manager's arguments are its own, and so is any penalty that they describe.
+        arguments = {} if path else self.config.reward_kwargs
+        self.overlong = overlong_penalty(f"{section}.reward_kwargs", arguments, whole.data.max_response_length)
+        self.scorers: set[str] = set()  # the built-in ones that the checked rows need
+
+        function = self.load()
+        self.is_async = self.source is not None and inspect.iscoroutinefunction(function)
+        if self.manager_source:
+            from megaflow.rewards.manager import find_manager
+
+            find_manager(self, function, tokenizer=None)
+        for source in filter(None, (self.source, self.manager_source)):
+            source.pack_neighbours()
+
+    def check(self, prompts: Iterable["Prompt"]) -> None:
+        """Refuse rows that the built-in scorers cannot score, before any worker starts."""
+        if not self.source and not self.manager_source:
+            for prompt in prompts:
+                self.check_row(prompt.origin, prompt.data_source, prompt.ground_truth)
+
+    def check_row(self, origin: str, data_source: str, ground_truth: Any) -> None:
+        if not self.source and not self.manager_source:
+            try:
+                name = self._scorer(data_source, ground_truth)
+                SCORERS[name].read_truth(ground_truth)
+            except ValueError as error:
+                raise UserError(f"{origin}: {error}") from None
+            self.scorers.add(name)
+
+    def load(self) -> Callable[..., Any]:
+        """A function of the data source, response, ground truth and extra_info, or under `batch` of their lists."""
+        if not self.source:
+            return self.built_in
+        custom, key = self.config.custom_reward_function, f"{self.section}.custom_reward_function"
+        function = getattr(self.source.load(), custom.name, None)
+        if not callable(function):
+            raise UserError(f"{self.source.path} has no function {custom.name!r}; name yours with {key}.name")
+        function = partial(function, **custom.reward_kwargs)
+        if self.manager_source:  # which calls it in any way that it likes
+            return function
+        names = _BATCH_ARGUMENTS if self.takes_whole_batch else _ARGUMENTS
         try:
-            inspect.signature(self._function).bind(**self._arguments("", "", None, {}))
-        except TypeError as error:
+            signature = inspect.signature(function)
+            taken = names if takes(signature, names[3]) else names[:3]
+            signature.bind(**dict.fromkeys(taken))
+        except (TypeError, ValueError) as error:
             raise UserError(
-                f"{custom.name} in {custom.path} should take data_source, solution_str, ground_truth, optionally "
-                f"extra_info, and the entries of {_KEY}.reward_kwargs, all by keyword: {error}"
+                f"{custom.name} in {custom.path} should take {', '.join(names[:3])}, optionally {names[3]}, and the "
+                f"entries of {key}.reward_kwargs, all by keyword: {error.__cause__ or error}"
             ) from None
 
-    def check(self, prompts: Prompts) -> None:
-        """Refuse rows that the built-in scorers cannot score, before any worker starts."""
-        if not self.config.custom_reward_function.path:
-            for prompt in prompts.rows:
-                try:
-                    self._built_in(prompt.data_source, "", prompt.ground_truth)
-                except ValueError as error:
-                    raise UserError(f"{prompt.origin}: {error}") from None
+        def call(*values: Any) -> Any:
+            return function(**dict(zip(taken, values, strict=False)))
 
-    def __call__(self, origin: str, data_source: str, response: str, truth: Any, extra_info: Any) -> dict[str, Any]:
-        """The `score`, and whatever else the function reports. A bare number is recorded as `acc` too."""
-        try:
-            result = self._function(**self._arguments(data_source, response, truth, extra_info))
-            if inspect.iscoroutine(result):
-                result = asyncio.run(result)
-        except Exception:
-            raise RunError(f"the reward function failed on {origin}:\n{traceback.format_exc()}") from None
-        score = result.get("score") if isinstance(result, dict) else result
-        if score is None or not hasattr(score, "__float__") or not math.isfinite(score):
-            raise RunError(
-                f"the reward function returned {result!r:.80} for {origin}; "
-                "it should return a finite number, or a dict with one under 'score'"
-            )
-        return (result if isinstance(result, dict) else {"acc": float(score)}) | {"score": float(score)}
+        return inspect.markcoroutinefunction(call) if inspect.iscoroutinefunction(function) else call
 
-    def _arguments(self, data_source: str, response: str, truth: Any, extra_info: Any) -> dict[str, Any]:
-        # Copies, because a group's responses share their row's objects and a function may change them.
-        arguments = {"data_source": data_source, "solution_str": response, "ground_truth": copy.deepcopy(truth)}
-        if self._takes_extra_info:
-            arguments["extra_info"] = copy.deepcopy(extra_info)
-        return arguments | self.config.custom_reward_function.reward_kwargs
+    def built_in(self, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Verdict:
+        is_right, answer = SCORERS[self._scorer(data_source, ground_truth)].judge(solution_str, ground_truth)
+        return {"score": float(is_right), "acc": float(is_right), "pred": answer}
 
-    def _built_in(self, data_source: str, solution_str: str, ground_truth: Any) -> float:
-        name = self.config.scorer or SCORER_OF_SOURCE.get(data_source)
+    def _scorer(self, data_source: str, ground_truth: Any) -> str:
+        name = self.config.scorer or scorer_of(data_source)
         if name is None:
             raise ValueError(
                 f"no built-in scorer covers the data source {data_source!r}; "
-                f"set reward.scorer ({', '.join(SCORERS)}) or {_KEY}.path"
+                f"set {self.section}.scorer ({', '.join(SCORERS)}) or {self.section}.custom_reward_function.path"
             )
         if ground_truth is None:
-            raise ValueError(f"the scorer {name} needs a 'ground_truth' in the column 'reward_model'")
-        return SCORERS[name](solution_str, ground_truth)
+            raise ValueError(
+                f"the scorer {name} needs a 'ground_truth' in the column {self.whole.data.reward_model_key!r}, "
+                "or in the one that data.ground_truth_key names"
+            )
+        return name
+
+    def _check_keys(self) -> None:
+        config, section = self.config, self.section
+        custom, custom_key = config.custom_reward_function, f"{section}.custom_reward_function"
+        manager, manager_key = config.reward_manager, f"{section}.reward_manager"
+        if config.scorer is not None and config.scorer not in SCORERS:
+            raise UserError(f"{section}.scorer={config.scorer} should be one of {', '.join(SCORERS)}")
+        if config.scorer and custom.path:
+            raise UserError(f"{section}.scorer and {custom_key}.path are both set; set the one you do not want to null")
+        if not custom.path and custom != RewardFunctionConfig():
+            raise UserError(f"{custom_key}.name and reward_kwargs need {custom_key}.path")
+        if manager.source and (manager.source == "importlib") != bool(manager.module.path):
+            raise UserError(f"{manager_key}.source=importlib and {manager_key}.module.path go together")
+        if not manager.module.path and manager.name not in (None, *_MANAGERS):
+            raise UserError(
+                f"{manager_key}.name={manager.name} should be one of {', '.join(_MANAGERS)}, "
+                f"or a class in {manager_key}.module.path"
+            )
+        if not manager.module.path and manager.name == "batch" and not custom.path:
+            raise UserError(f"{manager_key}.name=batch needs a function of lists in {custom_key}.path")
 
 
-def _load(path: Path, name: str) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"megaflow_reward_{path.stem}", path) if path.is_file() else None
-    if spec is None or spec.loader is None:
-        raise UserError(f"{_KEY}.path={path} is not a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.absolute().parent))  # so that it can import the files beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        raise UserError(f"{place} fails on import: {type(error).__name__}: {error}") from None
-    function = getattr(module, name, None)
-    if not callable(function):
-        raise UserError(f"{path} has no function {name!r}; name yours with {_KEY}.name")
-    return function
+def takes(signature: inspect.Signature, name: str) -> bool:
+    return name in signature.parameters or any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())

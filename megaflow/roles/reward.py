@@ -1,39 +1,96 @@
-"""The reward role. It scores in the driver, on the main thread, while the pools work on."""
+"""The reward role: a pool of Ray workers that hold no devices, and score responses as they finish."""
 
-from concurrent.futures import Future
+import hashlib
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from megaflow.batch import Batch
+from megaflow.batch import Batch, Ragged
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.pool import RewardPool
+from megaflow.rewards.scoring import Scoring
+from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict, WholeBatch
+from megaflow.roles.generation import Generation
 from megaflow.roles.role import Stage
+from megaflow.tracking.console import notice
 
 
 class Reward:
     def __init__(self, function: RewardFunction, tokenizer: Any, stage: Stage) -> None:
         self._function, self._tokenizer, self._pools = function, tokenizer, stage.pools
-        self._truncated_score = function.config.truncated_score
+        self._pool = RewardPool(function, tokenizer, stage.site.environment)
+        self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
 
     def close(self) -> None:
         """Called at the end of every run, also of one that failed."""
+        self._pool.close()
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def score(self, source: Batch | Future[Batch], phase: str = "reward") -> Future[Batch]:
-        scored: Future[Batch] = Future()
-        scored.set_result(self._score(source.result() if isinstance(source, Future) else source, phase))
-        return scored
+        """Each response's `score`, `text` and `verdict`, and `token_scores` if a manager gives them."""
+        return self._threads.submit(self._score, source, phase)
 
-    def _score(self, batch: Batch, phase: str) -> Batch:
-        """Each response's `score`, its `text`, and the `verdict`: all that the function returned."""
-        with self._pools.timed(phase):
-            texts = self._tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
-            rows = zip(
-                batch["origin"], batch["data_source"], texts, batch["ground_truth"], batch["extra_info"], strict=True
-            )
-            verdicts = [self._function(*row) for row in rows]
-            if self._truncated_score is not None:
-                for row in batch["truncated"].nonzero()[:, 0].tolist():
-                    verdicts[row]["score"] = self._truncated_score
-                    if "acc" in verdicts[row]:  # an answer that was cut off is not a right one
-                        verdicts[row]["acc"] = 0.0
-            return Batch(score=torch.tensor([verdict["score"] for verdict in verdicts]), text=texts, verdict=verdicts)
+    def _score(self, source: Batch | Future[Batch], phase: str) -> Batch:
+        pieces: Iterable[tuple[list[int], Batch]]
+        if isinstance(source, Generation) and not self._function.takes_whole_batch:
+            prompts, pieces = source.prompts, source.arrivals()
+        else:
+            prompts = source.result() if isinstance(source, Future) else source
+            pieces = [(list(range(len(prompts))), prompts)] if len(prompts) else []
+        scoring, seeds = Scoring(self._function, self._pool, len(prompts)), self._seeds(prompts)
+        texts, waits = [""] * len(prompts), []
+        for rows, piece in pieces:
+            decoded = self._tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
+            for row, text in zip(rows, decoded, strict=True):
+                texts[row] = text
+            calls: list[Call] = [
+                (prompts["data_source"][r], texts[r], prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
+                for r in rows
+            ]
+            waits.append((rows, scoring.submit(self._work(calls, piece), [prompts["origin"][row] for row in rows])))
+        with self._pools.timed(phase):  # only what generation does not hide
+            found = {row: verdict for rows, wait in waits for row, verdict in zip(rows, wait(), strict=True)}
+        for line in scoring.notices():
+            notice(line)
+        batch = source.result() if isinstance(source, Future) else source
+        return self._columns(batch, [found[row] for row in range(len(batch))]).join(text=texts)
+
+    def _seeds(self, batch: Batch) -> list[int]:
+        """From each sample's own seed, so that no random number depends on the worker or on the order of calls."""
+        samples = batch["seed"].tolist() if "seed" in batch else range(len(batch))
+        digests = (hashlib.blake2b(f"{self._function.section} {seed}".encode(), digest_size=7) for seed in samples)
+        return [int.from_bytes(digest.digest()) for digest in digests]
+
+    def _work(self, calls: list[Call], batch: Batch) -> list[Call] | WholeBatch:
+        if not self._function.manager_source:
+            return WholeBatch(calls, [], [], []) if self._function.takes_whole_batch else calls
+        groups = batch["group"].tolist() if "group" in batch else range(len(batch))
+        columns = [
+            columns | {"raw_prompt": prompt, "uid": str(group)}
+            for columns, prompt, group in zip(batch["columns"], batch["raw_prompt"], groups, strict=True)
+        ]
+        return WholeBatch(calls, batch["prompts"].tolist(), batch["responses"].tolist(), columns)
+
+    def _columns(self, batch: Batch, verdicts: list[Verdict]) -> Batch:
+        truncated_score, lengths = self._function.config.truncated_score, batch["responses"].lengths
+        by_token = [verdict.pop(TOKEN_SCORES, None) for verdict in verdicts]
+        has_accuracy = any("acc" in verdict for verdict in verdicts)
+        for row, verdict in enumerate(verdicts):
+            if self._function.overlong:
+                self._function.overlong.apply(verdict, lengths[row])
+            is_cut_off = truncated_score is not None and bool(batch["truncated"][row])
+            if is_cut_off:
+                verdict["score"], by_token[row] = truncated_score, None
+                if "pred" in verdict:
+                    verdict["pred"] = None
+            if has_accuracy and (is_cut_off or FAILURE in verdict):  # neither is a right answer
+                verdict["acc"] = 0.0
+        scores = [verdict["score"] for verdict in verdicts]
+        columns = Batch(score=torch.tensor(scores, dtype=torch.float32), verdict=verdicts)
+        if not any(by_token):
+            return columns
+        earlier = [(given or [0.0] * length)[:-1] for given, length in zip(by_token, lengths, strict=True)]
+        rows = [[*tokens, score - sum(tokens)] for tokens, score in zip(earlier, scores, strict=True)]
+        return columns.join(token_scores=Ragged.of(rows, torch.float32))

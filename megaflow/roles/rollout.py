@@ -9,6 +9,7 @@ from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.errors import RunError
+from megaflow.roles.generation import Generation
 from megaflow.roles.megatron import MegatronRole
 from megaflow.roles.role import Metrics, Role, Stage
 from megaflow.roles.rollout_worker import RolloutWorker
@@ -19,7 +20,7 @@ from megaflow.weights.plan import Plan
 
 
 class Rollout(Role):
-    """It starts without weights, and serves only after a whole `load_weights`."""
+    """Unless it reads the model's files itself, it serves only after a whole `load_weights`."""
 
     def __init__(self, stage: Stage, settings: EngineSettings) -> None:
         self.settings, config = settings, settings.config
@@ -30,7 +31,7 @@ class Rollout(Role):
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
         self._source: MegatronRole | None = None
         self._sync: WeightSync | None = None
-        self._has_weights = False
+        self._has_weights = settings.reads_weights
 
         def start() -> None:
             self.group.wait_until_up()
@@ -44,8 +45,11 @@ class Rollout(Role):
             self._has_weights &= residence >= Residence.WEIGHTS
             self.group.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
 
-    def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
+    def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Generation:
         """The batch with a response to each row. Seeds come from the row and the `occasion`, such as the step."""
+        samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
+        batch = batch.join(seed=torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples]))
+        generation = Generation(batch)
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
         reload = self.load_weights(self._source) if was_released and self._source else None
 
@@ -54,13 +58,21 @@ class Rollout(Role):
                 reload.result()
             if not self._has_weights:
                 raise RunError("the rollout engines serve nothing until a whole weight sync has succeeded")
-            samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
-            seeds = torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples])
-            return batch.join(
-                self.group.call(RolloutWorker.generate, batch.only("prompts").join(seed=seeds), sampling).result()
-            )
+            requests = batch.only("prompts", "seed").join(position=torch.arange(len(batch)))
+            self.group.call(RolloutWorker.begin, requests, sampling).result()
+            pieces: list[Batch] = []
+            parts, left = [], len(batch)
+            while left or not pieces:
+                for piece in self.group.call(RolloutWorker.finished).result():
+                    pieces.append(piece.only(*(name for name in piece.columns if name != "position")))
+                    parts.append(piece["position"].tolist())
+                    left -= len(piece)
+                    if len(piece):
+                        generation.add(parts[-1], pieces[-1])
+            return batch.join(Batch.merge(pieces, parts))
 
-        return self.submit(phase, Residence.ALL, generate)
+        self.submit(phase, Residence.ALL, generate).add_done_callback(generation.end_with)
+        return generation
 
     def load_weights(self, source: MegatronRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""

@@ -28,9 +28,14 @@ class RolloutWorker(MeetingWorker):
     def stop(self) -> None:
         self.engine.server.shutdown()
 
-    @remote(Dispatch.SPLIT, Collect.ROWS)
-    def generate(self, batch: Batch, sampling: Sampling) -> Batch | None:
-        return self.engine.generate(batch, sampling) if self.leads else None
+    @remote(Dispatch.SPLIT)
+    def begin(self, batch: Batch, sampling: Sampling) -> None:
+        if self.leads:
+            self.engine.begin(batch, sampling)
+
+    @remote(collect=Collect.REPLICAS)
+    def finished(self) -> Batch | None:
+        return self.engine.finished() if self.leads else None
 
     @remote()
     def reside(self, weights: bool, cache: bool) -> None:

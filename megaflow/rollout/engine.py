@@ -13,6 +13,7 @@ from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.data.balance import rows_by_prompt
 from megaflow.rollout.cuda import prepare_cuda
 from megaflow.rollout.loader import Loader, encode_call
+from megaflow.rollout.replies import Replies
 from megaflow.rollout.settings import EngineSettings, Sampling
 from megaflow.weights.handover import Handle
 
@@ -82,15 +83,17 @@ class Engine:
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
 
-    def generate(self, batch: Batch, sampling: Sampling) -> Batch:
-        """One response for each row's `prompts` and `seed`."""
-        prompts = batch["prompts"].tolist()
+    def begin(self, batch: Batch, sampling: Sampling) -> None:
+        """Request one response for each row's `prompts` and `seed`. `finished` hands them out."""
+        prompts, self._positions = batch["prompts"].tolist(), batch["position"].tolist()
         self._prefill([prompts[rows[0]] for rows in rows_by_prompt(batch) if len(rows) > 1])
         # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
         requests = [self._parameters(sampling) | {"sampling_seed": seed} for seed in batch["seed"].tolist()]
-        replies = (
-            self.server.generate(input_ids=prompts, sampling_params=requests, return_logprob=True) if prompts else []
-        )
+        self._replies = Replies(self.server, prompts, requests)
+
+    def finished(self) -> Batch:
+        """The next responses, each with its row's `position`. It waits for at least one, if any is left."""
+        replies = self._replies.take()
         facts = [reply["meta_info"] for reply in replies]
         for reason in (fact["finish_reason"] for fact in facts):
             if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
@@ -98,6 +101,7 @@ class Engine:
         sampled = [fact["output_token_logprobs"] for fact in facts]
         responses = Ragged.of([[token for _, token, _ in row] for row in sampled])
         return Batch(
+            position=torch.tensor([self._positions[reply["index"]] for reply in replies], dtype=torch.long),
             responses=responses,
             response_mask=responses.like(torch.ones(len(responses.values), dtype=torch.bool)),
             rollout_log_probs=Ragged.of([[log_prob for log_prob, _, _ in row] for row in sampled], torch.float32),
@@ -144,6 +148,7 @@ class Engine:
             "repetition_penalty": 1.0,
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
+            "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
             "stop_token_ids": list(self._settings.stop_tokens),
         }
 

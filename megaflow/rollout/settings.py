@@ -15,6 +15,7 @@ from megaflow.weights.hub import Model
 _CPU_CACHE_BYTES = 2 << 30
 # SGLang keeps a few positions of its context back.
 _CONTEXT_MARGIN = 8
+_LEAST_TEMPERATURE = 0.01  # the trainer divides its logits by it
 # Arguments that follow from megaflow's own keys, or that would change which rank is on which device.
 _RESERVED = frozenset(
     "model_path dtype device load_format tp_size ep_size dp_size pp_size nnodes node_rank base_gpu_id gpu_id_step "
@@ -46,13 +47,14 @@ class EngineSettings:
     stop_tokens: tuple[int, ...]
     seed: int
     first_step: int = 0  # without seeds for each sample, it keeps a resumed run from drawing the same numbers again
+    reads_weights: bool = False  # from the model's files, where there is no actor to send them
 
     def arguments(self) -> dict[str, Any]:
         config, spec = self.config, self.model.spec
         context, requests = self.max_length + _CONTEXT_MARGIN, min(config.max_num_seqs, self.max_requests)
         arguments = {
             "model_path": str(self.model.folder),
-            "load_format": "dummy",  # the actor sends the weights
+            "load_format": "auto" if self.reads_weights else "dummy",
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device_type,
             "tp_size": config.tensor_model_parallel_size,
@@ -104,7 +106,9 @@ def _sglang_argument_names() -> tuple[str, ...]:
     return tuple(runpy.run_path(str(file))["POSITIONAL_FIELD_ORDER"])
 
 
-def engine_faults(config: RolloutConfig) -> Iterator[str]:
+def engine_faults(config: RolloutConfig, trains: bool = True) -> Iterator[str]:
+    if trains and config.temperature < _LEAST_TEMPERATURE:
+        yield f"rollout.temperature={config.temperature:g} should be at least {_LEAST_TEMPERATURE} in training"
     if set(config.engine_kwargs) - {"sglang"} or not isinstance(config.engine_kwargs.get("sglang") or {}, dict):
         yield "rollout.engine_kwargs takes only SGLang's arguments, as rollout.engine_kwargs.sglang.NAME=VALUE"
         return

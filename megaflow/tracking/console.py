@@ -1,6 +1,8 @@
 """What a person watching the run sees: plain lines, which read as well in a Slurm log as in a terminal."""
 
+import re
 import sys
+import time
 from collections.abc import Mapping
 from statistics import fmean
 from typing import Any
@@ -20,14 +22,21 @@ _COLUMNS = {
 }
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARACTERS = 60
+_PROGRESS_EVERY_S = 5
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that text from a file or a model cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(line: str) -> None:
-    print(line, flush=True)
+    print(printable(line), flush=True)
 
 
 def notice(line: str) -> None:
-    print(f"note: {line}", file=sys.stderr, flush=True)
+    print(f"note: {printable(line)}", file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -35,6 +44,23 @@ def duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     minutes, hours = int(seconds // 60), int(seconds // 3600)
     return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {int(seconds % 60)} s"
+
+
+class Progress:
+    """A line on stderr every few seconds, and one at the end."""
+
+    def __init__(self, verb: str, total: int, done: int = 0) -> None:
+        self._verb, self._total, self._done, self._done_before = verb, total, done, done
+        self._began = self._shown = time.monotonic()
+
+    def add(self, rows: int) -> None:
+        self._done += rows
+        now = time.monotonic()
+        if rows and (self._done == self._total or now - self._shown > _PROGRESS_EVERY_S):
+            self._shown, taken = now, now - self._began
+            left = taken * (self._total - self._done) / (self._done - self._done_before)
+            parts = [f"{self._verb} {self._done}/{self._total} rows", duration(taken)]
+            print(*parts, *[f"{duration(left)} left"] if left else [], sep=" | ", file=sys.stderr, flush=True)
 
 
 class Console:

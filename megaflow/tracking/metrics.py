@@ -1,7 +1,7 @@
 """Summaries of a batch, under verl's metric names."""
 
 import numbers
-from collections import defaultdict
+from collections import Counter, defaultdict
 from statistics import fmean
 from typing import Any
 
@@ -29,22 +29,14 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
     if "values" in batch:
         returns, values = batch["returns"].values[mask], batch["values"].values[mask]
         metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
-    return metrics | {f"reward/{name}/mean": mean for name, mean in _means(batch["verdict"]).items() if name != "score"}
+    return metrics | verdict_metrics(batch["verdict"])
 
 
-def validation_metrics(batch: Batch, samples_per_prompt: int) -> dict[str, float]:
-    """By data source. The core variable is `acc` where the reward reports one, and otherwise the reward."""
-    by_source = defaultdict(list)
-    for source, verdict in zip(batch["data_source"], batch["verdict"], strict=True):
-        by_source[source].append(verdict)
-    metrics = {}
-    for source, verdicts in by_source.items():
-        means = _means(verdicts)
-        means["reward"] = means.pop("score")
-        for name, mean in means.items():
-            section = "val-core" if name == ("acc" if "acc" in means else "reward") else "val-aux"
-            metrics[f"{section}/{source}/{name}/mean@{samples_per_prompt}"] = mean
-    return metrics
+def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> dict[str, float]:
+    """The mean of each further number that a reward gives, and how many of its calls failed."""
+    failures = Counter(verdict.get("reward_failure") for verdict in verdicts)
+    means = {f"{section}/{name}/mean": mean for name, mean in _means(verdicts).items() if name != "score"}
+    return means | {f"{section}/timeouts": failures["timeout"], f"{section}/errors": failures["error"]}
 
 
 def _spread(values: Tensor) -> dict[str, float]:

@@ -23,7 +23,9 @@ class SyncConfig:
 @dataclass(frozen=True)
 class RolloutConfig:
     n: int = count(1, "Responses a prompt")
-    temperature: float = key(1.0, "The model's own generation defaults are never used", least=0.01)
+    temperature: float = key(
+        1.0, "At least 0.01 in training; in `generate`, 0 is greedy. The model's own defaults are never used", least=0
+    )
     top_p: float = key(1.0, "Sample among the likeliest tokens with this much probability", above=0, most=1)
     top_k: int = key(-1, "Sample among this many tokens; -1 is all", least=-1)
     deterministic: bool = key(False, "A sample depends only on the weights, seed, step, row and sample index")

@@ -1,0 +1,117 @@
+"""A user's reward manager class, which scores a whole batch at once, by the response or by the token."""
+
+import asyncio
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from omegaconf import OmegaConf
+
+from megaflow.errors import UserError
+from megaflow.rewards.function import RewardFunction, takes
+from megaflow.rewards.protocol import DataProto, verl_names
+from megaflow.rewards.verdicts import INVALID, TOKEN_SCORES, Failure, Verdict, WholeBatch, to_verdict
+
+
+def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> Callable[[], Any]:
+    """Its constructor, given whichever of verl's arguments it takes."""
+    assert reward.manager_source
+
+    def built_in(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any) -> float:
+        return float(reward.built_in(data_source, solution_str, ground_truth)["score"])
+
+    module, name = reward.manager_source.load(verl_names(built_in)), reward.config.reward_manager.name
+    classes = [c for c in vars(module).values() if isinstance(c, type) and _is_manager(c)]
+    own = [c for c in classes if c.__module__ == module.__name__]
+    found = [c for c in classes if name in (c.__name__, vars(c).get("registered_name"))] if name else own
+    if len(set(found)) != 1:
+        raise UserError(
+            f"{reward.section}.reward_manager.name should name one class with __call__(data) or run_single(data) in "
+            f"{reward.manager_source.path}, which has {', '.join(c.__name__ for c in own) or 'none'}"
+        )
+    manager, data = found[0], reward.whole.data
+    config = OmegaConf.create(dataclasses.asdict(reward.whole), flags={"allow_objects": True})
+    offered = {
+        "config": config,
+        "tokenizer": tokenizer,
+        "num_examine": 0,
+        "compute_score": _tolerant(function) if reward.source else built_in,
+        "reward_fn_key": data.data_source_key or data.reward_fn_key,
+    }
+    signature = inspect.signature(manager)
+    # Through **kwargs it gets only what verl gives, since it may hand the rest on to the function.
+    arguments = {
+        name: value
+        for name, value in offered.items()
+        if name in signature.parameters or (name != "config" and takes(signature, name))
+    }
+    if "config" not in arguments or all(takes(signature, name) for name in reward.config.reward_kwargs):
+        arguments |= dict(config[reward.section].reward_kwargs)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(
+            f"{manager.__name__} in {reward.manager_source.path} should take any of {', '.join(offered)}, and the "
+            f"entries of {reward.section}.reward_kwargs: {error}"
+        ) from None
+    return partial(manager, **arguments)
+
+
+class Manager:
+    def __init__(self, reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> None:
+        self._manager = find_manager(reward, function, tokenizer)()
+        self._pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id or 0
+        self._source_key = reward.whole.data.data_source_key or reward.whole.data.reward_fn_key
+
+    def __call__(self, whole: WholeBatch) -> list[Verdict | Failure] | Failure:
+        data, run = DataProto.of(whole, self._pad, self._source_key), asyncio.get_event_loop().run_until_complete
+        if not callable(self._manager):
+            results = run(asyncio.gather(*(self._manager.run_single(data[row : row + 1]) for row in range(len(data)))))
+            return [to_verdict(dict(r.get("reward_extra_info", {})) | {"score": r["reward_score"]}) for r in results]
+        wants_dict = {"return_dict": True} if "return_dict" in inspect.signature(self._manager).parameters else {}
+        result = self._manager(data, **wants_dict)
+        result = run(result) if inspect.isawaitable(result) else result
+        return _verdicts(result, whole)
+
+
+def _is_manager(candidate: type) -> bool:
+    return any(name in vars(base) for base in candidate.__mro__ for name in ("__call__", "run_single"))
+
+
+def _tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function as managers expect it: taking extra_info, and giving its result at once unless they await it."""
+    takes_extra_info = takes(inspect.signature(function), "extra_info")
+
+    def compute_score(*values: Any, **named: Any) -> Any:
+        result = function(*values, **{n: value for n, value in named.items() if takes_extra_info or n != "extra_info"})
+        if inspect.isawaitable(result) and not (loop := asyncio.get_event_loop()).is_running():
+            return loop.run_until_complete(result)
+        return result
+
+    return inspect.markcoroutinefunction(compute_score) if inspect.iscoroutinefunction(function) else compute_score
+
+
+def _verdicts(result: Any, whole: WholeBatch) -> list[Verdict | Failure] | Failure:
+    extras = (result.get("reward_extra_info") or {}) if isinstance(result, Mapping) else {}
+    given = result.get("reward_tensor") if isinstance(result, Mapping) else result
+    rows, width = len(whole.responses), max(map(len, whole.responses))
+    try:
+        scores = torch.as_tensor(given).detach().cpu().double()
+    except (TypeError, ValueError, RuntimeError):
+        return Failure(INVALID, f"{result!r:.80}")
+    if scores.shape not in ((rows,), (rows, width)):
+        return Failure(INVALID, f"the shape {tuple(scores.shape)} for responses of the shape {(rows, width)}")
+    if uneven := [name for name, values in extras.items() if len(values) != rows]:
+        return Failure(INVALID, f"{len(extras[uneven[0]])} values of {uneven[0]!r} for {rows} responses")
+    verdicts = []
+    for row, tokens in enumerate(whole.responses):
+        verdict = to_verdict(
+            {name: values[row] for name, values in extras.items()} | {"score": scores[row].sum().item()}
+        )
+        if isinstance(verdict, dict) and scores.ndim == 2 and scores[row, : len(tokens) - 1].any():
+            verdict[TOKEN_SCORES] = scores[row, : len(tokens)].tolist()
+        verdicts.append(verdict)
+    return verdicts

@@ -1,0 +1,75 @@
+"""The Ray actor that scores. It has no async method, or Ray would run all of them off the main thread."""
+
+import contextlib
+import mmap
+import os
+import struct
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from megaflow.rewards.caller import SEVERAL, Caller
+from megaflow.rewards.function import RewardFunction
+
+_MARK = struct.Struct("qq")  # a chunk's number, and the call in it that is running
+
+
+class Surroundings(NamedTuple):
+    """The driver's, which a user's code expects to find."""
+
+    folder: str
+    environment: dict[str, str]  # for variables that the worker lacks
+    overrides: dict[str, str]
+
+
+class RewardWorker:
+    def locate(self, name: str) -> str:
+        """Its node. The worker keeps a mark there, from which a successor learns which call it was lost in."""
+        self._folder = _folder(name)
+        self._folder.mkdir(parents=True)
+        (self._folder / "mark").write_bytes(_MARK.pack(-1, SEVERAL))
+        with (self._folder / "mark").open("r+b") as file:
+            self._mark = mmap.mmap(file.fileno(), 0)
+        return str(ray.get_runtime_context().get_node_id())
+
+    def running_call(self, predecessor: str, chunk: int) -> int | None:
+        with contextlib.suppress(OSError, struct.error):
+            marked_chunk, index = _MARK.unpack((_folder(predecessor) / "mark").read_bytes())
+            if marked_chunk == chunk and index != SEVERAL:
+                return int(index)
+        return None
+
+    def start(self, reward: RewardFunction, tokenizer: Any, surroundings: Surroundings) -> str | None:
+        """Why it cannot start, if so."""
+        os.environ.update(surroundings.environment | dict(os.environ) | surroundings.overrides)
+        with contextlib.suppress(OSError):
+            os.chdir(surroundings.folder)
+        sys.stdout = sys.stderr = self._printed = (self._folder / "printed").open("a+", errors="backslashreplace")
+        try:
+            for source in filter(None, (reward.source, reward.manager_source)):
+                source.unpack_neighbours(self._folder)
+            self._caller = Caller(reward, tokenizer)
+        except BaseException:
+            return traceback.format_exc().strip()
+        self._take_printed()  # the driver has shown what the files print on import
+        return None
+
+    def score(self, chunk: int, tasks: list[Any]) -> tuple[list[Any], str]:
+        """The outcomes of the first tasks, and what they printed."""
+        outcomes = self._caller.run(tasks, partial(_MARK.pack_into, self._mark, 0, chunk))
+        return outcomes, self._take_printed()
+
+    def _take_printed(self) -> str:
+        self._printed.seek(0)
+        printed = self._printed.read()
+        self._printed.truncate(0)
+        return printed
+
+
+def _folder(name: str) -> Path:
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), "megaflow-rewards", name)

@@ -1,0 +1,112 @@
+"""Managers as they are written for verl, with nothing but their verl imports removed."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from megaflow.errors import RunError, UserError
+from megaflow.rewards.manager import Manager
+from megaflow.rewards.verdicts import WholeBatch
+from tests.rewards.conftest import TOKENIZER, responses
+
+OLDER = """
+import torch
+
+@register("mine")
+class Mine(AbstractRewardManager):
+    def __init__(self, tokenizer, num_examine, compute_score=None, reward_fn_key="data_source", tip=0):
+        self.tokenizer, self.key, self.tip = tokenizer, reward_fn_key, tip
+        self.compute_score = compute_score or default_compute_score
+
+    def __call__(self, data: DataProto, return_dict: bool = False):
+        assert self._extract_reward_from_rm_scores(data, return_dict) is None and "rm_scores" not in data.batch.keys()
+        rewards, seen = torch.zeros_like(data.batch["responses"], dtype=torch.float32), []
+        for i in range(len(data)):
+            width = data[i].batch["prompts"].shape[-1]
+            mask, columns = data[i].batch["attention_mask"], data[i].non_tensor_batch
+            prompt = self.tokenizer.decode(data[i].batch["prompts"][-mask[:width].sum() :])
+            length = mask[width:].sum()
+            text = self.tokenizer.decode(data[i].batch["responses"][:length], skip_special_tokens=True)
+            truth, extra = columns["reward_model"]["ground_truth"], columns["extra_info"]
+            rewards[i, length - 1] = self.compute_score(columns[self.key], text, truth, extra_info=extra)
+            if "t" in text:
+                rewards[i, text.index("t")] += self.tip
+            if text == "nan":
+                rewards[i, 0] = torch.nan
+            seen.append(prompt + columns["ability"])
+        return {"reward_tensor": rewards, "reward_extra_info": {"seen": seen}} if return_dict else rewards
+"""
+CURRENT = """
+class Mine(RewardManagerBase):
+    async def run_single(self, data: DataProto):
+        ids = data[0].batch["responses"][: data[0].batch["response_mask"].sum()]
+        text = await self.loop.run_in_executor(None, lambda: self.tokenizer.decode(ids, skip_special_tokens=True))
+        score = await self.compute_score(data_source="", solution_str=text, ground_truth="7", extra_info={})
+        return {"reward_score": score * self.config.reward.reward_kwargs.scale, "reward_extra_info": {"acc": score}}
+"""
+MATCHES = "async def compute_score(data_source, solution_str, ground_truth): return solution_str == ground_truth"
+
+
+def test_the_older_interface_by_the_response_and_by_the_token(function, start):
+    keys = "reward={scorer:last_number,reward_manager:{source:importlib,name:Mine},reward_kwargs:{tip:0.25}}"
+    reward = start(function(None, keys, "reward.truncated_score=-1", manager=OLDER))
+    scored = reward.score(responses("7", "is8", "so7")).result()
+    assert scored["score"].tolist() == [1, 0, 1] and "token_scores" not in scored
+    assert [verdict["seen"] for verdict in scored["verdict"]] == ["<s>sums", "<s>0sums", "<s>00sums"]
+
+    scored = reward.score(responses("it7", "7", "t7", cut_off=[2])).result()
+    assert scored["token_scores"].tolist() == [[0, 0.25, 0, 1], [0, 1], [0, -1]]
+    assert scored["token_scores"].values.dtype == torch.float32 and scored["score"].tolist() == [1.25, 1, -1]
+    with pytest.raises(RunError, match=r"nan.* for rows\.jsonl, line 2"):
+        reward.score(responses("7", "nan")).result()
+
+
+def call_here(reward, *texts):
+    """As a worker does, without the seconds that one takes to import torch."""
+    batch = responses(*texts)
+    calls = [("toy", text, "7", {}, None) for text in texts]
+    whole = WholeBatch(calls, batch["prompts"].tolist(), batch["responses"].tolist(), batch["columns"])
+    return Manager(reward, reward.load(), TOKENIZER)(whole)
+
+
+@pytest.mark.usefixtures("event_loop_here")
+def test_other_forms_of_manager(function):
+    verdicts = call_here(function(MATCHES, "reward.reward_kwargs.scale=3", manager=CURRENT), "7", "88")
+    assert verdicts == [{"score": 3, "acc": True}, {"score": 0, "acc": False}]
+    assert [verdict["score"] for verdict in call_here(function(MATCHES, manager=OLDER), "7", "88")] == [1, 0]
+
+    ranks = "class Ranks:\n    def __call__(self, data): return data.batch['response_mask'].sum(1).argsort()"
+    assert call_here(function(manager=ranks), "aaa", "a") == [{"score": 1}, {"score": 0}]
+    assert "the shape (1,) for" in call_here(function(manager=ranks + "[:1]"), "aaa", "a").detail
+
+    example = (Path(__file__).parents[2] / "examples/token_manager.py").read_text()
+    shipped = function(None, "reward={scorer:last_number,reward_kwargs:{repeat_cost:0.5}}", manager=example)
+    assert call_here(shipped, "xx7", "8") == [
+        {"score": 0.5, "repeats": 1, "token_scores": [0, -0.5, 0, 1]},
+        {"score": 0, "repeats": 0},
+    ]
+
+
+def test_the_batch_manager_passes_lists(function, start):
+    source = """
+def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
+    longest = max(map(len, solution_strs))
+    return [info["bonus"] * len(text) / longest for text, info in zip(solution_strs, extra_infos)]
+"""
+    reward = start(function(source, "reward.reward_manager.name=batch"))
+    assert reward.score(responses("x", "xxxx", "xx")).result()["score"].tolist() == [0.5, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("manager", "override", "cause"),
+    [
+        (OLDER, "reward_manager.name=Other", "should name one class .* which has Mine"),
+        ("x = 1", "scorer=gsm8k", "which has none"),
+        (OLDER, "reward_kwargs.tips=1", "unexpected keyword argument 'tips'"),
+    ],
+    ids=["name", "no class", "argument"],
+)
+def test_a_bad_manager_is_explained(function, manager, override, cause):
+    with pytest.raises(UserError, match=cause):
+        function(None, f"reward.{override}", manager=manager)
