@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from megaflow.cli import convert, train
+from megaflow.cli import convert, evaluate, generate, train
 from megaflow.errors import RunError, UserError
+from megaflow.tracking.console import printable
 
-_COMMANDS = {"train": train, "convert": convert}
+_COMMANDS = {"train": train, "generate": generate, "eval": evaluate, "convert": convert}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _COMMANDS[argv[0]].run(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
     except (UserError, RunError) as error:
-        print(f"megaflow: {error}", file=sys.stderr)
+        print(printable(f"megaflow: {error}"), file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         print("megaflow: interrupted", file=sys.stderr)

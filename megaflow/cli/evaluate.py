@@ -1,0 +1,44 @@
+"""Score a file of responses with a built-in scorer or your own reward."""
+
+import argparse
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+
+from megaflow.cli.words import FILE_KEYS, add_words, load_words
+from megaflow.tracking.console import say
+
+_KEYS = (
+    *FILE_KEYS,
+    "model.path",
+    "model.trust_remote_code",
+    *(
+        f"reward.{name}"
+        for name in (
+            "scorer custom_reward_function reward_manager reward_kwargs num_workers max_concurrent timeout_s "
+            "max_timeout_share max_error_share failure_score reward_model.enable"
+        ).split()
+    ),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "megaflow eval [RECIPE] data.path=IN [data.output_path=OUT] [key=value ...] [--json]"
+    add_words(parser)
+    parser.add_argument("--json", action="store_true", help="print one flat JSON object instead of a table")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = load_words(arguments, "eval", _KEYS)
+
+    from megaflow.flows.evaluate import Evaluation
+
+    with redirect_stdout(sys.stderr):  # a reward file may print on import
+        metrics = Evaluation(config, arguments.overwrite).run()
+    if arguments.json:
+        print(json.dumps({name: value if math.isfinite(value) else None for name, value in metrics.items()}))
+        return
+    width = max(map(len, metrics))
+    for name, value in metrics.items():
+        say(f"{name:<{width}}  {value if isinstance(value, int) else format(value, '.4f'):>8}")

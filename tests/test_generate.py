@@ -1,0 +1,109 @@
+"""`megaflow generate`."""
+
+import json
+from unittest.mock import patch
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+
+from megaflow.cli import main
+from megaflow.cluster.pools import Pools
+from megaflow.data.journal import Journal
+from megaflow.errors import UserError
+from tests.support import oracle
+from tests.support.models import tiny_tokenizer
+from tests.support.runs import write_rows
+
+PROMPTS = [f"{n}+{n**n}=" for n in range(1, 8)]
+
+
+@pytest.fixture
+def generate(shells, tiny):
+    close = Pools.close
+
+    def stop_workers_first(pools):
+        pools["all"].queue.submit(int).result()  # an engine is reused only once its requests are done
+        shells.take_back()
+        close(pools)
+
+    with patch.object(Pools, "close", stop_workers_first):
+        yield lambda *keys: main(["generate", f"model.path={tiny()}", "data.max_response_length=12", *keys])
+
+
+def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_columns_kept(generate, tiny, tmp_path):
+    table = pyarrow.table(
+        {
+            "id": pyarrow.array(range(7), pyarrow.int8()),
+            "prompt": [[{"role": "user", "content": text}] for text in PROMPTS],
+            "note": [None] * 6 + [b"\xff"],
+        }
+    )
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    files = [f"data.path={tmp_path / 'in.parquet'}", f"data.output_path={tmp_path / 'new/out.parquet'}"]
+    assert generate(*files, "rollout.temperature=0", "trainer.n_gpus_per_node=2") == 0
+    written = pyarrow.parquet.read_table(tmp_path / "new/out.parquet")
+    assert written.drop_columns("responses").equals(table)
+    assert [path.name for path in (tmp_path / "new").iterdir()] == ["out.parquet"]
+
+    model, tokenizer = oracle.load(tiny()), tiny_tokenizer()
+    for prompt, responses in zip(PROMPTS, written["responses"].to_pylist(), strict=True):
+        ids = tokenizer.encode(f"{prompt}:")
+        greedy = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :]
+        assert responses == [tokenizer.decode(greedy, skip_special_tokens=True)]
+
+
+def test_an_interrupted_run_resumes_to_the_unbroken_runs_file(generate, tmp_path, capsys):
+    keys = [
+        f"data.path={write_rows(tmp_path / 'in.jsonl', PROMPTS)}",
+        "rollout={n:3,deterministic:true,max_num_seqs:1}",
+    ]
+    assert generate(*keys, f"data.output_path={tmp_path / 'whole.jsonl'}") == 0
+    assert "generated 7/7 rows" in capsys.readouterr().err
+
+    keys.append(f"data.output_path={tmp_path / 'out.jsonl'}")
+    add = Journal.add
+
+    def add_until_interrupted(journal, rows):
+        add(journal, rows)
+        if len(journal.missing()) < 6:
+            raise KeyboardInterrupt
+
+    with patch.object(Journal, "add", add_until_interrupted):
+        assert generate(*keys) == 130
+    assert not (tmp_path / "out.jsonl").exists()
+    with (tmp_path / "out.jsonl.unfinished/responses.jsonl").open("a") as journal:
+        journal.write('[6, ["cut sho')
+    assert generate(*keys, "trainer.seed=1") == 2 and "another trainer.seed" in capsys.readouterr().err
+    assert generate(*keys) == 0 and "resuming with " in capsys.readouterr().out
+    assert (tmp_path / "out.jsonl").read_text() == (tmp_path / "whole.jsonl").read_text()
+    assert all(len(set(json.loads(line)["responses"])) == 3 for line in (tmp_path / "out.jsonl").open())
+
+
+def test_two_runs_cannot_share_a_journal(tmp_path):
+    first = Journal(tmp_path / "out.jsonl", 1, {})
+    with pytest.raises(UserError, match="another megaflow generate"):
+        Journal(tmp_path / "out.jsonl", 1, {})
+    first.close()
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (["data.output_path=null", "model.path=null"], "2 problems"),
+        (["rollout={n:2,temperature:0}"], "the same response rollout.n=2 times"),
+        (["reward.scorer=gsm8k"], "has no effect on megaflow generate"),
+        (["data.max_prompt_length=6"], "line 3: the prompt has 7 tokens"),
+        (["data.max_response_length=500"], "over the model's context"),
+        (["data.response_key=data_source"], "line 1 already has a column 'data_source'"),
+        (["rollout.tensor_model_parallel_size=3"], "does not fit"),
+        (["data.output_path=/proc/out.jsonl"], "cannot write"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_is_refused_before_ray_starts(tiny, tmp_path, capsys, monkeypatch, keys, cause):
+    monkeypatch.setattr("megaflow.flows.generate.ray_session", lambda: pytest.fail("Ray was started"))
+    files = [f"data.path={write_rows(tmp_path / 'in.jsonl', PROMPTS)}", f"data.output_path={tmp_path / 'out.jsonl'}"]
+    assert main(["generate", f"model.path={tiny()}", "data.max_response_length=12", *files, *keys]) == 2
+    assert cause in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
