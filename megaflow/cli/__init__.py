@@ -1,6 +1,7 @@
 """The `megaflow` command. Commands import what they need when they run, so that `--help` is quick."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ _COMMANDS = {"train": train, "generate": generate, "eval": evaluate, "convert": 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as on stderr: users' text must not fail in an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("megaflow", description="RL post-training on Ray, Megatron-Core and SGLang.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
