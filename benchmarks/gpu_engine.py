@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from flops import forward_flops
 from passes import Ours, Transformers, Work
 
 from megaflow.data.balance import PackLimits
+from megaflow.weights.flops import forward_flops
 from megaflow.weights.hub import Model
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
@@ -76,8 +76,11 @@ def main() -> None:
         print(f"{name}: megaflow is {theirs.seconds / ours.seconds:.2f} times as fast")
         tokens = work.prompts * work.samples * (work.prompt_tokens + work.response_tokens)
         for side, result in zip(sides, (ours, theirs), strict=True):
-            needed = work if side == "megaflow" else work._replace(prompts=work.prompts * work.samples, samples=1)
-            mfu = 3 * forward_flops(spec, *needed) / result.seconds / arguments.peak_tflops / 1e12
+            sharing = work.samples if side == "megaflow" else 1
+            group = forward_flops(
+                spec, work.prompt_tokens, [work.response_tokens] * sharing, work.response_tokens * sharing
+            )
+            mfu = 3 * group * work.prompts * work.samples / sharing / result.seconds / arguments.peak_tflops / 1e12
             print(
                 f"  {side:<13}{tokens / result.seconds:,.0f} tokens/s, MFU {mfu:.1%}, "
                 f"peak {result.peak_bytes / 1e9:.1f} GB, loss {result.loss:.4f}, gradient norm {result.norm:.4f}"

@@ -17,12 +17,12 @@ from pathlib import Path
 from statistics import fmean, median
 
 import torch
-from flops import forward_flops
 from runs import STEADY, seconds, train
 
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
 from megaflow.cpu.process import linear
+from megaflow.weights.flops import forward_flops
 from megaflow.weights.hub import Model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -74,8 +74,9 @@ def compare_with_floor(config: Config, steps: list[dict[str, float]]) -> None:
         return fmean(step[name] for step in steps)
 
     spec, rates = Model.find(str(config.model.path)).spec, matmul_rates()
-    lengths = mean("prompt_length/mean"), config.rollout.n, mean("response_length/mean")
-    forward = forward_flops(spec, config.data.train_batch_size, *lengths) / max(rates.values())
+    responses = [mean("response_length/mean")] * config.rollout.n
+    flops = config.data.train_batch_size * forward_flops(spec, mean("prompt_length/mean"), responses, sum(responses))
+    forward = flops / max(rates.values())
     print("matrix products: " + ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
     for phase, passes in {"gen": 1, "update_actor": 3, "step": 4}.items():
         taken, floor = mean(f"timing_s/{phase}"), passes * forward

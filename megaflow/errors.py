@@ -6,6 +6,15 @@ from collections.abc import Iterable
 class UserError(Exception):
     """A mistake in the command, config or files. Exit status 2."""
 
+    @property
+    def faults(self) -> list[str]:
+        return list(self.args)
+
+    def __str__(self) -> str:
+        if len(self.args) == 1:
+            return str(self.args[0])
+        return f"{len(self.args)} problems:\n" + "\n".join(f"  - {fault}" for fault in self.args)
+
 
 class RunError(Exception):
     """A run that had to stop, with the cause in its message. Exit status 1."""
@@ -13,8 +22,5 @@ class RunError(Exception):
 
 def refuse(faults: Iterable[str]) -> None:
     """Report all the faults at once, if there are any."""
-    found = list(dict.fromkeys(faults))
-    if len(found) == 1:
-        raise UserError(found[0])
-    if found:
-        raise UserError(f"{len(found)} problems:\n" + "\n".join(f"  - {fault}" for fault in found))
+    if found := list(dict.fromkeys(faults)):
+        raise UserError(*found)

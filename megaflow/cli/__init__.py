@@ -5,11 +5,19 @@ import io
 import sys
 from collections.abc import Sequence
 
-from megaflow.cli import convert, evaluate, generate, train
+from megaflow.cli import convert, doctor, evaluate, generate, plan, report, train
 from megaflow.errors import RunError, UserError
 from megaflow.tracking.console import printable
 
-_COMMANDS = {"train": train, "generate": generate, "eval": evaluate, "convert": convert}
+_COMMANDS = {
+    "train": train,
+    "plan": plan,
+    "generate": generate,
+    "eval": evaluate,
+    "convert": convert,
+    "report": report,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -3,31 +3,36 @@
 import argparse
 import os
 import signal
+from typing import TYPE_CHECKING
 
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 
+if TYPE_CHECKING:
+    from megaflow.config.load import Loaded
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "megaflow train [RECIPE] [key=value ...]"
+    parser.usage = f"{parser.prog} [RECIPE] [key=value ...]"
     parser.add_argument(
         "words",
         nargs="*",
         metavar="RECIPE, key=value",
         help="a shipped recipe's name (such as quickstart) or a YAML file, then overrides such as actor.optim.lr=1e-6",
     )
-    parser.add_argument("--config_path", metavar="FILE", help="a YAML file, in place of RECIPE")
+    parser.add_argument("--config_path", "--config-path", metavar="FILE", help="a YAML file, in place of RECIPE")
+    parser.add_argument("--config-name", metavar="NAME", help="as in verl: a file in the folder --config-path")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from megaflow.flows.signals import stop_requests
 
     with stop_requests() as stop:
-        config = read_config(arguments)
+        loaded = read_words(arguments)
 
         from megaflow.flows.setup import prepare
 
-        setup = prepare(config)
+        setup = prepare(loaded.config, loaded.faults, loaded.translation.notes())
 
         from megaflow.flows.launch import train
 
@@ -37,11 +42,23 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def read_config(arguments: argparse.Namespace) -> Config:
-    from megaflow.config.load import load_config
+    from megaflow.config.load import accepted
+
+    return accepted(read_words(arguments))
+
+
+def read_words(arguments: argparse.Namespace) -> "Loaded":
+    from megaflow.config.load import read_settings
+    from megaflow.config.recipe import VERL_BASES
 
     recipe, overrides = arguments.config_path, arguments.words
+    if name := getattr(arguments, "config_name", None):
+        stem = name.removesuffix(".yaml")
+        recipe = os.path.join(recipe or "", f"{stem}.yaml")
+        if stem in VERL_BASES:
+            recipe, overrides = None, [f"flow={VERL_BASES[stem]}", *overrides]
     if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):
         if recipe:
             raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")
         recipe, *overrides = overrides
-    return load_config(recipe, overrides)
+    return read_settings(recipe, overrides)

@@ -5,6 +5,7 @@ import math
 import operator
 import typing
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -37,8 +38,10 @@ class Key(NamedTuple):
             raise ValueError("should be a number")
         if isinstance(value, int | float) and str in types and not self.is_mapping:
             value = str(value)
+        if isinstance(value, str) and self.type == tuple[str, ...]:
+            value = [value]
         try:
-            value = TypeAdapter(self.type).validate_python(value)
+            value = _adapter(self.type).validate_python(value)
         except ValidationError as error:
             raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
         for item in value if isinstance(value, tuple) else [] if value is None else [value]:
@@ -55,6 +58,9 @@ class Key(NamedTuple):
                 raise ValueError(f"should be {words} {self.rules[rule]}")
 
 
+_adapter = cache(TypeAdapter)
+
+
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
     for field in dataclasses.fields(section):
         value = getattr(section, field.name)
@@ -65,6 +71,11 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
 
 
 KEYS = dict(_walk(Config()))
+_MAPPINGS = tuple(f"{name}." for name, key in KEYS.items() if key.is_mapping)
+
+
+def is_known(key: str) -> bool:
+    return key in KEYS or key.startswith(_MAPPINGS)
 
 
 def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -3,49 +3,73 @@
 import dataclasses
 import difflib
 import operator
+import sys
 from collections.abc import Sequence
-from importlib import resources
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-import yaml
-from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, with_values
+from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, with_values
+from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe
 from megaflow.config.schema import Config
+from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate
 from megaflow.errors import UserError, refuse
-
-RECIPES = Path(str(resources.files("megaflow.configs")))
-_MAX_RECIPE_BYTES = 1 << 20
 
 setup_globals()  # Hydra's resolvers, such as ${now:}, also without a recipe
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 
 
-def recipe_names() -> list[str]:
-    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+class Loaded(NamedTuple):
+    config: Config  # with the default in place of each faulty value
+    faults: list[str]
+    translation: Translation
 
 
 def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Config:
     """`recipe` is the name of a shipped recipe or a YAML file's path. All faults are reported together."""
-    path = None if recipe is None else _find(recipe)
-    choices = [text for text in overrides if _chooses_from_group(text, path)]
-    faults: list[str] = []
-    settings = list(flatten("", _compose(path, choices))) if path else []
-    for text in overrides:
-        if text not in choices:
-            settings += flatten(*_parse(text))
+    return accepted(read_settings(recipe, overrides))
 
-    tree = _defaults()
+
+def accepted(loaded: Loaded) -> Config:
+    refuse(loaded.faults)
+    for line in loaded.translation.notes():
+        print(f"note: {line}", file=sys.stderr)
+    return loaded.config
+
+
+def read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
+    path = None if recipe is None else find_recipe(recipe)
+    choices = [text for text in overrides if chooses_from_group(text, path)]
+    settings, faults = list(flatten("", compose_recipe(path, choices))) if path else [], []
+    for text in (text for text in overrides if text not in choices):
+        try:
+            settings += flatten(*_parse(text))
+        except UserError as error:
+            faults.append(str(error))
+
+    settings, tree, translation, foreign = list(renamed(settings)), _defaults(), Translation(), []
     for key, value in settings:
-        if fault := _assign(tree, key, value):
-            faults.append(fault)
+        if not is_foreign(key):
+            faults += filter(None, [_assign(tree, key, value)])
+            continue
+        foreign.append(key)
+        if not is_known(key) and not _keys_below(key):  # other values may interpolate it
+            with suppress(OmegaConfBaseException):
+                OmegaConf.update(tree, key, value, merge=False)
+
+    def read(key: str) -> Any:
+        """What cannot be resolved rests on verl's own defaults, and counts as unset."""
+        with suppress(OmegaConfBaseException, AttributeError):
+            return _resolve(tree, key)
+        return None
+
+    for key, value in translate(dict.fromkeys(foreign), read, translation):
+        _assign(tree, key, value)
     values = {}
     for key in KEYS:
         try:
@@ -55,42 +79,7 @@ def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Con
         except ValueError as error:
             if key in dict(settings) or key not in SOURCES:  # an inherited fault is reported at its source
                 faults.append(f"{key}={_resolve(tree, key)} {error}")
-    refuse(faults)
-    return with_values(Config(), values)
-
-
-def _find(recipe: str) -> Path:
-    for path in Path(recipe).expanduser(), RECIPES / recipe, RECIPES / f"{recipe}.yaml":
-        if path.is_file():
-            if path.stat().st_size > _MAX_RECIPE_BYTES:
-                raise UserError(f"{path} is over 1 MB, too large for a recipe")
-            return path.absolute()
-    raise UserError(f"{recipe} is neither a file nor a shipped recipe ({', '.join(recipe_names())})")
-
-
-def _chooses_from_group(text: str, recipe: Path | None) -> bool:
-    """Whether an override such as `data=addition` names an option of a Hydra config group."""
-    group, _, option = text.lstrip("+").partition("=")
-    folders = [RECIPES, recipe.parent] if recipe else []
-    return option.replace("-", "_").isidentifier() and any((f / group / f"{option}.yaml").is_file() for f in folders)
-
-
-def _compose(path: Path, choices: list[str]) -> Any:
-    try:
-        content = OmegaConf.load(path)
-        if not isinstance(content, DictConfig):
-            raise UserError(f"{path} should hold keys and values, not a list")
-        if "defaults" in content and "_self_" not in content.defaults:
-            content.defaults.append("_self_")
-        # Hydra finds files by the suffix .yaml alone, so the recipe goes in through its store.
-        ConfigStore.instance().store("_recipe_", content)
-        with initialize_config_dir(str(path.parent), version_base="1.3"):
-            composed = compose("_recipe_", ["hydra.searchpath=[pkg://megaflow.configs]", *choices])
-        return OmegaConf.to_container(composed)
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
-        raise UserError(f"cannot read the recipe {path}: {error}") from None
+    return Loaded(with_values(Config(), values), faults + translation.faults, translation)
 
 
 def _parse(text: str) -> tuple[str, Any]:
@@ -119,16 +108,24 @@ def _defaults() -> DictConfig:
 
 def _assign(tree: DictConfig, key: str, value: Any) -> str | None:
     """Set a key, or say why it cannot be set."""
-    if key in KEYS or any(known.is_mapping and key.startswith(f"{name}.") for name, known in KEYS.items()):
+    if is_known(key):
         try:
+            # Writing below a mapping that still follows another would change that other.
+            parent, _, name = key.rpartition(".")[0].rpartition(".")
+            if f"{parent}.{name}" in SOURCES and OmegaConf.is_interpolation(OmegaConf.select(tree, parent), name):
+                OmegaConf.select(tree, parent)[name] = {}
             OmegaConf.update(tree, key, value, merge=False)
         except OmegaConfBaseException as error:
             return f"{key}={value}: {str(error).splitlines()[0]}"
         return None
-    if inside := [name for name in KEYS if name.startswith(f"{key}.")]:
+    if inside := _keys_below(key):
         return None if value is None else f"{key} is a section, but is set to {value!r:.40}; try {inside[0]}"
     nearest = difflib.get_close_matches(key, KEYS, n=1)
     return f"{key} is not a known key" + (f"; did you mean {nearest[0]}?" if nearest else "")
+
+
+def _keys_below(section: str) -> list[str]:
+    return [name for name in KEYS if name.startswith(f"{section}.")]
 
 
 def _resolve(tree: DictConfig, key: str) -> Any:

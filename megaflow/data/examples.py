@@ -47,8 +47,12 @@ class Examples:
         return len(self.rows)
 
     @property
+    def lengths(self) -> list[int]:
+        return [max(len(reply.prompt) + len(reply.response) for reply in row.replies) for row in self.rows]
+
+    @property
     def longest(self) -> int:
-        return max(len(reply.prompt) + len(reply.response) for row in self.rows for reply in row.replies)
+        return max(self.lengths)
 
     def largest_unit(self, share_prompts: bool) -> int:
         """The most tokens that one micro-batch has to hold, which for pairs is both responses."""

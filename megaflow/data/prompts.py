@@ -65,6 +65,10 @@ class Prompts:
         return (self[index] for index in range(len(self)))
 
     @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self._token_starts)
+
+    @property
     def longest(self) -> int:
         return int(np.diff(self._token_starts).max())
 

@@ -7,8 +7,11 @@ from megaflow.algorithms.correction import correction_faults
 from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
+from megaflow.flows.inputs import rule_weight
 from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
 from megaflow.rollout.settings import engine_faults
+
+NO_TRAINING_DATA = "data.train_files is not set: give a Parquet, JSONL or JSON file"
 
 
 def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
@@ -19,7 +22,7 @@ def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str
         if isinstance(spec, TrainedModel):
             yield from _trained_faults(config, spec)
     if not config.data.train_files:
-        yield "data.train_files is not set: give a Parquet, JSONL or JSON file"
+        yield NO_TRAINING_DATA
     if config.trainer.critic_warmup > 1 and "critic" not in roles:
         yield f"trainer.critic_warmup={config.trainer.critic_warmup} needs a critic, which only adv_estimator=gae has"
     if (config.trainer.resume_mode == "resume_path") != bool(config.trainer.resume_from_path):
@@ -29,6 +32,10 @@ def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str
     saves = config.trainer.save_freq > 0 or config.trainer.stop_after_step
     if (config.trainer.best_metric or config.trainer.max_actor_ckpt_to_keep) and not saves:
         yield "trainer.best_metric and trainer.max_actor_ckpt_to_keep choose among checkpoints: set trainer.save_freq"
+    for section in "reward", "cost":
+        keys = getattr(config, section)
+        if f"{section}_model" in roles and keys.reward_kwargs and not rule_weight(keys):
+            yield f"{section}.reward_kwargs belongs to a rule, and with {section}.reward_model alone there is none"
     if "rollout" in roles:
         yield from _sampling_faults(config)
 
@@ -66,9 +73,6 @@ def safe_rlhf_faults(config: Config) -> Iterator[str]:
 def notices(config: Config) -> Iterator[str]:
     if config.algorithm.use_kl_in_reward and config.actor.use_kl_loss:
         yield "algorithm.use_kl_in_reward and actor.use_kl_loss are both on, so the KL penalty applies twice"
-    for section in "reward", "cost":
-        if (keys := getattr(config, section).reward_model).model_path and not keys.enable:
-            yield f"{section}.reward_model.model_path is not used without {section}.reward_model.enable=true"
 
 
 def _trained_faults(config: Config, spec: TrainedModel) -> Iterator[str]:

@@ -32,7 +32,7 @@ def rule_weight(keys: ScoreConfig) -> float:
     """Beside a model, a rule counts only if it is asked for: the choice by data source is not."""
     if not keys.reward_model.enable:
         return 1.0
-    is_named = keys.scorer or keys.custom_reward_function.path
+    is_named = keys.scorer or keys.custom_reward_function.path or keys.reward_manager.module.path
     return float(bool(is_named)) if keys.reward_model.rule_weight is None else keys.reward_model.rule_weight
 
 
@@ -49,8 +49,8 @@ def load_inputs(
 
     def prompts(key: str, files: Any) -> Prompts:
         rows = load_prompts(key, files, tokenizer, data)
-        if rows.dropped:
-            notice(f"{key}: dropped {rows.dropped} prompt(s) over data.max_prompt_length={data.max_prompt_length}")
+        for line in rows.notices(key):
+            notice(line)
         rows.check_tokens(actor.spec.vocab)
         for rule in rules.values():
             rule.check(rows)

@@ -11,7 +11,12 @@ from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, ScoringModel
 from megaflow.weights.hub import Model
 
 
-def find_models(config: Config, roles: Mapping[str, RoleSpec]) -> dict[str, Model]:
+def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bool) -> dict[str, Model]:
+    """Empty, if a path is not set."""
+    if not all(
+        spec.path(config) or spec.section == "critic" for spec in roles.values() if isinstance(spec, FrozenModel)
+    ):
+        return {}
     found: dict[tuple[str, str], Model] = {}
     models = {}
     for name, spec in roles.items():
@@ -19,9 +24,9 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec]) -> dict[str, Mode
             path = spec.path(config) or config.model.path
             assert path
             if (path, spec.head) not in found:
-                found[path, spec.head] = Model.find(path, spec.head, spec.path_key)
+                found[path, spec.head] = Model.find(path, spec.head, spec.path_key, needs_weights)
             models[name] = found[path, spec.head]
-            if isinstance(spec, ScoringModel) and not models[name].has_value_head():
+            if isinstance(spec, ScoringModel) and models[name].has_weights and not models[name].has_value_head():
                 raise UserError(
                     f"{spec.path_key}={path} has no score.weight: it should be a sequence classifier with one label, "
                     "such as flow=reward_model makes"

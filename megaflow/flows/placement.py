@@ -11,6 +11,7 @@ from megaflow.errors import UserError, refuse
 from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.spec import ModelSpec
+from megaflow.weights.transformer_options import option_faults
 
 _KNOWN_ROLES = ("actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout")
 _MAX_DEVICES = 1 << 16
@@ -66,6 +67,17 @@ class Placement:
                 "algorithm.one_step_off_policy needs a pool for the rollout alone, "
                 "such as 'placement.pools={actor:4,rollout:4}'"
             )
+        for spec in (spec for spec in roles.values() if isinstance(spec, FrozenModel)):
+            if (
+                spec.section != "ref"
+                or config.ref.megatron.transformer_kwargs != config.actor.megatron.transformer_kwargs
+            ):
+                yield from option_faults(f"{spec.section}.megatron", spec.megatron(config).transformer_kwargs)
+        yield from self.layout_faults(config, roles, specs)
+
+    def layout_faults(
+        self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]
+    ) -> Iterator[str]:
         for role, pool in self.pool_of_role.items():
             nodes, spec = self.pools[pool], roles[role]
             if isinstance(spec, Engines):
@@ -83,7 +95,7 @@ class Placement:
         same_keys = all(
             getattr(config.actor.megatron, key) == value for key, value in vars(config.ref.megatron).items()
         )
-        return same_keys and self.pool_of_role["ref"] == self.pool_of_role["actor"]
+        return same_keys and self.pool_of_role["ref"] == self.pool_of_role.get("actor")
 
 
 def _smallest_world(config: Config, spec: RoleSpec) -> int:

@@ -28,9 +28,10 @@ from megaflow.roles.mixed_rewards import WithCost
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Metrics, Role, Stage, results
 from megaflow.roles.rollout import Rollout
-from megaflow.tracking.console import Console, duration, notice, say
+from megaflow.tracking.console import duration, notice, say
 from megaflow.tracking.folder import RunFolder, for_json
-from megaflow.tracking.summary import summary
+from megaflow.tracking.summary import speed, summary
+from megaflow.tracking.tracker import Tracker
 
 type Validator = Callable[[Batch], Mapping[str, float] | Future[Metrics]]
 
@@ -49,7 +50,6 @@ class Run:
         self._sampler = Sampler(
             len(setup.train), config.data.train_batch_size, config.trainer.seed, config.data.shuffle
         )
-        self._console = Console(self.total_steps)
         self._metrics: Metrics = {}
         # The next step's responses and their scores, if they are sampled ahead. Checkpoints keep the responses.
         self.ahead: tuple[Future[Batch], Future[Batch] | None] | None = None
@@ -63,6 +63,7 @@ class Run:
                 )
         began = time.perf_counter()
         try:
+            self._tracker = Tracker(config, folder, setup.tokenizer, self._closing)
             self._cast = start_cast(setup, stage, resumed, self._closing)
         except BaseException:
             self.close()
@@ -100,7 +101,7 @@ class Run:
         trainer, pools = self.config.trainer, self._stage.pools
         if self.setup.validation and trainer.val_before_train and self.step == 0:
             self._seed_driver()
-            self.folder.log(0, self._validate())
+            self._tracker.record(0, self._validate())
         while self.step < self.total_steps and not self.is_stopped:
             self.step += 1
             self._metrics = {}
@@ -109,11 +110,11 @@ class Run:
             with pools.timed("step"):
                 yield self.draw()
             self._metrics |= self._progress()
-            self._console.step(self.step, self._metrics)
+            self._tracker.show_step(self.step, self._metrics)
             try:
                 self._close_step()
             finally:
-                self.folder.log(self.step, self._metrics)
+                self._tracker.record(self.step, self._metrics)
         if self.is_stopped:
             without = "without trainer.stop_after_step and " if self.step == trainer.stop_after_step else ""
             say(
@@ -145,28 +146,19 @@ class Run:
         for part in parts:
             if isinstance(part, Batch):
                 self._metrics |= summary(part, self.setup.metrics)
+                if "verdict" in part:
+                    self._tracker.training_samples(self.step, part)
             else:
                 self._metrics |= part.result() if isinstance(part, Future) else part or {}
         gap, limit = self._metrics.get(LOGPROB_GAP, 0.0), self.config.trainer.max_logprob_gap
         if limit is not None and not gap <= limit:
-            self.folder.log(self.step, self._metrics)
+            self._tracker.record(self.step, self._metrics)
             raise RunError(_GAP_MESSAGE.format(step=self.step, gap=gap, limit=limit))
 
     def _progress(self) -> Metrics:
-        pools, metrics = self._stage.pools, self._metrics
-        for name, skipped in metrics.items():
-            if name.endswith("/skipped_updates") and skipped:
-                role = name.partition("/")[0].replace("train", "actor")
-                notice(
-                    f"step {self.step}: the {role} skipped {skipped:g} update(s), because the gradient was not finite"
-                )
-        seconds, devices = pools.timings["step"], sum(map(sum, self.setup.placement.pools.values()))
-        return {f"timing_s/{phase}": taken for phase, taken in pools.timings.items()} | {
-            "training/global_step": self.step,
-            "training/epoch": self._sampler.epoch,
-            "perf/time_per_step": seconds,
-            "perf/throughput": metrics.get("perf/total_num_tokens", 0) / seconds / devices,
-        }
+        devices = sum(map(sum, self.setup.placement.pools.values()))
+        progress = {"training/global_step": self.step, "training/epoch": self._sampler.epoch}
+        return progress | speed(self._stage.pools.timings, self._metrics, devices)
 
     def _seed_driver(self) -> None:
         """Anew for each step, so that a reward function's random numbers have no state to save."""
@@ -226,8 +218,7 @@ class Run:
         else:
             scorer: Any = WithCost(self.reward, self["cost"]) if "cost" in self._cast else self.reward
             metrics, samples = validate(self.setup, self.rollout, scorer, self.step)
-            self.folder.save_samples(self.step, samples)
-        self._console.validation(self.step, metrics, samples)
+        self._tracker.validation(self.step, metrics, samples)
         if (best := self.config.trainer.best_metric) and best not in metrics:
             raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
         return metrics | {"timing_s/testing": time.perf_counter() - began}

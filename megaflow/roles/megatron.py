@@ -1,6 +1,7 @@
 """The Megatron roles: frozen models and trained ones."""
 
 import math
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
@@ -17,10 +18,11 @@ from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
-from megaflow.data.balance import PackLimits
+from megaflow.data.balance import PackLimits, rows_by_prompt
 from megaflow.roles.role import Metrics, Role, Stage
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.roles.trainer_worker import TrainerWorker
+from megaflow.weights.flops import forward_flops
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
 
@@ -113,7 +115,7 @@ class TrainedRole(MegatronRole):
         lr = learning_rate(own.optim, step, config.trainer.total_training_steps)
 
         def update() -> Metrics:
-            history, norms = defaultdict(list), list[float]()
+            history, norms, began = defaultdict(list), list[float](), time.perf_counter()
             for rows, loss in mini_batches * own.ppo_epochs:
                 replicas = self.group.call(
                     TrainerWorker.train, rows, loss, limits, lr, self._temperature(rows)
@@ -122,11 +124,29 @@ class TrainedRole(MegatronRole):
                     if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
                         history[name].append(total)
                 norms.append(replicas[0][1])
+            usage = self._usage([rows for rows, _ in mini_batches], (time.perf_counter() - began) / own.ppo_epochs)
             skipped = sum(not math.isfinite(norm) for norm in norms)
             means = {name: fmean(values) for name, values in history.items()}
-            return _prefixed(prefix, means | {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped})
+            return _prefixed(prefix, means | usage | {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped})
 
         return self.submit(f"update_{self.name}", Residence.ALL, update)
+
+    def _usage(self, batches: list[Batch], seconds: float) -> Metrics:
+        """The fullest device's memory, and the MFU of one pass over the batches, with each shared prompt once."""
+        peaks, memories = zip(*self.group.call(TrainerWorker.gauges).result(), strict=True)
+        usage = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
+        flops = 0.0
+        for batch in batches:
+            prompts, responses, trained = (
+                batch["prompts"].lengths,
+                batch["responses"].lengths,
+                batch["response_mask"].sum(),
+            )
+            for rows in rows_by_prompt(batch, self.config.model.share_prompts):
+                flops += 3 * forward_flops(
+                    self.model.spec, prompts[rows[0]], [responses[row] for row in rows], float(trained[rows].sum())
+                )
+        return usage | ({f"perf/mfu/{self.name}": flops / seconds / sum(peaks)} if all(peaks) else {})
 
 
 def _added(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:

@@ -16,6 +16,7 @@ from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
 from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import MeetingWorker
+from megaflow.tracking.gauges import memory_gauges, peak_rate
 from megaflow.weights.export import write_model
 from megaflow.weights.handover import Handle
 from megaflow.weights.hub import Model
@@ -70,6 +71,11 @@ class TrainerWorker(MeetingWorker):
     @remote(Dispatch.SPLIT, Collect.REPLICAS)
     def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float) -> Any:
         return tuple(self.engine.train(batch, loss, limits, lr, temperature))
+
+    @remote()
+    def gauges(self) -> tuple[float | None, dict[str, float]]:
+        """The device's peak FLOP/s, and its memory."""
+        return peak_rate(self.engine.device), memory_gauges(self.engine.device)
 
     @remote()
     def save(self, folder: Path) -> None:

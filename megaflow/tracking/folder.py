@@ -15,7 +15,7 @@ from megaflow.errors import UserError
 from megaflow.tracking.console import notice
 from megaflow.weights.manifest import write_atomically
 
-CONFIG_FILE = "config.yaml"
+CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
 
 
 def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -25,13 +25,33 @@ def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
     }
 
 
+def logged_rows(folder: Path) -> list[dict[str, Any]]:
+    """The whole lines of its metrics. A kill, or a run that is still writing, may have left the last one short."""
+    path = folder / METRICS_FILE
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
+        rows = [json.loads(line) for line in lines if line.strip()]
+        if all(
+            type(row["step"]) is int and all(isinstance(v, int | float | None) for v in row.values()) for row in rows
+        ):
+            return rows
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise UserError(f"{path} has a line that megaflow did not write; mend or remove it")
+
+
+def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
+    lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
+    path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+
+
 class RunFolder:
     """Locked until `close`, so that two runs cannot write to one folder."""
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()
         self.logs, self.final = self.path / "logs", self.path / "final"
-        self._config, self._metrics = self.path / CONFIG_FILE, self.path / "metrics.jsonl"
+        self._config, self._metrics = self.path / CONFIG_FILE, self.path / METRICS_FILE
         self._samples = self.path / "samples"
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -56,18 +76,23 @@ class RunFolder:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | for_json(metrics)) + "\n")
 
-    def save_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+    def save_samples(self, name: str, samples: Iterable[Mapping[str, Any]]) -> None:
         self._samples.mkdir(exist_ok=True)
-        lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
-        (self._samples / f"val_{step}.jsonl").write_text("".join(lines), encoding="utf-8")
+        write_samples(self._samples / f"{name}.jsonl", samples)
+
+    def history(self) -> list[dict[str, Any]]:
+        return logged_rows(self.path)
 
     def last_step(self) -> int:
-        return max((step for step, _ in self._logged()), default=0)
+        return max((row["step"] for row in self.history()), default=0)
 
     def drop_after(self, step: int) -> None:
         """Forget the metrics and samples of steps that will be taken again."""
         if self._metrics.exists():
-            write_atomically(self._metrics, "".join(line for number, line in self._logged() if number <= step))
+            write_atomically(
+                self._metrics, "".join(json.dumps(row) + "\n" for row in self.history() if row["step"] <= step)
+            )
+        (self._samples / "train_latest.jsonl").unlink(missing_ok=True)
         for path in self._samples.glob("val_*.jsonl"):
             if (number := path.stem.removeprefix("val_")).isdecimal() and int(number) > step:
                 path.unlink()
@@ -81,11 +106,3 @@ class RunFolder:
         for path in paths:
             path.rename(aside / path.name)
         return aside
-
-    def _logged(self) -> list[tuple[int, str]]:
-        """Each whole line with its step. A kill may have cut the last one short."""
-        lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self._metrics.exists() else []
-        try:
-            return [(json.loads(line)["step"], line) for line in lines if line.strip() and line.endswith("\n")]
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._metrics} has a line that megaflow did not write; mend or remove it") from None

@@ -10,7 +10,7 @@ from megaflow.tracking.metrics import batch_metrics
 def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, float]]]) -> dict[str, float]:
     if "score" in batch:
         rewards = batch["rewards"] if "rewards" in batch else Ragged(batch["score"], [1] * len(batch))
-        metrics = batch_metrics(batch.join(rewards=rewards))
+        metrics = batch_metrics(batch.join(rewards=rewards)) | {"perf/response_tokens": len(batch["responses"].values)}
     else:
         metrics = {
             "perf/total_num_tokens": len(batch["prompts"].values) + len(batch["responses"].values),
@@ -23,3 +23,19 @@ def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, flo
         except (AttributeError, TypeError, ValueError, RuntimeError):
             raise RunError(f"a function in algorithm.metrics returned {result!r:.80}, not a dict of numbers") from None
     return metrics
+
+
+def speed(timings: Mapping[str, float], metrics: Mapping[str, float], devices: int) -> dict[str, float]:
+    """As in verl, generation is counted by the responses' tokens, and all else by those and the prompts'."""
+    tokens = metrics.get("perf/total_num_tokens", 0)
+    counts = dict.fromkeys(("ref", "values", "update_critic", "update_actor"), tokens)
+    counts["gen"] = metrics.get("perf/response_tokens", 0)
+    return (
+        {f"timing_s/{phase}": taken for phase, taken in timings.items()}
+        | {
+            f"timing_per_token_ms/{phase}": 1000 * timings[phase] / n
+            for phase, n in counts.items()
+            if n and phase in timings
+        }
+        | {"perf/time_per_step": timings["step"], "perf/throughput": tokens / timings["step"] / devices}
+    )

@@ -35,7 +35,7 @@ def transformer_config(
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": 1,
     }
-    return TransformerConfig(
+    arguments = dict(
         num_layers=spec.layers,
         hidden_size=spec.hidden,
         ffn_hidden_size=spec.ffn,
@@ -72,6 +72,7 @@ def transformer_config(
         gradient_accumulation_fusion=on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None,
         **(experts if spec.experts else {}),
     )
+    return TransformerConfig(**arguments | config.transformer_kwargs)
 
 
 def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device) -> list[GPTModel]:

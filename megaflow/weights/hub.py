@@ -29,8 +29,9 @@ class Model:
     pad_token: int | None = None  # a sequence classifier reads the last token that is not this one
 
     @classmethod
-    def find(cls, name: str, head: Head = "language", key: str = "model.path") -> "Model":
-        folder, checkpoint = find_folder(name, key), None
+    def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
+        """Without `needs_weights`, none are fetched, and those that are here are still checked."""
+        folder, checkpoint = find_folder(name, key, needs_weights), None
         try:
             if (folder / MANIFEST).exists() or (folder / TENSORS).exists():
                 checkpoint = folder / "actor" if (folder / "actor").is_dir() else folder
@@ -39,10 +40,15 @@ class Model:
                     raise UserError("this is a critic's checkpoint or a reward model's, which has no language head")
             pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
             model = cls(folder, read_spec(folder, head), checkpoint, pad_token)
-            refuse([] if checkpoint else list(model._tensor_faults())[:8])
+            if not checkpoint and (needs_weights or model.has_weights):
+                refuse(list(model._tensor_faults())[:8])
         except (UserError, OSError, ValueError, KeyError) as error:
             raise UserError(f"{key}={name}: {error}") from None
         return model
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.checkpoint) or any(self.folder.glob("*.safetensors"))
 
     def has_value_head(self) -> bool:
         if self.checkpoint:
@@ -122,7 +128,7 @@ def tensor_faults(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Iterat
             yield f"the tensor {name} is unknown in a {spec.family} model"
 
 
-def find_folder(name: str, key: str) -> Path:
+def find_folder(name: str, key: str, with_weights: bool = True) -> Path:
     import huggingface_hub
 
     if (path := Path(name).expanduser()).is_dir():
@@ -130,7 +136,7 @@ def find_folder(name: str, key: str) -> Path:
     if name.startswith(("/", ".", "~")) or path.exists():
         raise UserError(f"{key}={name} is not a folder")
     try:
-        patterns = ["*.json", "model*.safetensors", "*.txt", "*.jinja", "tokenizer.model"]
+        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *["model*.safetensors"] * with_weights]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]

@@ -52,7 +52,7 @@ def unbroken(shells, tiny, tmp_path_factory, ppo, cache=[]):  # noqa: B006
 def assert_identical(run, expected):
     def results(folder):
         rows = read_metrics(folder)
-        return [{k: v for k, v in row.items() if not k.startswith(("timing_s/", "perf/", GAP))} for row in rows]
+        return [{k: v for k, v in row.items() if not k.startswith(("timing_", "perf/", GAP))} for row in rows]
 
     assert results(run) == results(expected)
     torch.testing.assert_close(

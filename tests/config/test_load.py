@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from megaflow.config.load import load_config, recipe_names
+from megaflow.config.load import load_config
+from megaflow.config.recipe import recipe_names
 from megaflow.config.saved import to_yaml
 from megaflow.errors import UserError
 from megaflow.flows.checks import config_faults
+from megaflow.flows.flow import load_flow
 
 
 def refusal(*overrides, recipe=None):
@@ -29,7 +31,9 @@ def test_overrides_beat_the_recipe_which_beats_its_groups_and_the_defaults():
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_shipped_recipes_have_no_faults(name):
-    assert not list(config_faults(load_config(name)))
+    config = load_config(name)
+    flow = load_flow(config)
+    assert not [*config_faults(config, flow.roles_for(config)), *flow.faults(config)]
 
 
 def test_keys_follow_others_unless_set():

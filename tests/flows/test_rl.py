@@ -19,7 +19,7 @@ def assert_same_course(run, expected):
     """All but what depends on the machine or the layout."""
     assert len(run) == len(expected)
     for row, wanted in zip(run, expected, strict=True):
-        names = [name for name in wanted if not name.startswith(("timing_s/", "perf/", GAP))]
+        names = [name for name in wanted if not name.startswith(("timing_", "perf/", GAP))]
         assert {name: row[name] for name in names} == pytest.approx({n: wanted[n] for n in names}, rel=1e-4, abs=1e-6)
     assert all(row[GAP] < 1e-4 for row in run + expected if row["step"])
 

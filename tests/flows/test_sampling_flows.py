@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from megaflow.config.load import RECIPES
+from megaflow.config.recipe import RECIPES
 from megaflow.errors import RunError
 from tests.support import oracle
 from tests.support.models import tiny_config, tiny_tokenizer

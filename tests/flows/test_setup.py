@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from megaflow.cli import main
 from megaflow.config.load import load_config
+from megaflow.flows.decisions import decided
 from megaflow.flows.placement import Placement
 from megaflow.flows.programs.rl import rl
-from megaflow.flows.setup import _decided
 from megaflow.tracking.folder import RunFolder
 from tests.support.runs import megatron, tiny_overrides, tiny_setup
 
@@ -153,7 +153,7 @@ def test_pools_fill_nodes_and_only_shared_gpus_offload():
     assert placement == Placement(
         {"train": [8, 8, 4], "rollout": [4]}, {"actor": "train", "critic": "train", "rollout": "rollout"}
     )
-    decided = _decided(config, "cuda", roles, placement, train_rows=4096)
-    assert decided.actor.megatron.optimizer_offload and decided.critic.megatron.param_offload
-    assert decided.critic.megatron.grad_offload is decided.rollout.free_cache_engine is False
-    assert (decided.model.dtype, decided.trainer.total_training_steps) == ("bfloat16", 120)
+    config = decided(config, "cuda", roles, placement, train_rows=4096)
+    assert config.actor.megatron.optimizer_offload and config.critic.megatron.param_offload
+    assert config.critic.megatron.grad_offload is config.rollout.free_cache_engine is False
+    assert (config.model.dtype, config.trainer.total_training_steps) == ("bfloat16", 120)

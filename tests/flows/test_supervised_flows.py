@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import logsigmoid
 
 from megaflow.cli import main
-from megaflow.config.load import RECIPES
+from megaflow.config.recipe import RECIPES
 from tests.support import oracle
 from tests.support.models import EOS, tiny_tokenizer
 from tests.support.runs import megatron, train_recipe

@@ -1,6 +1,7 @@
 """The keys that Megatron roles have in common."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from megaflow.config.schema.key import count, key
 
@@ -42,6 +43,9 @@ class MegatronConfig:
     sequence_parallel: bool = key(True, "Applies at TP above 1")
     param_offload: bool | None = key(None, "Move parameters to the host while another role works", unset=_SHARED_GPU)
     override_transformer_config: TransformerOverrides = TransformerOverrides()
+    transformer_kwargs: dict[str, Any] = key(
+        {}, "Other options of Megatron's `TransformerConfig`. Those under `override_transformer_config` land here"
+    )
 
 
 @dataclass(frozen=True)

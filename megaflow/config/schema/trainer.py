@@ -20,10 +20,20 @@ class TrainerConfig:
     project_name: str = key("megaflow", "Names the default run folder")
     experiment_name: str = key("run", "Names the default run folder")
     default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder")
+    logger: tuple[str, ...] = key(
+        ("console",),
+        "Where [metrics](tracking.md) go besides `metrics.jsonl`",
+        among=("console", "file", "tensorboard", "wandb"),
+    )
+    rollout_data_dir: str | None = key(None, "A folder for every step's training samples, as `<step>.jsonl`")
+    validation_data_dir: str | None = key(None, "Likewise for a copy of the validation samples")
     device: str = key("auto", "`auto` is `cuda` where the driver sees a GPU", among=("auto", "cuda", "cpu"))
     nnodes: int = count(1, "Nodes")
     n_gpus_per_node: int | None = count(
         None, "On a CPU it counts ranks, whatever the cores", unset="all GPUs here, or the fewest ranks that fit"
+    )
+    gpu_memory_gb: float | None = key(
+        None, "A card's memory in GiB, for the [plan](planning.md)", above=0, unset="that of the GPUs here, or 80"
     )
     seed: int = key(0, "Of the data's order, the sampling, and `random`, NumPy and torch", least=0, below=2**31)
     total_epochs: int = count(30, "Passes over the training data")

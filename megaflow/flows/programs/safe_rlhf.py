@@ -12,6 +12,7 @@ from megaflow.flows.programs import rl
 from megaflow.flows.run import Run
 from megaflow.flows.sampling import generate, needs_old_policy
 from megaflow.roles.specs import CRITIC, RoleSpec
+from megaflow.tracking.metrics import verdict_metrics
 
 
 def roles(config: Config) -> list[RoleSpec]:
@@ -41,7 +42,8 @@ def safe_rlhf(run: Run) -> None:
         mean_cost = float(costs["score"].mean())
         weight = multiplier.update(mean_cost) if trains_actor else multiplier.value
         batch, cost_batch = constrained_advantages(batch.join(rewards), costs, weight, config.algorithm)
-        run.log(batch, kl_metrics, old_policy_gap(batch), {"cost/score/mean": mean_cost, "safe_rlhf/lambda": weight})
+        run.log(batch, kl_metrics, old_policy_gap(batch), verdict_metrics(costs["verdict"], "cost"))
+        run.log({"cost/score/mean": mean_cost, "safe_rlhf/lambda": weight})
         run.log(
             critic.update(batch, run.step),
             cost_critic.update(cost_batch, run.step),

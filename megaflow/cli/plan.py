@@ -1,0 +1,33 @@
+"""Check and explain a run, with no Ray, GPU or weights."""
+
+import argparse
+import contextlib
+import json
+import sys
+
+from megaflow.cli import train
+from megaflow.errors import refuse
+from megaflow.tracking.console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    train.add_arguments(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with every rank and key")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    loaded = train.read_words(arguments)
+
+    from megaflow.flows.review import review
+    from megaflow.planning.facts import facts_of
+    from megaflow.planning.text import lines_of
+
+    with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
+        found = review(loaded.config, loaded.faults, is_plan=True)
+    found.notes[:0] = loaded.translation.notes(most_keys=None) if arguments.json else loaded.translation.notes()
+    facts = facts_of(found)
+    if arguments.json:
+        print(json.dumps(facts))
+    else:
+        say("\n".join([*lines_of(facts), "", *([] if found.faults else ["No faults found."])]))
+    refuse(found.faults)

@@ -1,0 +1,25 @@
+"""Write a run's curves, time by phase and sample responses as one HTML page."""
+
+import argparse
+from pathlib import Path
+
+from megaflow.errors import UserError
+from megaflow.tracking.console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="RUN_FOLDER", type=Path, help="of a live or a finished run")
+    parser.add_argument("--output", metavar="FILE", type=Path, help="the page (default: RUN_FOLDER/report.html)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from megaflow.tracking.report import report
+
+    page, target = report(arguments.folder), arguments.output or arguments.folder / "report.html"
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--output {target} should end in .html")
+    try:
+        target.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"cannot write {target}: {error.strerror}; choose another place with --output") from None
+    say(f"wrote {target}")

@@ -1,0 +1,63 @@
+"""Find a recipe, and compose it with its defaults list."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from megaflow.errors import UserError
+
+RECIPES = Path(str(resources.files("megaflow.configs")))
+# verl's files of defaults. The schema stands in for them, and all that is left to say is the flow.
+VERL_BASES = {"ppo_trainer": "rl", "ppo_megatron_trainer": "rl", "sft_trainer": "sft", "sft_trainer_engine": "sft"}
+_MAX_RECIPE_BYTES = 1 << 20
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def find_recipe(recipe: str) -> Path:
+    for path in Path(recipe).expanduser(), RECIPES / recipe, RECIPES / f"{recipe}.yaml":
+        if path.is_file():
+            if path.stat().st_size > _MAX_RECIPE_BYTES:
+                raise UserError(f"{path} is over 1 MB, too large for a recipe")
+            return path.absolute()
+    raise UserError(f"{recipe} is neither a file nor a shipped recipe ({', '.join(recipe_names())})")
+
+
+def chooses_from_group(text: str, recipe: Path | None) -> bool:
+    """Whether an override such as `data=addition` names an option of a Hydra config group."""
+    group, _, option = text.lstrip("+").partition("=")
+    folders = [RECIPES, recipe.parent] if recipe else []
+    return option.replace("-", "_").isidentifier() and any((f / group / f"{option}.yaml").is_file() for f in folders)
+
+
+def compose_recipe(path: Path, choices: list[str]) -> Any:
+    try:
+        content = OmegaConf.load(path)
+        if not isinstance(content, DictConfig):
+            raise UserError(f"{path} should hold keys and values, not a list")
+        content.pop("hydra", None)  # verl's recipes point it at verl's own files
+        for base in [
+            entry for entry in content.get("defaults") or () if isinstance(entry, str) and entry in VERL_BASES
+        ]:
+            content.defaults.remove(base)
+            content.setdefault("flow", VERL_BASES[base])
+        if "defaults" in content and "_self_" not in content.defaults:
+            content.defaults.append("_self_")
+        # Hydra finds files by the suffix .yaml alone, so the recipe goes in through its store.
+        ConfigStore.instance().store("_recipe_", content)
+        with initialize_config_dir(str(path.parent), version_base="1.3"):
+            composed = compose("_recipe_", ["hydra.searchpath=[pkg://megaflow.configs]", *choices])
+        return OmegaConf.to_container(composed)
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:
+        raise UserError(f"cannot read the recipe {path}: {error}") from None

@@ -1,0 +1,1 @@
+"""verl's spellings: what each of its keys becomes here."""

@@ -1,0 +1,251 @@
+# What becomes of each of verl's keys that megaflow does not have under the same name. Keys are without the prefix
+# `actor_rollout_ref.`, and patterns are a shell's. The sections are tried in order. `translate.py` has the few keys whose
+# values need converting.
+
+# A key, or everything below it. A null under an old name sets nothing.
+renamed:
+  custom_reward_function: reward.custom_reward_function
+  reward_model.enable: reward.reward_model.enable
+  reward_model.model.path: reward.reward_model.model_path
+  reward_model.megatron: reward.reward_model.megatron
+  reward_model.forward_max_token_len_per_gpu: reward.reward_model.max_token_len_per_gpu
+  reward_model.num_workers: reward.num_workers
+  reward_model.reward_manager: reward.reward_manager.name
+  reward_model.reward_loop_source: reward.reward_manager.source
+  reward_model.reward_loop_module_path: reward.reward_manager.module.path
+  reward_model.reward_loop_class_name: reward.reward_manager.name
+  reward_model.reward_kwargs: reward.reward_kwargs
+  reward_model.overlong_buffer: reward.reward_kwargs.overlong_buffer_cfg
+  reward_model: reward.reward_model
+  actor.grad_clip: actor.optim.clip_grad
+  critic.grad_clip: critic.optim.clip_grad
+  actor.optim.lr_scheduler_type: actor.optim.lr_decay_style
+  actor.optim.warmup_style: actor.optim.lr_decay_style
+  critic.optim.lr_scheduler_type: critic.optim.lr_decay_style
+  critic.optim.warmup_style: critic.optim.lr_decay_style
+  actor.megatron.dtype: model.dtype
+  rollout.dtype: model.dtype
+  rollout.full_determinism: rollout.deterministic
+  rollout.update_weights_bucket_megabytes: rollout.checkpoint_engine.update_weights_bucket_megabytes
+  rollout.max_num_batched_tokens: rollout.engine_kwargs.sglang.chunked_prefill_size
+  rollout.enforce_eager: rollout.engine_kwargs.sglang.disable_cuda_graph
+  data.seed: trainer.seed
+  data.n_samples: rollout.n
+  trainer.max_ckpt_to_keep: trainer.max_actor_ckpt_to_keep
+  # The SFT trainers.
+  model.partial_pretrain: model.path
+  optim.lr_scheduler: actor.optim.lr_decay_style
+  optim.warmup_steps_ratio: actor.optim.lr_warmup_steps_ratio
+  optim: actor.optim
+  engine: actor.megatron
+  checkpoint: actor.checkpoint
+  data.micro_batch_size_per_gpu: actor.ppo_micro_batch_size_per_gpu
+  data.max_token_len_per_gpu: actor.ppo_max_token_len_per_gpu
+  data.use_dynamic_bsz: actor.use_dynamic_bsz
+  data.multiturn.messages_key: data.messages_key
+
+# Only the SFT trainers have these, so they choose `flow=sft`.
+imply_sft: [model.partial_pretrain, optim.*, engine, engine.*, data.micro_batch_size_per_gpu, data.multiturn.*]
+
+# Refused, unless the value is null, false, 0, empty, or one of those listed.
+missing:
+  LoRA:
+    {"*model.lora_rank": [], "*model.lora.rank": [], "*model.lora_adapter_path": [], "*model.lora.adapter_path": []}
+  multi-turn rollouts, tools and agents:
+    rollout.multi_turn.enable: []
+    rollout.agent.default_agent_loop: [single_turn_agent]
+    rollout.agent.custom_async_server.path: []
+    "*sandbox_fusion.url": []
+  quantization (for SGLang alone, try rollout.engine_kwargs.sglang.quantization):
+    {rollout.quantization: [], "*.qat.enable": [], "*.override_transformer_config.fp[48]*": []}
+  multi-token prediction: {"*.mtp.enable*": [], "*.override_transformer_config.mtp_num_layers": []}
+  replay of the router's choices: {"*.router_replay.mode": [disabled], rollout.enable_rollout_routing_replay: []}
+  any optimizer but AdamW in fp32 on the device (optimizer_offload moves it away between updates):
+    "*.optim.optimizer": [adam, adamw]
+    "*.optim.use_precision_aware_optimizer": []
+    "*.optim.use_layer_wise_distributed_optimizer": []
+    "*.optim.override_optimizer_config.*": []
+  other schedules: {"*.optim.weight_decay_incr_style": [constant], "*.optim.num_cycles": [0.5]}
+  shuffled mini-batches: {actor.shuffle: [], critic.shuffle: []}
+  context parallelism: {"*.megatron.dynamic_context_parallel": []}
+  other pipeline layouts (num_layers_in_first_pipeline_stage and _last_ make an uneven one):
+    "*.override_transformer_config.account_for_*": []
+    "*.override_transformer_config.pipeline_model_parallel_layout": []
+  auxiliary MoE losses and dropped tokens, which would make the result depend on the layout:
+    "*.override_transformer_config.moe_*_loss_coeff": []
+    "*.override_transformer_config.moe_expert_capacity_factor": []
+    "*.override_transformer_config.moe_router_load_balancing_type": [none]
+  changes to a model's files (edit a copy of its folder):
+    model.hf_config_path: []
+    model.tokenizer_path: []
+    "*model.custom_chat_template": []
+    "*model.external_lib": []
+    "*model.override_config.*": [eager, sdpa, flash_attention_2]
+    "*.override_mcore_model_config.*": []
+    data.tokenizer: []
+  data set and sampler classes (write the rows to a file):
+    {data.custom_cls.path: [], data.sampler.class_path: [], data.datagen.path: [], "*.custom_sampler.path": []}
+  a limit on the rows read (write a shorter file): {data.train_max_samples: [-1], data.val_max_samples: [-1]}
+  other names for the columns tools and enable_thinking:
+    {"data.*tools_key": [tools], "data.*enable_thinking_key": [enable_thinking], data.enable_thinking_default: [none]}
+  pipeline or data parallelism inside an engine (replicas fill the pool):
+    {rollout.pipeline_model_parallel_size: [1], rollout.data_parallel_size: [1], rollout.disaggregation.enabled: []}
+  verl's separate pools and asynchronous trainers (see placement.pools and algorithm.one_step_off_policy):
+    rollout.nnodes: []
+    reward.reward_model.enable_resource_pool: []
+    trainer.v1.trainer_mode: [sync]
+    async_training.*: []
+  other ways of sampling: {rollout.ignore_eos: [], rollout.over_sample_rate: [], rollout.repetition_penalty: [1]}
+  validation alone (use megaflow generate and megaflow eval): {trainer.val_only: []}
+  this variant of the algorithm:
+    {algorithm.use_pf_ppo: [], algorithm.rollout_correction.loss_type: [ppo_clip], actor.tis_imp_ratio_cap: [-1]}
+  distillation by these keys (examples/extending has a flow for it): {distillation.enable*: []}
+  replay of saved rollouts: {skip.*.enable: [], rollout.skip_rollout: [], rollout.skip.enable: []}
+  remote checkpoint stores and callbacks: {trainer.default_hdfs_dir: [], trainer.checkpoint_callback_class: []}
+  Ray's runtime environments (export the variables before the command): {"ray_kwargs.*.env_vars.*": []}
+
+no_meaning:
+  they name verl's own classes and machinery:
+    - "*_target_"
+    - "*.rollout_n"
+    - "*.optim.total_training_steps"
+    - "*.megatron.forward_only"
+    - "*.model.tokenizer_path"
+    - "*.model.hf_config_path"
+    - "*.model.input_tokenizer"
+    - "*.model.trust_remote_code"
+    - "*.use_shm"
+    - hybrid_engine
+    - reward.reward_manager.module.name
+    - transfer_queue.*
+    - trainer.use_v1
+    - trainer.v1.*
+    - trainer.use_legacy_worker_impl
+    - trainer.del_local_ckpt_after_load
+    - trainer.esi_redundant_time
+    - algorithm.filter_groups.max_inflight_gen_batches
+    - reward.reward_model.launch_reward_fn_async
+    - reward.reward_model.use_reward_loop
+  the trainer is Megatron, which is laid out by actor.megatron and offloads by itself on a shared GPU:
+    - "*fsdp*"
+    - "*.veomni.*"
+    - "*.torchtitan.*"
+    - "*ulysses_sequence_parallel_size"
+    - "*.optim.optimizer_impl"
+    - "*.optim.zero_indexed_step"
+    - "*model.enable_activation_offload"
+  the engine is SGLang, which megaflow sets up itself (rollout.engine_kwargs.sglang reaches its arguments):
+    - rollout.engine_kwargs.vllm*
+    - rollout.engine_kwargs.trtllm*
+    - rollout.mode
+    - rollout.load_format
+    - rollout.layered_summon
+    - rollout.multi_stage_wake_up
+    - rollout.cudagraph_capture_sizes
+    - rollout.disable_log_stats
+    - rollout.scheduling_policy
+    - rollout.skip_tokenizer_init
+    - rollout.logprobs_mode
+    - rollout.router_config_path
+    - rollout.n_gpus_per_node
+    - rollout.checkpoint_engine.engine_kwargs*
+    - rollout.checkpoint_engine.custom_backend_module
+  a reward model is a Megatron group, laid out by reward.reward_model.megatron and placement:
+    [reward.reward_model.rollout*, reward.reward_model.n_gpus_per_node, reward.reward_model.nnodes]
+  lengths follow from data.max_prompt_length and data.max_response_length:
+    [rollout.prompt_length, rollout.response_length, rollout.max_model_len]
+  batches are always unpadded, balanced, and packed to the *_max_token_len_per_gpu limits:
+    - "*use_remove_padding"
+    - "*.pad_*"
+    - "*log_prob_use_dynamic_bsz"
+    - "reward.reward_model.use_dynamic_bsz"
+    - "*micro_batch_size"
+    - "*log_prob_micro_batch_size_per_gpu"
+    - "*forward_micro_batch_size_per_gpu"
+    - reward.reward_model.micro_batch_size_per_gpu
+    - critic.forward_max_token_len_per_gpu
+    - actor.use_prefix_grouper
+    - trainer.balance_batch
+    - data.balance_dp_token
+    - data.val_batch_size
+  megaflow has its own attention, RoPE and chunked head, and chooses the other kernels:
+    - "*use_torch_compile"
+    - "*use_fused_kernels"
+    - "*use_liger"
+    - "*.fused_kernel_options.*"
+    - "*.tiled_mlp.*"
+    - "*.entropy_from_logits_*"
+    - "*.entropy_checkpointing"
+    - "*.override_transformer_config.attention_backend"
+    - "*.override_transformer_config.use_flash_attn"
+    - "*.override_transformer_config.apply_rope_fusion"
+    - "*.override_transformer_config.masked_softmax_fusion"
+    - "*.override_transformer_config.deallocate_pipeline_outputs"
+    - "*.override_ddp_config*"
+    - "*.megatron.expert_tensor_parallel_size"
+  the entropy and the sampler's log-probs are always computed:
+    [actor.calculate_entropy, actor.calculate_sum_pi_squared, rollout.calculate_log_probs]
+  weights are read from model.path, which may be a checkpoint (see megaflow convert):
+    ["*.megatron.*mbridge", "*.megatron.use_dist_checkpointing", "*.megatron.dist_checkpointing_*"]
+  a checkpoint always holds the whole run, loads at any layout, and is kept or pruned whole:
+    ["*.checkpoint.*", "*_fully_reshardable*", "*.use_checkpoint_opt_param_scheduler", trainer.max_critic_ckpt_to_keep]
+  trainer.seed seeds everything: ["*.megatron.seed", rollout.seed, "*.data_loader_seed"]
+  a critic exists exactly when algorithm.adv_estimator is gae: [critic.enable]
+  the reference has no optimizer, and follows the actor:
+    - ref.megatron.optimizer_offload
+    - ref.megatron.grad_offload
+    - ref.megatron.use_distributed_optimizer
+    - ref.megatron.override_transformer_config
+    - "*.megatron.dtype"
+  rows are read whole, as text, before the run starts:
+    - data.return_*
+    - data.*num_workers
+    - data.filter_overlong_prompts_workers
+    - data.validation_shuffle
+    - data.image_*
+    - data.video_key
+    - data.audio_key
+    - data.mm_processor_kwargs*
+    - data.trust_remote_code
+    - data.multiturn.enable
+    - data.ignore_input_ids_mismatch
+    - actor.freeze_vision_tower
+  validation samples are always saved, and megaflow report shows them: [trainer.log_val_generations]
+  megaflow has no profiler or tracing:
+    - "*profiler*"
+    - trainer.profile_*
+    - trainer.npu_profile.*
+    - rollout.trace.*
+    - rollout.prometheus.*
+    - rollout.moe_load_balance_metrics_interval
+  Ray is started by megaflow or found by RAY_ADDRESS, and trainer.call_timeout_s limits each call:
+    [ray_kwargs.*, ray_init.*, "*nccl_timeout", trainer.ray_wait_register_center_timeout]
+  they belong to features that are off, or ask for what is so anyway:
+    - "*model.lora*"
+    - "*model.target_modules"
+    - "*model.exclude_modules"
+    - "*model.override_config"
+    - "*.override_mcore_model_config"
+    - "*.qat*"
+    - "*.mtp*"
+    - "*.router_replay.*"
+    - "*.max_seqlen_per_dp_cp_rank"
+    - "*.optim.muon_*"
+    - "*.optim.*_dtype"
+    - "*.optim.lr_wsd_*"
+    - "*.optim.override_optimizer_config"
+    - actor.policy_loss.*_cov_*
+    - actor.policy_loss.ppo_kl_coef
+    - actor.policy_loss.dro_beta
+    - algorithm.pf_ppo.*
+    - rollout.multi_turn.*
+    - rollout.agent.*
+    - rollout.disaggregation.*
+    - rollout.quantization_config_file
+    - data.*tool*_path
+    - data.custom_cls.*
+    - data.sampler.*
+    - data.datagen.*
+    - "*sandbox_fusion.*"
+    - distillation.*
+    - skip.*

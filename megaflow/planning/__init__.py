@@ -1,0 +1,1 @@
+"""What can be said of a run, and of a machine, before anything starts."""

@@ -1,0 +1,161 @@
+"""A reviewed run as plain data: what `megaflow plan --json` prints."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from megaflow.data.prompts import Prompts
+from megaflow.flows.memory import Budget, cache_bytes_per_token, holdings, item_size, state_size
+from megaflow.flows.review import Review
+from megaflow.planning.layouts import layouts_that_fit
+from megaflow.planning.trial import try_rewards
+from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
+from megaflow.rollout.settings import sends_whole_tensors
+from megaflow.weights.layout import RolloutLayout, TrainLayout
+from megaflow.weights.plan import Plan
+from megaflow.weights.spec import ModelSpec
+
+type Facts = dict[str, Any]
+
+
+def facts_of(review: Review) -> Facts:
+    budget, facts = review.budget, {"flow": review.config.flow, "device": review.config.trainer.device}
+    sections: Facts = {"batch": _batch(review)} if review.placement else {}
+    if budget and review.has_valid_layouts:
+        sections |= {
+            "roles": {name: _role(budget, name) for name in budget.roles},
+            "devices": list(_devices(budget)),
+            "memory": _memory(budget),
+            "sync": _sync(budget) if "rollout" in budget.roles else None,
+            "checkpoint_bytes": _checkpoint_bytes(budget),
+        }
+    if budget:
+        sections["layouts"] = layouts_that_fit(budget)
+    if review.inputs:
+        sections["data"] = _data(review)
+        sections["reward_trial"] = try_rewards(review)
+    return facts | sections | {"notes": review.notes, "skipped": review.skipped, "faults": review.faults}
+
+
+def _role(budget: Budget, name: str) -> Facts:
+    role, config, devices = budget.roles[name], budget.config, budget.placement.size(name)
+    facts: Facts = {"why": role.why, "pool": budget.placement.pool_of_role[name], "devices": devices}
+    if isinstance(role, FrozenModel):
+        layout, spec = TrainLayout.of(role.megatron(config), devices), budget.specs[name]
+        facts["layout"] = (
+            {"TP": layout.tp, "PP": layout.pp} | ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
+        )
+        facts["parameters"] = _parameters(spec)
+        facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
+    elif isinstance(role, Engines):
+        tp = config.rollout.tensor_model_parallel_size
+        facts["layout"] = {"TP": tp, "replicas": devices // tp}
+        facts["estimated_cache_tokens"] = int(budget.cache() / cache_bytes_per_token(config, budget.specs[name]))
+    return facts
+
+
+def _devices(budget: Budget) -> Iterator[Facts]:
+    """Nodes and devices are numbered within their pool. Ray decides which machine each node is."""
+    for pool, nodes in budget.placement.pools.items():
+        tenants = [budget.roles[name] for name, its in budget.placement.pool_of_role.items() if its == pool]
+        seats = ((node, device) for node, count in enumerate(nodes) for device in range(count))
+        for rank, (node, device) in enumerate(seats):
+            places: Facts = {}
+            for role in tenants:
+                if isinstance(role, FrozenModel):
+                    layout = TrainLayout.of(role.megatron(budget.config), sum(nodes))
+                    places[role.name] = {
+                        "pp": rank // layout.stage_size,
+                        "dp": layout.replica_of(rank),
+                        "tp": rank % layout.tp,
+                    }
+                else:
+                    tp = budget.config.rollout.tensor_model_parallel_size if isinstance(role, Engines) else 1
+                    places[role.name] = {"replica": rank // tp, "tp": rank % tp}
+            yield {"pool": pool, "rank": rank, "node": node, "device": device, "roles": places}
+
+
+def _batch(review: Review) -> str:
+    config = review.config
+    size, mini, epochs = config.data.train_batch_size, config.actor.ppo_mini_batch_size or 1, config.actor.ppo_epochs
+    samples = config.rollout.n if "rollout" in review.roles else 1
+    noun = "pairs" if review.flow and review.flow.data == "pairs" else "examples"
+    start = (
+        f"{size:,} prompts x {samples} = {size * samples:,} responses"
+        if "rollout" in review.roles
+        else f"{size:,} {noun}"
+    )
+    updates = math.ceil(size / mini) * epochs
+    words = f"{start}; {updates} update{'s' * (updates > 1)} of {mini * samples:,}" + f" ({epochs} passes)" * (
+        epochs > 1
+    )
+    if config.trainer.total_training_steps:
+        words += f"; {config.trainer.total_training_steps:,} steps"
+    if review.inputs:
+        rows = len(review.inputs.train)
+        words += f"; an epoch is {rows // size:,} steps and leaves out {rows % size:,} of {rows:,} rows"
+    return words
+
+
+def _memory(budget: Budget) -> Facts:
+    phases = [
+        {
+            "pool": p.pool,
+            "role": p.role,
+            "phase": p.name,
+            "exact_bytes": round(p.exact),
+            "estimated_bytes": round(p.estimated),
+        }
+        | {"fits": budget.fits(p)}
+        for p in budget.phases()
+    ]
+    return {"card_bytes": budget.card, "phases": phases}
+
+
+def _sync(budget: Budget) -> Facts:
+    config, placement, keys, size = budget.config, budget.placement, budget.config.rollout, item_size(budget.config)
+    engines = RolloutLayout(
+        placement.size("rollout"), keys.tensor_model_parallel_size, keys.expert_parallel_size, sends_whole_tensors(keys)
+    )
+    is_shared = placement.pool_of_role["actor"] == placement.pool_of_role["rollout"]
+    bucket = int(keys.checkpoint_engine.update_weights_bucket_megabytes * 2**20) // size
+    plan = Plan(
+        budget.specs["actor"],
+        TrainLayout.of(config.actor.megatron, placement.size("actor")),
+        engines,
+        is_shared,
+        bucket,
+    )
+    sent, received = (elements * size for elements in plan.traffic())
+    return {
+        "bytes_sent": int(sent.sum()),
+        "bytes_received": int(received.sum()),
+        "most_bytes_received": int(received.max()),
+    }
+
+
+def _checkpoint_bytes(budget: Budget) -> int:
+    trained = [budget.specs[name] for name, role in budget.roles.items() if isinstance(role, TrainedModel)]
+    return sum(map(_parameters, trained)) * (item_size(budget.config) + state_size(budget.config))
+
+
+def _parameters(spec: ModelSpec) -> int:
+    return sum(math.prod(spec.shape(weight.kind)) for weight in spec.weights())
+
+
+def _data(review: Review) -> Facts:
+    assert review.inputs
+    train, first = review.inputs.train, review.inputs.train.batch([0])
+    tokens = first["prompts"].tolist()[0] + (first["responses"].tolist()[0] if "responses" in first else [])
+    percentiles = np.percentile(train.lengths, [0, 50, 90, 99, 100], method="higher").tolist()
+    return {
+        "rows": len(train),
+        "dropped": train.dropped,
+        "truncated": train.truncated,
+        "validation_rows": len(review.inputs.validation or ()),
+        "measured": "prompt" if isinstance(train, Prompts) else "example",
+        "tokens": dict(zip(("min", "p50", "p90", "p99", "max"), percentiles, strict=True)),
+        "first_row": review.tokenizers["actor"].decode(tokens),
+    }

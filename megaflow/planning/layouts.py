@@ -1,0 +1,96 @@
+"""Search for layouts that fit, and rank them by a rough guess at their speed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from megaflow.config.keys import with_values
+from megaflow.flows.memory import Budget
+from megaflow.flows.placement import Placement
+from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
+from megaflow.weights.spec import ModelSpec
+
+_SHOWN = 3
+_POWERS = [2**power for power in range(8)]
+
+type Values = dict[str, Any]
+
+
+def layouts_that_fit(budget: Budget) -> list[list[str]]:
+    """Overrides for all roles together, the likeliest to be fast first. Roles that fit are left as they are."""
+    misfits = [name for name in budget.roles if not _fits(budget, name)]
+    rankings = []
+    for name in misfits:
+        candidates = sorted(_candidates(budget, name), key=lambda candidate: candidate[0])
+        fitting = (values for _, values in candidates if _fits(_changed(budget, values), name))
+        rankings.append(list(itertools.islice(fitting, _SHOWN)))
+    if "actor" in misfits and "ref" in budget.roles and "ref" not in misfits:  # its keys would follow the actor's
+        sizes = vars(budget.config.ref.megatron).items()
+        rankings.append([{f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["ref"])}])
+    if not rankings or not all(rankings):
+        return []
+    merged = (
+        {key: value for ranking in rankings for key, value in ranking[min(rank, len(ranking) - 1)].items()}
+        for rank in range(max(map(len, rankings)))
+    )
+    return [
+        [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+        for values in merged
+        if all(_fits(_changed(budget, values), name) for name in budget.roles)
+    ]
+
+
+def _sizes(spec: ModelSpec) -> list[str]:
+    return [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", *["expert"] * bool(spec.experts))]
+
+
+def _changed(budget: Budget, values: Values) -> Budget:
+    return budget._replace(config=with_values(budget.config, values))
+
+
+def _fits(budget: Budget, name: str) -> bool:
+    """Another role's layout may still be one that cannot be, so then this one is judged as if alone on its pool."""
+    placement = budget.placement
+    pool = placement.pool_of_role[name]
+    alone = Placement(placement.pools, {name: pool})
+    if any(alone.layout_faults(budget.config, budget.roles, budget.specs)):
+        return False
+    if any(placement.layout_faults(budget.config, budget.roles, budget.specs)):
+        budget = budget._replace(placement=alone)
+    return all(budget.fits(phase) for phase in budget.phases(only=name))
+
+
+def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
+    """Each with its cost, as a factor on the time."""
+    role, config, spec, devices = budget.roles[name], budget.config, budget.specs.get(name), budget.placement.size(name)
+    if spec is None:
+        return
+    tps = [tp for tp in range(1, spec.heads + 1) if spec.heads % tp == 0 == devices % tp]
+    eps = [ep for ep in _POWERS if (spec.experts or 1) % ep == 0]
+    if isinstance(role, Engines):
+        now = config.rollout.gpu_memory_utilization
+        for tp, share in itertools.product(tps, dict.fromkeys([now, 0.7, 0.8, 0.4, 0.3])):
+            values: Values = {"rollout.tensor_model_parallel_size": tp}
+            values |= {"rollout.expert_parallel_size": 1} if tp % config.rollout.expert_parallel_size else {}
+            values |= {"rollout.gpu_memory_utilization": share} if share != now else {}
+            yield (1 + 0.05 * math.log2(tp)) * (1.2 if share != now else 1), values
+    elif isinstance(role, FrozenModel):
+        megatron, section, tokens = role.megatron(config), f"{role.section}.megatron", role.max_tokens(config)
+        overrides = f"{section}.override_transformer_config"
+        resets = {f"{section}.virtual_pipeline_model_parallel_size": megatron.virtual_pipeline_model_parallel_size} | {
+            f"{overrides}.{key}": value
+            for key, value in vars(megatron.override_transformer_config).items()
+            if "stage" in key
+        }
+        pps = [pp for pp in range(1, spec.layers + 1) if spec.layers % pp == 0 == devices % pp]
+        budgets = dict.fromkeys(min(max(tokens // part, budget.longest), tokens) for part in (1, 2, 4))
+        for tp, pp, ep, most, recompute in itertools.product(
+            tps, pps, eps, budgets, {False, isinstance(role, TrainedModel)}
+        ):
+            values = {f"{section}.{key}": size for key, size in zip(_sizes(spec), (tp, pp, ep), strict=False)}
+            values |= {key: None for key, value in resets.items() if value}
+            values |= {role.budget_key: most} if most != tokens else {}
+            values |= {f"{overrides}.recompute_granularity": "full"} if recompute else {}
+            sharding = (1 + 0.05 * math.log2(tp)) * (1 + 0.04 * (pp - 1)) * (1 + 0.02 * math.log2(ep))
+            yield sharding * (1 + 0.04 * math.log2(tokens / most)) * (1.33 if recompute else 1), values

@@ -1,0 +1,110 @@
+"""The plan's facts as lines for a person."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+
+from megaflow.planning.facts import Facts
+
+_SHOWN_DEVICES = 16
+_SHOWN_CHARACTERS = 1200
+
+
+def lines_of(facts: Facts) -> Iterator[str]:
+    yield f"flow={facts['flow']} on {'GPUs' if facts['device'] == 'cuda' else 'CPUs'}"
+    if "roles" in facts:
+        yield from _roles(facts)
+    if "batch" in facts:
+        yield from ["", "A step", f"  {facts['batch']}"]
+    if "memory" in facts:
+        yield from _memory(facts)
+    if "data" in facts:
+        yield from _data(facts)
+    for title, name in {"Notes": "notes", "Not checked": "skipped"}.items():
+        yield from ["", title, *(f"  - {line}" for line in facts[name])] if facts[name] else []
+    if facts.get("layouts"):
+        yield from ["", "Layouts that fit, the likeliest to be fast first"]
+        yield from (f"  {rank}. {shlex.join(overrides)}" for rank, overrides in enumerate(facts["layouts"], 1))
+    elif not all(phase["fits"] for phase in facts.get("memory", {}).get("phases", ())):
+        yield from ["", "No layout on these devices fits. Use more of them, shorter sequences, or offloading."]
+
+
+def _size(count: float) -> str:
+    unit, name = next(
+        ((2**power, name) for power, name in ((40, "TiB"), (30, "GiB"), (20, "MiB")) if count >= 2**power),
+        (2**10, "KiB"),
+    )
+    return f"{count / unit:.1f} {name}" if count else "nothing"
+
+
+def _table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]))]
+    return (
+        "  " + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        for row in rows
+    )
+
+
+def _words(values: Facts) -> str:
+    return " ".join(f"{name} {value}" for name, value in values.items())
+
+
+def _roles(facts: Facts) -> Iterator[str]:
+    yield from ["", "Roles"]
+    yield from _table(
+        [
+            [name, f"{role['devices']} on {role['pool']}", _words(role.get("layout", {})), role["why"]]
+            for name, role in facts["roles"].items()
+        ]
+    )
+    for pool in dict.fromkeys(seat["pool"] for seat in facts["devices"]):
+        seats = [seat for seat in facts["devices"] if seat["pool"] == pool]
+        rows = [[seat["rank"], seat["node"], seat["device"], *map(_words, seat["roles"].values())] for seat in seats]
+        if len(rows) > _SHOWN_DEVICES:
+            rows[_SHOWN_DEVICES - 7 : -2] = [["..."] + [""] * (len(rows[0]) - 1)]
+        yield from ["", f"Pool {pool}" + " (--json lists every rank)" * (len(rows) < len(seats))]
+        yield from _table([["rank", "node", "device", *seats[0]["roles"]], *rows])
+
+
+def _memory(facts: Facts) -> Iterator[str]:
+    card, phases = facts["memory"]["card_bytes"], facts["memory"]["phases"]
+    yield from ["", "Memory of the fullest device" + (f", which has {_size(card)}" if card else "")]
+    rows = [
+        [phase["pool"], f"{phase['role']}: {phase['phase']}"]
+        + [
+            _size(size)
+            for size in (
+                phase["exact_bytes"],
+                phase["estimated_bytes"],
+                phase["exact_bytes"] + phase["estimated_bytes"],
+            )
+        ]
+        + ["" if phase["fits"] else "DOES NOT FIT"]
+        for phase in phases
+    ]
+    yield from _table([["pool", "phase", "exact", "estimated", "total", ""], *rows])
+    yield "  Exact: weights, gradients, optimizer. Estimated, and never checked on a GPU: activations, cache, overhead."
+    yield ""
+    if sync := facts["sync"]:
+        tokens = facts["roles"]["rollout"]["estimated_cache_tokens"]
+        yield f"SGLang's cache holds an estimated {tokens:,} tokens a replica."
+        yield (
+            f"A weight sync sends {_size(sync['bytes_sent'])} between devices. The engines take in "
+            f"{_size(sync['bytes_received'])}, at most {_size(sync['most_bytes_received'])} a rank."
+        )
+    yield f"A checkpoint takes {_size(facts['checkpoint_bytes'])}."
+
+
+def _data(facts: Facts) -> Iterator[str]:
+    data, text = facts["data"], facts["data"]["first_row"]
+    if len(text) > _SHOWN_CHARACTERS:
+        text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
+    yield from ["", "Data"]
+    yield (
+        f"  {data['rows']:,} training rows ({data['dropped']:,} dropped, {data['truncated']:,} truncated), "
+        f"{data['validation_rows']:,} for validation"
+    )
+    yield f"  {data['measured']} lengths in tokens: {_words(data['tokens'])}"
+    yield from ["  the first row, as the model reads it:", *(f"    | {line}" for line in text.split("\n"))]
+    if trials := facts["reward_trial"]:
+        yield from ["", "The reward, tried on made-up responses"]
+        yield from _table([[t["section"], t["origin"], f"{t['response']!r:.50}", t["result"]] for t in trials])

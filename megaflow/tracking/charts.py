@@ -1,0 +1,58 @@
+"""Charts of a run's metrics, as SVG. No name from a run is drawn into one: captions are the page's."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+COLOURS = ("#2f6fb7", "#e08a1e", "#3d9a6b", "#c4494f", "#8565b8", "#8a6a52", "#d16fb0", "#4aa8b8", "#a3a53a", "#7f7f7f")
+_MOST_POINTS = 400
+
+type Rows = Sequence[Mapping[str, Any]]
+
+
+def curves(rows: Rows, names: Sequence[str], size: tuple[float, float] = (4.2, 2.3)) -> Any:
+    axes = _axes(size)
+    for name, colour in zip(names, COLOURS, strict=False):
+        steps, values = _thinned([(row["step"], row[name]) for row in rows if row.get(name) is not None])
+        axes.plot(steps, values, color=colour, linewidth=1.5, marker="o" if len(steps) < 30 else "", markersize=3)
+    return axes
+
+
+def stack(rows: Rows, names: Sequence[str]) -> Any:
+    axes = _axes((9, 2.6))
+    layers = [_thinned([(row["step"], row.get(name) or 0) for row in rows]) for name in names]
+    steps, floor = layers[0][0], [0.0] * len(layers[0][0])
+    width = 0.8 if len(steps) < 2 else (steps[-1] - steps[0]) / (len(steps) - 1) * (0.8 if len(steps) < 60 else 1)
+    for index, (_, values) in enumerate(layers):
+        axes.bar(steps, values, width, floor, color=COLOURS[index % len(COLOURS)])
+        floor = [below + value for below, value in zip(floor, values, strict=True)]
+    axes.set_ylabel("seconds")
+    return axes
+
+
+def svg(axes: Any) -> str:
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "megaflow"}):
+        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _axes(size: tuple[float, float]) -> Any:
+    axes = Figure(size, layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    axes.set(xlabel="step", axisbelow=True)
+    axes.grid(axis="y", color="#e6e6e6")
+    return axes
+
+
+def _thinned(points: list[tuple[int, float]]) -> tuple[list[float], list[float]]:
+    """A long run's steps are averaged in equal runs."""
+    size = -(-len(points) // _MOST_POINTS) or 1
+    runs = [points[first : first + size] for first in range(0, len(points), size)]
+    steps, values = ([sum(point[axis] for point in run) / len(run) for run in runs] for axis in (0, 1))
+    return steps, values

@@ -1,0 +1,207 @@
+"""`megaflow plan`, and its figures beside real runs."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from megaflow.cli import main
+from megaflow.config.load import load_config
+from megaflow.config.recipe import recipe_names
+from tests.support.runs import megatron, on_workers, tiny_overrides, tiny_run
+
+SHAPES = Path(__file__).with_name("shapes")
+GPU_RECIPES = ["grpo_0.5b", "grpo_30b_a3b", "grpo_32b", "ppo_70b", "ppo_8b"]
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    """The exit status, and the facts or the text."""
+
+    def run(*words, as_json=True):
+        with monkeypatch.context() as patch:
+            patch.setattr("ray.init", lambda *args, **options: pytest.fail("Ray was started"))
+            capsys.readouterr()
+            status = main(["plan", *map(str, words), *["--json"] * as_json])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if as_json else out + err
+
+    return run
+
+
+def on_its_shape(recipe):
+    shape = SHAPES / load_config(recipe).model.path.partition("/")[2]
+    return [recipe, f"model.path={shape}", "data={train_files:null,val_files:null}", "trainer.test_freq=-1"]
+
+
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
+    status, facts = plan(*on_its_shape(recipe))
+    assert (status, facts["notes"], facts["layouts"]) == (0, [], []) and facts["memory"]["card_bytes"] == 80 * 2**30
+    assert ["weights" in line for line in facts["skipped"]] == [True, False]
+    billions = {
+        "grpo_0.5b": 0.49,
+        "grpo_30b_a3b": 30.5,
+        "grpo_32b": 32.8,
+        "ppo_70b": 70.6,
+        "ppo_8b": 8.2,
+    }  # as published
+    assert facts["roles"]["actor"]["parameters"] / 1e9 == pytest.approx(billions[recipe], rel=0.01)
+
+
+@pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - set(GPU_RECIPES)))
+def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
+    status, facts = plan(recipe, f"model.path={tiny()}")
+    assert (status, facts["skipped"], facts["data"]["rows"]) == (0, [], 112)
+
+
+def test_a_good_config_is_explained(plan, tiny, tmp_path):
+    rows = [
+        {"prompt": [{"role": "user", "content": "x" * n}], "reward_model": {"ground_truth": "7"}} for n in range(1, 12)
+    ]
+    (data := tmp_path / "rows.json").write_text(json.dumps(rows))
+    keys = [
+        f"data={{train_files:'{data}',val_files:null,max_prompt_length:12,filter_overlong_prompts:true}}",
+        "actor={ppo_mini_batch_size:2,use_kl_loss:true}",
+        megatron("actor", tp=2, pp=2),
+        "trainer={nnodes:2,n_gpus_per_node:4}",
+    ]
+    status, text = plan("quickstart", f"model.path={tiny()}", *keys, as_json=False)
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert status == 0 and lines[0] == "flow=rl on GPUs" and "never checked on a GPU" in text
+    for expected in [
+        "actor 8 on all TP 2 PP 2 DP 2 the model being trained",
+        "6 1 2 pp 1 dp 1 tp 0 pp 1 dp 1 tp 0 replica 6 tp 0",
+        "4 prompts x 8 = 32 responses; 2 updates of 16; 8 steps; an epoch is 2 steps and leaves out 2 of 10 rows",
+        "10 training rows (1 dropped, 0 truncated), 0 for validation",
+        "prompt lengths in tokens: min 3 p50 8 p90 12 p99 12 max 12",
+        "| <s>x:",
+        r"reward rows.json, row 1 '\\boxed{7}\n#### 7' score 1",
+        "reward rows.json, row 1 'No idea.' score 0",
+    ]:
+        assert expected in lines
+
+
+def test_all_faults_come_at_once_and_train_finds_the_same(plan, tiny, tmp_path, capsys):
+    mistakes = {
+        "+actor.optim.beta=[0.9,0.9]": "did you mean actor.optim.betas",
+        "rollout.top_p=2": "rollout.top_p=2 should be at most 1",
+        "actor.ppo_mini_batch_size=3": "it can be 1, 2, 4",
+        "actor.megatron.pipeline_model_parallel_size=3": "cannot divide the model's 4 layers",
+        "actor_rollout_ref.model.lora_rank=8": "LoRA",
+        "reward.custom_reward_function.name=score": "no function 'score'",
+        "rollout.engine_kwargs.sglang.page_sise=2": "not an argument of SGLang",
+        "+actor.megatron.override_transformer_config.moe_router_dtyp=fp32": "did you mean moe_router_dtype",
+        "+actor.megatron.override_transformer_config.hidden_dropout=0.1": "hidden_dropout cannot be set",
+        "+actor.megatron.override_transformer_config.persist_layer_norm=yes": "of the type bool",
+    }
+    words = [*tiny_overrides(tiny(), tmp_path), *mistakes]
+    status, facts = plan(*words, "data.max_prompt_length=5")
+    assert (
+        status == 2 and len(facts["faults"]) == len(mistakes) + 1 and "line 1: the prompt has 6" in facts["faults"][-1]
+    )
+    assert main(["train", *words]) == 2
+    refusal = capsys.readouterr().err
+    assert all(cause in refusal and cause in str(facts["faults"]) for cause in mistakes.values())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mistakes", "status"),
+    [
+        ("ppo_70b", [megatron("actor", tp=2), megatron("critic"), "rollout.tensor_model_parallel_size=1"], 2),
+        ("grpo_30b_a3b", [megatron("actor", tp=3, pp=5)], 2),
+        ("ppo_8b", [megatron("actor", tp=2), "actor.ppo_max_token_len_per_gpu=32768"], 0),
+    ],
+)
+def test_suggested_layouts_fit_when_pasted(plan, recipe, mistakes, status):
+    outcome, facts = plan(*on_its_shape(recipe), *mistakes)
+    assert outcome == status and facts["faults"] + facts["notes"] and len(facts["layouts"]) == 3
+    for overrides in facts["layouts"][::2]:
+        outcome, mended = plan(*on_its_shape(recipe), *mistakes, *overrides)
+        assert (outcome, mended["notes"]) == (0, [])
+
+
+def test_where_nothing_fits_it_says_so(plan):
+    status, text = plan(
+        *on_its_shape("ppo_70b"), "trainer.nnodes=1", megatron("actor", tp=8), megatron("critic", tp=8), as_json=False
+    )
+    assert status == 2 and "No layout on these devices fits" in text and "GiB before any activations" in text
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return extra_info['level']", "KeyError: 'level'"),
+        ("return None", "returned None"),
+        ("while True: pass", "no answer in"),
+    ],
+)
+def test_a_reward_that_fails_on_every_trial_is_a_fault(plan, tiny, tmp_path, body, cause):
+    words = [*tiny_overrides(tiny(), tmp_path), "reward.timeout_s=0.3"]
+    (tmp_path / "reward.py").write_text(f"print('loaded')\ndef compute_score(extra_info, **row):\n    {body}\n")
+    status, facts = plan(*words)
+    assert status == 2 and "train.jsonl, line 1" in facts["faults"][0] and cause in facts["faults"][0]
+
+
+def test_without_a_tokenizer_a_missing_file_is_still_found(plan, tiny, tmp_path):
+    shutil.copy(tiny() / "config.json", tmp_path)
+    status, facts = plan("quickstart", f"model.path={tmp_path}", "data.val_files=absent.parquet")
+    assert (
+        status == 2 and "no file matches absent.parquet" in facts["faults"][0] and "no tokenizer" in facts["skipped"][1]
+    )
+
+
+def measure(worker):
+    engine = worker.engine
+    parameters = [parameter for chunk in engine.chunks for parameter in chunk.parameters()]
+    shards = [shard for *_, here in engine.optimizer.shards() for shard in here.values()] if engine.optimizer else []
+    return dict(
+        parameters=sum(parameter.nbytes for parameter in parameters),
+        gradients=sum(parameter.main_grad.nbytes for parameter in parameters if engine.optimizer),
+        optimizer=sum(tensor.nbytes for shard in shards for tensor in shard.state.values()),
+        option=engine.transformer.moe_router_dtype,
+    )
+
+
+def count_sent_bytes(worker):
+    link, worker.sent = worker.sender._link, []
+    post = link.post
+    link.post = lambda sends, receives: worker.sent.extend(flat.nbytes for _, flat in sends) or post(sends, receives)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", [megatron("actor", tp=2, pp=2), "rollout.tensor_model_parallel_size=4"]),
+        ("qwen3_moe", ["placement.pools={actor:4,rollout:1}", megatron("actor", ep=2), "model.dtype=bf16"]),
+        (
+            "qwen2",
+            [
+                "trainer.n_gpus_per_node=2",
+                megatron("critic", tp=2),
+                "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
+            ],
+        ),
+    ],
+)
+def test_planned_bytes_equal_a_real_runs(plan, shells, tiny, tmp_path, family, layout):
+    layout = [*layout, "+actor.megatron.override_transformer_config.moe_router_dtype=fp64"]
+    facts = plan(*tiny_overrides(tiny(family), tmp_path), *layout, "trainer.device=cpu")[1]
+    with tiny_run(shells, tiny(family), tmp_path, *layout, "trainer={total_training_steps:1,save_freq:1}") as run:
+        on_workers(run.actor, count_sent_bytes)
+        run.setup.flow(run)
+        measured = {role.name: on_workers(role, measure) for role in run.roles if role is not run.rollout}
+        sent = sum(on_workers(run.actor, lambda worker: sum(worker.sent)))
+
+    assert sent == facts["sync"]["bytes_sent"] and measured["actor"][0]["option"] == "fp64"
+    for role, ranks in measured.items():
+        for stage, planned in enumerate(facts["roles"][role]["bytes_by_stage"]):
+            seats = [seat["roles"][role]["pp"] == stage for seat in facts["devices"] if role in seat["roles"]]
+            own = [rank for rank, is_here in zip(ranks, seats, strict=True) if is_here]
+            assert {(rank["parameters"], rank["gradients"]) for rank in own} == {
+                (planned["parameters"], planned["gradients"])
+            }
+            assert sum(rank["optimizer"] for rank in own) == planned["optimizer"] * len(own)
+    stored = sum(path.stat().st_size for path in (tmp_path / "run/global_step_1").rglob("*.distcp"))
+    assert facts["checkpoint_bytes"] < stored < facts["checkpoint_bytes"] + 2**21  # each shard has a header
