@@ -45,7 +45,7 @@ def correction_faults(config: CorrectionConfig) -> Iterator[str]:
     if bool(config.rollout_rs) != bool(config.rollout_rs_threshold):
         yield f"{_KEY}.rollout_rs and {_KEY}.rollout_rs_threshold go together"
     if config.bypass_mode and config.is_on:
-        yield f"{_KEY}.bypass_mode makes the sampler the old policy, so rollout_is and rollout_rs have no gap to see"
+        yield f"{_KEY}.bypass_mode cannot go with rollout_is or rollout_rs, which need the old policy's own pass"
     if config.rollout_is_batch_normalize and not config.rollout_is:
         yield f"{_KEY}.rollout_is_batch_normalize needs {_KEY}.rollout_is"
     of_ratio = {"rollout_is_threshold": True, "rollout_rs_threshold": (config.rollout_rs or "").endswith("k1")}

@@ -31,9 +31,9 @@ def policy_loss(
     if "old_log_probs" not in batch:
         if "rollout_log_probs" in batch and "weights_version" not in batch:
             metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
-        # In a single on-policy update the old policy is this one.
-        old = batch["rollout_log_probs"] if sampler_is_old_policy else mask.like(log_probs.detach())
-        batch = batch.join(old_log_probs=old)
+        batch = batch.join(old_log_probs=mask.like(log_probs.detach()))  # a single on-policy update is its own
+    if sampler_is_old_policy:
+        batch = batch.join(old_log_probs=batch["rollout_log_probs"])
 
     result = surrogate(batch, config)
     losses, per_token = (result, {}) if isinstance(result, Tensor) else result

@@ -29,13 +29,15 @@ def add_words(parser: argparse.ArgumentParser) -> None:
 def load_words(arguments: argparse.Namespace, command: str, keys: Sequence[str]) -> Config:
     """A recipe may be one for training, but an override must be among `keys` or below one of them."""
     from megaflow.config.keys import VERL_PREFIX
+    from megaflow.config.verl.translate import is_foreign, todays_name
 
     config = read_config(arguments)
     overrides = [word for word in arguments.words if "=" in word and not os.path.isfile(word)]
-    names = [text.lstrip("+").partition("=")[0].removeprefix(VERL_PREFIX) for text in overrides]
+    names = [todays_name(text.lstrip("+").partition("=")[0].removeprefix(VERL_PREFIX)) for text in overrides]
     refuse(
         f"{name} has no effect on megaflow {command}"
         for name in names
-        if not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in keys)
+        if not is_foreign(name)
+        and not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in keys)
     )
     return config

@@ -52,7 +52,8 @@ def read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
         except UserError as error:
             faults.append(str(error))
 
-    settings, tree, translation, foreign = list(renamed(settings)), _defaults(), Translation(), []
+    tree, translation, foreign = _defaults(), Translation(), []
+    settings = list(renamed(settings, translation))
     for key, value in settings:
         if not is_foreign(key):
             faults += filter(None, [_assign(tree, key, value)])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.dialogue import Message, Renderer, Text, common_length
+from megaflow.data.fields import as_message
 from megaflow.errors import UserError
 
 type Columns = Mapping[str, Any]
@@ -29,7 +30,7 @@ def conversations(row: Columns, renderer: Renderer, config: DataConfig) -> Itera
         prompt, (name, response) = _prompt(row, config), _response(row, config)
         as_chat = config.text_as_chat
         if as_chat is None:
-            as_chat = name != "completion" and bool(renderer.tokenizer.chat_template)
+            as_chat = name != "completion" and renderer.has_template
         if isinstance(prompt, str) and isinstance(response, str) and not as_chat:
             yield Draft([renderer.plain(prompt, response)])
         else:
@@ -112,18 +113,9 @@ def _content(name: str, value: Any) -> str | list[Message]:
 
 
 def _messages(name: str, value: Any) -> list[Message]:
-    if not (isinstance(value, list) and value and all(map(_is_message, value))):
+    if not (isinstance(value, list) and value and all(messages := [as_message(item) for item in value])):
         raise UserError(f"column {name!r} should hold messages with a role and a text content, not {value!r:.80}")
-    # Parquet gives every message all the fields that any has.
-    return [{"content": ""} | {field: item for field, item in message.items() if item is not None} for message in value]
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str) or (
-        message.get("content") is None and bool(message.get("tool_calls"))
-    )
+    return list(messages)
 
 
 def _turns(content: str | list[Message], role: str) -> list[Message]:

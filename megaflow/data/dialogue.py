@@ -27,6 +27,10 @@ class Renderer:
         self.tokenizer, self._arguments = tokenizer, template_arguments
         self._bos = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._arguments.get("chat_template") or self.tokenizer.chat_template)
+
     def plain(self, prompt: str, response: str) -> Text:
         """The two as they are, and then the end token."""
         end = self.tokenizer.eos_token or ""
@@ -68,7 +72,7 @@ class Renderer:
             yield Tokens(np.array(ids, dtype=np.int32), is_trained)
 
     def _render(self, messages: Sequence[Message], opens_turn: bool, arguments: Mapping[str, Any]) -> str:
-        if not self.tokenizer.chat_template:
+        if not self.has_template:
             raise UserError("the model has no chat template, so prompts and responses must be plain text")
         options = {**self._arguments, **arguments, "add_generation_prompt": opens_turn, "tokenize": False}
         try:

@@ -13,6 +13,7 @@ from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import Draft, Reader
 from megaflow.data.dialogue import Renderer, Tokens, for_classifier, shared_start
 from megaflow.data.files import read_rows
+from megaflow.data.templating import check_template_arguments
 from megaflow.errors import UserError
 
 
@@ -94,6 +95,7 @@ def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
 def load_examples(
     key: str, patterns: Any, reader: Reader, tokenizer: Any, config: DataConfig, classifier: Classifier | None = None
 ) -> Examples:
+    check_template_arguments(tokenizer, config)
     examples, renderer = Examples(), Renderer(tokenizer, config.apply_chat_template_kwargs)
     for drafts in itertools.batched(_drafts(key, patterns, reader, renderer, config), 1024):
         tokenized = renderer.tokenize([text for _, draft in drafts for text in draft.texts])
@@ -155,8 +157,12 @@ def _truncated(replies: list[Reply], config: DataConfig) -> list[Reply]:
 
 
 def mismatched(batch: Batch, max_length: int) -> Batch:
-    """Each prompt with the next row's response, cut to fit."""
-    others = batch.select([*range(1, len(batch)), 0])
+    """Each prompt with the response of the next row that has another prompt, if any has, cut to fit."""
+    prompts, count = batch["prompts"].tolist(), len(batch)
+    laters = [(later % count for later in range(row + 1, row + count)) for row in range(count)]
+    others = batch.select(
+        next((o for o in later if prompts[o] != prompts[row]), row) for row, later in enumerate(laters)
+    )
     rows = zip(batch["prompts"].rows(), others["responses"].rows(), others["response_mask"].rows(), strict=True)
     rooms = [max_length - length for length in batch["prompts"].lengths]
     return replies_batch(

@@ -14,7 +14,7 @@ def prompt_of(row: Row, config: DataConfig) -> str | list[dict[str, Any]]:
     prompt = _required(row, config.prompt_key, "name the prompt's column with data.prompt_key")
     if isinstance(prompt, str) and prompt.strip():
         return prompt
-    if isinstance(prompt, list) and prompt and all(messages := [_message(item) for item in prompt]):
+    if isinstance(prompt, list) and prompt and all(messages := [as_message(item) for item in prompt]):
         return messages
     raise UserError(
         f"{row.origin}: column {config.prompt_key!r} should be text or a list of messages with a role and a text "
@@ -90,7 +90,7 @@ def _matches(value: Any, pattern: list[str]) -> list[Any]:
     return [found for name, field in fields if fnmatchcase(name, pattern[0]) for found in _matches(field, pattern[1:])]
 
 
-def _message(item: Any) -> dict[str, Any]:
+def as_message(item: Any) -> dict[str, Any]:
     """Empty unless it is a message. Parquet gives each message every field of any other, as null."""
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         return {}

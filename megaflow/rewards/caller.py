@@ -21,6 +21,13 @@ SEVERAL = -1  # as a mark: more than one call is open
 _IMMUTABLE = (str, int, float, bool, type(None))
 
 
+class _ExtraInfo(dict[str, Any]):
+    """It also answers for the two entries that verl adds, which have nothing to say of a single turn."""
+
+    def __missing__(self, name: str) -> Any:
+        return {"num_turns": None, "rollout_reward_scores": {}}[name]
+
+
 class Caller:
     def __init__(self, reward: RewardFunction, tokenizer: Any) -> None:
         self._reward, self._loop = reward, asyncio.new_event_loop()
@@ -94,7 +101,9 @@ class Caller:
     def _begin(self, call: Call) -> Any:
         source, response, truth, extra_info, seed = call
         _seed(seed)
-        return self._function(source, response, _own(truth), _own(extra_info))
+        return self._function(
+            source, response, _own(truth), _ExtraInfo(info) if type(info := _own(extra_info)) is dict else info
+        )
 
     def _settled(self, result: Any) -> Any:
         is_pending = type(result) is not float and inspect.isawaitable(result)

@@ -19,10 +19,7 @@ from megaflow.rewards.verdicts import INVALID, TOKEN_SCORES, Failure, Verdict, W
 def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> Callable[[], Any]:
     """Its constructor, given whichever of verl's arguments it takes."""
     assert reward.manager_source
-
-    def built_in(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any) -> float:
-        return float(reward.built_in(data_source, solution_str, ground_truth)["score"])
-
+    built_in = partial(_built_in_score, reward)  # not a closure, since a manager may pickle it for a process pool
     module, name = reward.manager_source.load(verl_names(built_in)), reward.config.reward_manager.name
     classes = [c for c in vars(module).values() if isinstance(c, type) and _is_manager(c)]
     own = [c for c in classes if c.__module__ == module.__name__]
@@ -62,12 +59,14 @@ def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer
 
 class Manager:
     def __init__(self, reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> None:
+        self._loop = asyncio.get_event_loop()
         self._manager = find_manager(reward, function, tokenizer)()
         self._pad = tokenizer.pad_token_id if tokenizer.pad_token_id is not None else tokenizer.eos_token_id or 0
         self._source_key = reward.whole.data.data_source_key or reward.whole.data.reward_fn_key
 
     def __call__(self, whole: WholeBatch) -> list[Verdict | Failure] | Failure:
-        data, run = DataProto.of(whole, self._pad, self._source_key), asyncio.get_event_loop().run_until_complete
+        asyncio.set_event_loop(self._loop)  # a manager's own asyncio.run leaves the thread without one
+        data, run = DataProto.of(whole, self._pad, self._source_key), self._loop.run_until_complete
         if not callable(self._manager):
             results = run(asyncio.gather(*(self._manager.run_single(data[row : row + 1]) for row in range(len(data)))))
             return [to_verdict(dict(r.get("reward_extra_info", {})) | {"score": r["reward_score"]}) for r in results]
@@ -81,17 +80,30 @@ def _is_manager(candidate: type) -> bool:
     return any(name in vars(base) for base in candidate.__mro__ for name in ("__call__", "run_single"))
 
 
-def _tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function as managers expect it: taking extra_info, and giving its result at once unless they await it."""
-    takes_extra_info = takes(inspect.signature(function), "extra_info")
+def _built_in_score(
+    reward: RewardFunction, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **_: Any
+) -> float:
+    return float(reward.built_in(data_source, solution_str, ground_truth)["score"])
 
-    def compute_score(*values: Any, **named: Any) -> Any:
-        result = function(*values, **{n: value for n, value in named.items() if takes_extra_info or n != "extra_info"})
+
+class _Tolerant:
+    """The function as managers expect it: taking extra_info, and giving its result at once unless they await it."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._takes_extra_info = function, takes(inspect.signature(function), "extra_info")
+
+    def __call__(self, *values: Any, **named: Any) -> Any:
+        result = self._function(
+            *values, **{n: v for n, v in named.items() if self._takes_extra_info or n != "extra_info"}
+        )
         if inspect.isawaitable(result) and not (loop := asyncio.get_event_loop()).is_running():
             return loop.run_until_complete(result)
         return result
 
-    return inspect.markcoroutinefunction(compute_score) if inspect.iscoroutinefunction(function) else compute_score
+
+def _tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
+    tolerant = _Tolerant(function)
+    return inspect.markcoroutinefunction(tolerant) if inspect.iscoroutinefunction(function) else tolerant
 
 
 def _verdicts(result: Any, whole: WholeBatch) -> list[Verdict | Failure] | Failure:

@@ -77,6 +77,7 @@ def verl_names(default_compute_score: Callable[..., Any]) -> dict[str, Any]:
         "DataProtoItem": DataProto,
         "AbstractRewardManager": AbstractRewardManager,
         "RewardManagerBase": RewardManagerBase,
+        "get_event_loop": asyncio.get_event_loop,
         "RawRewardFn": Callable[..., Any],
         "register": lambda name: lambda manager: _named(manager, name),
         "default_compute_score": default_compute_score,

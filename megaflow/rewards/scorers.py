@@ -131,7 +131,14 @@ _SCORER_OF_SOURCE = (
     {name: name for name in SCORERS}
     | {"openai/gsm8k": "gsm8k"}
     | dict.fromkeys(
-        ("lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500", "math_dapo"), "math"
+        (
+            "lighteval/MATH",
+            "DigitalLearningGmbH/MATH-lighteval",
+            "HuggingFaceH4/MATH-500",
+            "math_dapo",
+            "math_dapo_reasoning",
+        ),
+        "math",
     )
 )
 

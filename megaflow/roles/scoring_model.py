@@ -21,7 +21,7 @@ def conversation(renderer: Renderer, prompt: Any, response: str, text_as_chat: b
     if isinstance(prompt, str) and not text_as_chat:
         return renderer.plain(prompt, response)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not renderer.tokenizer.chat_template:
+    if not renderer.has_template:
         return renderer.plain("".join(f"{message['content']}\n" for message in messages), response)
     return renderer.reply(messages, [{"role": "assistant", "content": response}])
 
@@ -32,7 +32,7 @@ class Classifier(MegatronRole):
     ) -> None:
         super().__init__(spec, stage, config, model)
         self._actor_tokenizer = tokenizers["actor"]
-        self._renderer = Renderer(tokenizers[spec.name], config.data.apply_chat_template_kwargs)
+        self._renderer = Renderer(tokenizers[spec.name], {})  # the template's arguments are for the actor's
         self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)
 
     def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:

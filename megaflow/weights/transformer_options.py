@@ -13,7 +13,7 @@ _RESERVED_WORDS = (
     "num_layers hidden_size attention_heads query_groups kv_channels layernorm_ normalization gated_ activation_func "
     "add_ qk_ _dropout dtype bf16 fp16 _parallel_size sequence_parallel variable_seq per_token_loss _func "
     "initialization num_moe_experts moe_router_topk moe_router_score moe_router_pre_ moe_shared_expert_intermediate "
-    "moe_layer_freq softmax_scale window_size multi_latent"
+    "moe_layer_freq softmax_scale window_size multi_latent rotary_ residual_connection_post glu_linear_offset no_rope"
 ).split()
 _ALLOWED = ("moe_router_dtype", "bias_dropout_fusion")
 _SCALARS: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}

@@ -125,6 +125,13 @@ def test_constrained_advantages_by_hand():
     torch.testing.assert_close(for_actor["advantages"].values, (mixed - mixed.mean()) / mixed.std())
 
 
+def test_in_bypass_mode_the_sampler_is_the_old_policy_even_beside_old_log_probs():
+    batch = example()
+    loss = partial(policy_loss, config=ActorConfig(), aggregate=Aggregation.over(batch["response_mask"]))
+    expected = loss(batch.join(old_log_probs=batch["rollout_log_probs"]))[0]
+    assert loss(batch, sampler_is_old_policy=True)[0] == expected != loss(batch)[0]
+
+
 def _with_examples(batch, aggregate):
     own = partial(policy_loss, config=ActorConfig(), aggregate=aggregate)
     return with_supervised_term(batch, own, 0.4, aggregate)

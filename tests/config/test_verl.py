@@ -98,6 +98,9 @@ def test_a_megatron_script_gets_no_word_about_engines():
         (["reward_model.model.path=rm"], "reward.reward_model.model_path", "rm"),
         (["+reward_model.reward_kwargs.max_resp_len=9"], "reward.reward_kwargs", {"max_resp_len": 9}),
         (["actor.clip_ratio=0.3"], "actor.clip_ratio_high", 0.3),
+        (["actor_rollout_ref.rollout.response_length=9"], "data.max_response_length", 9),
+        (["data.max_prompt_length=7", "rollout.prompt_length=${data.max_prompt_length}"], "data.max_prompt_length", 7),
+        (["actor.optim.lr_warmup_steps=null", "engine.model_dtype=fp32"], "actor.optim.lr_warmup_steps", -1),
         (["actor.grad_clip=2"], "actor.optim.clip_grad", 2),
         (["actor.optim={lr:2,min_lr_ratio:0.25}"], "actor.optim.min_lr", 0.5),
         (["rollout.val_kwargs={temperature:1,do_sample:false}"], "rollout.val_kwargs.temperature", 0),
@@ -131,6 +134,18 @@ def test_a_missing_feature_is_refused_only_if_it_is_on(on, off, feature):
     assert on in fault and feature in fault
     loaded = read_settings(None, [as_in_verl(off)])
     assert not loaded.faults and off.partition("=")[0] in next(loaded.translation.notes())
+
+
+def test_a_slip_does_not_turn_rl_into_sft():
+    config, (fault,), _ = read_settings("quickstart", ["optim.lr=1e-5"])
+    assert config.flow == "rl" and "did you mean actor.optim.lr" in fault
+    assert "flow=sft" in next(read_settings(None, ["optim.lr=1e-5"]).translation.notes())
+
+
+def test_eval_and_generate_take_verls_spellings(capsys):
+    assert main(["eval", "data.path=absent.jsonl", "custom_reward_function.path=absent.py"]) == 2
+    assert main(["generate", "data.n_samples=4", "rollout.name=vllm", "rollout.response_length=9"]) == 2
+    assert "no effect" not in capsys.readouterr().err
 
 
 def test_a_verl_yaml_file_by_hydras_flags(tiny, tmp_path, capsys):

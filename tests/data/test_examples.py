@@ -140,6 +140,12 @@ def test_overlong_examples_are_dropped_if_asked(load):
     assert (len(examples), examples.dropped, examples.longest) == (2, 1, 6)
 
 
+def test_the_two_halves_of_a_pair_are_no_mismatch(load):
+    rows = [{"prompt": "Q", "chosen": "A", "rejected": "B"}, {"prompt": "R", "chosen": "C", "rejected": "D"}]
+    batch = load("labelled", *rows).batch(range(4))
+    assert shown(mismatched(batch, 9)) == ["<s>Q|[C</s>]"] * 2 + ["<s>R|[A</s>]"] * 2
+
+
 def test_mismatched_responses_fit(load):
     rows = [{"prompt": "QQQ", "completion": "X", "label": "TRUE"}, {"prompt": "R", "completion": "YYY", "label": 0}]
     assert shown(mismatched(load("labelled", *rows).batch([0, 1]), 6)) == ["<s>QQQ|[YY]", "<s>R|[X</s>]"]

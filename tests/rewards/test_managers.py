@@ -5,10 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from megaflow.config.load import load_config
 from megaflow.errors import RunError, UserError
+from megaflow.rewards.caller import Caller
+from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.manager import Manager
 from megaflow.rewards.verdicts import WholeBatch
 from tests.rewards.conftest import TOKENIZER, responses
+from tests.support.models import tiny_tokenizer
 
 OLDER = """
 import torch
@@ -110,3 +114,20 @@ def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
 def test_a_bad_manager_is_explained(function, manager, override, cause):
     with pytest.raises(UserError, match=cause):
         function(None, f"reward.{override}", manager=manager)
+
+
+def test_a_manager_may_run_its_own_event_loop_and_pickle_its_function(tmp_path):
+    (tmp_path / "manager.py").write_text("""
+import asyncio, pickle
+
+class Mine:
+    def __init__(self, compute_score):
+        self.score = pickle.loads(pickle.dumps(compute_score))
+
+    def __call__(self, data):
+        assert not get_event_loop().is_closed()
+        return asyncio.run(asyncio.sleep(0, [self.score("last_number", "7", 7)]))
+""")
+    reward = RewardFunction(load_config(None, [f"reward.reward_manager.module.path={tmp_path / 'manager.py'}"]))
+    caller, batch = Caller(reward, tiny_tokenizer()), WholeBatch([("", "7", 7, {}, None)], [[1]], [[2]], [{}])
+    assert [caller.run([batch], lambda index: None) for _ in range(2)] == [[[{"score": 1.0}]]] * 2

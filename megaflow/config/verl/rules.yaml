@@ -116,6 +116,8 @@ no_meaning:
     - "*.model.trust_remote_code"
     - "*.use_shm"
     - hybrid_engine
+    - hydra.*
+    - "*.load_weight"
     - reward.reward_manager.module.name
     - transfer_queue.*
     - trainer.use_v1
@@ -129,6 +131,15 @@ no_meaning:
   the trainer is Megatron, which is laid out by actor.megatron and offloads by itself on a shared GPU:
     - "*fsdp*"
     - "*.veomni.*"
+    - actor.megatron.wrap_policy.*
+    - actor.megatron.turbo_config.*
+    - actor.megatron.offload_policy
+    - actor.megatron.reshard_after_forward
+    - actor.megatron.forward_prefetch
+    - actor.megatron.model_dtype
+    - actor.megatron.use_orig_params
+    - actor.megatron.use_no_sync_*
+    - "*.megatron.full_determinism"
     - "*.torchtitan.*"
     - "*ulysses_sequence_parallel_size"
     - "*.optim.optimizer_impl"
@@ -153,7 +164,7 @@ no_meaning:
   a reward model is a Megatron group, laid out by reward.reward_model.megatron and placement:
     [reward.reward_model.rollout*, reward.reward_model.n_gpus_per_node, reward.reward_model.nnodes]
   lengths follow from data.max_prompt_length and data.max_response_length:
-    [rollout.prompt_length, rollout.response_length, rollout.max_model_len]
+    [rollout.max_model_len, reward.reward_model.max_length]
   batches are always unpadded, balanced, and packed to the *_max_token_len_per_gpu limits:
     - "*use_remove_padding"
     - "*.pad_*"

@@ -16,6 +16,8 @@ type Setting = tuple[str, Any]
 _RULES = yaml.load(resources.files(__package__).joinpath("rules.yaml").read_bytes(), yaml.CSafeLoader)
 _SGLANG = "rollout.engine_kwargs.sglang"
 _OTHER_ENGINES = ("rollout.engine_kwargs.vllm", "rollout.engine_kwargs.trtllm")
+_OF_RL = ("rollout.", "algorithm.adv_estimator", "reward.", "critic.")
+_LENGTHS = {"rollout.prompt_length": "data.max_prompt_length", "rollout.response_length": "data.max_response_length"}
 _OVERRIDE, _KWARGS = ".megatron.override_transformer_config.", ".megatron.transformer_kwargs."
 _ENGINES = ("model_engine", "*.strategy", "rollout.name")
 _WHEN_FALSE: dict[str, Setting] = {
@@ -28,6 +30,7 @@ _CONVERTED = (
     *(f"{role}.{key}" for role in ("actor", "critic") for key in ("use_dynamic_bsz", "optim.min_lr_ratio")),
     *("model.enable_gradient_checkpointing", "critic.model.enable_gradient_checkpointing"),
     *_WHEN_FALSE,
+    *_LENGTHS,
     "rollout.do_sample",
 )
 # verl's names for its own ways of moving weights.
@@ -39,8 +42,11 @@ class Translation:
     faults: list[str] = field(default_factory=list)
     unused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # keys, by the reason
     replaced: list[str] = field(default_factory=list)  # the settings that ask for other engines
+    chose_sft: str | None = None  # the key that did
 
     def notes(self, most_keys: int | None = 8) -> Iterator[str]:
+        if self.chose_sft:
+            yield f"{self.chose_sft} is a key of verl's SFT trainer, so this run has flow=sft"
         if self.replaced:
             yield f"{', '.join(self.replaced)}: megaflow trains with Megatron-Core and samples with SGLang instead"
         for reason, keys in self.unused.items():
@@ -48,19 +54,28 @@ class Translation:
             yield f"no meaning here, since {reason}: {', '.join(keys[:most_keys])}{more}"
 
 
-def renamed(settings: Iterable[Setting]) -> Iterator[Setting]:
+def renamed(settings: Iterable[Setting], result: Translation) -> Iterator[Setting]:
     """In today's spellings, and in the same order, so that the later of two spellings wins."""
-    settings = list(settings)
-    if any(_matches(key, _RULES["imply_sft"]) for key, _ in settings):
+    given = dict(settings := list(settings))
+    of_sft = [key for key in given if _matches(key, _RULES["imply_sft"])]
+    # Beside keys of RL, `optim.lr` is a slip for `actor.optim.lr`, and must not turn the run into another.
+    is_slip = given.get("flow", "rl") == "rl" and any(key == "flow" or key.startswith(_OF_RL) for key in given)
+    if of_sft and not is_slip and "flow" not in given:
+        result.chose_sft = of_sft[0]
         yield "flow", "sft"
     for key, value in settings:
         name = "model_engine" if key in ("engine", "optim") else _renamed(key)  # the SFT trainer's config groups
+        name = key if is_slip and key in of_sft else name
         if key == "rollout.checkpoint_engine.backend" and value in _TRANSPORTS:
             value = "auto"
         if _OVERRIDE in name and not is_known(name) and not is_foreign(name):
             name = name.replace(_OVERRIDE, _KWARGS)
-        if name == key or value is not None:
+        if (name == key and not key.endswith(".lr_warmup_steps")) or value is not None:
             yield name, value
+
+
+def todays_name(key: str) -> str:
+    return _LENGTHS.get(key) or _renamed(key)
 
 
 def is_foreign(key: str) -> bool:
@@ -90,6 +105,8 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
     if _matches(key, _ENGINES):
         if value not in (None, "megatron", "sglang"):
             result.replaced.append(f"{key}={value}")
+    elif key in _LENGTHS:
+        yield from [(_LENGTHS[key], value)] if value is not None else []
     elif name == "min_lr_ratio":
         if isinstance(value, int | float) and isinstance(lr := read(f"{role}.optim.lr"), int | float):
             yield from [(f"{role}.optim.min_lr", value * lr)] if value else []
