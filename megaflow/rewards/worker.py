@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import signal
 import struct
 import sys
 import traceback
@@ -46,6 +47,7 @@ class RewardWorker:
     def start(self, reward: RewardFunction, tokenizer: Any, surroundings: Surroundings) -> str | None:
         """Why it cannot start, if so."""
         os.environ.update(surroundings.environment | dict(os.environ) | surroundings.overrides)
+        _outlive_sigterm()
         with contextlib.suppress(OSError):
             os.chdir(surroundings.folder)
         sys.stdout = sys.stderr = self._printed = (self._folder / "printed").open("a+", errors="backslashreplace")
@@ -68,6 +70,13 @@ class RewardWorker:
         printed = self._printed.read()
         self._printed.truncate(0)
         return printed
+
+
+def _outlive_sigterm() -> None:
+    """Our Ray nodes block it, so that a preempted run can save. A reward's own subprocesses must not inherit that."""
+    signal.signal(signal.SIGTERM, lambda number, frame: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
 def _folder(name: str) -> Path:

@@ -90,3 +90,21 @@ def compute_score(**row):
         pytest.skip("needs two CPUs")
     reward.score(responses(*["a"] * 200)).result()
     assert len(list(tmp_path.glob("*.pid"))) >= 2
+
+
+ENDS_ITS_CHILDREN = """
+import multiprocessing, os, signal, subprocess, time
+def compute_score(data_source, solution_str, ground_truth):
+    forked, started = multiprocessing.Process(target=time.sleep, args=[20]), subprocess.Popen(["sleep", "20"])
+    forked.start()
+    time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)  # as Slurm sends to every process of a job that it preempts
+    forked.terminate(), started.terminate()
+    forked.join()
+    return forked.exitcode == started.wait() == -signal.SIGTERM
+"""
+
+
+def test_a_worker_outlives_sigterm_but_its_children_do_not(function, start):
+    reward = start(function(ENDS_ITS_CHILDREN, "reward.timeout_s=5"))
+    assert reward.score(responses("a")).result()["score"].tolist() == [1.0]
