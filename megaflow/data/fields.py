@@ -95,6 +95,8 @@ def as_message(item: Any) -> dict[str, Any]:
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         return {}
     message = {name: value for name, value in item.items() if value is not None}
+    if (role := item["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
+        message["role"] = role  # templates know no "Assistant", and its turn would go untrained
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)

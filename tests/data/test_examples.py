@@ -58,6 +58,16 @@ def test_only_assistant_turns_are_trained(load):
     assert shown(load("conversations", row)) == ["<s>s:S</s>u:Q</s>a:|[X</s>]u:R</s>a:[Y</s>]"]
 
 
+def test_roles_as_people_type_them(load):
+    row = {
+        "messages": [
+            {"role": " user ", "content": [{"type": "text", "text": "Q"}]},
+            {"role": "Assistant", "content": "X"},
+        ]
+    }
+    assert shown(load("conversations", row)) == ["<s>u:Q</s>a:|[X</s>]"]
+
+
 def test_each_turn_has_its_own_context_if_the_template_rewrites_history(load):
     examples = load("conversations", {"messages": chat("Q", "why=X", "R", "so=Y")}, template=DROPS_REASONING)
     assert shown(examples) == ["<s>u:Q</s>a:|[why=X</s>]", "<s>u:Q</s>a:X</s>u:R</s>a:|[so=Y</s>]"]
