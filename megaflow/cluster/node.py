@@ -11,8 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -90,7 +90,7 @@ def _keep(options: dict[str, Any]) -> None:
     parent = tempfile.gettempdir() if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="mf-", dir=parent, ignore_cleanup_errors=True) as scratch:
         if os.fork() == 0:
-            _serve(options, Path(scratch))
+            _serve(options, scratch)
         os.close(1)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps them
         sys.stdin.read()
@@ -106,14 +106,12 @@ def _kill(process: psutil.Process) -> bool:
     return False
 
 
-def _serve(options: dict[str, Any], scratch: Path) -> None:
+def _serve(options: dict[str, Any], scratch: str) -> None:
     """Never returns, since the folder is the keeper's to remove."""
     try:
-        answer, home = os.dup(1), str(Path.home())
+        answer = os.dup(1)
         os.dup2(2, 1)
-        # The head asks the clouds' metadata services where it runs, unless this file is in its home folder.
-        (scratch / "ray_bootstrap_config.yaml").write_text("{}\n")
-        os.environ.update(HOME=str(scratch), TMPDIR=str(scratch))
+        os.environ["TMPDIR"] = scratch
         files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # the usual 1,024 are too few for Ray
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most_files, 65536)), most_files))
 
@@ -123,16 +121,15 @@ def _serve(options: dict[str, Any], scratch: Path) -> None:
         is_head = options["gcs_address"] is None
         parameters = RayParams(
             **options,
-            temp_dir=str(scratch),
-            env_vars={"HOME": home},  # where the workers' kernel caches are
-            include_dashboard=False,
+            temp_dir=scratch,
             include_log_monitor=False,
             no_monitor=True,
             dashboard_agent_listen_port=0,
             _system_config={"enable_metrics_collection": False} if is_head else None,
         )
-        # Unless it seems to come from ray.init, a head reports to Ray's makers that its reports are off.
-        node = Node(parameters, head=is_head, shutdown_at_exit=False, ray_init_cluster=is_head)
+        # Even with the dashboard off, its server would open a port, probe for clouds and report to Ray's makers.
+        with patch.object(Node, "start_api_server"):
+            node = Node(parameters, head=is_head, shutdown_at_exit=False)
         os.write(answer, f"{node.address}\n".encode())
         sys.stdin.read()
     except BaseException as error:

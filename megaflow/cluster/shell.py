@@ -6,6 +6,7 @@ import signal
 import time
 import traceback
 from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,10 @@ class Shell:
             os.dup2(file.fileno(), 2)
         print(title, flush=True)
         faulthandler.register(SHOW_STACKS, 2)
+        # Starting this, as SGLang would, unblocks the SIGTERM that our nodes hold back so that a run can save.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         return os.getpid()
 
     def create(self, worker_class: type, place: Place) -> Failure | None:

@@ -45,7 +45,7 @@ def watch(members: Mapping[Any, Member], call: str, timeout_s: float) -> dict[An
         arrived = _arrivals(pending, 0.5)
         results |= arrived
         if any(member.pool.is_closed for member in members.values()):
-            raise RunError(f"the run ended during {call}")
+            raise RunError(f"the run ended during the call {call!r}")
         if any(isinstance(result, Failure | ray.exceptions.RayError) for result in arrived.values()):
             results |= _arrivals([ref for ref in pending if ref not in arrived], _WAIT_FOR_CAUSE_S)
             raise RunError(_cause({member: results.get(ref) for ref, member in members.items()}))
@@ -57,9 +57,7 @@ def watch(members: Mapping[Any, Member], call: str, timeout_s: float) -> dict[An
             inspected = time.monotonic()
             for member, processes in stopped.items():
                 if is_late or set(processes) & set(before.get(member, ())):
-                    raise RunError(
-                        f"{member.title} is frozen in {call}: its process {processes[0]} is stopped. {_log(member)}"
-                    )
+                    raise RunError(f"{member.title} is frozen: its process {processes[0]} is stopped. {_log(member)}")
         if is_late:
             raise RunError(_lateness([members[ref] for ref in pending if ref not in arrived], call, timeout_s))
     return results
@@ -96,7 +94,7 @@ def _cause(results: Mapping[Member, Any]) -> str:
 def _lateness(late: list[Member], call: str, timeout_s: float) -> str:
     _inspect(late, lambda member: member.node.inspector.show_stacks.remote(member.pid))
     return (
-        f"{_titles(late)} did not finish {call} in trainer.call_timeout_s={timeout_s:g}. If the work is just slow, "
+        f"{_titles(late)} did not answer the call {call!r} in trainer.call_timeout_s={timeout_s:g}. If the work is just slow, "
         f"raise that. Each one's log ends with where it was; the first is {late[0].log}"
     )
 

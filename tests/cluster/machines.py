@@ -53,11 +53,6 @@ class Machines:
     def shared_memory(self):
         return [file for name in NAMES for file in self.run(name, "ls", "/dev/shm").split()]
 
-    def listeners(self, name):
-        """The TCP ports that another machine could connect to, with their owners."""
-        rows = [line.split() for line in self.run(name, "ss", "-Hltnp").splitlines()]
-        return [(row[3], row[-1]) for row in rows if "127.0.0.1" not in row[3] and "[::1]" not in row[3]]
-
 
 SLURM_CONF = """
 ClusterName=test

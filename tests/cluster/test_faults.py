@@ -24,7 +24,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 TRAIN = ["env", "--default-signal=INT", sys.executable, "-m", "megaflow", "train"]
 LAYOUT = [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2"]
-CALL_OF_PHASE = {"generation": "generate", "training": "train", "sync": "exchange"}
+CALL_OF_PHASE = {"generation": "begin", "training": "train", "sync": "exchange"}
 VERDICTS = {signal.SIGKILL: "died", signal.SIGSTOP: "is frozen"}
 FAULTS = list(itertools.product(["actor", "rollout"], CALL_OF_PHASE, VERDICTS))
 
@@ -37,13 +37,23 @@ def is_alive(process):
 
 
 def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster, tiny, tmp_path):
-    keys = [*LAYOUT, f"trainer={{total_training_steps:{len(FAULTS) + 1},save_freq:1,max_restarts:{len(FAULTS)}}}"]
+    keys = [*LAYOUT, f"trainer={{total_training_steps:{len(FAULTS) + 3},save_freq:1,max_restarts:{len(FAULTS)}}}"]
+    keys += ["reward={num_workers:1,timeout_s:10}"]
     runs, victims, struck, reports = [], [], [], []
     call, steps = WorkerGroup.call, Run.steps
 
+    def strike_the_reward_worker(blow):
+        (worker,) = (p for p in psutil.Process().children(True) if is_alive(p) and "RewardWorker" in p.cmdline()[0])
+        worker.send_signal(blow)
+        victims.append(worker)
+
     def strike_then_call(group, method, *arguments):
+        if method.__name__ == "begin" and runs[-1].step == len(FAULTS) + 2:
+            strike_the_reward_worker(signal.SIGKILL)
+        if method.__name__ == "begin" and runs[-1].step == len(FAULTS) + 3:
+            strike_the_reward_worker(signal.SIGSTOP)
         run = runs[-1] if len(runs) > len(victims) else None
-        if run and run.step == len(victims) + 2:
+        if run and run.step == len(victims) + 2 and len(victims) < len(FAULTS):
             role, phase, blow = FAULTS[len(victims)]
             if method.__name__ == CALL_OF_PHASE[phase]:
                 victim = psutil.Process(getattr(run, role).group.members[-1].pid)
@@ -67,7 +77,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
         assert report.startswith(f"{role} worker {int(role == 'actor')} on 127.0.0.1 {VERDICTS[blow]}")
         assert seconds < 60
         assert f"The last complete checkpoint is {tmp_path}/struck/run/global_step_{step}\n" in report
-    assert not any(map(is_alive, victims))
+    assert len(victims) == len(FAULTS) + 2 and not any(map(is_alive, victims))
     train(tiny_setup(tiny(), tmp_path / "unbroken", *keys))
     assert course(tmp_path / "struck/run") == course(tmp_path / "unbroken/run")
 

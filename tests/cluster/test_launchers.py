@@ -84,6 +84,7 @@ def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, m
     guess = {"RAY_ADDRESS": driver.environ()["RAY_ADDRESS"], "RAY_AUTH_TOKEN": "a wrong one"}
     refusal = subprocess.run(stranger, env=marked.environment | guess, capture_output=True, text=True, timeout=120)
     assert "AuthenticationError" in refusal.stderr, refusal.stderr
+    assert not marked.named("dashboard/dashboard.py")
     token = driver.environ()["RAY_AUTH_TOKEN"]
     assert not [process for process in marked.alive() if token in " ".join(process.info["cmdline"])]
     raylets = [" ".join(process.info["cmdline"]) for process in marked.named("raylet/raylet")]
@@ -119,7 +120,6 @@ def test_two_jobs_at_once_one_preempted_over_ipv6_and_one_cancelled(tiny, tmp_pa
         job.wait_to_say("step     2/", seconds=600)
     assert places(tmp_path / "a/run", "rollout") == {f"{name} ({INFINIBAND[name]})" for name in NAMES}
     assert INFINIBAND["n2"] in machines.run("n1", "ss", "-Htnp", "state", "established")
-    print(*(machines.listeners(name) for name in NAMES))
     slurm("scancel", cancelled.number)
     assert cancelled.outcome(90)[::2] == ("CANCELLED", 0), cancelled.log()
     slurm("scancel", "--signal=TERM", preempted.number)  # to every process of the step, as at a preemption

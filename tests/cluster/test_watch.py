@@ -53,13 +53,13 @@ def test_the_worker_at_fault_is_named(ray_cluster, tmp_path, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(RunError) as late:
             patch.setattr(group, "site", Site("cpu", {}, tmp_path, call_timeout_s=0.5))
             group.call(Peer.stall, tmp_path / "first").result()
-        assert late.match(r"^peer worker 1 on 127.0.0.1 did not finish stall in trainer.call_timeout_s=0.5")
+        assert late.match(r"^peer worker 1 on 127.0.0.1 did not answer the call 'stall' in trainer.call_timeout_s=0.5")
         assert " in stall\n" in (tmp_path / "peer-1.log").read_text()
         (tmp_path / "first").touch()
 
         monkeypatch.setattr(watch, "_INSPECT_EVERY_S", 0.1)
         os.kill(schedulers[0], signal.SIGSTOP)  # of the worker that answers, as on a replica's second node
-        with pytest.raises(RunError, match=rf"^peer worker 0 .* is frozen in stall: its process {schedulers[0]} "):
+        with pytest.raises(RunError, match=rf"^peer worker 0 .* is frozen: its process {schedulers[0]} "):
             group.call(Peer.stall, tmp_path / "second").result()
         os.kill(schedulers[0], signal.SIGKILL)
         (tmp_path / "second").touch()
