@@ -28,12 +28,16 @@ find_uv() {
   echo "$own/bin/uv"
 }
 
+fingerprint() {
+  { echo "$root"; cat "$root/requirements.lock" "$root/pyproject.toml" "$root/setup.py"; } | cksum
+}
+
+is_set_up() {
+  [ "$(cat "$venv/.installed" 2>/dev/null)" = "$(fingerprint)" ]
+}
+
 set_up() {
-  local wanted uv python
-  wanted=$({ echo "$root"; cat "$root/requirements.lock" "$root/pyproject.toml" "$root/setup.py"; } | cksum)
-  if [ "$(cat "$venv/.installed" 2>/dev/null)" = "$wanted" ]; then
-    return
-  fi
+  local uv python
   echo "Setting up $venv. The first time, this takes a few minutes and about 10 GB." >&2
   if ! uv=$(find_uv); then
     echo "Could not install uv. Install it, or a Python 3 with venv and pip, and run this again." >&2
@@ -48,8 +52,13 @@ set_up() {
   # Without bytecode, importing the engines takes minutes instead of seconds.
   "$uv" pip install --quiet --python "$venv" --compile-bytecode --requirement "$root/requirements.lock"
   "$uv" pip install --quiet --python "$venv" --no-deps --no-build-isolation --editable "$root"
-  echo "$wanted" >"$venv/.installed"
+  fingerprint >"$venv/.installed"
 }
 
-set_up
+if ! is_set_up; then
+  {
+    flock 9 || true # jobs may start at once; not every file system has locks
+    is_set_up || set_up
+  } 9>"$root/.venv.lock"
+fi
 export PATH=$venv/bin:$PATH

@@ -37,7 +37,7 @@ def test_a_run_stays_on_loopback_and_leaves_nothing_behind(tiny, tmp_path, marke
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0 and not done.stderr, done.stderr
+    assert done.returncode == 0 and all(line.startswith("note: ") for line in done.stderr.splitlines()), done.stderr
 
     assert re.search(r"^step 2/3 \| reward [\d.]+ .* gap \de-0\d \| [\d.]+ s \| [\d.]+ s left$", done.stdout, re.M)
     assert re.search(r"before training:\n.*\n.*'9\+9=' -> (.|\n)*after step 3:\n  toy/acc/mean@1 = .*from", done.stdout)

@@ -52,7 +52,7 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
             text=True,
             start_new_session=True,
         )
-        assert keeper.stdin and keeper.stdout
+        assert keeper.stdout
         try:
             answers = select.select([keeper.stdout], [], [], _START_DEADLINE_S)[0]
             if not answers or not (head := keeper.stdout.readline().strip()):
@@ -61,10 +61,8 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
                 raise RunError(f"Ray {outcome} on {address}:\n{''.join(log.readlines()[-15:]).rstrip()}")
             yield head
         finally:
-            keeper.stdin.close()
-            keeper.stdout.close()
             with suppress(subprocess.TimeoutExpired):  # a process stuck in the kernel; the keeper goes on trying
-                keeper.wait(_END_DEADLINE_S)
+                keeper.communicate("end", _END_DEADLINE_S)
 
 
 def allotment(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -77,13 +75,11 @@ def allotment(environment: Mapping[str, str]) -> dict[str, Any]:
         share["num_gpus"] = sum(name not in ("", "-1", "NoDevFiles") for name in visible.split(","))
     elif gpus is not None:
         share["num_gpus"] = int(gpus)
-    if megabytes := int(environment.get("SLURM_MEM_PER_NODE", 0)):
-        share["object_store_memory"] = max(megabytes // 4, 100) << 20
     return share
 
 
 def _keep(options: dict[str, Any]) -> None:
-    """Start the node, and when stdin closes, end all that descends from it and remove its files."""
+    """Start the node, and when stdin says so or closes, end all that descends from it and remove its files."""
     # Ray inherits this. Slurm may signal every process of a job, and the driver needs its workers to save.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1, signal.SIGINT})
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans stay our descendants
@@ -93,7 +89,7 @@ def _keep(options: dict[str, Any]) -> None:
             _serve(options, scratch)
         os.close(1)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that the kernel reaps them
-        sys.stdin.read()
+        select.select([sys.stdin], [], [])
         while descendants := [p for p in psutil.Process().children(recursive=True) if _kill(p)]:
             psutil.wait_procs(descendants, timeout=0.05)
 
@@ -131,7 +127,7 @@ def _serve(options: dict[str, Any], scratch: str) -> None:
         with patch.object(Node, "start_api_server"):
             node = Node(parameters, head=is_head, shutdown_at_exit=False)
         os.write(answer, f"{node.address}\n".encode())
-        sys.stdin.read()
+        select.select([sys.stdin], [], [])
     except BaseException as error:
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
     finally:

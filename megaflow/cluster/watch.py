@@ -94,8 +94,8 @@ def _cause(results: Mapping[Member, Any]) -> str:
 def _lateness(late: list[Member], call: str, timeout_s: float) -> str:
     _inspect(late, lambda member: member.node.inspector.show_stacks.remote(member.pid))
     return (
-        f"{_titles(late)} did not answer the call {call!r} in trainer.call_timeout_s={timeout_s:g}. If the work is just slow, "
-        f"raise that. Each one's log ends with where it was; the first is {late[0].log}"
+        f"{_titles(late)} did not answer the call {call!r} in trainer.call_timeout_s={timeout_s:g}. If the work is "
+        f"just slow, raise that. Each one's log ends with where it was; the first is {late[0].log}"
     )
 
 

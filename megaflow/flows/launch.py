@@ -77,6 +77,8 @@ def open_run(
 
 def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:
     """By a new file, because a node may have a folder of its own under the same name."""
+    if "working_dir_files" in folder.path.parts:
+        notice("the run folder is inside the Ray job's temporary folder; set an absolute trainer.default_local_dir")
     with tempfile.NamedTemporaryFile(prefix=".probe-", dir=folder.path) as probe:
         if nodes := pools.nodes_without(Path(probe.name)):
             raise UserError(

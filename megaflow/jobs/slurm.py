@@ -17,7 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 
 # Begins a task's report, among the driver's output. Orders go the other way, on srun's stdin, which every task gets.
-REPORT = "@megaflow "
+REPORT = "\x1emegaflow "
+SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 _READY_DEADLINE_S = 600
 _END_DEADLINE_S = 120
 _SLURM_DEADLINE_S = 120
@@ -27,13 +28,13 @@ _SAVED = 128 + signal.SIGTERM, 128 + signal.SIGUSR1
 def main(words: list[str]) -> int:
     """`words` are a megaflow command and its arguments."""
     job = os.environ.get("SLURM_JOB_ID")
-    if job is None:
-        _say("this script runs in a Slurm allocation: give it to sbatch")
-        return 2
+    if job is None:  # the script was run by hand, as a trial
+        os.execv(sys.executable, [sys.executable, "-m", "megaflow", *words])
     crew = _Crew()
     nodes = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     record = Path(f".megaflow-job-{job}").absolute()
-    if not int(os.environ.get("SLURM_RESTART_COUNT", 0)):  # Slurm reuses job ids
+    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
+    if restarts == "0":  # Slurm reuses job ids
         record.unlink(missing_ok=True)
     environment = dict(os.environ, MEGAFLOW_JOB_RECORD=str(record))
     if len(nodes) > 1:
@@ -45,7 +46,7 @@ def main(words: list[str]) -> int:
     if words[0] == "train" and should_requeue(status, description):
         _say(f"requeueing job {job}")
         _slurm("scontrol", "requeue", job)
-    elif not status or _field(description, "JobState") == "RUNNING":  # otherwise Slurm itself may be requeueing it
+    elif not status or _field(description, "Restarts") == restarts:  # otherwise Slurm itself is requeueing it
         record.unlink(missing_ok=True)
     return 128 - status if status < 0 else status
 
@@ -79,7 +80,7 @@ class _Crew:
     def __init__(self) -> None:
         self._orders_out, self._orders_in = os.pipe()
         self._status: int | None = None
-        for number in signal.SIGTERM, signal.SIGUSR1, signal.SIGINT:
+        for number in SIGNALS:
             signal.signal(number, lambda number, _: self._order(f"signal {number}"))
         if os.environ.pop("MEGAFLOW_JOB_WARNED", None):
             self._order(f"signal {signal.SIGUSR1.value}")

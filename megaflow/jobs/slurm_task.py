@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from megaflow.cluster.network import address_on, address_towards, interface_with
 from megaflow.cluster.node import member_environment, ray_node
 from megaflow.errors import RunError, UserError
-from megaflow.jobs.slurm import REPORT
+from megaflow.jobs.slurm import REPORT, SIGNALS
 
 
 def network(peer: str) -> tuple[str, dict[str, str]]:
@@ -34,7 +34,7 @@ class _Task:
         self._closing = ExitStack()
 
     def obey(self) -> None:
-        for number in signal.SIGTERM, signal.SIGUSR1:
+        for number in SIGNALS:
             signal.signal(number, lambda number, _: self._pass_on(number))
         with self._closing:
             if not (peer := os.environ.get("MEGAFLOW_JOB_PEER")):  # on one node, the driver starts Ray itself
@@ -68,7 +68,6 @@ class _Task:
         _report(f"ready {self._name}")
 
     def _start_driver(self) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # or the driver would inherit its being ignored
         # Blocked, a warning waits until the driver has a handler for it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
         command = [sys.executable, "-P", "-m", "megaflow", *self._words]

@@ -98,8 +98,8 @@ class Slurm:
 
     def sbatch(self, *words, environment):
         """From the checkout, as the docs say."""
-        output = f"--output={self._machines.folder}/job-%j.log"
-        command = self._machines.command("n1", "sbatch", "--parsable", output, *words)
+        options = "--parsable", f"--chdir={self._machines.folder}", "--output=job-%j.log"
+        command = self._machines.command("n1", "sbatch", *options, *words)
         environment = environment | {"SLURM_CONF": self._machines.environment["SLURM_CONF"]}
         return Job(self, subprocess.check_output(command, env=environment, text=True).strip(), self._machines.folder)
 

@@ -110,7 +110,7 @@ def test_ctrl_c_saves_and_a_second_one_stops_at_once(tiny, tmp_path, marked):
     marked.named("sglang::scheduler")[0].suspend()  # so that the step cannot end
     time.sleep(2)
     driver.send_signal(signal.SIGINT)
-    assert "Ctrl-C again" in driver.stderr.readline()
+    assert any("Ctrl-C again" in line for line in driver.stderr)
     driver.send_signal(signal.SIGINT)
     assert driver.communicate(timeout=15)[1] == "megaflow: interrupted\n" and driver.returncode == 130
     assert (tmp_path / "run/latest_checkpointed_iteration.txt").read_text() == saved

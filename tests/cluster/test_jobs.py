@@ -52,10 +52,12 @@ def test_the_driver_waits_for_a_late_node_and_a_missing_one_is_named():
     def lead(tasks):
         code = "import os, sys; from megaflow.jobs import slurm; slurm._READY_DEADLINE_S = 1.5\n"
         code += "sys.exit(slurm._Crew().run(['sh', '-c', sys.argv[1]], os.environ, ['n1', 'n2']))"
-        return subprocess.run([sys.executable, "-c", code, tasks], capture_output=True, text=True)
+        return subprocess.run(
+            [sys.executable, "-c", code, tasks.replace("@", slurm.REPORT)], capture_output=True, text=True
+        )
 
-    early = "echo @megaflow ready n1; timeout 0.3 cat"
-    late = lead(f"{early}; echo @megaflow ready n2; head -1; printf 'no newline@megaflow exit 7\n'; head -1")
+    early = "echo @ready n1; timeout 0.3 cat"
+    late = lead(f"{early}; echo @ready n2; head -1; printf 'no newline@exit 7\n'; head -1")
     assert (late.returncode, late.stdout) == (7, "run\nno newlineend\n")
     missing = lead(f"{early}; exec sleep 50")
     assert (missing.returncode, missing.stderr) == (1, "megaflow: n2 did not start in 1.5 s\n")

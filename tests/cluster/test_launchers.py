@@ -20,6 +20,7 @@ TOKEN = "token-of-the-test-cluster"
 AWKWARD = """a "b" [c] $(d) `e`; é"""
 ACROSS_NODES = [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2", "trainer.device=cpu"]
 ENDLESS = "trainer.total_training_steps=10000"
+CONTAINER = f"env PATH={Path(sys.executable).parent}:/usr/bin:/bin"
 # Nothing listens there.
 PROXY = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], "http://127.0.0.1:9")
 REWARD = f"""
@@ -50,7 +51,8 @@ def places(run_folder, role):
 
 
 def leftovers(machines, marked):
-    return [*marked.survivors_after(30), *marked.ray_folders(), *machines.shared_memory(), *ROOT.glob(".megaflow-job*")]
+    records = machines.folder.glob(".megaflow-job-*")
+    return [*marked.survivors_after(30), *marked.ray_folders(), *machines.shared_memory(), *records]
 
 
 def submit(machines, environment, *words, **options):
@@ -67,7 +69,8 @@ def finish(process):
 
 def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, machines, slurm, marked):
     """The one run through each launcher that CI has time for."""
-    recipe = [*tiny_overrides(tiny(), tmp_path), *ACROSS_NODES, *REWARD_KEYS]
+    layout = [megatron("actor", pp=2), "placement.pools={actor:[1,1],rollout:1}", "trainer.device=cpu"]
+    recipe = [*tiny_overrides(tiny(), tmp_path), *layout, *REWARD_KEYS]
     subprocess.run([sys.executable, "-c", WRITE_REWARD], cwd=tmp_path, check=True)
     own = [
         f"reward.custom_reward_function.path={tmp_path}/my reward.py",
@@ -93,8 +96,7 @@ def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, m
     assert job.outcome() == ("COMPLETED", 0, 1), job.log()
     assert re.search(r"step 1/3(.|\n)*saved(.|\n)*requeueing(.|\n)*resuming after step 1(.|\n)*step 3/3", job.log())
     (requeued,) = (tmp_path / "slurm").iterdir()
-    for role in "actor", "rollout":
-        assert places(requeued, role) == {f"{name} ({ETHERNET[name]})" for name in NAMES}
+    assert places(requeued, "actor") == {f"{name} ({ETHERNET[name]})" for name in NAMES}
     written = [job.log(), *(path.read_text() for path in (requeued / "config.yaml", *requeued.glob("logs/*")))]
     assert not any(secret in text for text in written for secret in (token, "sk-not-for-logs"))
     assert not leftovers(machines, marked)
@@ -115,10 +117,11 @@ def test_two_jobs_at_once_one_preempted_over_ipv6_and_one_cancelled(tiny, tmp_pa
         recipe = [*tiny_overrides(tiny(), tmp_path / name), *ACROSS_NODES, ENDLESS]
         return slurm.sbatch("--nodes=2", "slurm/train.sbatch", *recipe, environment=marked.environment | site)
 
-    preempted, cancelled = start("a", MEGAFLOW_INTERFACE="ib0"), start("b", MEGAFLOW_CONTAINER=f"env PATH={PATH}")
+    preempted, cancelled = start("a", MEGAFLOW_INTERFACE="ib0"), start("b", MEGAFLOW_CONTAINER=CONTAINER)
     for job in preempted, cancelled:
         job.wait_to_say("step     2/", seconds=600)
     assert places(tmp_path / "a/run", "rollout") == {f"{name} ({INFINIBAND[name]})" for name in NAMES}
+    assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in read_metrics(tmp_path / "a/run"))
     assert INFINIBAND["n2"] in machines.run("n1", "ss", "-Htnp", "state", "established")
     slurm("scancel", cancelled.number)
     assert cancelled.outcome(90)[::2] == ("CANCELLED", 0), cancelled.log()
@@ -129,11 +132,7 @@ def test_two_jobs_at_once_one_preempted_over_ipv6_and_one_cancelled(tiny, tmp_pa
     preempted.wait_to_say(f"resuming after step {saved}")
     slurm("scancel", "--batch", "--signal=INT", preempted.number)
     assert preempted.outcome(90) == ("FAILED", 130, 1), preempted.log()
-    print(cancelled.log()[-1500:])
     assert not leftovers(machines, marked)
-
-
-PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
 
 
 @pytest.mark.slow

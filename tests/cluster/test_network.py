@@ -42,7 +42,6 @@ def test_ray_gets_what_slurm_allotted():
     assert allotment({"CUDA_VISIBLE_DEVICES": "4,5"}) == {}
     slurm = {"SLURM_CPUS_ON_NODE": "4", "SLURMD_NODENAME": "n1", "SLURM_GPUS_ON_NODE": "8"}
     assert allotment(slurm) == {"node_name": "n1", "num_cpus": 4, "num_gpus": 8}
-    assert allotment(slurm | {"SLURM_MEM_PER_NODE": "4096"})["object_store_memory"] == 2**30
     for visible, count in ("4,5", 2), ("GPU-aa,GPU-bb,GPU-cc", 3), ("", 0), ("NoDevFiles", 0):
         assert allotment(slurm | {"CUDA_VISIBLE_DEVICES": visible})["num_gpus"] == count
 
