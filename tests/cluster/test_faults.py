@@ -26,7 +26,7 @@ TRAIN = ["env", "--default-signal=INT", sys.executable, "-m", "megaflow", "train
 LAYOUT = [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2"]
 CALL_OF_PHASE = {"generation": "begin", "training": "train", "sync": "exchange"}
 VERDICTS = {signal.SIGKILL: "died", signal.SIGSTOP: "is frozen"}
-FAULTS = list(itertools.product(["actor", "rollout"], CALL_OF_PHASE, VERDICTS))
+FAULTS = list(itertools.product(CALL_OF_PHASE, VERDICTS))
 
 
 def is_alive(process):
@@ -36,7 +36,18 @@ def is_alive(process):
         return False
 
 
-def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster, tiny, tmp_path):
+def schedulers(worker):
+    """SGLang starts them first, and its detokenizer last."""
+    children = [child for child in worker.children() if "resource_tracker" not in " ".join(child.cmdline())]
+    return sorted(children, key=lambda child: (child.create_time(), child.pid))[:-1]
+
+
+def freeze_a_scheduler(marked):
+    next(found for worker in marked.named("ray::Shell") if (found := schedulers(worker)))[0].suspend()
+
+
+@pytest.mark.parametrize("role", ["actor", "rollout"])
+def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster, tiny, tmp_path, role):
     keys = [*LAYOUT, f"trainer={{total_training_steps:{len(FAULTS) + 3},save_freq:1,max_restarts:{len(FAULTS)}}}"]
     keys += ["reward={num_workers:1,timeout_s:10}"]
     runs, victims, struck, reports = [], [], [], []
@@ -54,11 +65,11 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
             strike_the_reward_worker(signal.SIGSTOP)
         run = runs[-1] if len(runs) > len(victims) else None
         if run and run.step == len(victims) + 2 and len(victims) < len(FAULTS):
-            role, phase, blow = FAULTS[len(victims)]
+            phase, blow = FAULTS[len(victims)]
             if method.__name__ == CALL_OF_PHASE[phase]:
                 victim = psutil.Process(getattr(run, role).group.members[-1].pid)
                 if role == "rollout":
-                    victim = [child for child in victim.children() if "scheduler" in child.cmdline()[0]][-1]
+                    victim = schedulers(victim)[1]
                 victim.send_signal(blow)
                 victims.append(victim), struck.append(time.monotonic())
         return call(group, method, *arguments)
@@ -73,7 +84,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
         patch("megaflow.flows.launch.notice", note),
     ):
         train(tiny_setup(tiny(), tmp_path / "struck", *keys))
-    for step, ((role, _, blow), (report, seconds)) in enumerate(zip(FAULTS, reports, strict=True), 1):
+    for step, ((_, blow), (report, seconds)) in enumerate(zip(FAULTS, reports, strict=True), 1):
         assert report.startswith(f"{role} worker {int(role == 'actor')} on 127.0.0.1 {VERDICTS[blow]}")
         assert seconds < 60
         assert f"The last complete checkpoint is {tmp_path}/struck/run/global_step_{step}\n" in report
@@ -94,7 +105,7 @@ def test_a_killed_driver_leaves_nothing_behind(tiny, tmp_path, marked):
     before = set(os.listdir("/dev/shm"))
     driver = start_training(tiny, tmp_path, marked, *LAYOUT)
     assert len(marked.alive()) > 8 and marked.ray_folders()
-    marked.named("sglang::scheduler")[0].suspend()  # so that it cannot go by itself
+    freeze_a_scheduler(marked)  # so that it cannot go by itself
     driver.kill()
     assert not marked.survivors_after(30) and not marked.ray_folders() and set(os.listdir("/dev/shm")) <= before
 
@@ -107,7 +118,7 @@ def test_ctrl_c_saves_and_a_second_one_stops_at_once(tiny, tmp_path, marked):
     assert int(saved) == read_metrics(tmp_path / "run")[-1]["step"] and not marked.survivors_after(0)
 
     driver = start_training(tiny, tmp_path, marked)
-    marked.named("sglang::scheduler")[0].suspend()  # so that the step cannot end
+    freeze_a_scheduler(marked)  # so that the step cannot end
     time.sleep(2)
     driver.send_signal(signal.SIGINT)
     assert any("Ctrl-C again" in line for line in driver.stderr)
