@@ -8,4 +8,4 @@ ruff check .
 ruff format --check .
 mypy
 lint-imports
-shellcheck --external-sources .ci/run launch/*.sh slurm/*
+shellcheck --external-sources .ci/run launch/*.sh slurm/* examples/*.sh
