@@ -17,6 +17,7 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 from megaflow.cluster.group import WorkerGroup
 from megaflow.flows.launch import open_run, train
 from megaflow.flows.run import Run
+from tests.cluster.processes import wait_for
 from tests.cluster.test_launchers import ENDLESS, course
 from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_setup
 
@@ -88,7 +89,8 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
         assert report.startswith(f"{role} worker {int(role == 'actor')} on 127.0.0.1 {VERDICTS[blow]}")
         assert seconds < 60
         assert f"The last complete checkpoint is {tmp_path}/struck/run/global_step_{step}\n" in report
-    assert len(victims) == len(FAULTS) + 2 and not any(map(is_alive, victims))
+    assert len(victims) == len(FAULTS) + 2
+    wait_for(lambda: not any(map(is_alive, victims)), 30)
     train(tiny_setup(tiny(), tmp_path / "unbroken", *keys))
     assert course(tmp_path / "struck/run") == course(tmp_path / "unbroken/run")
 
