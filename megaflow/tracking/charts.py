@@ -8,7 +8,9 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-COLOURS = ("#2f6fb7", "#e08a1e", "#3d9a6b", "#c4494f", "#8565b8", "#8a6a52", "#d16fb0", "#4aa8b8", "#a3a53a", "#7f7f7f")
+COLOURS = (
+    "#2f6fb7 #e08a1e #3d9a6b #c4494f #8565b8 #8a6a52 #d16fb0 #4aa8b8 #a3a53a #7f7f7f #9cc3ea #f3c98b #1f3a4d #a8d8b9"
+).split()
 _MOST_POINTS = 400
 
 type Rows = Sequence[Mapping[str, Any]]
