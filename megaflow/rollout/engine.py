@@ -1,5 +1,6 @@
 """One SGLang replica, or the part of one that is on this node."""
 
+import asyncio
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,7 +113,8 @@ class Engine:
 
     def in_schedulers(self, method: str, *arguments: Any) -> None:
         """Call a method of `Loader` on every TP rank."""
-        self.server.collective_rpc("megaflow_load", call=encode_call(method, *arguments))
+        rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))
+        self.server.loop.run_until_complete(rpc)  # SGLang acts on a scheduler's death only while its loop runs
 
     def begin_update(self, handles: list[Handle | None]) -> None:
         if not self._is_updating:  # a failed sync leaves SGLang's session open
