@@ -36,7 +36,12 @@ def address_towards(host: str) -> str:
     raise UserError(f"there is no route to {host} ({failure}); name the interface in MEGAFLOW_INTERFACE")
 
 
-def interface_with(address: str) -> str | None:
+def interface_with(host: str) -> str | None:
+    """`host` is an address, or a name, by which Ray's nodes may go too."""
+    try:
+        address = str(socket.getaddrinfo(host, None)[0][4][0])
+    except OSError:
+        return None
     if ipaddress.ip_address(address).is_loopback:
         return "lo"
     return next((name for name, addresses in _addresses().items() if address in addresses), None)

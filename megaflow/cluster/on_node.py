@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import ray
 
 from megaflow.cluster.shell import SHOW_STACKS
 
@@ -14,7 +15,7 @@ _APPEARS_WITHIN_S = 15
 
 def describe() -> tuple[str, int]:
     """Run as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES", ""), len(os.sched_getaffinity(0))
+    return ",".join(ray.get_runtime_context().get_accelerator_ids()["GPU"]), len(os.sched_getaffinity(0))
 
 
 def sees(path: Path) -> bool:

@@ -1,6 +1,7 @@
 """The config as a run folder keeps it."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,8 @@ def _each_text(tree: Any, change: Callable[[str, str], str], name: str = "") -> 
         return {key: _each_text(item, change, str(key)) for key, item in tree.items()}
     if isinstance(tree, list | tuple):
         return [_each_text(item, change, name) for item in tree]
+    if type(tree) is int and (changed := change(name, str(tree))) != str(tree):  # a password of digits
+        return changed
     return change(name, tree) if isinstance(tree, str) else tree
 
 
@@ -45,8 +48,8 @@ def _escaped(name: str, text: str) -> str:
 
 def _without_secrets(name: str, text: str) -> str:
     """One from the environment is read from there again. For any other, `???` makes loading ask for it."""
-    variables = secret_variables()
     for secret in secrets_in(name, text) if "${oc.env:" not in text else ():
+        variables = {value: name for name, value in os.environ.items()} | secret_variables()
         if secret not in variables:
             return "???"
         text = text.replace(secret, f"${{oc.env:{variables[secret]}}}")

@@ -23,11 +23,12 @@ from megaflow.tracking.folder import RunFolder
 
 
 def train(setup: Setup, stop: StopRequest | None = None) -> bool:
-    """Whether the run was saved and cut short at the request."""
+    """Whether the run was cut short at the request, and can be resumed."""
     stop, requeued = stop or StopRequest(), recorded_run(setup)
     setup = requeued or setup
     config = setup.config
     for restarts in itertools.count():
+        run = None
         try:
             with open_run(setup, stop, is_continued=bool(requeued or restarts)) as run:
                 stop.is_training = True
@@ -40,7 +41,12 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
             last = last_checkpoint(config)
             kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
             report = f"{scrubbed(str(error), config)}\n{kept}"
-            if restarts == config.trainer.max_restarts or stop():
+            # With the model exported, a restart would train it again, or skip what failed.
+            may_restart = restarts < config.trainer.max_restarts and not (run and run.folder.final.exists())
+            if stop() and (may_restart or (run and run.is_stopped and last and last.name == f"global_step_{run.step}")):
+                notice(report)  # the next start goes on from that checkpoint
+                return True
+            if not may_restart:
                 raise RunError(report) from None
             stop.is_training = False
             notice(f"{report}\nrestart {restarts + 1} of {config.trainer.max_restarts}")

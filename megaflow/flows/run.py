@@ -173,8 +173,10 @@ class Run:
         def is_due(every: int) -> bool:
             return every > 0 and (is_last or self.step % every == 0)
 
-        stops = self.step == trainer.stop_after_step or (not is_last and self._should_stop())
-        self.is_stopped, saves = stops and not is_last, stops or is_due(trainer.save_freq)
+        def stops() -> bool:
+            return self.step == trainer.stop_after_step or (not is_last and self._should_stop())
+
+        saves = stops() or is_due(trainer.save_freq)
         if is_last:
             self.actor.export(self.folder.final).result()
         failure = None
@@ -183,8 +185,9 @@ class Run:
                 self._metrics |= self._validate()
             except (RunError, UserError) as error:  # it must not cost the training that went before it
                 failure = error
-        if saves:
+        if saves := saves or stops():  # a request may have come during the validation, or may come during the save
             self._save()
+        self.is_stopped = saves and stops() and not is_last
         if failure:
             raise failure
 

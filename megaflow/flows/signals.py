@@ -1,25 +1,32 @@
 """Turn Ctrl-C, SIGTERM and Slurm's warning into a save at the end of the step."""
 
+import math
 import os
 import signal
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
+_ECHO_S = 2  # one scancel reaches the driver directly, and again through each process above it
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self.is_training = False  # until then there is nothing to save
-        self._was_interrupted = False
+        self._was_interrupted, self._last_interrupt = False, -math.inf
 
     def __call__(self) -> bool:
         return self.signal is not None
 
     def receive(self, number: int, frame: FrameType | None) -> None:
         """A warning always waits for a step, so that a job that is warned during set-up still gets somewhere."""
+        if number == signal.SIGINT and "SLURM_JOB_ID" in os.environ and not os.isatty(0):
+            if time.monotonic() - self._last_interrupt < _ECHO_S:
+                return
+            self._last_interrupt = time.monotonic()
         if number == signal.SIGINT and (self._was_interrupted or not self.is_training):
             raise KeyboardInterrupt
         if number == signal.SIGTERM and not self.is_training:

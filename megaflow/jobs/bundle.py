@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.config.keys import KEYS, with_values
-from megaflow.config.load import RECIPES
+from megaflow.config.recipe import RECIPES
 from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
@@ -32,7 +32,7 @@ class _Bundle:
         self._homes: dict[Path, Path] = {}  # of the folders that shipped files are from
 
     def relocated(self, key: str, value: Any) -> Any:
-        if key.endswith("_files") and value:
+        if key in KEYS and key.endswith("_files") and value:
             patterns = value if isinstance(value, list | tuple) else [value]
             return [path for pattern in patterns for path in self._data(key, str(pattern))]
         if isinstance(value, dict):
@@ -43,14 +43,14 @@ class _Bundle:
             return value
         if code := _CODE.fullmatch(value):
             return self._code(key, code[1]) + (code[2] or "")
-        is_local = key == "trainer.default_local_dir" or (key.endswith("path") and glob.glob(glob.escape(value)))
+        is_local = (key in KEYS and key.endswith("_dir")) or (key.endswith("path") and glob.glob(glob.escape(value)))
         return str(Path(value).absolute()) if is_local and not value.startswith("~") else value
 
     def _data(self, key: str, pattern: str) -> list[str]:
         """An absolute path is the cluster's own, unless it leads into this installation."""
         if pattern.startswith(("/", "~")) and not Path(pattern).is_relative_to(RECIPES):
             return [pattern]
-        matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern))
+        matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
         if not matches:
             raise UserError(f"{key}: no file here matches {pattern}; for files on the cluster, give an absolute path")
         return [self._ship(key, Path(match)) for match in matches]

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +38,7 @@ def main(words: list[str]) -> int:
     if restarts == "0":  # Slurm reuses job ids
         record.unlink(missing_ok=True)
     environment = dict(os.environ, MEGAFLOW_JOB_RECORD=str(record))
+    environment.pop("RAY_ADDRESS", None)  # the submitting shell's, for another cluster
     if len(nodes) > 1:
         peer = _field(_slurm("scontrol", "show", "node", nodes[1]), "NodeAddr")
         environment.update(MEGAFLOW_JOB_PEER=peer, RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -131,10 +133,15 @@ class _Crew:
 
 
 def _slurm(*command: str) -> str:
-    try:
-        return subprocess.check_output(command, text=True, timeout=_SLURM_DEADLINE_S)
-    except (subprocess.SubprocessError, OSError) as error:
-        raise SystemExit(f"megaflow: {error}") from None
+    """A busy controller turns a request away now and then."""
+    deadline = time.monotonic() + _SLURM_DEADLINE_S
+    while True:
+        try:
+            return subprocess.check_output(command, text=True, timeout=_SLURM_DEADLINE_S)
+        except (subprocess.SubprocessError, OSError) as error:
+            if isinstance(error, OSError) or time.monotonic() > deadline:
+                raise SystemExit(f"megaflow: {error}") from None
+            time.sleep(5)
 
 
 def _field(description: str, name: str) -> str:

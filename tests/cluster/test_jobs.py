@@ -64,15 +64,17 @@ def test_the_driver_waits_for_a_late_node_and_a_missing_one_is_named():
 
 
 def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatch):
-    files = "code/reward.py code/beside.py code/package/__init__.py code/other.txt a.jsonl b.jsonl model/config.json"
+    files = (
+        "code/reward.py code/beside.py code/package/__init__.py code/other.txt a.jsonl d/e/b.jsonl model/config.json"
+    )
     for name in files.split():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(name)
     (bundle := tmp_path / "bundle").mkdir()
     monkeypatch.chdir(tmp_path)
     words = [f"{REWARD}.path=code/reward.py", f"{REWARD}.reward_kwargs={{judge:'code/beside.py:f',api_key:abc}}"]
-    words += ["data.train_files=[*.jsonl,/cluster/c.parquet]", "model.path=model", "trainer.default_local_dir=run"]
-    write_bundle(load_config("quickstart", words), bundle)
+    words += ["data.train_files=['**/*.jsonl',/cluster/c.parquet]", "model.path=model", "trainer.default_local_dir=run"]
+    write_bundle(load_config("quickstart", [*words, "trainer.rollout_data_dir=all", "custom.max_files=3"]), bundle)
 
     monkeypatch.chdir(bundle)
     config = load_config(RECIPE)
@@ -81,9 +83,10 @@ def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatc
     assert {path.name for path in Path(function.path).parent.iterdir()} == {"reward.py", "beside.py", "package"}
     assert function.reward_kwargs == {"judge": function.path.replace("reward.py", "beside.py:f"), "api_key": "abc"}
     *shipped, own = config.data.train_files
-    assert [Path(path).read_text() for path in shipped] == ["a.jsonl", "b.jsonl"] and own == "/cluster/c.parquet"
+    assert [Path(path).read_text() for path in shipped] == ["a.jsonl", "d/e/b.jsonl"] and own == "/cluster/c.parquet"
     assert (bundle / config.data.val_files[0]).is_relative_to(bundle) and Path(config.data.val_files[0]).exists()
     assert (config.model.path, config.trainer.default_local_dir) == (f"{tmp_path}/model", f"{tmp_path}/run")
+    assert config.trainer.rollout_data_dir == f"{tmp_path}/all"
     for word in f"{REWARD}.path=missing.py", "data.train_files=missing.parquet":
         with pytest.raises(UserError, match=r"missing\.p.* give an absolute path"):
             write_bundle(load_config("quickstart", [word]), bundle)
@@ -91,13 +94,24 @@ def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatc
 
 def test_a_saved_config_holds_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
+    monkeypatch.setenv("PROMPT_KEY", "data_source")
+    assert to_yaml(load_config(None, [f"{REWARD}.reward_kwargs.api_key=EMPTY"])).count("???") == 0
+    assert "PROMPT_KEY" not in to_yaml(load_config()) and "9876" not in to_yaml(
+        load_config(None, ["custom.password=9876"])
+    )
     plain = f"{REWARD}.reward_kwargs={{eos_token:end,max_tokens:5,header:'Bearer ${{oc.env:JUDGE_API_KEY}}'}}"
     saved, config = tmp_path / "config.yaml", load_config(None, [plain])
     saved.write_text(to_yaml(config))
     assert "from-the-environment" not in saved.read_text() and load_config(str(saved)) == config
     assert changes_since(saved, config) == []
 
-    for word in "api_key=typed-in", "auth.password=typed-in", "url='https://me:typed-in@judge/v1'":
+    for word in (
+        "api_key=typed-in",
+        "auth.password=typed-in",
+        "judge_token=sk-typed-in",
+        "url='https://j/?key=sk-typed-in'",
+        "url='https://me:typed-in@judge/v1'",
+    ):
         config = load_config(None, [f"{REWARD}.reward_kwargs.{word}"])
         saved.write_text(to_yaml(config, keep_secrets=True))  # as earlier releases wrote it
         assert changes_since(saved, config) == []

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from megaflow.cluster.network import address_towards
+from megaflow.cluster.network import address_towards, interface_with
 from megaflow.cluster.node import allotment
 from megaflow.errors import UserError
 from megaflow.jobs.slurm_task import network
@@ -36,6 +36,10 @@ def test_one_setting_gives_ray_gloo_and_nccl_their_interface(monkeypatch):
     monkeypatch.setenv("MEGAFLOW_INTERFACE", "ib1")
     with pytest.raises(UserError, match=r"no interface ib1 .* docker0 \(172.17.0.1\), eth0"):
         network("127.0.0.1")
+
+
+def test_a_node_may_go_by_a_name():
+    assert interface_with("localhost") == "lo"
 
 
 def test_ray_gets_what_slurm_allotted():

@@ -9,7 +9,8 @@ from megaflow.cluster.group import WorkerGroup
 from megaflow.cluster.pools import Pools
 from megaflow.errors import RunError
 from megaflow.flows.launch import train
-from megaflow.flows.signals import stop_requests
+from megaflow.flows.run import Run
+from megaflow.flows.signals import StopRequest, stop_requests
 from tests.support.runs import read_metrics, tiny_setup
 
 
@@ -52,3 +53,25 @@ def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spen
     assert "There is no checkpoint yet\nrestart 1 of 2" in output.err and "restart 2 of 2" in output.err
     assert output.out.count("step 1/3") == 2 and output.out.count("resuming after step 2") == 1
     assert [row["step"] for row in read_metrics(tmp_path / "run")] == [1, 2]
+
+
+def test_a_request_during_validation_is_saved_and_a_finished_model_is_not_trained_again(shells, tiny, tmp_path):
+    stop, close = StopRequest(), Pools.close
+    keys = ["flow=sft", "data={text_as_chat:false,response_key:data_source}", "trainer={test_freq:1,max_restarts:1}"]
+    setup = tiny_setup(tiny(), tmp_path, *keys, f"data.val_files={tmp_path / 'train.jsonl'}")
+
+    def validate(run):
+        stop.signal = signal.SIGUSR1 if run.step == 1 else None
+        if run.step == 3:
+            raise RunError("a late fault")
+        return {}
+
+    with (
+        patch.object(Run, "_validate", validate),
+        patch.object(Pools, "close", lambda pools: (shells.take_back(), close(pools))),
+    ):
+        assert train(setup, stop) and (tmp_path / "run/global_step_1").is_dir()
+        stop.signal = None
+        with pytest.raises(RunError, match="a late fault"):
+            train(setup, stop)
+    assert (tmp_path / "run/final").is_dir() and not (tmp_path / "run/replaced_1").exists()

@@ -49,7 +49,7 @@ class TrainerConfig:
     best_metric: str | None = key(None, "Also keep the checkpoint with the best of this validation metric")
     best_mode: str = key("max", "Which end is best", among=("max", "min"))
     max_restarts: int = key(0, "How often a run may [restart itself](clusters.md#faults) after a failure", least=0)
-    call_timeout_s: float = key(3600.0, "The limit for one call to a role's workers, such as a generation", above=0)
+    call_timeout_s: float = key(3600.0, "The limit for one call to a role's workers, such as an update", above=0)
     max_logprob_gap: float | None = key(
         None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
     )
