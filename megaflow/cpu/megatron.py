@@ -10,7 +10,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -83,7 +82,7 @@ def import_megatron() -> None:
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)  # for speed alone
-    parallel_state.create_group = _sharing_lone_groups(parallel_state.create_group)
+    _share_lone_groups(parallel_state)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     torch._dynamo.config.disable = True  # Megatron's fusions would call a C++ compiler for each new length
 
@@ -96,19 +95,25 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
     return make
 
 
-def _sharing_lone_groups(create_group: Callable[..., Any]) -> Callable[..., Any]:
+def _share_lone_groups(parallel_state: Any) -> None:
     """Each gloo group has a thread that polls even when idle, and most of Megatron's two dozen have a single rank."""
-    by_world: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()
+    create_group, initialize = parallel_state.create_group, parallel_state.initialize_model_parallel
+    lone: dict[int, Any] = {}
 
-    def create(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+    def create_once(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
         if len(ranks) > 1:
             return create_group(ranks, *args, **kwargs)
-        lone = by_world.setdefault(torch.distributed.group.WORLD, {})
         if ranks[0] not in lone:
             lone[ranks[0]] = create_group(ranks, *args, **kwargs)
         return lone[ranks[0]]
 
-    return create
+    def initialize_and_forget(*args: Any, **kwargs: Any) -> None:
+        try:
+            initialize(*args, **kwargs)
+        finally:
+            lone.clear()
+
+    parallel_state.create_group, parallel_state.initialize_model_parallel = create_once, initialize_and_forget
 
 
 def _already_on_cpu(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
