@@ -40,5 +40,8 @@ def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path):
         with tiny_run(shells, tiny(), tmp_path, *KEYS) as run:
             assert run.config.algorithm.rollout_correction.bypass_mode
             run.rollout.load_weights = lambda actor: None
-            run.setup.flow(run)
+            try:
+                run.setup.flow(run)
+            finally:
+                run.ahead[0].result(timeout=60)  # or the engine would still be at it when the next test reuses it
     assert read_metrics(tmp_path / "run")[0][GAP] < 1e-4
