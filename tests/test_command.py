@@ -25,6 +25,7 @@ def marked():
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_a_run_stays_on_loopback_and_leaves_nothing_behind(tiny, tmp_path, marked):
     temporary, home, trace = tmp_path / ("long" * 30), tmp_path / "home", tmp_path / "trace"
     temporary.mkdir(), home.mkdir()

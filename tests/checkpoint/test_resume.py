@@ -78,6 +78,7 @@ def test_a_failed_last_validation_costs_no_training(shells, tiny, tmp_path, ppo)
     assert (tmp_path / "run/final/config.json").exists() and (tmp_path / "run/global_step_1/megaflow.json").exists()
 
 
+@pytest.mark.slow
 def test_resuming_at_other_layouts_gives_the_unbroken_run(shells, tiny, tmp_path, ppo, unbroken, capsys):
     first = [megatron("actor", tp=2), megatron("critic", pp=2), "trainer.stop_after_step=2"]
     offload = "{param_offload:true,grad_offload:true,optimizer_offload:true}"

@@ -102,6 +102,7 @@ def test_ppo_equals_plain_pytorch(single_rank_ppo, tiny):
         ),
     ],
 )
+@pytest.mark.slow
 def test_ppo_in_three_layouts_equals_one_rank(single_rank_ppo, shells, tiny, tmp_path, placement):
     run = train(shells, tiny("qwen3"), tmp_path, *ppo_oracle.OVERRIDES, *placement)
     assert_same_course(run, single_rank_ppo["metrics"])

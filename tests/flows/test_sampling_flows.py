@@ -111,6 +111,7 @@ def test_safe_rlhf_keeps_under_a_limit_that_plain_ppo_passes(shells, tiny, tmp_p
         assert row["safe_rlhf/lambda"] == pytest.approx(multiplier)
 
 
+@pytest.mark.slow
 def test_the_supervised_term_joins_the_policy_gradient_at_no_temperature(shells, tiny, tmp_path):
     (examples := tmp_path / "examples.jsonl").write_text(f"{json.dumps({'prompt': 'Q', 'completion': 'XY'})}\n" * 4)
     keys = [
@@ -162,6 +163,7 @@ def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, 
         train_recipe(shells, "quickstart", tiny(), tmp_path / "hopeless", *task(tmp_path, "nothing"), *keys)
 
 
+@pytest.mark.slow
 def test_bypass_mode_saves_a_pass_and_changes_nothing_on_policy(shells, tiny, tmp_path):
     plain = train(shells, tiny(), tmp_path / "plain", "actor.ppo_mini_batch_size=2")
     bypass = train(
