@@ -101,6 +101,7 @@ def die_while_saving(worker):
     FileSystemWriter.finish = lambda *args, **kwargs: os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_rank_killed_in_a_save_costs_only_that_step(shells, tiny, tmp_path, ppo, unbroken, capsys):
     """The actor's folder is whole by then, and the critic's tensors are written but not their index."""
     options = [*ppo, "trainer={save_freq:1,max_actor_ckpt_to_keep:1}"]

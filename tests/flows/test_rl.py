@@ -109,6 +109,7 @@ def test_ppo_in_three_layouts_equals_one_rank(single_rank_ppo, shells, tiny, tmp
     assert_same_model(tmp_path / "run/final", oracle.load(single_rank_ppo["final"]))
 
 
+@pytest.mark.slow
 def test_critic_warmup_holds_the_actor_back(shells, tiny, tmp_path):
     other_model = tiny("qwen3")
     overrides = ["algorithm.adv_estimator=gae", "trainer.critic_warmup=3", f"critic.model.path={other_model}"]

@@ -84,6 +84,7 @@ def test_rest_learns_from_what_passes(shells, tiny, tmp_path):
         assert len(texts) == 32 * rows[0][f"rest/passed_{index}"]
 
 
+@pytest.mark.slow
 def test_safe_rlhf_keeps_under_a_limit_that_plain_ppo_passes(shells, tiny, tmp_path):
     limit, common = 0.05, [*task(tmp_path), "trainer.total_training_steps=14"]
     (tmp_path / "metric.py").write_text(
@@ -111,7 +112,6 @@ def test_safe_rlhf_keeps_under_a_limit_that_plain_ppo_passes(shells, tiny, tmp_p
         assert row["safe_rlhf/lambda"] == pytest.approx(multiplier)
 
 
-@pytest.mark.slow
 def test_the_supervised_term_joins_the_policy_gradient_at_no_temperature(shells, tiny, tmp_path):
     (examples := tmp_path / "examples.jsonl").write_text(f"{json.dumps({'prompt': 'Q', 'completion': 'XY'})}\n" * 4)
     keys = [
@@ -134,6 +134,7 @@ def test_the_supervised_term_joins_the_policy_gradient_at_no_temperature(shells,
     assert row[GAP] < 1e-4
 
 
+@pytest.mark.slow
 def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, tiny, tmp_path):
     keys = [
         "algorithm.filter_groups={enable:true,max_num_gen_batches:6}",
@@ -193,7 +194,7 @@ def other_classifier(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("rule", [0.5, 0], ids=["mixed", "alone"])
+@pytest.mark.parametrize("rule", [0.5, pytest.param(0, marks=pytest.mark.slow)], ids=["mixed", "alone"])
 def test_a_classifier_scores_as_in_transformers(shells, tiny, tmp_path, other_classifier, rule):
     keys = [
         f"reward.reward_model={{enable:true,model_path:'{other_classifier}',weight:2,max_token_len_per_gpu:80}}",

@@ -174,14 +174,19 @@ def count_sent_bytes(worker):
     ("family", "layout"),
     [
         ("llama", [megatron("actor", tp=2, pp=2), "rollout.tensor_model_parallel_size=4"]),
-        ("qwen3_moe", ["placement.pools={actor:4,rollout:1}", megatron("actor", ep=2), "model.dtype=bf16"]),
-        (
+        pytest.param(
+            "qwen3_moe",
+            ["placement.pools={actor:4,rollout:1}", megatron("actor", ep=2), "model.dtype=bf16"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
             "qwen2",
             [
                 "trainer.n_gpus_per_node=2",
                 megatron("critic", tp=2),
                 "algorithm={adv_estimator:gae,use_kl_in_reward:true}",
             ],
+            marks=pytest.mark.slow,
         ),
     ],
 )

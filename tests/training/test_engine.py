@@ -207,7 +207,7 @@ def _export(model, case, target, bucket):
     worker.export(target)
 
 
-@pytest.mark.parametrize("bucket", [50_000, 1 << 30], ids=["sharded", "single"])
+@pytest.mark.parametrize("bucket", [50_000, pytest.param(1 << 30, marks=pytest.mark.slow)], ids=["sharded", "single"])
 @pytest.mark.parametrize("case", [Case(pp=4), Case("qwen2", tp=2, pp=2), Case("mixtral", tp=2, ep=2)], ids=str)
 def test_export_gives_back_the_same_model(tiny, tmp_path, case, bucket):
     source, target = tiny(case.family), tmp_path / "exported"
