@@ -87,6 +87,7 @@ def test_a_function_of_ones_own_over_many_blocks(ray_cluster, tmp_path, capsys):
     assert "in.parquet, row " in capsys.readouterr().err and not list(tmp_path.glob("*no.jsonl*"))
 
 
+@pytest.mark.slow
 def test_a_manager_and_the_overlong_penalty_get_tokens(ray_cluster, tiny, tmp_path, capsys):
     row = {"prompt": "3+4=", "reward_model": {"ground_truth": 7}, "responses": ["xx7", "7"]}
     keys = [f"data.path={write(tmp_path / 'in.jsonl', [row])}", "reward.scorer=last_number", f"model.path={tiny()}"]

@@ -54,6 +54,7 @@ def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_co
         assert responses == [tokenizer.decode(greedy, skip_special_tokens=True)]
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_unbroken_runs_file(generate, tmp_path, capsys):
     keys = [
         f"data.path={write_rows(tmp_path / 'in.jsonl', PROMPTS)}",

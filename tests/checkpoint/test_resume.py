@@ -125,6 +125,7 @@ def test_a_rank_killed_in_a_save_costs_only_that_step(shells, tiny, tmp_path, pp
     assert_identical(tmp_path / "run", unbroken)
 
 
+@pytest.mark.slow
 def test_going_back_sets_later_results_aside(shells, tiny, tmp_path, ppo, unbroken):
     run = shutil.copytree(unbroken, tmp_path / "run")
     (link := tmp_path / "link").symlink_to(run / "global_step_2")

@@ -151,6 +151,7 @@ def test_sigterm_leaves_nothing(tiny, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_no_engine_is_imported(tiny, tmp_path):
     script = """
 import sys

@@ -99,6 +99,7 @@ def test_a_recipe_learns_what_plain_pytorch_learns(shells, tiny, tmp_path, loss,
     assert all(row["perf/throughput"] > 0 for row in steps)
 
 
+@pytest.mark.slow
 def test_a_reward_model_resumes_converts_and_takes_padded_batches(shells, tiny, tmp_path):
     model = tiny(pad_token_id=EOS)
     unbroken = train_recipe(shells, "reward_model", model, tmp_path / "unbroken", *KEYS)

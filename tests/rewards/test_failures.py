@@ -58,6 +58,7 @@ def test_exceptions_are_counted_until_they_pass_their_share(function, start):
         reward.score(responses(*["raise"] * 4)).result()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_killed_or_frozen_from_outside_is_replaced(function, start):
     reward = start(function(MOODY, "reward={num_workers:1,timeout_s:1}"))
     pids = [reward.score(responses("a")).result()["verdict"][0]["pid"]]
@@ -76,6 +77,7 @@ def test_a_worker_that_cannot_load_the_function_stops_the_run(function, start):
         start(function(source)).score(responses("a")).result()
 
 
+@pytest.mark.slow
 def test_more_workers_start_when_calls_wait(function, start, tmp_path):
     source = """
 import os, pathlib, time

@@ -60,11 +60,11 @@ def separate(actor, rollout):
         pytest.param("qwen2", [megatron("actor", tp=2), rollout(2)], marks=pytest.mark.slow),
         pytest.param("qwen2", [megatron("actor", tp=2), rollout(4)], marks=pytest.mark.slow),
         ("qwen2", [megatron("actor", tp=4), rollout(2), separate(4, 2), FULL]),
-        ("qwen3", [megatron("actor", tp=2, pp=2), rollout(4)]),
+        pytest.param("qwen3", [megatron("actor", tp=2, pp=2), rollout(4)], marks=pytest.mark.slow),
         ("qwen3", [megatron("actor", pp=2), rollout(2), FULL, "model.dtype=bf16"]),
         pytest.param("qwen3_moe", [megatron("actor", pp=2, ep=2), rollout(4)], marks=pytest.mark.slow),
         ("qwen3_moe", [megatron("actor", ep=4), rollout(4, ep=2), separate(4, 4)]),
-        ("mixtral", [megatron("actor", tp=2, ep=2), rollout(4)]),
+        pytest.param("mixtral", [megatron("actor", tp=2, ep=2), rollout(4)], marks=pytest.mark.slow),
         pytest.param("mixtral", [megatron("actor", ep=2), rollout(2), FULL], marks=pytest.mark.slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "".join(c for c in "".join(value) if c.isdigit()),
@@ -124,7 +124,9 @@ def refuse_to_flush(worker):
     worker.engine.server.flush_cache = once
 
 
-@pytest.mark.parametrize("placement", [[], [separate(1, 2)]], ids=["shared", "separate"])
+@pytest.mark.parametrize(
+    "placement", [[], pytest.param([separate(1, 2)], marks=pytest.mark.slow)], ids=["shared", "separate"]
+)
 def test_after_a_failed_sync_nothing_is_served_until_a_whole_one(shells, tiny, tmp_path, placement):
     with tiny_run(shells, tiny(), tmp_path, rollout(2), *placement) as run:
         for attempt, (fault, message) in enumerate(
@@ -163,6 +165,7 @@ def test_no_communicator_holds_a_device_twice(shells, tiny, tmp_path, placement)
     assert sizes == [len(devices)] * 2
 
 
+@pytest.mark.slow
 def test_differing_nccl_settings_are_caught_at_start(shells, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("megaflow.flows.launch.nccl_environment", lambda config: {})  # so only SGLang sets them
     with pytest.raises(RunError, match=r"NCCL_CUMEM_ENABLE is (0 here but unset|unset here but 0)"):

@@ -46,10 +46,14 @@ def train_and_save(source, case, batches, target=None):
     ("saved", "resumed"),
     [
         (Case("qwen2", tp=2), [Case(pp=2), Case(dp=2), Case(tp=4)]),
-        (Case("llama", tp=2, pp=2, dp=2), [Case(), Case(dp=3), Case(pp=2, vpp=2, dp=2, megatron=PLAIN)]),
+        pytest.param(
+            Case("llama", tp=2, pp=2, dp=2),
+            [Case(), Case(dp=3), Case(pp=2, vpp=2, dp=2, megatron=PLAIN)],
+            marks=pytest.mark.slow,
+        ),
         (Case("qwen3", dp=2, pp=2, vpp=2, megatron=PLAIN), [Case(tp=2, dp=2, megatron=OFFLOAD)]),
         (Case("qwen3_moe", dp=4, ep=2), [Case(), Case(tp=2, dp=2, ep=4)]),
-        (Case("mixtral", tp=2), [Case(dp=2, pp=2, ep=2)]),
+        pytest.param(Case("mixtral", tp=2), [Case(dp=2, pp=2, ep=2)], marks=pytest.mark.slow),
     ],
     ids=lambda value: str(value) if isinstance(value, Case) else "",
 )
@@ -60,7 +64,7 @@ def test_the_next_update_is_the_same_at_any_layout(tiny, tmp_path, saved, resume
         assert_tensors_match(ranks, three_oracle_steps(tiny(saved.family))["parameters"], 1e-5)
 
 
-@pytest.mark.parametrize("stop", [0, 1])
+@pytest.mark.parametrize("stop", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize("case", [Case(), Case(dp=2, pp=2, megatron=OFFLOAD)], ids=str)
 def test_bfloat16_resumes_bit_for_bit_with_its_master_weights(tiny, tmp_path, case, stop):
     case = replace(case, dtype=torch.bfloat16)

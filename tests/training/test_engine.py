@@ -118,7 +118,11 @@ def _critic(model, case, batch):
 
 @pytest.mark.parametrize(
     "case",
-    [Case(), Case(tp=2, pp=2, dp=2), Case(tp=2, share=False, megatron=dict(sequence_parallel=False))],
+    [
+        Case(),
+        pytest.param(Case(tp=2, pp=2, dp=2), marks=pytest.mark.slow),
+        Case(tp=2, share=False, megatron=dict(sequence_parallel=False)),
+    ],
     ids=str,
 )
 def test_values_and_their_gradients_equal_transformers(tiny, tmp_path, case):
@@ -168,7 +172,7 @@ def _resident_bytes(model, case, target):
     return seen, held(engine.slices)
 
 
-@pytest.mark.parametrize("dp", [1, 2])
+@pytest.mark.parametrize("dp", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_offloading_frees_everything_each_time_and_changes_nothing(tiny, tmp_path, dp):
     """Before and after a save, and after loading the optimizer again."""
     model, plain = Model.find(str(tiny())), Case(dp=dp, dtype=torch.bfloat16)
