@@ -37,6 +37,9 @@ class WarmShells:
 
     def spawn(self, worker_class, node):
         idle = self.idle[worker_class]
+        # A failed run's queued call may have reached an engine after its stop, and would wait there for ever.
+        while idle and not ray.wait([idle[-1].__ray_ready__.remote()], timeout=10)[0]:
+            ray.kill(idle.pop())
         shell = idle.pop() if idle else ray.remote(Shell).options(num_cpus=0).remote()
         self.busy.append((worker_class, shell))
         return shell
