@@ -44,6 +44,8 @@ def generate(config: Config, overwrite: bool = False) -> None:
     data, column, device = config.data, response_column(config.data), choose_device(config)
     model, roles = Model.find(config.model.path), {"rollout": ROLLOUT}
     placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
+    if set("[*?") & set(str(model.folder)):  # SGLang takes the folder for a glob, and finds no weights
+        raise UserError(f"SGLang cannot read a model whose path has [, * or ?: rename {model.folder}, or link to it")
     if model.checkpoint:
         raise UserError(f"model.path={config.model.path} is a checkpoint; make a model of it with megaflow convert")
     refuse(placement.faults(config, roles, {"rollout": model.spec}))

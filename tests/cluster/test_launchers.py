@@ -167,7 +167,7 @@ def test_every_command_has_a_script_and_the_time_limit_warns_in_time(tiny, tmp_p
     job.wait_to_say("requeueing")
     slurm("scancel", job.number)
     assert job.outcome()[::2] == ("CANCELLED", 1)
-    model, answers = tmp_path / "as [hf]", tmp_path / "answers.jsonl"
+    model, answers = tmp_path / "as hf", tmp_path / "answers.jsonl"
     succeeds("slurm/convert.sbatch", next((tmp_path / "run").glob("global_step_*")), model)
     prompts = write_rows(tmp_path / "prompts.jsonl", ["1+1=", "2+2="])
     data = [f"data.path={prompts}", f"data.output_path={answers}", "data.max_response_length=4"]
