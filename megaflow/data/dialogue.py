@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jinja2
 import numpy as np
 
+from megaflow.data.templating import leading_bos
 from megaflow.errors import UserError
 
 type Message = Mapping[str, Any]
@@ -25,7 +26,7 @@ class Tokens(NamedTuple):
 class Renderer:
     def __init__(self, tokenizer: Any, template_arguments: Mapping[str, Any]) -> None:
         self.tokenizer, self._arguments = tokenizer, template_arguments
-        self._bos = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        self._bos = leading_bos(tokenizer)
 
     @property
     def has_template(self) -> bool:

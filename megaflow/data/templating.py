@@ -25,11 +25,16 @@ def check_template_arguments(tokenizer: Any, config: DataConfig) -> None:
             raise UserError(f"data.apply_chat_template_kwargs.{name} is not read by the model's chat template")
 
 
+def leading_bos(tokenizer: Any) -> list[int]:
+    """The BOS that the tokenizer puts before plain text, if it puts one."""
+    return [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+
+
 def tokenize_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[list[int]]:
     prompts = [prompt_of(row, config) for row in rows]
     texts = [_render(row, prompt, tokenizer, config) for row, prompt in zip(rows, prompts, strict=True)]
     # A chat template writes its own BOS. Plain text gets the tokenizer's, unless it already starts with one.
-    bos = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    bos = leading_bos(tokenizer)
     return [
         bos + ids if isinstance(prompt, str) and ids[:1] != bos else ids
         for prompt, ids in zip(prompts, tokenize(texts, [row.origin for row in rows], tokenizer), strict=True)
