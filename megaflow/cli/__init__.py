@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from megaflow.cli import convert, doctor, evaluate, generate, plan, report, train
-from megaflow.errors import RunError, UserError
-from megaflow.tracking.console import printable
+from megaflow.cli.status import exit_status
 
 _COMMANDS = {
     "train": train,
@@ -30,12 +29,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     if not argv or argv[0] not in _COMMANDS:
         parser.parse_args(argv)  # shows the help or the mistake, and exits
-    try:
-        _COMMANDS[argv[0]].run(commands.choices[argv[0]].parse_intermixed_args(argv[1:]))
-    except (UserError, RunError) as error:
-        print(printable(f"megaflow: {error}"), file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        print("megaflow: interrupted", file=sys.stderr)
-        return 130
-    return 0
+    arguments = commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return exit_status(lambda: _COMMANDS[argv[0]].run(arguments))

@@ -2,10 +2,9 @@
 
 import argparse
 import os
-import sys
 
 from megaflow.cli import train
-from megaflow.errors import RunError, UserError
+from megaflow.cli.status import exit_status
 
 
 def main() -> int:
@@ -14,18 +13,15 @@ def main() -> int:
     parser.usage = "launch/submit.sh [--address=URL] [RECIPE] [key=value ...]"
     default = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS") or "http://127.0.0.1:8265"
     parser.add_argument("--address", metavar="URL", default=default, help="of Ray's dashboard (default: %(default)s)")
-    arguments = parser.parse_intermixed_args()
-    try:
-        config = train.read_config(arguments)
+    return exit_status(lambda: _run(parser.parse_intermixed_args()))
 
-        from megaflow.jobs.submit import submit
 
-        return submit(config, arguments.address)
-    except (UserError, RunError) as error:
-        print(f"megaflow: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        return 130
+def _run(arguments: argparse.Namespace) -> int:
+    config = train.read_config(arguments)
+
+    from megaflow.jobs.submit import submit
+
+    return submit(config, arguments.address)
 
 
 if __name__ == "__main__":
