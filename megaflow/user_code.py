@@ -4,12 +4,13 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Mapping
-from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from megaflow.errors import UserError
+
+_loaded: dict[Path, ModuleType] = {}
 
 
 def choose(key: str, value: str, built_in: Mapping[str, Any]) -> Any:
@@ -25,29 +26,40 @@ def choose(key: str, value: str, built_in: Mapping[str, Any]) -> Any:
 
 
 def load_object(path: str, name: str, key: str) -> Any:
-    file = Path(path).expanduser()
-    if not file.is_file() or file.suffix != ".py":
-        raise UserError(f"{key}: {path} is not a Python file")
-    found = getattr(_load(file.absolute(), file.read_bytes()), name, None)
+    file = Path(path).expanduser().absolute()
+    if file not in _loaded:
+        if not file.is_file() or file.suffix != ".py":
+            raise UserError(f"{key}: {path} is not a Python file")
+        _loaded[file] = _load(file)
+    found = getattr(_loaded[file], name, None)
     if not callable(found):
         raise UserError(f"{key}: {path} has no function or class {name!r}")
     return found
 
 
-@cache
-def _load(file: Path, source: bytes) -> ModuleType:
+def forget_user_files() -> None:
+    """For a new run. Within one, a file is read only once, so that editing it does not change a job that is running."""
+    _loaded.clear()
+
+
+def run_file(source: str | bytes, file: Path, module: ModuleType, shown_as: Path) -> None:
+    sys.path.append(str(file.parent))  # so that it can import the files beside it
+    try:
+        exec(compile(source, file, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        place = f"{shown_as}, line {lines[-1]}" if lines else shown_as
+        raise UserError(f"{place} fails on import: {type(error).__name__}: {error}") from None
+
+
+def _load(file: Path) -> ModuleType:
     """The file and those beside it are left out of `sys.modules`, so that Ray sends their code to workers by value."""
     spec = importlib.util.spec_from_file_location(f"megaflow_user_{file.stem}", file)
     assert spec is not None
     before = set(sys.modules)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(file.parent))
     try:
-        exec(compile(source, file, "exec"), vars(module))
-    except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-        place = f"{file}, line {lines[-1]}" if lines else file
-        raise UserError(f"{place} fails on import: {type(error).__name__}: {error}") from None
+        run_file(file.read_bytes(), file, module, shown_as=file)
     finally:
         for name in set(sys.modules) - before:
             if name == spec.name or (file.parent / f"{name}.py").exists():

@@ -24,7 +24,7 @@ from megaflow.flows.placement import Placement
 from megaflow.rewards.function import RewardFunction
 from megaflow.roles.specs import RoleSpec
 from megaflow.tracking.outlets import outlet_faults
-from megaflow.user_code import choose
+from megaflow.user_code import choose, forget_user_files
 from megaflow.weights.hub import Model
 from megaflow.weights.spec import ModelSpec
 
@@ -62,6 +62,7 @@ class Review:
 
 def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) -> Review:
     """A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault."""
+    forget_user_files()
     found = Review(config, list(faults))
     with found.collecting():
         flow = load_flow(config)

@@ -3,13 +3,13 @@
 import importlib.util
 import linecache
 import sys
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from megaflow.errors import UserError
+from megaflow.user_code import run_file
 
 
 class Source:
@@ -31,13 +31,7 @@ class Source:
         module = sys.modules[f"megaflow_reward_{file.stem}"] = ModuleType(f"megaflow_reward_{file.stem}")
         vars(module).update(given or {}, __file__=str(file))
         linecache.cache[str(file)] = (len(self._text), None, self._text.splitlines(keepends=True), str(file))
-        sys.path.append(str(file.parent))  # so that it can import the files beside it
-        try:
-            exec(compile(self._text, file, "exec"), vars(module))
-        except (Exception, SystemExit) as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
-            place = f"{self.path}, line {lines[-1]}" if lines else self.path
-            raise UserError(f"{place} fails on import: {type(error).__name__}: {error}") from None
+        run_file(self._text, file, module, shown_as=self.path)
         return module
 
     def pack_neighbours(self) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from megaflow.algorithms.advantages import estimator_of
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.flows.decisions import decided
@@ -157,3 +158,15 @@ def test_pools_fill_nodes_and_only_shared_gpus_offload():
     assert config.actor.megatron.optimizer_offload and config.critic.megatron.param_offload
     assert config.critic.megatron.grad_offload is config.rollout.free_cache_engine is False
     assert (config.model.dtype, config.trainer.total_training_steps) == ("bfloat16", 120)
+
+
+def test_editing_an_estimators_file_changes_the_next_run_and_not_this_one(tiny, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("def estimate(batch, config):\n    return 'as it began'")
+    algorithm = tiny_setup(tiny(), tmp_path, f"algorithm.adv_estimator={file}:estimate").config.algorithm
+    file.unlink()
+    assert estimator_of(algorithm)(None, None) == "as it began"
+    file.write_text("def estimate(batch, config):\n    return 'edited'")
+    assert estimator_of(algorithm)(None, None) == "as it began"
+    tiny_setup(tiny(), tmp_path, f"algorithm.adv_estimator={file}:estimate")
+    assert estimator_of(algorithm)(None, None) == "edited"
