@@ -21,7 +21,7 @@ from runs import STEADY, seconds, train
 
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
-from megaflow.cpu.process import linear
+from megaflow.cpu.products import linear
 from megaflow.weights.flops import forward_flops
 from megaflow.weights.hub import Model
 

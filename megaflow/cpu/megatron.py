@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from megaflow.cpu.process import linear
+from megaflow.cpu.products import linear, product
 
 # Without a driver, flash_mla raises on import, and the others are slow to import or replace the CPU's optimizer.
 _GPU_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "transformer_engine", "apex", "amp_C")
@@ -46,6 +46,11 @@ class _TensorsPassForCuda(TorchFunctionMode):
             return args[0]
         result = func(*args, **kwargs or {})
         return result.replace("torch.", "torch.cuda.") if func is torch.Tensor.type and len(args) == 1 else result
+
+
+class _ProductsByOneDnn(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return product(*args) if func is torch.Tensor.matmul else func(*args, **kwargs or {})
 
 
 def building(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -82,6 +87,8 @@ def import_megatron() -> None:
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)  # for speed alone
+    function = layers.LinearWithGradAccumulationAndAsyncCommunication
+    function.backward = staticmethod(_with_onednn(function.backward))  # likewise
     _share_lone_groups(parallel_state)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     torch._dynamo.config.disable = True  # Megatron's fusions would call a C++ compiler for each new length
@@ -93,6 +100,14 @@ def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]
         return factory(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
 
     return make
+
+
+def _with_onednn(backward: Callable[..., Any]) -> Callable[..., Any]:
+    def quicker(*args: Any) -> Any:
+        with _ProductsByOneDnn():
+            return backward(*args)
+
+    return quicker
 
 
 def _share_lone_groups(parallel_state: Any) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 
 import torch
-from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -14,10 +13,3 @@ def use_cores(threads: int) -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without autograd. PyTorch gives fp32 to MKL, which on AMD processors is half as fast as oneDNN for few rows."""
-    if inputs.dtype != torch.float32 or not inputs.numel() or not torch.backends.mkldnn.is_available():
-        return torch.nn.functional.linear(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
-from megaflow.cpu.process import linear
+from megaflow.cpu.products import PackedWeights
 
 ATTENTION_BACKEND = "megaflow_batched"
+_PACKED = PackedWeights()
 
 
 def prepare_sglang() -> None:
@@ -52,6 +53,7 @@ def prepare_sglang() -> None:
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
     experts = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
     HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
+    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _forgetting_packed, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
     HookRegistry.register("sglang.srt.entrypoints.engine._set_envs_and_config", _then_fork, HookType.AROUND)
 
@@ -61,11 +63,17 @@ def _do_nothing(*args: Any, **kwargs: Any) -> None:
 
 
 def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(x, layer.weight, bias)
+    return _PACKED.linear(x, layer.weight, bias)
 
 
 def _apply_head(processor: Any, hidden: Tensor, head: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return linear(hidden.to(head.weight.dtype), head.weight)
+    return _PACKED.linear(hidden.to(head.weight.dtype), head.weight)
+
+
+def _forgetting_packed(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """Every change of weights ends in a flush, since the prefix cache goes stale in the same way."""
+    _PACKED.forget()
+    return original(*args, **kwargs)
 
 
 def _cpu_by_default(original: Callable[..., Any], device: Any = None) -> Any:

@@ -10,12 +10,18 @@ from torch import Tensor
 class BatchedDecode(TorchNativeAttnBackend):
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
-        if batch.forward_mode.is_decode():
+        # Samples of a cached prompt also begin with one token each.
+        self._is_one_token_each = len(batch.input_ids) == len(batch.seq_lens)
+        if self._is_one_token_each:
             slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, : int(batch.seq_lens.max())]
             is_used = torch.arange(slots.shape[1]) < batch.seq_lens[:, None]
             # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
             self._slots = slots.where(is_used, slots[:, :1]).flatten()
             self._mask = torch.where(is_used, 0.0, -torch.inf)[:, None, None]
+
+    def _run_sdpa_forward_extend(self, *args: Any, **kwargs: Any) -> Tensor:
+        attend = self._run_sdpa_forward_decode if self._is_one_token_each else super()._run_sdpa_forward_extend
+        return attend(*args, **kwargs)
 
     def _run_sdpa_forward_decode(
         self, query: Tensor, output: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any, scaling: float, **__: Any

@@ -6,7 +6,7 @@ from functools import cache
 import psutil
 import torch
 
-from megaflow.cpu.process import linear
+from megaflow.cpu.products import linear
 from megaflow.tracking.gpus import peak_flops, survey_gpus
 
 _GIB = 2**30

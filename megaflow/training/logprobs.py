@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megaflow.cpu.products import product
+
 CHUNK_TOKENS = 1024
 _EXCLUDED = -1e20  # finite, so that a probability of 0 times its logit is 0
 
@@ -84,7 +86,7 @@ class _Chunked(torch.autograd.Function):
                 log_probs.add_(entropy[rows, None]).mul_((-grad_entropy[:, None] / ctx.temperature)[rows])
                 grad.mul_(log_probs.sub_(grad_label[rows]))
             grad = grad.scatter_add_(1, columns[rows], grad_label[rows] * is_own[rows, None]).to(weight.dtype)
-            torch.mm(grad, weight, out=grad_hidden[rows])
+            grad_hidden[rows] = product(grad, weight)
             if weight.dtype == torch.float32:
                 grad_weight.addmm_(grad.T, hidden[rows])
             else:
@@ -99,7 +101,7 @@ def _chunks(tokens: int) -> list[slice]:
 
 
 def _logits(hidden: Tensor, rows: slice, weight: Tensor, temperature: float | Tensor, vocabulary: Vocabulary) -> Tensor:
-    logits = (hidden[rows] @ weight.T).float()
+    logits = product(hidden[rows], weight.T).float()
     if isinstance(temperature, Tensor):
         logits /= temperature[rows]
     elif temperature != 1:
