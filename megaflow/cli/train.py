@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
+from megaflow.imports import import_for_good
 
 if TYPE_CHECKING:
     from megaflow.config.load import Loaded
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with stop_requests() as stop:
         loaded = read_words(arguments)
+        import_for_good("megaflow.flows.setup", "transformers.models.auto.tokenization_auto")
 
         from megaflow.flows.setup import prepare
 

@@ -1,6 +1,5 @@
 """A worker group: ranks on one pool that the driver calls as if they were one object."""
 
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from megaflow.cluster.shell import Place, Shell
 from megaflow.cluster.watch import Member, watch
 from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.data.balance import balance
+from megaflow.imports import import_for_good
 
 
 class Worker:
@@ -24,8 +24,7 @@ class Worker:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        for module in self.modules:
-            importlib.import_module(module)
+        import_for_good(*self.modules)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ def prepare_sglang() -> None:
     os.environ["SGLANG_PLATFORM"] = SGLANG_PLATFORM
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
     os.environ.pop("SGLANG_USE_CPU_ENGINE", None)
-    # SGLang's debug tools import Megatron if they find it, and that import fails without a driver.
-    sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
+    # SGLang imports these if it finds them. Without a driver the first fails, and the others only take seconds.
+    for package in "megatron", "flashinfer", "cutlass":
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
 
     from sglang.srt.arg_groups import choices
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
@@ -46,6 +47,7 @@ def prepare_sglang() -> None:
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
         "layers.sampler.multinomial_with_seed": _sample_with_seed,
         # For speed alone.
+        "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
         "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
         "layers.logits_processor.LogitsProcessor._compute_lm_head": _apply_head,
     }

@@ -13,7 +13,7 @@ from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
-from megaflow.cpu.process import use_cores
+from megaflow.cpu.process import sharing_cores, use_cores
 from megaflow.data.balance import PackLimits
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gauges import memory_gauges, peak_rate
@@ -107,7 +107,8 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def exchange(self, round_: int) -> None:
-        self.sender.exchange(round_)
+        with sharing_cores(self._is_beside_engine and round_ > 0):
+            self.sender.exchange(round_)
 
     @remote()
     def end_sync(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megaflow.cpu.process import sharing_cores
 from megaflow.weights.handover import Handle
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
@@ -55,8 +56,9 @@ class Loader:
         if self._slices is None:
             self._model.load_weights(whole_tensors(self._plan.spec, delivery).items())
         else:
-            for boxes, flat in delivery:
-                self._slices.write(boxes, flat)
+            with sharing_cores(self._plan.shared and round_ + 1 < len(self._plan.rounds)):
+                for boxes, flat in delivery:
+                    self._slices.write(boxes, flat)
         if self._device.type == "cuda":  # the trainer overwrites the inbox once this returns
             torch.cuda.synchronize(self._device)
 

@@ -88,6 +88,8 @@ class Receiver:
         self._inbox = torch.empty(0)
 
     def begin(self, handle: Handle | None) -> None:
+        if len(self._inbox):
+            return
         if self._link is None:
             assert handle is not None
             self._inbox = handle()
@@ -101,7 +103,8 @@ class Receiver:
         return [(message.boxes, flat) for message, flat in arrivals]
 
     def end(self) -> None:
-        self._inbox = torch.empty(0)
+        if self._inbox.is_cuda:  # as for the sender
+            self._inbox = torch.empty(0)
 
 
 def whole_tensors(spec: ModelSpec, delivery: Delivery) -> dict[str, Tensor]:
