@@ -7,27 +7,44 @@ import subprocess
 import sys
 import tempfile
 import time
+from statistics import median
 
-from runs import STEADY, TRAIN, seconds
+import psutil
+from runs import STEADY, TRAIN
 
-# As megaflow does on a CPU: without a driver, SGLang cannot be imported otherwise.
-IMPORT = "from megaflow.cpu.sglang import prepare_sglang; prepare_sglang(); import sglang.srt.managers.scheduler"
+# The least that makes it importable without a driver. The interpreter's slow shutdown is no part of an import.
+IMPORT = """
+import os, sys
+os.environ["SGLANG_PLATFORM"], sys.modules["megatron"] = "megaflow_cpu", None
+import sglang.srt.managers.scheduler
+os._exit(0)
+"""
+
+
+def bare_import() -> float:
+    began = time.perf_counter()
+    subprocess.run([sys.executable, "-c", IMPORT], check=True, capture_output=True)
+    return time.perf_counter() - began
 
 
 def until_ready() -> float:
     with tempfile.TemporaryDirectory() as folder:
         command = [*TRAIN, *STEADY, "trainer.total_training_steps=1", f"trainer.default_local_dir={folder}"]
         began = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-            arrivals = {line.split()[0]: time.perf_counter() - began for line in run.stdout or () if line.strip()}
-    print(f"checks done at {arrivals['starting']:.1f} s, ready at {arrivals['ready']:.1f} s")
-    return arrivals["ready"]
+        with subprocess.Popen([*command, "data.max_response_length=2"], stdout=subprocess.PIPE, text=True) as run:
+            for line in run.stdout or ():
+                if line.startswith("starting"):
+                    checked = time.perf_counter() - began
+                elif line.startswith("ready"):
+                    ready, roles = time.perf_counter() - began, float(line.split()[2])
+                    processes = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+                    busy = sum(sum(process.cpu_times()[:2]) for process in processes)
+    print(f"checks {checked:.1f} s, Ray {ready - roles - checked:.1f} s, roles {roles:.1f} s; {busy:.0f} CPU seconds")
+    return ready
 
 
 def main() -> None:
-    script = f"import os; {IMPORT}; os._exit(0)"  # the interpreter's slow shutdown is no part of an import
-    bare = seconds(lambda: subprocess.run([sys.executable, "-c", script], check=True, capture_output=True), repeats=1)
-    ready = min(until_ready() for _ in range(2))
+    bare, ready = map(median, zip(*((bare_import(), until_ready()) for _ in range(3)), strict=True))
     print(f"{ready:.1f} s to the first step; the import takes {bare:.1f} s: {ready / bare:.2f} times")
 
 

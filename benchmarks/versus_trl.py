@@ -3,8 +3,8 @@
 Run `.venv/bin/python benchmarks/versus_trl.py`.
 
 Both get the same model, prompts in the same order, samples, length limit, fp32 and cores, one after the other. The
-learning rate is 0, so that both keep doing the same work. The first step of each is warm-up. The floor is a step's
-necessary FLOPs over the best rate of a large matrix product here.
+learning rate is 0, so that both keep doing the same work. The first two steps of each are warm-up. The floor is a
+step's necessary FLOPs over the best rate of a large matrix product here.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from megaflow.weights.flops import forward_flops
 from megaflow.weights.hub import Model
 
 ROOT = Path(__file__).resolve().parents[1]
+WARM_UP = 2  # Adam's state is made at the end of the first step, so memory still grows in the second
 PEER = ["trl==1.20.0", "torch==2.14.1", "transformers==5.19.0", "accelerate==1.16.0", "datasets==5.2.0"]
 
 
@@ -69,11 +70,11 @@ def time_trl(python: Path, config: Config, steps: int, result: Path) -> list[dic
     return json.loads(result.read_text())
 
 
-def compare_with_floor(config: Config, steps: list[dict[str, float]]) -> None:
+def compare_with_floor(config: Config, steps: list[dict[str, float]], rates: dict[str, float]) -> None:
     def mean(name: str) -> float:
         return fmean(step[name] for step in steps)
 
-    spec, rates = Model.find(str(config.model.path)).spec, matmul_rates()
+    spec = Model.find(str(config.model.path)).spec
     responses = [mean("response_length/mean")] * config.rollout.n
     flops = config.data.train_batch_size * forward_flops(spec, mean("prompt_length/mean"), responses, sum(responses))
     forward = flops / max(rates.values())
@@ -85,20 +86,21 @@ def compare_with_floor(config: Config, steps: list[dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=4, help="timed steps, after the warm-up")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after the warm-up")
     parser.add_argument("--gsm8k", type=Path, metavar="JSONL", help="GSM8K's train.jsonl, to time long responses")
     parser.add_argument("--install-only", action="store_true", help="build TRL's environment, to time offline later")
     arguments = parser.parse_args()
-    python, count = peer_python(), arguments.steps + 1
+    python, count = peer_python(), arguments.steps + WARM_UP
     if arguments.install_only:
         return
     with tempfile.TemporaryDirectory() as folder:
         overrides = long_responses(arguments.gsm8k, folder) if arguments.gsm8k else []
         config = load_config("quickstart", overrides)
-        ours = train(*STEADY, *overrides, f"trainer.total_training_steps={count}")[1:]
+        ours = train(*STEADY, *overrides, f"trainer.total_training_steps={count}")[WARM_UP:]
+        rates = matmul_rates()  # now, because the machine's speed drifts
         sides = {
             "megaflow": [{"seconds": row["timing_s/step"], "length": row["response_length/mean"]} for row in ours],
-            "TRL": time_trl(python, config, count, Path(folder, "trl.json"))[1:],
+            "TRL": time_trl(python, config, count, Path(folder, "trl.json"))[WARM_UP:],
         }
     medians = {}
     for name, steps in sides.items():
@@ -109,7 +111,7 @@ def main() -> None:
             f"{fmean(step['length'] for step in steps):.1f} tokens a response"
         )
     print(f"megaflow is {medians['TRL'] / medians['megaflow']:.2f} times as fast")
-    compare_with_floor(config, ours)
+    compare_with_floor(config, ours, rates)
 
 
 if __name__ == "__main__":

@@ -5,17 +5,33 @@ divides, to a pool of its own, where the direct reshard stands beside sending ev
 """
 
 import tempfile
+import time
+from collections import Counter
+from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from runs import seconds, started
+
+from megaflow.cluster import group
 
 
 def time_sync(*overrides: str) -> tuple[float, int]:
     """The time, and the bytes that the engines take in."""
     with started(*overrides) as run:
         taken = seconds(lambda: run.rollout.load_weights(run.actor).result())
-        return taken, int(run.rollout.load_weights(run.actor).result()["perf/sync_bytes_received"])
+        calls, watch = Counter[str](), group.watch
+
+        def clocked(members: Any, call: str, timeout_s: float) -> Any:
+            began, results = time.perf_counter(), watch(members, call, timeout_s)
+            calls[call] += time.perf_counter() - began
+            return results
+
+        with patch.object(group, "watch", clocked):
+            metrics = run.rollout.load_weights(run.actor).result()
+        print("one sync's calls: " + ", ".join(f"{call} {spent * 1000:.0f} ms" for call, spent in calls.items()))
+        return taken, int(metrics["perf/sync_bytes_received"])
 
 
 def main() -> None:
