@@ -1,4 +1,4 @@
-# GRPO teaches a 135M model to answer sums briefly and rightly. It takes a few minutes on two CPU cores.
+# GRPO teaches a 135M model to answer sums briefly and rightly.
 defaults:
   - data: addition
   - _self_

@@ -20,5 +20,5 @@ megaflow train quickstart_ppo "model.path=$out/sft/final" "trainer.default_local
 
 megaflow convert "$out/ppo/global_step_4" "$out/model" --overwrite
 megaflow generate "model.path=$out/model" data.path=configs/data/addition/test.jsonl \
-  "data.output_path=$out/responses.jsonl" data.max_response_length=16 rollout.n=4
+  "data.output_path=$out/responses.jsonl" data.max_response_length=16 rollout.n=4 --overwrite
 megaflow eval "data.path=$out/responses.jsonl" reward.scorer=last_number

@@ -43,7 +43,8 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
             report = f"{scrubbed(str(error), config)}\n{kept}"
             # With the model exported, a restart would train it again, or skip what failed.
             may_restart = restarts < config.trainer.max_restarts and not (run and run.folder.final.exists())
-            if stop() and (may_restart or (run and run.is_stopped and last and last.name == f"global_step_{run.step}")):
+            saved_as_asked = run and run.is_stopped and last and last.name == f"global_step_{run.step}"
+            if stop() and (may_restart or saved_as_asked):
                 notice(report)  # the next start goes on from that checkpoint
                 return True
             if not may_restart:

@@ -16,7 +16,7 @@ class OptimConfig:
     eps: float = key(1e-8, "AdamW's epsilon", above=0)
     weight_decay: float = key(0.01, "Norms and biases are spared", least=0)
     clip_grad: float = key(1.0, "The largest gradient norm; 0 is no limit", least=0)
-    lr_warmup_steps: int = key(-1, "Steps of warm-up", least=-1)
+    lr_warmup_steps: int = key(-1, "Steps of warm-up; -1 leaves it to the ratio", least=-1)
     lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of the run, if no steps are given", least=0, most=1)
     lr_warmup_init: float = key(0.0, "The rate of a warm-up's first step", least=0)
     lr_decay_style: str = key("constant", "The schedule after warm-up", among=("constant", "linear", "cosine"))

@@ -41,7 +41,9 @@ class TrainerConfig:
     critic_warmup: int = key(0, "The first step in which the actor trains; steps count from 1", least=0)
     val_before_train: bool = key(True, "Validate first")
     test_freq: int = key(-1, "Validate every so many steps. The last step always validates", least=-1)
-    save_freq: int = key(-1, "Save a [checkpoint](checkpoints.md) every so many steps, and after the last", least=-1)
+    save_freq: int = key(
+        -1, "Save a [checkpoint](checkpoints.md) every so many steps, and after the last; -1 is off", least=-1
+    )
     stop_after_step: int | None = count(None, "Save and exit with status 0 after that step; the schedule is unchanged")
     resume_mode: str = key("auto", "Which checkpoint to go on from", among=("auto", "disable", "resume_path"))
     resume_from_path: str | None = key(None, "A `global_step_N` folder, for `resume_path`")
