@@ -51,6 +51,7 @@ class Run:
             len(setup.train), config.data.train_batch_size, config.trainer.seed, config.data.shuffle
         )
         self._metrics: Metrics = {}
+        self._logged_at_end: list[Future[Metrics]] = []
         # The next step's responses and their scores, if they are sampled ahead. Checkpoints keep the responses.
         self.ahead: tuple[Future[Batch], Future[Batch] | None] | None = None
         self.carried = load_carried(resumed.folder) if resumed else None
@@ -104,11 +105,12 @@ class Run:
             self._tracker.record(0, self._validate())
         while self.step < self.total_steps and not self.is_stopped:
             self.step += 1
-            self._metrics = {}
+            self._metrics, self._logged_at_end = {}, []
             self._seed_driver()
             pools.timings.clear()
             with pools.timed("step"):
                 yield self.draw()
+                self.log(*self._logged_at_end)
             self._metrics |= self._progress()
             self._tracker.show_step(self.step, self._metrics)
             try:
@@ -154,6 +156,10 @@ class Run:
         if limit is not None and not gap <= limit:
             self._tracker.record(self.step, self._metrics)
             raise RunError(_GAP_MESSAGE.format(step=self.step, gap=gap, limit=limit))
+
+    def log_at_end(self, metrics: Future[Metrics]) -> None:
+        """As `log`, but the step's work goes on meanwhile."""
+        self._logged_at_end.append(metrics)
 
     def _progress(self) -> Metrics:
         devices = sum(map(sum, self.setup.placement.pools.values()))

@@ -1,12 +1,11 @@
 """How the flows that learn from their own responses get them."""
 
 from concurrent.futures import Future
-from dataclasses import replace
 
 import torch
 
 from megaflow.algorithms.losses import old_policy_gap
-from megaflow.batch import Batch
+from megaflow.batch import Batch, Ragged
 from megaflow.config.schema import Config
 from megaflow.errors import RunError
 from megaflow.flows.run import Run
@@ -15,6 +14,7 @@ from megaflow.rollout.settings import Sampling
 from megaflow.tracking.console import notice
 
 _ATTEMPTS = 10
+_CHECKED_TOKENS = 32
 
 
 def generate(run: Run, prompts: Batch, occasion: object = None) -> Future[Batch]:
@@ -67,14 +67,19 @@ def _sample_ahead(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch]]:
         sampled, scores = run.ahead or start(prompts, run.step)
         batch = sampled.result()
     scores = scores or run.reward.score(batch)
-    # These responses are from older weights, so a few fresh tokens have to show that the engines are up to date.
-    upcoming, sampling = run.peek(), _sampling(run.config)
-    few = upcoming.select(range(max(len(upcoming) // 16, 1))).repeat(run.config.rollout.n)
-    probe = run.rollout.generate(few, replace(sampling, max_tokens=min(sampling.max_tokens // 16 + 1, 32)), "probe")
-    run.ahead = start(upcoming, run.step + 1) if run.step < run.total_steps else None
+    run.log_at_end(_gap_on_a_few(run, batch))
+    run.ahead = start(run.peek(), run.step + 1) if run.step < run.total_steps else None
     run.log({"training/off_policy/staleness": run.step - 1 - int(batch["weights_version"].min())})
-    run.log(old_policy_gap(probe.result().join(run.actor.old_log_probs(probe.result()))))
     return batch, scores
+
+
+def _gap_on_a_few(run: Run, batch: Batch) -> Future[dict[str, float]]:
+    """The responses are from older weights, so both sides score some anew to show that the engines are up to date."""
+    few = batch.select(range(max(len(batch) // 16, 1)))
+    tokens = Ragged.of([response[:_CHECKED_TOKENS] for response in few["responses"].tolist()])
+    few = few.only("prompts").join(responses=tokens, response_mask=tokens.like(tokens.values >= 0))
+    sides = run.rollout.log_probs(few), run.actor.old_log_probs(few)
+    return when_done(lambda *columns: old_policy_gap(few.join(*columns)), *sides)
 
 
 def _sample_until_informative(run: Run, prompts: Batch) -> Batch:

@@ -1,6 +1,7 @@
 """The rollout role: SGLang replicas that serve the actor's weights."""
 
 import hashlib
+from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
@@ -50,14 +51,8 @@ class Rollout(Role):
         samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
         batch = batch.join(seed=torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples]))
         generation = Generation(batch)
-        was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
-        reload = self.load_weights(self._source) if was_released and self._source else None
 
         def generate() -> Batch:
-            if reload is not None:
-                reload.result()
-            if not self._has_weights:
-                raise RunError("the rollout engines serve nothing until a whole weight sync has succeeded")
             requests = batch.only("prompts", "seed").join(position=torch.arange(len(batch)))
             self.group.call(RolloutWorker.begin, requests, sampling).result()
             pieces: list[Batch] = []
@@ -71,8 +66,12 @@ class Rollout(Role):
                         generation.add(parts[-1], pieces[-1])
             return batch.join(Batch.merge(pieces, parts))
 
-        self.submit(phase, Residence.ALL, generate).add_done_callback(generation.end_with)
+        self._serve(phase, generate).add_done_callback(generation.end_with)
         return generation
+
+    def log_probs(self, batch: Batch) -> Future[Batch]:
+        """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
+        return self._serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
 
     def load_weights(self, source: MegatronRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""
@@ -91,6 +90,19 @@ class Rollout(Role):
             return metrics
 
         return self.stage.pools.submit("update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync)
+
+    def _serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
+        was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
+        reload = self.load_weights(self._source) if was_released and self._source else None
+
+        def serve() -> Batch:
+            if reload is not None:
+                reload.result()
+            if not self._has_weights:
+                raise RunError("the rollout engines serve nothing until a whole weight sync has succeeded")
+            return work()
+
+        return self.submit(phase, Residence.ALL, serve)
 
 
 def _seed(*parts: object) -> int:

@@ -37,6 +37,10 @@ class RolloutWorker(MeetingWorker):
     def finished(self) -> Batch | None:
         return self.engine.finished() if self.leads else None
 
+    @remote(Dispatch.SPLIT, Collect.ROWS)
+    def log_probs(self, batch: Batch) -> Batch | None:
+        return self.engine.log_probs(batch) if self.leads else None
+
     @remote()
     def reside(self, weights: bool, cache: bool) -> None:
         if self.leads:

@@ -111,6 +111,19 @@ class Engine:
             cached_tokens=torch.tensor([fact["cached_tokens"] for fact in facts], dtype=torch.long),
         )
 
+    def log_probs(self, batch: Batch) -> Batch:
+        """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
+        prompts, responses, replies = batch["prompts"].tolist(), batch["responses"].tolist(), []
+        if prompts:
+            replies = self.server.generate(
+                input_ids=[prompt + response for prompt, response in zip(prompts, responses, strict=True)],
+                sampling_params={"max_new_tokens": 0},
+                return_logprob=True,
+                logprob_start_len=[len(prompt) - 1 for prompt in prompts],  # the first token given has no log-prob
+            )
+        rows = [[log_prob for log_prob, _, _ in reply["meta_info"]["input_token_logprobs"][1:]] for reply in replies]
+        return Batch(rollout_log_probs=Ragged.of(rows, torch.float32))
+
     def in_schedulers(self, method: str, *arguments: Any) -> None:
         """Call a method of `Loader` on every TP rank."""
         rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))

@@ -37,7 +37,7 @@ def test_responses_are_one_step_old_and_survive_a_resume(shells, tiny, tmp_path)
 
 def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path):
     with pytest.raises(RunError, match=r"step 2: .* differ by"):
-        with tiny_run(shells, tiny(), tmp_path, *KEYS) as run:
+        with tiny_run(shells, tiny(), tmp_path, *KEYS, "rollout.temperature=0.7") as run:
             assert run.config.algorithm.rollout_correction.bypass_mode
             run.rollout.load_weights = lambda actor: None
             try:

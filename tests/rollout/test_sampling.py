@@ -34,6 +34,8 @@ def test_engine_and_trainer_follow_the_plain_softmax(shells, tiny, tmp_path):
         with tiny_run(shells, folder, tmp_path / str(temperature), f"rollout.temperature={temperature}") as run:
             batch = run.rollout.generate(prompts([5, 6, 5, 6], [7], n=8), Sampling(12, temperature), 1).result()
             first, second = (run.actor.old_log_probs(batch).result()["old_log_probs"].values for _ in range(2))
+            rescored = run.rollout.log_probs(batch.only("prompts", "responses")).result()["rollout_log_probs"]
+        torch.testing.assert_close(rescored.values, oracle_log_probs(model, batch), rtol=0, atol=1e-4)
         expected = oracle_log_probs(model, batch, temperature)
         torch.testing.assert_close(batch["rollout_log_probs"].values, expected, rtol=0, atol=1e-4)
         torch.testing.assert_close(first, expected, rtol=0, atol=1e-4)
@@ -106,6 +108,8 @@ def test_replicas_sample_differently_without_seeds(shells, tiny, tmp_path):
     with tiny_run(shells, tiny(), tmp_path, "rollout.deterministic=false", "trainer.n_gpus_per_node=2") as run:
         batch = run.rollout.generate(prompts([5, 6], n=8), Sampling(12), 1).result()
         assert len(run.rollout.generate(prompts([5]), Sampling(12), 1).result()) == 1  # one replica gets no rows
+        rescored = run.rollout.log_probs(batch.select([3])).result()["rollout_log_probs"]
+    torch.testing.assert_close(rescored.values, batch["rollout_log_probs"].rows()[3])
     assert len({tuple(row) for row in batch["responses"].tolist()}) == 8
     torch.testing.assert_close(batch["rollout_log_probs"].values, oracle_log_probs(oracle.load(tiny()), batch))
 
