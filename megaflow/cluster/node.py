@@ -25,6 +25,8 @@ _LONGEST_TEMP_FOLDER = 28
 _START_DEADLINE_S = 240
 _END_DEADLINE_S = 60
 _PR_SET_CHILD_SUBREAPER = 36
+# Only a dashboard reads these, and the head would grow by a record for each call.
+_WITHOUT_RECORDS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 
 def member_environment(token: str) -> dict[str, str]:
@@ -121,7 +123,7 @@ def _serve(options: dict[str, Any], scratch: str) -> None:
             include_log_monitor=False,
             no_monitor=True,
             dashboard_agent_listen_port=0,
-            _system_config={"enable_metrics_collection": False} if is_head else None,
+            _system_config=_WITHOUT_RECORDS if is_head else None,
         )
         # Even with the dashboard off, its server would open a port, probe for clouds and report to Ray's makers.
         with patch.object(Node, "start_api_server"):
