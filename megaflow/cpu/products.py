@@ -2,24 +2,25 @@
 
 import torch
 from torch import Tensor
+from torch.backends import mkldnn
 
 _USUAL_ROWS = 32  # a hint for the layout; any number works
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without autograd."""
+    """Without autograd, on any device."""
     if not _suits_onednn(inputs):
         return torch.nn.functional.linear(inputs, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` for a matrix `right`, without autograd, on any device."""
-    return linear(left, right.T) if left.device.type == "cpu" else left @ right
+    """`left @ right` for a matrix `right`."""
+    return linear(left, right.T)
 
 
 class PackedWeights:
-    """Copies in oneDNN's own layout, which it would otherwise make anew for each product. That halves a decode step."""
+    """Copies in oneDNN's own layout, which it would otherwise make anew each time: half the cost, for few rows."""
 
     def __init__(self) -> None:
         self._copies: dict[Tensor, Tensor] = {}
@@ -36,4 +37,4 @@ class PackedWeights:
 
 
 def _suits_onednn(inputs: Tensor) -> bool:
-    return inputs.dtype == torch.float32 and inputs.numel() > 0 and torch.backends.mkldnn.is_available()
+    return inputs.is_cpu and inputs.dtype == torch.float32 and inputs.numel() > 0 and mkldnn.is_available()
