@@ -5,18 +5,18 @@ import contextlib
 import json
 import sys
 
-from megaflow.cli import train
+from megaflow.cli.recipe import add_recipe, read_words
 from megaflow.errors import refuse
 from megaflow.tracking.console import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    train.add_arguments(parser)
+    add_recipe(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every rank and key")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    loaded = train.read_words(arguments)
+    loaded = read_words(arguments)
 
     from megaflow.flows.review import review
     from megaflow.planning.facts import facts_of

@@ -3,13 +3,13 @@
 import argparse
 import os
 
-from megaflow.cli import train
+from megaflow.cli.recipe import add_recipe, read_config
 from megaflow.cli.status import exit_status
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("launch/submit.sh", description=__doc__)
-    train.add_arguments(parser)
+    add_recipe(parser)
     parser.usage = "launch/submit.sh [--address=URL] [RECIPE] [key=value ...]"
     default = os.environ.get("RAY_API_SERVER_ADDRESS") or os.environ.get("RAY_ADDRESS") or "http://127.0.0.1:8265"
     parser.add_argument("--address", metavar="URL", default=default, help="of Ray's dashboard (default: %(default)s)")
@@ -17,7 +17,7 @@ def main() -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    config = train.read_config(arguments)
+    config = read_config(arguments)
 
     from megaflow.jobs.submit import submit
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from megaflow.cli.train import read_config
+from megaflow.cli.recipe import add_recipe, read_config
 from megaflow.config.schema import Config
 from megaflow.errors import refuse
 
@@ -19,10 +19,7 @@ FILE_KEYS = tuple(
 
 
 def add_words(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "words", nargs="*", metavar="RECIPE, key=value", help="a shipped recipe's name or a YAML file, then overrides"
-    )
-    parser.add_argument("--config_path", metavar="FILE", help="a YAML file, in place of RECIPE")
+    add_recipe(parser)
     parser.add_argument("--overwrite", action="store_true", help="replace data.output_path, once the new one is whole")
 
 

@@ -1,0 +1,46 @@
+"""The `[RECIPE] [key=value ...]` that most commands take."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from megaflow.config.schema import Config
+from megaflow.errors import UserError
+
+if TYPE_CHECKING:
+    from megaflow.config.load import Loaded
+
+
+def add_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = parser.usage or f"{parser.prog} [RECIPE] [key=value ...]"
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="RECIPE, key=value",
+        help="a shipped recipe's name (such as quickstart) or a YAML file, then overrides such as rollout.n=8",
+    )
+    parser.add_argument("--config_path", "--config-path", metavar="FILE", help="a YAML file, in place of RECIPE")
+    parser.add_argument("--config-name", metavar="NAME", help="as in verl: a file in the folder --config-path")
+
+
+def read_config(arguments: argparse.Namespace) -> Config:
+    from megaflow.config.load import accepted
+
+    return accepted(read_words(arguments))
+
+
+def read_words(arguments: argparse.Namespace) -> "Loaded":
+    from megaflow.config.load import read_settings
+    from megaflow.config.recipe import VERL_BASES
+
+    recipe, overrides = arguments.config_path, arguments.words
+    if arguments.config_name:
+        stem = arguments.config_name.removesuffix(".yaml")
+        recipe = os.path.join(recipe or "", f"{stem}.yaml")
+        if stem in VERL_BASES:
+            recipe, overrides = None, [f"flow={VERL_BASES[stem]}", *overrides]
+    if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):
+        if recipe:
+            raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")
+        recipe, *overrides = overrides
+    return read_settings(recipe, overrides)
