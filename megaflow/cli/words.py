@@ -13,7 +13,7 @@ FILE_KEYS = tuple(
     f"data.{name}"
     for name in (
         "path output_path prompt_key response_key reward_fn_key data_source_key reward_model_key ground_truth_key "
-        "apply_chat_template_kwargs max_response_length"
+        "text_as_chat apply_chat_template_kwargs max_response_length"
     ).split()
 )
 

@@ -13,7 +13,7 @@ _ABSENT = object()
 def prompt_of(row: Row, config: DataConfig) -> str | list[dict[str, Any]]:
     prompt = _required(row, config.prompt_key, "name the prompt's column with data.prompt_key")
     if isinstance(prompt, str) and prompt.strip():
-        return prompt
+        return [{"role": "user", "content": prompt}] if config.text_as_chat else prompt
     if isinstance(prompt, list) and prompt and all(messages := [as_message(item) for item in prompt]):
         return messages
     raise UserError(

@@ -16,14 +16,13 @@ from megaflow.roles.specs import ScoringModel
 from megaflow.weights.hub import Model
 
 
-def conversation(renderer: Renderer, prompt: Any, response: str, text_as_chat: bool | None) -> Text:
+def conversation(renderer: Renderer, prompt: Any, response: str) -> Text:
     """As the `reward_model` flow renders the pairs that it learns from."""
-    if isinstance(prompt, str) and not text_as_chat:
+    if isinstance(prompt, str):
         return renderer.plain(prompt, response)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not renderer.has_template:
-        return renderer.plain("".join(f"{message['content']}\n" for message in messages), response)
-    return renderer.reply(messages, [{"role": "assistant", "content": response}])
+        return renderer.plain("".join(f"{message['content']}\n" for message in prompt), response)
+    return renderer.reply(prompt, [{"role": "assistant", "content": response}])
 
 
 class Classifier(MegatronRole):
@@ -55,7 +54,7 @@ class Classifier(MegatronRole):
         rendered = []
         for origin, prompt, text in zip(batch["origin"], batch["raw_prompt"], texts, strict=True):
             try:
-                rendered.append(conversation(self._renderer, prompt, text, self.config.data.text_as_chat))
+                rendered.append(conversation(self._renderer, prompt, text))
             except UserError as error:
                 raise UserError(f"{origin}, for the {self.name}: {error}") from None
         wholes = [tokens.ids for tokens in self._renderer.tokenize(rendered)]

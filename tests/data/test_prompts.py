@@ -56,6 +56,12 @@ def test_every_form_of_prompt_has_exactly_one_bos(tmp_path, prompt):
     assert load(tmp_path / "rows.jsonl", prompt_key="question")[0].tokens.tolist() == EXPECTED[0][0]
 
 
+def test_plain_text_becomes_a_users_message_if_asked(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "1+1"}))
+    assert load(path, text_as_chat=True)[0].tokens.tolist() == EXPECTED[0][0]
+    assert load(path)[0].tokens.tolist() == EXPECTED[0][0][:-1]
+
+
 def test_length_is_measured_after_templating(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "x" * (tokens - 2)}]} for tokens in (15, 16, 17)]
     (path := tmp_path / "rows.json").write_text(json.dumps(rows))

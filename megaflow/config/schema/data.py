@@ -35,7 +35,7 @@ class DataConfig:
     response_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's response inside a struct column")
     text_as_chat: bool | None = key(
         None,
-        "Put an example's plain-text prompt and response through the chat template",
-        unset="in `sft`, unless the response's column is `completion`",
+        "Put a plain-text prompt, and an example's response, through the chat template",
+        unset="only in `sft`, unless the response's column is `completion`",
     )
     max_length: int = count(1024, "Tokens of an example, prompt and response together, in flows that do not sample")
