@@ -36,10 +36,10 @@ def until_ready() -> float:
                 if line.startswith("starting"):
                     checked = time.perf_counter() - began
                 elif line.startswith("ready"):
-                    ready, roles = time.perf_counter() - began, float(line.split()[2])
+                    ready = time.perf_counter() - began
                     processes = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
                     busy = sum(sum(process.cpu_times()[:2]) for process in processes)
-    print(f"checks {checked:.1f} s, Ray {ready - roles - checked:.1f} s, roles {roles:.1f} s; {busy:.0f} CPU seconds")
+    print(f"checks {checked:.1f} s, Ray and the roles {ready - checked:.1f} s; {busy:.0f} CPU seconds")
     return ready
 
 
