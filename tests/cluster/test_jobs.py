@@ -63,6 +63,15 @@ def test_the_driver_waits_for_a_late_node_and_a_missing_one_is_named():
     assert (missing.returncode, missing.stderr) == (1, "megaflow: n2 did not start in 1.5 s\n")
 
 
+def test_a_command_that_the_controller_turns_away_is_tried_again_until_a_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm.time, "sleep", lambda seconds: None)
+    third_time = ["sh", "-c", 'echo >> "$0"; [ $(wc -l < "$0") = 3 ] && echo done', str(tmp_path / "tries")]
+    assert slurm._slurm(*third_time) == "done\n"
+    monkeypatch.setattr(slurm, "_SLURM_DEADLINE_S", 0.2)
+    with pytest.raises(SystemExit, match=r"megaflow: Command .*false"):
+        slurm._slurm("false")
+
+
 def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatch):
     files = (
         "code/reward.py code/beside.py code/package/__init__.py code/other.txt a.jsonl d/e/b.jsonl model/config.json"

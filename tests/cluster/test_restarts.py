@@ -31,6 +31,23 @@ def test_only_a_second_ctrl_c_or_one_during_set_up_stops_at_once(capfd):
     assert signal.getsignal(signal.SIGINT) == before and "Ctrl-C again stops at once" in capfd.readouterr().err
 
 
+def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr("os.isatty", lambda descriptor: False)
+    stop = StopRequest()
+    stop.is_training = True
+    with patch("megaflow.flows.signals.time") as clock:
+        for clock.monotonic.return_value in 100, 100.5:
+            try:
+                stop.receive(signal.SIGINT, None)
+            except KeyboardInterrupt:
+                pytest.fail("it stopped without saving")
+        assert stop.signal == signal.SIGINT
+        clock.monotonic.return_value = 105
+        with pytest.raises(KeyboardInterrupt):
+            stop.receive(signal.SIGINT, None)
+
+
 def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spent(shells, tiny, tmp_path, capsys):
     call, close, outcomes = WorkerGroup.call, Pools.close, iter([True, False, True, True, False, False])
 
@@ -75,3 +92,25 @@ def test_a_request_during_validation_is_saved_and_a_finished_model_is_not_traine
         with pytest.raises(RunError, match="a late fault"):
             train(setup, stop)
     assert (tmp_path / "run/final").is_dir() and not (tmp_path / "run/replaced_1").exists()
+
+
+def test_a_fault_after_a_warning_leaves_the_restart_to_the_next_allocation(shells, tiny, tmp_path, capsys):
+    stop, close = StopRequest(), Pools.close
+    keys = ["flow=sft", "data={text_as_chat:false,response_key:data_source}", "trainer.save_freq=1"]
+    draw = Run.draw
+
+    def draw_or_fail(run):
+        if run.step == 2:
+            stop.signal = signal.SIGUSR1
+            raise RunError("a worker was ended with the job")
+        return draw(run)
+
+    with (
+        patch.object(Run, "draw", draw_or_fail),
+        patch.object(Pools, "close", lambda pools: (shells.take_back(), close(pools))),
+    ):
+        assert train(tiny_setup(tiny(), tmp_path, *keys, "trainer.max_restarts=1"), stop)
+        report = capsys.readouterr().err
+        assert "ended with the job" in report and "global_step_1" in report and "restart 1" not in report
+        with pytest.raises(RunError, match="ended with the job"):  # without restarts, it must not requeue for ever
+            train(tiny_setup(tiny(), tmp_path, *keys), stop)
