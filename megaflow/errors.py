@@ -1,4 +1,4 @@
-"""The two failures that the command line reports without a traceback."""
+"""The two failures that the command line reports without a traceback, and their wording."""
 
 from collections.abc import Iterable
 
@@ -18,6 +18,12 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that had to stop, with the cause in its message. Exit status 1."""
+
+
+def ray_reason(error: Exception) -> str:
+    """It is the last line, except of a kill for want of memory, which ends in advice."""
+    lines = str(error).strip().splitlines()
+    return next((line for line in lines if "low on memory" in line), lines[-1])
 
 
 def refuse(faults: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ import ray
 
 from megaflow.cluster.pools import Node, Pool
 from megaflow.cluster.shell import Failure
-from megaflow.errors import RunError
+from megaflow.errors import RunError, ray_reason
 
 # A worker is frozen when the same process of it is stopped at two inspections running.
 _INSPECT_EVERY_S = 15.0
@@ -82,7 +82,7 @@ def _cause(results: Mapping[Member, Any]) -> str:
         member = min(failures, key=lambda member: failures[member].time)
         return f"{member.title} failed (its log is {member.log}):\n{failures[member].traceback}"
     (member, error), *others = dead.items()
-    lines = [f"{member.title} died. {_log(member)}", f"Ray says: {str(error).strip().splitlines()[-1]}"]
+    lines = [f"{member.title} died. {_log(member)}", f"Ray says: {ray_reason(error)}"]
     if others:
         lines.append(f"So did {_titles([other for other, _ in others])}.")
     # A replica's first node dies with a scheduler on any of its nodes.

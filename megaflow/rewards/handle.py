@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from megaflow.errors import RunError
+from megaflow.errors import RunError, ray_reason
 from megaflow.rewards.caller import SLICE_S
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.worker import RewardWorker, Surroundings
@@ -78,4 +78,4 @@ class Handle:
                 if is_overdue:
                     raise Lost(None) from None
             except ray.exceptions.RayError as error:
-                raise Lost(str(error).strip().splitlines()[-1]) from None
+                raise Lost(ray_reason(error)) from None
