@@ -15,6 +15,7 @@ from megaflow.cluster.watch import Member, watch
 from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.data.balance import balance
 from megaflow.imports import import_for_good
+from megaflow.weights.rendezvous import CALL_TIMEOUT_VARIABLE
 
 
 class Worker:
@@ -71,10 +72,10 @@ class WorkerGroup:
         self.members: list[Member] = []
         self._shells, self._starts = [], []
         for node, place in _places(pool, span, site.device_type):
-            environment = site.environment | {"CUDA_VISIBLE_DEVICES": node.visible_gpus}
+            own = {"CUDA_VISIBLE_DEVICES": node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(site.call_timeout_s)}
             shell = spawn(worker_class, node)
             title, log = f"{name} worker {place.index} on {node.name}", site.logs / f"{name}-{place.index}.log"
-            entered = shell.enter.remote(environment, log, title)
+            entered = shell.enter.remote(site.environment | own, log, title)
             self.members.append(Member(title, log, pool, node))
             self._starts.append((entered, shell.create.remote(worker_class, place)))
             self._shells.append(shell)

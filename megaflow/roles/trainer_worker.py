@@ -23,7 +23,7 @@ from megaflow.weights.hub import Model
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
-from megaflow.weights.rendezvous import TIMEOUT, join
+from megaflow.weights.rendezvous import join, peer_timeout
 from megaflow.weights.transfer import Sender, whole_tensors
 
 _EXPORT_BUCKET_BYTES = 2 << 30
@@ -53,8 +53,8 @@ class TrainerWorker(MeetingWorker):
             torch.cuda.set_device(self.place.first_local)
         else:
             use_cores(self.place.threads)
-        backend = "nccl" if on_gpu else "gloo"
-        dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=TIMEOUT)
+        backend, timeout = "nccl" if on_gpu else "gloo", peer_timeout()
+        dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=timeout)
         self.engine = Engine(model, config, dtype, optim)
 
     @remote()

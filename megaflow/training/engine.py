@@ -30,6 +30,7 @@ from megaflow.weights.export import write_companions
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.manifest import COMPANIONS, TENSORS, publish, read_manifest
+from megaflow.weights.rendezvous import peer_timeout
 
 
 class Update(NamedTuple):
@@ -57,6 +58,7 @@ class Engine:
             layout.vpp if layout.vpp > 1 else None,
             expert_model_parallel_size=layout.ep,
             expert_tensor_parallel_size=1 if model.spec.experts else None,
+            distributed_timeout_minutes=round(peer_timeout().total_seconds() / 60),
         )
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recompute saves the state
         self.transformer = transformer_config(model.spec, layout, config, dtype, self.device)

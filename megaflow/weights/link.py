@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megaflow.weights.rendezvous import TIMEOUT, join
+from megaflow.weights.rendezvous import join, peer_timeout
 
 _PROBE_TIMEOUT = timedelta(minutes=2)
 # Ranks that differ in these fail or hang in their first NCCL operation.
@@ -36,7 +36,7 @@ class Link:
             if (first := store.compare_set(name, "", own).decode()) != own:
                 raise ConnectionError(f"{name} is {own} here but {first} on another rank of the weight sync")
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
-        return cls(backend(store, rank, size, TIMEOUT), device)
+        return cls(backend(store, rank, size, peer_timeout()), device)
 
     def post(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]) -> list[Any]:
         """Start them all. Messages between two ranks pair up in order. Wait for each of the works returned."""

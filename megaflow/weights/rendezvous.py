@@ -1,5 +1,6 @@
 """Where the ranks of a new group meet. No port is ever chosen first and bound later, so no two groups can collide."""
 
+import os
 import socket
 import tempfile
 from datetime import timedelta
@@ -7,7 +8,12 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-TIMEOUT = timedelta(minutes=30)
+CALL_TIMEOUT_VARIABLE = "MEGAFLOW_CALL_TIMEOUT_S"
+
+
+def peer_timeout() -> timedelta:
+    """Ranks wait longer than the driver, which can tell the one that hangs from those that wait for it."""
+    return timedelta(seconds=float(os.environ.get(CALL_TIMEOUT_VARIABLE, 3600)), minutes=5)
 
 
 class Rendezvous:
@@ -21,7 +27,8 @@ class Rendezvous:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family, backlog=4096)
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(host, port, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach())
+        timeout = peer_timeout()
+        self._store = dist.TCPStore(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
         self.url = f"tcp://[{host}]:{port}" if family == socket.AF_INET6 else f"tcp://{host}:{port}"
 
 
@@ -30,4 +37,4 @@ def join(url: str) -> dist.Store:
     if parts.scheme == "file":
         return dist.FileStore(url.removeprefix("file://"), -1)
     assert parts.hostname and parts.port
-    return dist.TCPStore(parts.hostname, parts.port, timeout=TIMEOUT)
+    return dist.TCPStore(parts.hostname, parts.port, timeout=peer_timeout())

@@ -14,6 +14,7 @@ from megaflow.cluster.dispatch import remote
 from megaflow.cluster.group import Site, Worker, WorkerGroup
 from megaflow.cluster.pools import Pools
 from megaflow.errors import RunError
+from megaflow.weights.rendezvous import peer_timeout
 
 pytestmark = pytest.mark.timeout(180)
 
@@ -24,6 +25,10 @@ def test_the_worker_at_fault_is_named(ray_cluster, tmp_path, monkeypatch):
         def start_scheduler(self):
             self.scheduler = subprocess.Popen(["sleep", "180"])
             return self.scheduler.pid
+
+        @remote()
+        def patience(self):
+            return peer_timeout().total_seconds()
 
         @remote()
         def stall(self, release):
@@ -44,8 +49,9 @@ def test_the_worker_at_fault_is_named(ray_cluster, tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with closing(Pools({"all": [2]}, "cpu")) as pools:
-        group = WorkerGroup("peer", Peer, pools["all"], Site("cpu", {}, tmp_path))
+        group = WorkerGroup("peer", Peer, pools["all"], Site("cpu", {}, tmp_path, call_timeout_s=7200))
         group.wait_until_up()
+        assert min(group.call(Peer.patience).result()) > 7200, "or a waiting peer would fail first, and be blamed"
         schedulers = group.call(Peer.start_scheduler).result()
         with pytest.raises(RunError, match=r"^peer worker 1 on 127.0.0.1 failed(.|\n)*ValueError: the cause$"):
             group.call(Peer.fail).result()
