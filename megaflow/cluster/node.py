@@ -11,7 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 from unittest.mock import patch
 
 import psutil
@@ -23,6 +24,8 @@ OTHER_GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 # A Unix socket's path has at most 107 bytes, of which Ray takes about 65 and our folder's name 12.
 _LONGEST_TEMP_FOLDER = 28
 _START_DEADLINE_S = 240
+# Ray has fixed limits of its own, which a first import from a network file system can exceed.
+_START_TRIES = 4
 _END_DEADLINE_S = 60
 _PR_SET_CHILD_SUBREAPER = 36
 # Only a dashboard reads these, and the head would grow by a record for each call.
@@ -44,10 +47,27 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
     """Joins `head`, or is the head. Yields the head's address once this node takes work. The kernel picks all ports."""
     options = {"node_ip_address": address, "gcs_address": head} | allotment(os.environ)
     inherited = {name: value for name, value in os.environ.items() if name not in OTHER_GPU_VARIABLES}
+    for tries_left in reversed(range(_START_TRIES)):
+        with _keeper(options, {"RAY_worker_niceness": "0", **inherited, **environment}) as (answer, log):
+            answers = select.select([answer], [], [], _START_DEADLINE_S)[0]
+            if answers and (head := answer.readline().strip()):
+                yield head
+                return
+            log.seek(0)
+            cause = "".join(log.readlines()[-30:]).rstrip()
+        if not (answers and tries_left and "timed out" in cause.lower()):
+            outcome = "failed to start" if answers else f"did not start in {_START_DEADLINE_S} s"
+            raise RunError(f"Ray {outcome} on {address}:\n{cause}")
+        print(f"note: Ray timed out starting on {address}; trying again", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _keeper(options: dict[str, Any], environment: dict[str, str]) -> Iterator[tuple[IO[str], IO[str]]]:
+    """Yields its output, where it gives the head's address, and its log."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, json.dumps(options)],
-            env={"RAY_worker_niceness": "0", **inherited, **environment},
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -56,12 +76,7 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
         )
         assert keeper.stdout
         try:
-            answers = select.select([keeper.stdout], [], [], _START_DEADLINE_S)[0]
-            if not answers or not (head := keeper.stdout.readline().strip()):
-                log.seek(0)
-                outcome = "failed to start" if answers else f"did not start in {_START_DEADLINE_S} s"
-                raise RunError(f"Ray {outcome} on {address}:\n{''.join(log.readlines()[-15:]).rstrip()}")
-            yield head
+            yield keeper.stdout, log
         finally:
             with suppress(subprocess.TimeoutExpired):  # a process stuck in the kernel; the keeper goes on trying
                 keeper.communicate("end", _END_DEADLINE_S)
@@ -131,6 +146,8 @@ def _serve(options: dict[str, Any], scratch: str) -> None:
         os.write(answer, f"{node.address}\n".encode())
         select.select([sys.stdin], [], [])
     except BaseException as error:
+        for log in Path(scratch).glob("session_latest/logs/*.err"):
+            sys.stderr.writelines(f"{log.name}: {line}\n" for line in log.read_text(errors="replace").splitlines()[:6])
         print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
     finally:
         os._exit(1)
