@@ -12,7 +12,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.data.balance import rows_by_prompt
-from megaflow.rollout.cuda import prepare_cuda
+from megaflow.rollout.cuda import prepare_cuda, require_toolkit
 from megaflow.rollout.loader import Loader, encode_call
 from megaflow.rollout.replies import Replies
 from megaflow.rollout.settings import EngineSettings, Sampling
@@ -25,7 +25,9 @@ os.environ.update(
     SGLANG_BLOCK_NONZERO_RANK_CHILDREN="0",
     SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0",  # pipeline stages leave different amounts on the devices they share
 )
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    require_toolkit()
+else:
     prepare_sglang()
 
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
