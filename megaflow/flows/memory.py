@@ -19,7 +19,8 @@ from megaflow.weights.spec import ModelSpec
 
 GIB = 2**30
 _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
-_ENGINE_WORK_BYTES = 3 * GIB  # SGLang's activations and CUDA graphs
+# What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
+_ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
 _HEAD_CHUNK_TOKENS = 1024
 
 
@@ -122,7 +123,8 @@ class Budget(NamedTuple):
                 )
                 continue
             weights = engine_weights(config, self.specs[name])
-            yield self._phase(name, [name], "generate", weights, self.cache() + _ENGINE_WORK_BYTES * bool(self.card))
+            work = min(_ENGINE_WORK_SHARE * (self.card or 0), _MOST_ENGINE_WORK_BYTES)
+            yield self._phase(name, [name], "generate", weights, self.cache() + work)
             buckets = min(2 * config.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20, 4 * weights)
             if only is None and pool_of[name] == pool_of["actor"] and config.rollout.free_cache_engine:
                 actor = self._resting("actor", with_weights=True)
