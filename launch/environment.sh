@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. Builds .venv from requirements.lock if it is missing or out of date, and puts it on PATH.
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
 
 # Each candidate is run, because a pyenv shim for a version that is not active exists but fails.
