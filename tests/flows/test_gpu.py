@@ -22,6 +22,7 @@ PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
         (1, "mixtral", []),
         (2, "qwen3", [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2"]),
         (2, "llama", [*PPO, "placement.pools={actor:1,rollout:1}"]),
+        (2, "llama", ["placement.pools={actor:1,rollout:1}", "algorithm.one_step_off_policy=true"]),
         (
             4,
             "mixtral",
@@ -43,9 +44,12 @@ def test_the_loop_keeps_trainer_and_engine_together(tiny, tmp_path, gpus, family
         f"trainer.n_gpus_per_node={gpus}",
         "rollout.deterministic=false",
         "actor.optim.lr=0.01",
+        f"data.val_files={tmp_path / 'train.jsonl'}",
+        "trainer={test_freq:2,save_freq:2,val_before_train:false}",
     ]
     arguments = [*tiny_overrides(tiny(family, **SHAPE), tmp_path), *common, *overrides]
     subprocess.run([sys.executable, "-m", "megaflow", "train", *arguments], check=True)
     rows = read_metrics(tmp_path / "run")
     assert len(rows) == 3 and all(row["training/rollout_logprob_gap"] < 0.15 for row in rows)
-    assert (tmp_path / "run/final/config.json").exists()
+    assert (tmp_path / "run/final/config.json").exists() and (tmp_path / "run/global_step_2").is_dir()
+    assert any(name.startswith("val-core") for name in rows[1])
