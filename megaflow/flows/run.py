@@ -21,6 +21,7 @@ from megaflow.errors import RunError, UserError
 from megaflow.flows.cast import start_cast
 from megaflow.flows.resume import retention
 from megaflow.flows.setup import Setup
+from megaflow.flows.signals import warn_before_time_runs_out
 from megaflow.flows.validation import validate
 from megaflow.roles.actor_critic import Actor, Critic
 from megaflow.roles.megatron import MegatronRole, TrainedRole
@@ -62,6 +63,7 @@ class Run:
                 notice(
                     f"the training data had {position['rows']} rows and now has {len(setup.train)}, so its order is new"
                 )
+        self.synced_step = self.step  # the last one whose weights the rollout was sent
         began = time.perf_counter()
         try:
             self._tracker = Tracker(config, folder, setup.tokenizer, self._closing)
@@ -103,7 +105,9 @@ class Run:
         if self.setup.validation and trainer.val_before_train and self.step == 0:
             self._seed_driver()
             self._tracker.record(0, self._validate())
+        longest_s, rollout = 0.0, self._cast.get("rollout")
         while self.step < self.total_steps and not self.is_stopped:
+            began, syncs = time.monotonic(), rollout and rollout.syncs
             self.step += 1
             self._metrics, self._logged_at_end = {}, []
             self._seed_driver()
@@ -111,12 +115,16 @@ class Run:
             with pools.timed("step"):
                 yield self.draw()
                 self.log(*self._logged_at_end)
+            if rollout and rollout.syncs > syncs:
+                self.synced_step = self.step
             self._metrics |= self._progress()
             self._tracker.show_step(self.step, self._metrics)
+            warn_before_time_runs_out(max(longest_s, time.monotonic() - began))
             try:
                 self._close_step()
             finally:
                 self._tracker.record(self.step, self._metrics)
+            longest_s = max(longest_s, time.monotonic() - began)
         if self.is_stopped:
             without = "without trainer.stop_after_step and " if self.step == trainer.stop_after_step else ""
             say(

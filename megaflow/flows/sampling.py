@@ -56,7 +56,7 @@ def _sample_ahead(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch]]:
     """Take the responses that the last step started, and start the next step's. The sync waits for those."""
 
     def start(prompts: Batch, step: int) -> tuple[Future[Batch], Future[Batch] | None]:
-        sampled = generate(run, prompts.join(weights_version=torch.full((len(prompts),), run.step - 1)), step)
+        sampled = generate(run, prompts.join(weights_version=torch.full((len(prompts),), run.synced_step)), step)
         # A model would hold its pool until the responses are there.
         return sampled, None if "reward_model" in run.setup.roles else run.reward.score(sampled)
 
@@ -66,10 +66,12 @@ def _sample_ahead(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch]]:
     else:
         sampled, scores = run.ahead or start(prompts, run.step)
         batch = sampled.result()
+    if (staleness := run.step - 1 - int(batch["weights_version"].min())) > 1:
+        raise RunError(f"step {run.step}: the responses are {staleness} steps old; sync the weights each step")
     scores = scores or run.reward.score(batch)
     run.log_at_end(_gap_on_a_few(run, batch))
     run.ahead = start(run.peek(), run.step + 1) if run.step < run.total_steps else None
-    run.log({"training/off_policy/staleness": run.step - 1 - int(batch["weights_version"].min())})
+    run.log({"training/off_policy/staleness": staleness})
     return batch, scores
 
 

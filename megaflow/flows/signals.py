@@ -10,6 +10,7 @@ from types import FrameType
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR1
 _ECHO_S = 2  # one scancel reaches the driver directly, and again through each process above it
+_SAVE_S = 300
 
 
 class StopRequest:
@@ -37,6 +38,13 @@ class StopRequest:
             hurry = "; Ctrl-C again stops at once" if self._was_interrupted else ""
             # Not print, which the signal may have interrupted.
             os.write(2, f"note: {signal.Signals(number).name}: saving and stopping after this step{hurry}\n".encode())
+
+
+def warn_before_time_runs_out(longest_step_s: float) -> None:
+    """In a Slurm job, where a step may be longer than the notice that Slurm gives."""
+    needed_s = 1.25 * longest_step_s + min(longest_step_s, _SAVE_S)
+    if time.time() + needed_s > float(os.environ.get("MEGAFLOW_JOB_END", math.inf)):
+        signal.raise_signal(signal.SIGUSR1)
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class Rollout(Role):
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
         self._source: MegatronRole | None = None
         self._sync: WeightSync | None = None
-        self._has_weights = settings.reads_weights
+        self._has_weights, self.syncs = settings.reads_weights, 0
 
         def start() -> None:
             self.group.wait_until_up()
@@ -77,6 +77,7 @@ class Rollout(Role):
         """Reshard the source's weights into every replica, and flush their prefix caches."""
         assert self._source in (None, source), "a rollout serves one model"
         self._source = source
+        self.syncs += 1
 
         def sync() -> Metrics:
             self._has_weights = False

@@ -10,6 +10,7 @@ from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train
 
 KEYS = ["algorithm.one_step_off_policy=true", "placement.pools={actor:1,rollout:1}", "trainer.total_training_steps=4"]
+NO_GAP_LIMIT = "trainer.max_logprob_gap=10"
 
 
 def test_responses_are_one_step_old_and_survive_a_resume(shells, tiny, tmp_path):
@@ -35,9 +36,10 @@ def test_responses_are_one_step_old_and_survive_a_resume(shells, tiny, tmp_path)
     assert [path.name for path in (tmp_path / "run").glob("global_step_*")] == ["global_step_4"]
 
 
-def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path):
-    with pytest.raises(RunError, match=r"step 2: .* differ by"):
-        with tiny_run(shells, tiny(), tmp_path, *KEYS, "rollout.temperature=0.7") as run:
+@pytest.mark.parametrize(("limit", "cause"), [([], "step 2: .* differ by"), ([NO_GAP_LIMIT], "step 3: .* 2 steps old")])
+def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path, limit, cause):
+    with pytest.raises(RunError, match=cause):
+        with tiny_run(shells, tiny(), tmp_path, *KEYS, *limit, "rollout.temperature=0.7") as run:
             assert run.config.algorithm.rollout_correction.bypass_mode
             run.rollout.load_weights = lambda actor: None
             try:
