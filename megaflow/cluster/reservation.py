@@ -14,6 +14,10 @@ _WAIT_S = 120
 _WAIT_IF_TOO_SMALL_S = 10
 
 
+class NoRoom(RunError):
+    """The cluster does not have the devices, or not free."""
+
+
 def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
     """A placement group. Without a timeout, only devices that other jobs hold are worth a long wait."""
     wait_s = timeout_s or (_WAIT_IF_TOO_SMALL_S if _is_too_small(bundles) else _WAIT_S)
@@ -27,7 +31,7 @@ def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
         f"{node_name(node)} has {_amounts(node['Resources'])}, with {_amounts(free.get(node['NodeID'], {}))} free"
         for node in _alive()
     ]
-    raise RunError(
+    raise NoRoom(
         f"Ray could not place the pools in {wait_s:g} s. They need, each on one node: "
         f"{'; '.join(map(_amounts, bundles))}.\n  " + "\n  ".join(present) + "\nChange trainer.nnodes, "
         "trainer.n_gpus_per_node or placement.pools, or wait longer with placement.timeout_s."

@@ -1,6 +1,7 @@
 """Bring a run up on Ray, run its flow, and take it down again."""
 
 import itertools
+import signal
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -8,10 +9,11 @@ from pathlib import Path
 
 from megaflow.cluster.group import Site
 from megaflow.cluster.pools import Pools
+from megaflow.cluster.reservation import NoRoom
 from megaflow.cluster.session import is_embedded, ray_session
 from megaflow.config.secrets import scrubbed
 from megaflow.errors import RunError, UserError
-from megaflow.flows.restart import continued, last_checkpoint, record_run, recorded_run
+from megaflow.flows.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
 from megaflow.flows.resume import NothingToDo, find_start
 from megaflow.flows.run import Run
 from megaflow.flows.setup import Setup
@@ -24,14 +26,14 @@ from megaflow.tracking.folder import RunFolder
 
 def train(setup: Setup, stop: StopRequest | None = None) -> bool:
     """Whether the run was cut short at the request, and can be resumed."""
-    stop, requeued = stop or StopRequest(), recorded_run(setup)
-    setup = requeued or setup
-    config = setup.config
-    for restarts in itertools.count():
+    requeued, used = recorded_run(setup)
+    stop, setup = stop or StopRequest(), requeued or setup
+    config, has_started = setup.config, False
+    for restarts in itertools.count(used):
         run = None
         try:
-            with open_run(setup, stop, is_continued=bool(requeued or restarts)) as run:
-                stop.is_training = True
+            with open_run(setup, stop, bool(requeued or restarts), restarts) as run:
+                stop.is_training = has_started = True
                 setup.flow(run)
             return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
         except NothingToDo as reason:
@@ -41,11 +43,17 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
             last = last_checkpoint(config)
             kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
             report = f"{scrubbed(str(error), config)}\n{kept}"
+            if isinstance(error, NoRoom) and has_started and can_requeue():
+                notice(f"{report}\nthe allocation has lost a node, so the restart needs another")
+                stop.signal = stop.signal or signal.SIGUSR1
+                return True
             # With the model exported, a restart would train it again, or skip what failed.
             may_restart = restarts < config.trainer.max_restarts and not (run and run.folder.final.exists())
             saved_as_asked = run and run.is_stopped and last and last.name == f"global_step_{run.step}"
             if stop() and (may_restart or saved_as_asked):
                 notice(report)  # the next start goes on from that checkpoint
+                # Or a save that always fails would requeue the job for ever.
+                record_run(config, restarts if saved_as_asked else restarts + 1)
                 return True
             if not may_restart:
                 raise RunError(report) from None
@@ -56,14 +64,14 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
 
 @contextmanager
 def open_run(
-    setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False
+    setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False, restarts: int = 0
 ) -> Iterator[Run]:
     config, placement, trainer = setup.config, setup.placement, setup.config.trainer
     pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
         resumed = find_start(continued(setup) if is_continued else setup, folder)
         folder.save_config(config)
-        record_run(config)
+        record_run(config, restarts)
         devices = sum(map(sum, placement.pools.values()))
         unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
         say(f"starting {', '.join(pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")

@@ -8,8 +8,8 @@ from pathlib import Path
 from megaflow.checkpoint.store import Store
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
+from megaflow.errors import UserError
 from megaflow.flows.setup import Setup
-from megaflow.tracking.console import notice
 from megaflow.weights.manifest import write_atomically
 
 # A file that lasts from one allocation of a Slurm job to the next.
@@ -18,24 +18,29 @@ _RECORD_VARIABLE = "MEGAFLOW_JOB_RECORD"
 _NAMING_KEYS = "project_name", "experiment_name", "default_local_dir"
 
 
-def record_run(config: Config) -> None:
+def can_requeue() -> bool:
+    return bool(os.environ.get(_RECORD_VARIABLE))
+
+
+def record_run(config: Config, restarts: int) -> None:
     if record := os.environ.get(_RECORD_VARIABLE):
         names = {f"trainer.{key}": getattr(config.trainer, key) for key in _NAMING_KEYS}
         try:
-            write_atomically(Path(record), json.dumps(names))
+            write_atomically(Path(record), json.dumps({"names": names, "restarts": restarts}))
         except OSError as error:
-            notice(
-                f"cannot write {record} ({error.strerror}), so a requeued job goes on only with a fixed "
-                "trainer.default_local_dir and trainer.resume_mode=auto"
-            )
+            raise UserError(
+                f"cannot write {record} ({error.strerror}), by which a requeued job finds its run; "
+                "give the job a working directory that it can write to, with sbatch --chdir"
+            ) from None
 
 
-def recorded_run(setup: Setup) -> Setup | None:
-    """The run that an earlier allocation of this job began."""
+def recorded_run(setup: Setup) -> tuple[Setup | None, int]:
+    """The run that an earlier allocation of this job began, and the restarts that it has used."""
     record = os.environ.get(_RECORD_VARIABLE)
     if not record or not os.path.exists(record):
-        return None
-    return replace(setup, config=with_values(setup.config, json.loads(Path(record).read_bytes())))
+        return None, 0
+    facts = json.loads(Path(record).read_bytes())
+    return replace(setup, config=with_values(setup.config, facts["names"])), facts["restarts"]
 
 
 def continued(setup: Setup) -> Setup:

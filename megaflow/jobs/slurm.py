@@ -31,6 +31,8 @@ def main(words: list[str]) -> int:
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:  # the script was run by hand, as a trial
         os.execv(sys.executable, [sys.executable, "-m", "megaflow", *words])
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # to scontrol, the last task's own id means the whole array
+        job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
     crew = _Crew()
     nodes = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     record = Path(f".megaflow-job-{job}").absolute()
@@ -38,6 +40,8 @@ def main(words: list[str]) -> int:
     if restarts == "0":  # Slurm reuses job ids
         record.unlink(missing_ok=True)
     environment = dict(os.environ, MEGAFLOW_JOB_RECORD=str(record))
+    if (end := _field(_slurm("env", "SLURM_TIME_FORMAT=%s", "scontrol", "show", "job", job), "EndTime")).isdigit():
+        environment["MEGAFLOW_JOB_END"] = end
     environment.pop("RAY_ADDRESS", None)  # the submitting shell's, for another cluster
     if len(nodes) > 1:
         peer = _field(_slurm("scontrol", "show", "node", nodes[1]), "NodeAddr")

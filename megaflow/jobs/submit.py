@@ -25,6 +25,7 @@ from megaflow.tracking.console import notice, say
 _READY_DEADLINE_S = 120
 _REQUEST_DEADLINE_S = 120
 _SAVE_DEADLINE_S = 3600
+_CHECK_EVERY_S = 30
 
 
 class _Client(JobSubmissionClient):
@@ -93,10 +94,19 @@ def _follow(client: JobSubmissionClient, job: str) -> int:
         notice("stopping the job, which saves after this step; Ctrl-C again leaves it to that")
         client.stop_job(job)
 
-    async def stream() -> None:
-        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
+    async def print_log() -> None:
         async for text in client.tail_job_logs(job):
             print(text, end="", flush=True)
+
+    async def stream() -> None:
+        """A quiet job and a broken connection look alike, so it also asks after the job."""
+        asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
+        printing, has_ended = asyncio.create_task(print_log()), False
+        while not (await asyncio.wait([printing], timeout=_CHECK_EVERY_S))[0]:
+            if has_ended:
+                return
+            has_ended = client.get_job_status(job).is_terminal()
+        printing.result()
 
     asyncio.run(stream())
     deadline = time.monotonic() + _REQUEST_DEADLINE_S

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -78,11 +79,13 @@ def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, m
         "trainer.resume_mode=disable",
     ]
     site = PROXY | {"ROCR_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "4,5", "RAY_AUTH_MODE": "disabled"}
-    job = slurm.sbatch("--nodes=2", "slurm/train.sbatch", *recipe, *own, environment=marked.environment | site)
+    script = "--nodes=2", "--time=60", "slurm/train.sbatch"
+    job = slurm.sbatch(*script, *recipe, *own, environment=marked.environment | site)
     job.wait_to_say("n2 is in the Ray cluster")
     slurm("scancel", "--batch", "--signal=USR1", job.number)
     job.wait_to_say("starting actor")
     (driver,) = marked.named("-m megaflow train")
+    assert 0 < int(driver.environ()["MEGAFLOW_JOB_END"]) - time.time() <= 3600
     stranger = machines.command("n2", sys.executable, "-c", "import ray; ray.init()")
     guess = {"RAY_ADDRESS": driver.environ()["RAY_ADDRESS"], "RAY_AUTH_TOKEN": "a wrong one"}
     refusal = subprocess.run(stranger, env=marked.environment | guess, capture_output=True, text=True, timeout=120)
@@ -176,6 +179,20 @@ def test_every_command_has_a_script_and_the_time_limit_warns_in_time(tiny, tmp_p
     assert any("acc" in name for name in json.loads(scores.splitlines()[-1]))
 
 
+@pytest.mark.slow
+def test_a_task_of_an_array_requeues_itself_alone(tiny, tmp_path, slurm, marked):
+    keys = ["flow=sft", "data={text_as_chat:false,response_key:data_source}", ENDLESS]
+    folder = f"trainer.default_local_dir={tmp_path}/${{oc.env:SLURM_ARRAY_TASK_ID}}"
+    recipe = [*tiny_overrides(tiny(), tmp_path), *keys, folder]
+    last = slurm.sbatch("--array=0-1", "slurm/train.sbatch", *recipe, environment=marked.environment)
+    last.wait_to_say("step     2/")  # it has the array's own number
+    slurm("scancel", "--batch", "--signal=USR1", f"{last.number}_1")
+    last.wait_to_say("resuming after")
+    assert slurm("squeue", "--noheader", "--Format=ArrayTaskID,RestartCnt", "--sort=i").split() == ["0", "0", "1", "1"]
+    slurm("scancel", last.number)
+    last.outcome(90)
+
+
 PLACE_ON_GPUS = """
 import json, os, sys
 from contextlib import closing
@@ -230,3 +247,9 @@ def test_a_ray_job_is_refused_fails_and_stops_clearly(tiny, tmp_path, machines, 
     assert status == 130 and saved == read_metrics(tmp_path / "run")[-1]["step"], output
     assert yaml.safe_load((tmp_path / "run/config.yaml").read_text())["trainer"]["nnodes"] == 2
     wait_for(lambda: not marked.alive(), 30)
+
+    job = submit(machines, marked.environment, *recipe, ENDLESS)
+    assert any(line.startswith("resuming") for line in job.stdout)
+    machines.run("n1", "ip", "link", "set", "eth0", "down")  # no connection is told
+    status, output = finish(job)
+    assert status == 1 and "lost sight of the job" in output and "Traceback" not in output, output

@@ -1,16 +1,18 @@
 """Signals and restarts in the driver, on warm workers."""
 
 import signal
+import time
 from unittest.mock import patch
 
 import pytest
 
 from megaflow.cluster.group import WorkerGroup
 from megaflow.cluster.pools import Pools
-from megaflow.errors import RunError
+from megaflow.cluster.reservation import reserve
+from megaflow.errors import RunError, UserError
 from megaflow.flows.launch import train
 from megaflow.flows.run import Run
-from megaflow.flows.signals import StopRequest, stop_requests
+from megaflow.flows.signals import StopRequest, stop_requests, warn_before_time_runs_out
 from tests.support.runs import read_metrics, tiny_setup
 
 
@@ -94,10 +96,18 @@ def test_a_request_during_validation_is_saved_and_a_finished_model_is_not_traine
     assert (tmp_path / "run/final").is_dir() and not (tmp_path / "run/replaced_1").exists()
 
 
-def test_a_fault_after_a_warning_leaves_the_restart_to_the_next_allocation(shells, tiny, tmp_path, capsys):
-    stop, close = StopRequest(), Pools.close
-    keys = ["flow=sft", "data={text_as_chat:false,response_key:data_source}", "trainer.save_freq=1"]
-    draw = Run.draw
+@pytest.fixture
+def job(shells, tiny, tmp_path, monkeypatch):
+    """A run with one restart, in the environment of a Slurm job."""
+    monkeypatch.setenv("MEGAFLOW_JOB_RECORD", str(tmp_path / "record"))
+    close = Pools.close
+    monkeypatch.setattr(Pools, "close", lambda pools: (shells.take_back(), close(pools)))
+    keys = ["flow=sft", "data={text_as_chat:false,response_key:data_source}", "trainer={save_freq:1,max_restarts:1}"]
+    return tiny_setup(tiny(), tmp_path, *keys)
+
+
+def test_a_fault_after_a_warning_spends_a_restart_on_the_next_allocation(job, capsys):
+    stop, draw = StopRequest(), Run.draw
 
     def draw_or_fail(run):
         if run.step == 2:
@@ -105,12 +115,41 @@ def test_a_fault_after_a_warning_leaves_the_restart_to_the_next_allocation(shell
             raise RunError("a worker was ended with the job")
         return draw(run)
 
-    with (
-        patch.object(Run, "draw", draw_or_fail),
-        patch.object(Pools, "close", lambda pools: (shells.take_back(), close(pools))),
-    ):
-        assert train(tiny_setup(tiny(), tmp_path, *keys, "trainer.max_restarts=1"), stop)
+    with patch.object(Run, "draw", draw_or_fail):
+        assert train(job, stop)
         report = capsys.readouterr().err
         assert "ended with the job" in report and "global_step_1" in report and "restart 1" not in report
-        with pytest.raises(RunError, match="ended with the job"):  # without restarts, it must not requeue for ever
-            train(tiny_setup(tiny(), tmp_path, *keys), stop)
+        with pytest.raises(RunError, match="ended with the job"):  # or it would requeue for ever
+            train(job, stop)
+
+
+def test_a_restart_that_finds_a_node_gone_asks_for_another_allocation(job):
+    stop, placed = StopRequest(), []
+
+    def reserve_once(bundles, timeout_s):
+        placed.append(bundles)
+        return reserve(bundles if len(placed) == 1 else [{"CPU": 1000}], 1)
+
+    with patch("megaflow.cluster.pools.reserve", reserve_once), patch.object(Run, "draw", side_effect=RunError("lost")):
+        assert train(job, stop) and stop.signal == signal.SIGUSR1
+        with pytest.raises(RunError, match="could not place"):  # one that never fitted is not tried again
+            train(job)
+
+
+def test_a_job_stops_when_another_step_would_not_fit(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGAFLOW_JOB_END", str(time.time() + 1500))
+    with stop_requests() as stop:
+        warn_before_time_runs_out(900)
+        assert not stop()
+        warn_before_time_runs_out(1000)
+        assert stop.signal == signal.SIGUSR1
+    monkeypatch.setenv("MEGAFLOW_JOB_END", str(time.time()))
+    with stop_requests() as stop:
+        assert train(job, stop)
+    assert [row["step"] for row in read_metrics(tmp_path / "run")] == [1]
+
+
+def test_a_job_that_could_not_find_its_run_again_is_refused(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEGAFLOW_JOB_RECORD", str(tmp_path / "train.jsonl/record"))
+    with pytest.raises(UserError, match=r"cannot write .*record .* sbatch --chdir"):
+        train(job)
