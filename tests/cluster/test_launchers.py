@@ -151,9 +151,10 @@ def test_failing_jobs_give_their_status_and_cause(tiny, tmp_path, slurm, machine
     job = slurm.sbatch("--nodes=2", "slurm/train.sbatch", *recipe, ENDLESS, environment=marked.environment)
     job.wait_to_say("step     2/")
     next(raylet for raylet in marked.named("raylet/raylet") if "--node-name=n2" in raylet.info["cmdline"]).kill()
-    assert job.outcome(120) == ("FAILED", 1, 0) and re.search(r"worker 1 on n2 \(10.77.0.2\) died", job.log()), (
-        job.log()
-    )
+    assert job.outcome(120) == ("FAILED", 1, 0), job.log()
+    named = re.search(r"(\w+) worker (\d) on n2 \(10.77.0.2\) died", job.log())  # Ray chooses which rank a node gets
+    assert named, job.log()
+    assert " on n2 " in (tmp_path / f"run/logs/{named[1]}-{named[2]}.log").read_text().splitlines()[0]
     assert not leftovers(machines, marked)
 
 
