@@ -132,6 +132,7 @@ def test_ctrl_c_saves_and_a_second_one_stops_at_once(tiny, tmp_path, marked):
 
 def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, tmp_path):
     def measure():
+        time.sleep(2.5)  # Ray deletes released objects in batches, so a count taken at once varies with the pace
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
         store = get_memory_info_reply(get_state_from_address(ray.get_runtime_context().gcs_address)).store_stats
         return {
@@ -156,4 +157,4 @@ def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, t
         {name: median(samples[s][name] for s in at) for name in samples[10]} for at in ((40, 50, 60), (180, 190, 200))
     )
     assert late["MB"] < 1.02 * early["MB"] and late["descriptors"] <= early["descriptors"] + 4
-    assert late["objects"] <= early["objects"] + 4
+    assert not any(sample["objects"] for sample in samples.values())
