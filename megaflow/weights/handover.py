@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
+from megaflow.weights.allocator import fixed_segments
+
 type Handle = Callable[[], Tensor]
 
 
@@ -16,7 +18,8 @@ def shared_buffer(size: int, dtype: torch.dtype, device: torch.device) -> tuple[
     """The buffer, and a function to pickle that opens it elsewhere, once, for as long as the buffer lives."""
     if device.type == "cuda":
         # Trainer and engine see the same CUDA_VISIBLE_DEVICES, so the device index in the handle holds for both.
-        buffer = torch.empty(size, dtype=dtype, device=device)
+        with fixed_segments():
+            buffer = torch.empty(size, dtype=dtype, device=device)
         rebuild, arguments = reduce_tensor(buffer)
         return buffer, partial(rebuild, *arguments)
     # Anonymous memory has no name in /dev/shm, so even SIGKILL leaves nothing behind.

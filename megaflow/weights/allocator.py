@@ -1,0 +1,48 @@
+"""The expandable segments of PyTorch's CUDA allocator. PyTorch has only private names for switching them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+_OPTION = "expandable_segments"
+
+
+def expand_segments() -> None:
+    """Turn expandable segments on, unless the user has chosen. Without them, ragged batches fragment the memory."""
+    if _is_native() and not any(_OPTION in option for option in _options()):
+        _switch(True)
+
+
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """Allocate outside expandable segments. To share one of those takes `pidfd_getfd`, which containers refuse."""
+    if not (_is_native() and _settings()[_OPTION]):
+        yield
+        return
+    _switch(False)
+    try:
+        yield
+    finally:
+        _switch(True)
+
+
+def _is_native() -> bool:
+    """The other backend, `cudaMallocAsync`, has no segments."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def _settings() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot()["allocator_settings"])
+
+
+def _options() -> list[str]:
+    """Return the options that were given last, in the environment or at run time."""
+    return [option for option in _settings()["PYTORCH_CUDA_ALLOC_CONF"].split(",") if option.strip()]
+
+
+def _switch(is_on: bool) -> None:
+    # PyTorch resets some options, such as max_split_size_mb, whenever they are left out.
+    others = [option for option in _options() if _OPTION not in option]
+    torch._C._accelerator_setAllocatorSettings(",".join([*others, f"{_OPTION}:{is_on}"]))
