@@ -1,0 +1,45 @@
+"""Python's view of the stand-in driver, and of device memory as the host memory that it is."""
+
+import contextlib
+import ctypes
+
+import torch
+
+driver = ctypes.PyDLL("libcuda.so.1")
+driver.null_gpu_is_capturing.restype = ctypes.c_bool
+driver.null_gpu_is_rehearsing.restype = ctypes.c_bool
+driver.null_gpu_clear.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+HOST = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def rehearsing():
+    """Within this, the thread's launches are counted but nothing writes to device memory."""
+    driver.null_gpu_set_rehearsing(True)
+    try:
+        yield
+    finally:
+        driver.null_gpu_set_rehearsing(False)
+
+
+def host_alias(tensor):
+    """Returns a CPU tensor over the memory of a CUDA tensor, which has to outlive it."""
+    storage = tensor.untyped_storage()
+    if tensor.numel() and not storage.nbytes():
+        raise RuntimeError("a kernel was given a tensor whose memory has been freed")
+    aliased = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), HOST, storage.nbytes())
+    alias = torch.empty(0, dtype=tensor.dtype, device=HOST)
+    return alias.set_(aliased, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def on_host(value):
+    """Turns an operator's argument into its like for the CPU."""
+    if isinstance(value, torch.Tensor):
+        return host_alias(value) if value.is_cuda else value
+    if isinstance(value, list):
+        return [on_host(item) for item in value]
+    if isinstance(value, torch.device):
+        return HOST
+    if isinstance(value, torch.Generator):
+        return None
+    return value

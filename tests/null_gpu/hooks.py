@@ -1,0 +1,45 @@
+"""Puts each stand-in in place as soon as the library that it is for has been imported."""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+
+# For each module, the function of this package that gets it.
+ALWAYS = {
+    "sglang.kernels.jit.utils.compile.loader": "sglang_kernels.skip_sglang_builds",
+    "flashinfer.jit.core": "sglang_kernels.skip_flashinfer_builds",
+}
+WHEN_COMPUTING = {
+    "torch": "aten.install_with_cuda",
+    "triton.runtime.jit": "triton_kernels.install",
+    "sglang.srt.model_executor.model_runner": "sglang_kernels.zero_new_tensors",
+}
+
+
+def install():
+    is_counting = os.environ.get("NULL_GPU_MODE") == "count"
+    sys.meta_path.insert(0, AfterImport(ALWAYS if is_counting else ALWAYS | WHEN_COMPUTING))
+
+
+class AfterImport:
+    """Finds modules as Python would, and calls a function with each once it has run."""
+
+    def __init__(self, functions):
+        self._functions = functions
+
+    def find_spec(self, name, path, target=None):
+        if name not in self._functions:
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_call(module):
+            execute(module)
+            file, function = self._functions[name].split(".")
+            getattr(importlib.import_module(f"{__package__}.{file}"), function)(module)
+
+        spec.loader.exec_module = execute_and_call
+        return spec

@@ -1,0 +1,70 @@
+/* The work that a device is given. Launches and waits are only counted; copies also happen, at once. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "null_gpu.h"
+
+/* Counting skips larger writes, so that the pages of a tensor of real size are never touched. */
+#define SMALL_BYTES (64 << 10)
+
+struct counters null_gpu_counters;
+static __thread bool capturing;
+static __thread bool rehearsing;
+
+bool is_counting(void) {
+    static int counting = -1;
+    if (counting < 0) counting = !strcmp(getenv("NULL_GPU_MODE") ?: "", "count");
+    return counting;
+}
+
+bool null_gpu_is_capturing(void) { return capturing; }
+
+void set_capturing(bool value) { capturing = value; }
+
+/* A rehearsal runs an operator's CUDA code with device memory left alone; aten.py then computes its result. */
+bool null_gpu_is_rehearsing(void) { return rehearsing; }
+
+void null_gpu_set_rehearsing(bool value) { rehearsing = value; }
+
+int launch(void) {
+    COUNT(launches, 1);
+    if (!rehearsing) COUNT(uncomputed_launches, 1);
+    return 0;
+}
+
+int null_gpu_launch_computed(void) {
+    COUNT(launches, 1);
+    return 0;
+}
+
+int null_gpu_wait(void) {
+    open_context(current_device());
+    COUNT(waits, 1);
+    return 0;
+}
+
+static bool is_written(enum memory_kind kind, size_t size) {
+    if (capturing || (rehearsing && kind == DEVICE)) return false;
+    return !is_counting() || size <= SMALL_BYTES;
+}
+
+int copy_bytes(void *to, const void *from, size_t size) {
+    enum memory_kind target = find_block(to).kind;
+    enum memory_kind source = find_block(from).kind;
+    if (target == PAGEABLE || source == PAGEABLE) COUNT(pageable_copies, 1);
+    if (target == DEVICE && source != DEVICE) COUNT(bytes_to_device, size);
+    if (target != DEVICE && source == DEVICE) COUNT(bytes_to_host, size);
+    COUNT(launches, 1);
+    /* An uncomputed scalar is whatever was there before, and callers size their allocations by such scalars. */
+    if (is_counting() && target != DEVICE && size <= sizeof(long)) memset(to, 0, size);
+    else if (is_written(target, size)) memmove(to, from, size);
+    return 0;
+}
+
+int set_bytes(void *to, int value, size_t size) {
+    COUNT(launches, 1);
+    if (!is_written(DEVICE, size)) return 0;
+    if (value) memset(to, value, size);
+    else null_gpu_clear(to, size);
+    return 0;
+}

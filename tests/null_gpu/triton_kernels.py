@@ -1,0 +1,110 @@
+"""Runs the trainer's Triton kernels in Triton's interpreter, on the device's memory. Other kernels do nothing."""
+
+import contextlib
+import functools
+import threading
+
+import numpy
+import torch
+
+from .device import driver, host_alias
+
+# All that a trainer launches, and the tests' own kernels.
+_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "tests.")
+_lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
+
+
+def install(jit):
+    jit.JITFunction.run = _run
+
+
+def _run(kernel, *args, grid, warmup, **kwargs):
+    if warmup:
+        return
+    if not kernel.fn.__module__.startswith(_COMPUTED_PACKAGES) or driver.null_gpu_is_capturing():
+        driver.launch()
+        return
+    driver.null_gpu_launch_computed()
+    host_args = [_on_host(arg) for arg in args]
+    host_kwargs = {name: _on_host(value) for name, value in kwargs.items()}
+    # Lanes that are masked off may overflow or divide by zero, as they do on a GPU.
+    with _lock, _interpreting(type(kernel)), numpy.errstate(all="ignore"):
+        _interpreted(kernel.fn).run(*host_args, grid=grid, warmup=False, **host_kwargs)
+
+
+def _on_host(argument):
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    if argument.is_cuda:
+        return host_alias(argument)
+    if argument.numel() and not argument.is_pinned():
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    return argument
+
+
+@functools.cache
+def _interpreted(function):
+    return _interpreter().InterpretedFunction(function)
+
+
+@contextlib.contextmanager
+def _interpreting(jit_function):
+    """Lets a kernel call other jitted functions, such as `tl.sum`, and leaves Triton fit to compile afterwards."""
+    interpreter = _interpreter()
+    patch_language = interpreter._patch_lang
+    refuse_call = jit_function.__call__
+    patched_modules = {}
+
+    def patch_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules[function.__module__] = patch_language(function)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+    jit_function.__call__ = lambda helper, *args, **kwargs: _interpreted(helper.fn)(*args, **kwargs)
+    try:
+        yield
+    finally:
+        interpreter._patch_lang = patch_language
+        jit_function.__call__ = refuse_call
+        for scope in reversed(patched_modules.values()):
+            scope.restore()
+
+
+@functools.cache
+def _interpreter():
+    """Imports the interpreter and teaches it bf16, which it holds as integers, truncates to, and cannot add."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    cast = builder.cast_impl
+    binary = builder.binary_op
+    unary = builder.unary_op
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(numpy.uint32) << 16).view(numpy.float32), tl.float32)
+
+    def narrow(data):
+        rounded = torch.tensor(data.astype(numpy.float32), device="cpu").bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def cast_with_rounding(self, source, dtype):
+        return narrow(widen(source).data) if dtype.scalar == tl.bfloat16 else cast(self, widen(source), dtype)
+
+    def in_fp32(operation):
+        def apply(self, *operands_and_function):
+            *operands, function = operands_and_function
+            result = operation(self, *map(widen, operands), function)
+            is_bf16 = operands[0].dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+            return narrow(result.data) if is_bf16 else result
+
+        return apply
+
+    builder.cast_impl = cast_with_rounding
+    builder.binary_op = in_fp32(binary)
+    builder.unary_op = in_fp32(unary)
+    builder.get_bf16 = lambda self, value: narrow(numpy.array([value]))
+    return interpreter
