@@ -10,6 +10,13 @@ import torch
 from torch import Tensor
 
 
+def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Copy a tensor to a device. A plain copy to a GPU would wait for all the work that is queued there."""
+    if tensor.is_cpu and torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 class Ragged:
     """Rows of different lengths, stored end to end."""
 
@@ -38,7 +45,7 @@ class Ragged:
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Each row's value, repeated for each of its tokens."""
-        counts = torch.tensor(self.lengths, dtype=torch.long, device=per_row.device)
+        counts = moved(torch.tensor(self.lengths, dtype=torch.long), per_row.device)
         return per_row.repeat_interleave(counts, output_size=len(self.values))
 
     def sum(self) -> Tensor:
@@ -55,7 +62,7 @@ class Ragged:
         return self.like(matrix[torch.arange(matrix.shape[1]) < torch.tensor(self.lengths)[:, None]])
 
     def to(self, device: torch.device | str) -> Ragged:
-        return self.like(self.values.to(device))
+        return self.like(moved(self.values, device))
 
 
 type Column = Ragged | Tensor | list[Any]
@@ -127,7 +134,7 @@ class Batch:
         return self.select(group.tolist()).join(group=group, sample=torch.arange(times).repeat(len(self)))
 
     def to(self, device: torch.device | str) -> Batch:
-        return Batch(**{name: c if isinstance(c, list) else c.to(device) for name, c in self.columns.items()})
+        return Batch(**{name: _on_device(column, device) for name, column in self.columns.items()})
 
     @staticmethod
     def merge(batches: Sequence[Batch], parts: Sequence[Sequence[int]]) -> Batch:
@@ -142,6 +149,12 @@ class Batch:
         """The columns that all of them have."""
         names = [name for name in batches[0].columns if all(name in batch for batch in batches)]
         return Batch(**{name: _concatenate([batch[name] for batch in batches]) for name in names})
+
+
+def _on_device(column: Column, device: torch.device | str) -> Column:
+    if isinstance(column, Ragged):
+        return column.to(device)
+    return moved(column, device) if isinstance(column, Tensor) else column
 
 
 def _as_arrays(column: Column) -> Any:

@@ -1,18 +1,29 @@
+import importlib.util
 import json
 import os
+import re
 
 import pytest
-from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+# The engine's tests also run where only torch, transformers, pytest and megatron-core are installed.
+if importlib.util.find_spec("ray") is None:
+    collect_ignore = [name for name in os.listdir(os.path.dirname(__file__)) if name != "training"]
+else:
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 def pytest_configure(config):
     # Tiny models gain nothing from threads that spin between operations, and other ranks lose their cores to them.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    if config.getoption("markexpr") != "gpu":  # the exact comparisons are for fp32 on a CPU
+    if not asks_for_gpu(config.getoption("markexpr")):  # the exact comparisons are for fp32 on a CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def asks_for_gpu(markers):
+    return re.search(r"(?<!not )\bgpu\b", " ".join(markers.split())) is not None
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,11 @@ import logging
 
 import torch
 
-from megaflow.cpu.megatron import import_megatron
+from megaflow.cpu import megatron as on_cpu
+from megaflow.training import on_gpu
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
-if not torch.cuda.is_available():
-    import_megatron()
+if torch.cuda.is_available():
+    on_gpu.import_megatron()
+else:
+    on_cpu.import_megatron()

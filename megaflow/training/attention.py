@@ -3,6 +3,7 @@
 Cost follows the segments' lengths: no token attends to, or is masked from, another sequence.
 """
 
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,35 +13,39 @@ from typing import Any
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from megaflow.batch import moved
+from megaflow.training.kernels.copies import Copies
+from megaflow.training.kernels.rope import Rotation, rotate
 from megaflow.training.packing import Pack, Segment
 from megaflow.weights.spec import ModelSpec
+
+# torch 2.11 takes fewer key heads than query heads without being told, and has no such argument.
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
 
 
 @dataclass(kw_only=True)
 class PackLayout(PackedSeqParams):
     """What all layers need of one pack. Megatron hands it down to `PackedAttention`."""
 
-    cos: Tensor
-    sin: Tensor
+    rotation: Rotation
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
 
     @classmethod
     def of(cls, pack: Pack, spec: ModelSpec, dtype: torch.dtype) -> "PackLayout":
         device = pack.tokens.device
-        angles = torch.outer(pack.positions.float(), torch.tensor(spec.rope_frequencies, device=device))[:, None]
-        cos, sin = angles.cos() * spec.rope_scale, angles.sin() * spec.rope_scale
+        frequencies = moved(torch.tensor(spec.rope_frequencies), device)
+        angles = torch.outer(pack.positions.float(), frequencies)[:, None]
         has_flash = device.type == "cuda" and dtype != torch.float32
         return cls(
             qkv_format="thd",
-            cos=torch.cat([cos, cos], -1).to(dtype),
-            sin=torch.cat([-sin, sin], -1).to(dtype),
+            rotation=Rotation(angles.cos() * spec.rope_scale, angles.sin() * spec.rope_scale),
             attend=VariableLength(pack.segments, device) if has_flash else Bucketed(pack.segments, dtype, device),
         )
-
-    def rotate(self, heads: Tensor) -> Tensor:
-        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin)
 
 
 class PackedAttention(torch.nn.Module):
@@ -53,7 +58,7 @@ class PackedAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
     ) -> Tensor:
         layout = packed_seq_params
-        return layout.attend(layout.rotate(query), layout.rotate(key), value)
+        return layout.attend(rotate(query, layout.rotation), rotate(key, layout.rotation), value)
 
 
 def _key_indices(segment: Segment) -> Tensor:
@@ -67,16 +72,20 @@ class VariableLength:
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         queries = [segment.length for segment in segments]
         keys = [segment.prefix_length + segment.length for segment in segments]
-        self.bounds = [torch.tensor([0, *lengths]).cumsum(0).to(device, torch.int32) for lengths in (queries, keys)]
+        self.bounds = [moved(torch.tensor([0, *lengths]).cumsum(0).int(), device) for lengths in (queries, keys)]
         self.longest = max(queries), max(keys)
-        self.keys = None if keys == queries else torch.cat([_key_indices(s) for s in segments]).to(device)
+        self.keys: Copies | None = None
+        if keys != queries:
+            self.keys = Copies.of(moved(torch.cat([_key_indices(s) for s in segments]), device), sum(queries))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
         if self.keys is not None:
-            key, value = key[self.keys], value[self.keys]
-        out = varlen_attn(query, key, value, *self.bounds, *self.longest, window_size=(-1, 0), enable_gqa=True)  # type: ignore[call-arg, arg-type]
+            key = self.keys.spread(key)
+            value = self.keys.spread(value)
+        query_bounds, key_bounds = self.bounds
+        out = varlen_attn(
+            query, key, value, query_bounds, key_bounds, *self.longest, window_size=(-1, 0), **_GROUPED_HEADS
+        )
         assert isinstance(out, Tensor)
         return out
 
@@ -106,8 +115,9 @@ class Bucketed:
             self.shapes.append((len(members), length, prefix + length))
             mask = torch.full((length, prefix + length), -math.inf, dtype=dtype, device=device) if prefix else None
             self.masks.append(None if mask is None else mask.triu_(prefix + 1))
-        self.queries, self.keys = torch.cat(queries).to(device), torch.cat(keys).to(device)
-        self.places = torch.cat([places[segment] for segment in segments]).to(device)
+        self.queries = moved(torch.cat(queries), device)
+        self.keys = moved(torch.cat(keys), device)
+        self.places = moved(torch.cat([places[segment] for segment in segments]), device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries = query.index_select(0, self.queries).split([count * length for count, length, _ in self.shapes])

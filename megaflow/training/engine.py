@@ -10,22 +10,26 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megaflow.algorithms.aggregation import Loss
-from megaflow.batch import Batch
+from megaflow.batch import Batch, moved
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedMegatronConfig
 from megaflow.cpu.megatron import building
 from megaflow.data.balance import PackLimits, pack
 from megaflow.training import checkpoint
 from megaflow.training.attention import PackLayout
 from megaflow.training.heads import OUTPUTS, apply_head
+from megaflow.training.kernels.check import check_kernels
 from megaflow.training.model import build_chunks, transformer_config
 from megaflow.training.offload import Offload
 from megaflow.training.optimizer import Optimizer
-from megaflow.training.packing import Pack, by_response_token
+from megaflow.training.packing import Pack
 from megaflow.training.parameters import slices_of
+from megaflow.training.pipeline import KnownShapes
+from megaflow.weights.allocator import expand_segments
 from megaflow.weights.export import write_companions
 from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
@@ -51,6 +55,9 @@ class Engine:
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         )
+        if self.device.type == "cuda":
+            expand_segments()
+            check_kernels(self.device, dtype)
         self.layout = layout = TrainLayout.of(config, dist.get_world_size())
         parallel_state.initialize_model_parallel(
             layout.tp,
@@ -60,6 +67,7 @@ class Engine:
             expert_tensor_parallel_size=1 if model.spec.experts else None,
             distributed_timeout_minutes=round(peer_timeout().total_seconds() / 60),
         )
+        self._groups = ProcessGroupCollection.use_mpu_process_groups()
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recompute saves the state
         self.transformer = transformer_config(model.spec, layout, config, dtype, self.device)
         self.optimizer: Optimizer | None = None
@@ -76,7 +84,9 @@ class Engine:
                 distributed = config.use_distributed_optimizer and has_copies
                 self.optimizer = Optimizer(self.chunks, optim, distributed, overlap=layout.dp > 1)
         self.slices = slices_of(self.chunks, model.spec)  # DDP has moved the parameters into its buffer
-        self._weights, self._gradients, self._state = Offload(), Offload(keep=False), Offload()
+        self._weights = Offload("constant" if optim is None else "changing")
+        self._gradients = Offload("disposable")
+        self._state = Offload("changing")
 
     @torch.no_grad()
     def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
@@ -85,10 +95,13 @@ class Engine:
         names = OUTPUTS[self.model.spec.head]
 
         def collect(rows: Batch) -> tuple[Tensor, Batch]:
-            return torch.zeros((), device=self.device), rows.only(*names).to("cpu")
+            return torch.zeros((), device=self.device), rows.only(*names)
 
         outputs = self._run(batch.split(parts), limits, temperature, collect, forward_only=True)
-        return Batch.merge(outputs, parts) if outputs else None
+        if not outputs:
+            return None
+        in_order_of_parts = Batch.concatenate(outputs).to("cpu")  # one copy, so that no micro-batch waits for its own
+        return Batch.merge([in_order_of_parts], [[row for part in parts for row in part]])
 
     def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float = 1.0) -> Update:
         """One optimizer step on the sum of `loss` over all micro-batches of all replicas."""
@@ -104,11 +117,14 @@ class Engine:
             return value, {name: metric.detach() for name, metric in metrics.items()}
 
         self.optimizer.zero_grad()
-        totals: Counter[str] = Counter()
+        totals: Any = Counter()
         parts = batch.split(self._micro_batches(batch, limits))
         for metrics in self._run(parts, limits, temperature, detached_metrics, forward_only=False):
             totals.update(metrics)
-        return {name: float(total) for name, total in totals.items()}
+        if not totals:
+            return {}
+        numbers = torch.stack([moved(total, self.device).reshape(()) for total in totals.values()])
+        return dict(zip(totals, numbers.double().tolist(), strict=True))
 
     def save(self, folder: Path) -> None:
         """Write this role's folder of a checkpoint."""
@@ -152,7 +168,7 @@ class Engine:
         parts = pack(batch, limits)
         count = len(parts)
         if layout.ep > 1:  # replicas exchange tokens in every micro-batch, so they need equally many
-            most = torch.tensor(count, device=self.device)
+            most = torch.full((), count, device=self.device)
             dist.all_reduce(most, dist.ReduceOp.MAX, parallel_state.get_data_parallel_group())
             count = int(most)
         if layout.vpp > 1:  # the interleaved schedule runs in groups of PP, and deadlocks on a single group
@@ -170,11 +186,13 @@ class Engine:
         forward_only: bool,
     ) -> list[Any]:
         """Run Megatron's schedule. On the last stage, `finish` turns rows with their outputs into (loss, result)."""
-        spec, multiple = self.model.spec, self.layout.tp if self.transformer.sequence_parallel else 1
+        spec = self.model.spec
+        multiple = self.layout.tp if self.transformer.sequence_parallel else 1
+        packs = [Pack.of(rows, limits.share_prompts, multiple) for rows in parts]
 
-        def forward(remaining: Iterator[Batch], chunk: Any) -> tuple[Tensor, Any]:
-            rows = next(remaining)
-            packed = Pack.of(rows, limits.share_prompts, multiple, self.device)
+        def forward(remaining: Iterator[tuple[Batch, Pack]], chunk: Any) -> tuple[Tensor, Any]:
+            rows, on_host = next(remaining)
+            packed = on_host.to(self.device)
             hidden = chunk(
                 packed.tokens[None],
                 position_ids=None,
@@ -185,8 +203,9 @@ class Engine:
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 on_device = rows.to(self.device)
-                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, _temperature(on_device, temperature))
-                columns = [by_response_token(output, on_device["response_mask"]) for output in outputs]
+                temperatures = moved(_temperatures(rows, temperature)[on_host.places], self.device)
+                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, temperatures)
+                columns = [packed.by_response_token(output, on_device["response_mask"]) for output in outputs]
                 value, result = finish(on_device.join(**dict(zip(OUTPUTS[spec.head], columns, strict=True))))
                 return value, 0, result
 
@@ -195,19 +214,21 @@ class Engine:
         chunks = self.chunks if self.optimizer is None or forward_only else self.optimizer.wrapped
         results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[iter(parts) for _ in chunks],
+            data_iterator=[zip(parts, packs, strict=True) for _ in chunks],
             model=chunks,
             num_microbatches=len(parts),
-            seq_length=multiple,  # unused: with variable lengths, stages tell each other the shapes
+            seq_length=multiple,  # unused, since lengths vary
             micro_batch_size=1,
             forward_only=forward_only,
+            p2p_communicator=KnownShapes(self.transformer, [len(packed.tokens) for packed in packs]),
+            pg_collection=self._groups,
         )
         return results
 
 
-def _temperature(rows: Batch, temperature: float) -> float | Tensor:
-    """Supervised rows among sampled ones were drawn at no temperature, so they get none."""
-    if "is_supervised" not in rows or temperature == 1:
-        return temperature
-    mask = rows["response_mask"]
-    return torch.where(mask.spread(rows["is_supervised"])[mask.values], 1.0, temperature)[:, None]
+def _temperatures(rows: Batch, temperature: float) -> Tensor:
+    """Return each response token's. Supervised rows among sampled ones were drawn at no temperature, so they get 1."""
+    per_row = torch.full((len(rows),), float(temperature))
+    if "is_supervised" in rows:
+        per_row[rows["is_supervised"]] = 1
+    return rows["response_mask"].spread(per_row)

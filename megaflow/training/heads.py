@@ -13,7 +13,7 @@ OUTPUTS = {"language": ("log_probs", "entropy"), "value": ("predictions",)}
 
 
 def apply_head(
-    model: GPTModel, spec: ModelSpec, hidden: Tensor, pack: Pack, temperature: float | Tensor
+    model: GPTModel, spec: ModelSpec, hidden: Tensor, pack: Pack, temperatures: Tensor
 ) -> tuple[Tensor, ...]:
     """`hidden` is [tokens, 1, size], or this rank's share of the tokens under sequence parallelism."""
     is_language, is_scattered = spec.head == "language", model.config.sequence_parallel
@@ -30,4 +30,4 @@ def apply_head(
     group = parallel_state.get_tensor_model_parallel_group()
     first = group.rank() * len(weight)
     vocabulary = Vocabulary(first, min(max(spec.vocab - first, 0), len(weight)), group)
-    return log_probs_and_entropy(hidden, weight, pack.labels, temperature, vocabulary)
+    return log_probs_and_entropy(hidden, weight, pack.labels, temperatures, vocabulary)

@@ -7,9 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megaflow.cpu.products import product
+from megaflow.training.kernels.products import add_product, product_in_fp32
+from megaflow.training.kernels.softmax import Targets, Upstream, softmax_gradient, softmax_sums
 
-CHUNK_TOKENS = 1024
-_EXCLUDED = -1e20  # finite, so that a probability of 0 times its logit is 0
+# By the type of device. Each chunk reads and writes the weight's whole gradient, which a GPU would wait for.
+CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 class Vocabulary(NamedTuple):
@@ -21,13 +23,16 @@ class Vocabulary(NamedTuple):
 
 
 def log_probs_and_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor, vocabulary: Vocabulary
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, vocabulary: Vocabulary
 ) -> tuple[Tensor, Tensor]:
-    """Both in fp32. The gradient of `hidden` is this rank's part only, to be summed over the TP group.
+    """Return both for each token, from logits that are never rounded below fp32.
 
-    The temperature is one for all, or a column with one for each token.
+    The gradient of `hidden` is this rank's part only, to be summed over the TP group. That of `weight` is added
+    straight to its `main_grad`, where Megatron keeps it in fp32.
     """
-    return _Chunked.apply(hidden, weight, labels, temperature, vocabulary)
+    columns = labels - vocabulary.first
+    is_own = (columns >= 0) & (columns < vocabulary.real)
+    return _Chunked.apply(hidden, weight, Targets(temperatures, torch.where(is_own, columns, -1)), vocabulary)
 
 
 class _Chunked(torch.autograd.Function):
@@ -35,76 +40,58 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float | Tensor, vocabulary: Vocabulary
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, vocabulary: Vocabulary
     ) -> tuple[Tensor, Tensor]:
-        is_own = (labels >= vocabulary.first) & (labels < vocabulary.first + vocabulary.real)
-        columns = torch.where(is_own, labels - vocabulary.first, 0)[:, None]
-        # For each token, over this rank's columns: the largest logit; the sums of exp(x) and x exp(x), where x is a
-        # logit less that largest; and the label's logit.
-        peak, mass, moment, chosen = hidden.new_zeros(4, len(hidden), dtype=torch.float32)
-        ctx.last_logits = None
-        for rows in _chunks(len(hidden)):
-            ctx.last_logits = None
-            ctx.last_logits = logits = _logits(hidden, rows, weight, temperature, vocabulary)
-            chosen[rows] = logits.gather(1, columns[rows])[:, 0]
-            peak[rows] = logits.amax(1)
-            exponentials = logits.sub_(peak[rows, None]).exp()
-            mass[rows] = exponentials.sum(1)
-            moment[rows] = exponentials.mul_(logits).sum(1)
-            del logits, exponentials
+        own_sums = hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        for rows in _chunks(hidden):
+            ctx.last_logits = None  # frees the previous chunk's first
+            ctx.last_logits = product_in_fp32(hidden[rows], weight.T)
+            own_sums[:, rows] = softmax_sums(ctx.last_logits, vocabulary.real, Targets(*_cut(targets, rows)))
+        own_peak, mass, moment, chosen = own_sums
 
-        top = peak.clone()
+        peak = own_peak.clone()
         if vocabulary.group.size() > 1:
-            dist.all_reduce(top, dist.ReduceOp.MAX, vocabulary.group)
-        drop = peak - top
+            dist.all_reduce(peak, dist.ReduceOp.MAX, vocabulary.group)
+        drop = own_peak - peak
         share = drop.exp()
-        sums = torch.stack([mass * share, moment * share + mass * (share * drop), torch.where(is_own, chosen - top, 0)])
+        chosen = torch.where(targets.columns >= 0, chosen - peak, 0)
+        sums = torch.stack([mass * share, moment * share + mass * (share * drop), chosen])
         if vocabulary.group.size() > 1:
             dist.all_reduce(sums, group=vocabulary.group)
-        log_mass = sums[0].log()
-        entropy = log_mass - sums[1] / sums[0]
+        mass, moment, chosen = sums
+        log_mass = mass.log()
+        entropy = log_mass - moment / mass
 
-        ctx.save_for_backward(hidden, weight, columns, is_own, peak, drop - log_mass, entropy)
-        ctx.temperature, ctx.vocabulary = temperature, vocabulary
-        ctx.set_materialize_grads(False)
-        return sums[2] - log_mass, entropy
+        ctx.save_for_backward(hidden, peak, log_mass, entropy)
+        ctx.weight = weight
+        ctx.targets = targets
+        ctx.real = vocabulary.real
+        return chosen - log_mass, entropy
 
     @staticmethod
-    def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        hidden, weight, columns, is_own, peak, shift, entropy = ctx.saved_tensors
-        grad_label = (torch.zeros_like(peak) if grad_log_probs is None else grad_log_probs)[:, None] / ctx.temperature
-        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight, dtype=torch.float32)
-        for rows in reversed(_chunks(len(hidden))):
-            shifted, ctx.last_logits = ctx.last_logits, None
-            if shifted is None:
-                shifted = _logits(hidden, rows, weight, ctx.temperature, ctx.vocabulary).sub_(peak[rows, None])
-            log_probs = shifted.add_(shift[rows, None])
-            if grad_entropy is None:
-                grad = log_probs.exp_().mul_(-grad_label[rows])
-            else:  # d entropy / d logit = -p (log p + entropy)
-                grad = log_probs.exp()
-                log_probs.add_(entropy[rows, None]).mul_((-grad_entropy[:, None] / ctx.temperature)[rows])
-                grad.mul_(log_probs.sub_(grad_label[rows]))
-            grad = grad.scatter_add_(1, columns[rows], grad_label[rows] * is_own[rows, None]).to(weight.dtype)
-            grad_hidden[rows] = product(grad, weight)
-            if weight.dtype == torch.float32:
-                grad_weight.addmm_(grad.T, hidden[rows])
-            else:
-                grad_weight += grad.T @ hidden[rows]
-            del shifted, log_probs, grad
-        return grad_hidden, grad_weight.to(weight.dtype), None, None, None
+    def backward(ctx: Any, grad_log_probs: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, *of_softmax = ctx.saved_tensors
+        weight = ctx.weight
+        upstream = *of_softmax, grad_log_probs.contiguous(), grad_entropy.contiguous()
+        grad_hidden = torch.empty_like(hidden)
+        for rows in reversed(_chunks(hidden)):
+            logits = product_in_fp32(hidden[rows], weight.T) if ctx.last_logits is None else ctx.last_logits
+            ctx.last_logits = None
+            targets = Targets(*_cut(ctx.targets, rows))
+            gradient = softmax_gradient(logits, ctx.real, targets, Upstream(*_cut(upstream, rows)), weight.dtype)
+            del logits
+            grad_hidden[rows] = product(gradient, weight)
+            add_product(weight.main_grad, gradient.T, hidden[rows])
+            del gradient
+        # Megatron's DDP waits for some gradient of each parameter before it reduces that parameter's bucket.
+        return grad_hidden, torch.zeros_like(weight), None, None
 
 
-def _chunks(tokens: int) -> list[slice]:
+def _chunks(hidden: Tensor) -> list[slice]:
     """The last is a full one, since that is the one that is kept."""
-    return [slice(max(stop - CHUNK_TOKENS, 0), stop) for stop in range(tokens, 0, -CHUNK_TOKENS)][::-1]
+    size = CHUNK_TOKENS[hidden.device.type]
+    return [slice(max(stop - size, 0), stop) for stop in range(len(hidden), 0, -size)][::-1]
 
 
-def _logits(hidden: Tensor, rows: slice, weight: Tensor, temperature: float | Tensor, vocabulary: Vocabulary) -> Tensor:
-    logits = product(hidden[rows], weight.T).float()
-    if isinstance(temperature, Tensor):
-        logits /= temperature[rows]
-    elif temperature != 1:
-        logits /= temperature
-    logits[:, vocabulary.real :] = _EXCLUDED
-    return logits
+def _cut(columns: tuple[Tensor, ...], rows: slice) -> list[Tensor]:
+    return [column[rows] for column in columns]

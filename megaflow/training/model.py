@@ -1,6 +1,6 @@
 """Build this rank's chunks of Megatron's GPT model."""
 
-import importlib.util
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +9,15 @@ from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
+from torch import Tensor
 
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.training.attention import PackedAttention
+from megaflow.training.experts import expert_layer
+from megaflow.training.kernels.swiglu import swiglu
+from megaflow.training.on_gpu import show_deep_ep
 from megaflow.weights.families import QK_NORM, QKV_BIAS
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.shards import megatron_vocab
@@ -69,7 +74,8 @@ def transformer_config(
         recompute_method=overrides.recompute_method or ("uniform" if is_full_recompute else None),
         recompute_num_layers=overrides.recompute_num_layers or (1 if is_full_recompute else None),
         bias_activation_fusion=on_gpu,
-        gradient_accumulation_fusion=on_gpu and importlib.util.find_spec("fused_weight_gradient_mlp_cuda") is not None,
+        gradient_accumulation_fusion=on_gpu,
+        batch_p2p_sync=False,  # a wait for the whole device after each message, against a race in old versions of torch
         **(experts if spec.experts else {}),
     )
     return TransformerConfig(**arguments | config.transformer_kwargs)
@@ -77,6 +83,8 @@ def transformer_config(
 
 def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device) -> list[GPTModel]:
     """One chunk for each virtual stage, with weights still to be loaded."""
+    if config.moe_token_dispatcher_type == "flex":
+        show_deep_ep()
     virtual = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(virtual) if virtual else [None]:
@@ -112,11 +120,23 @@ def _layer_spec(config: TransformerConfig) -> Any:
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**arguments, normalization="RMSNorm")
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _rms_norm
+        if config.num_moe_experts:
+            layer.submodules.mlp = expert_layer
+        else:
+            layer.submodules.mlp = partial(_GatedMLP.as_mlp_submodule, **layer.submodules.mlp.keywords)
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = PackedAttention
     if config.qk_layernorm and not HAVE_TE:
         attention.q_layernorm = attention.k_layernorm = _rms_norm
     return layer
+
+
+class _GatedMLP(MLP):
+    """Megatron's own fuses its activation through `torch.compile`, which costs the host more and compiles anew."""
+
+    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
+        both, _ = self.linear_fc1(hidden)
+        return self.linear_fc2(swiglu(both))
 
 
 def _rms_norm(config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:

@@ -70,7 +70,7 @@ class Optimizer:
     def step(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing is updated."""
         self.megatron.prepare_grads()
-        norm = float(self.megatron.get_grad_norm())
+        norm = self._gradient_norm()
         if math.isfinite(norm):
             grads = [parameter.grad for parameter in self._masters() if parameter.grad is not None]
             if grads and 0 < self._clip < norm + 1e-6:
@@ -81,6 +81,19 @@ class Optimizer:
             self.updates += 1
         self.megatron.zero_grad()
         return norm
+
+    def _gradient_norm(self) -> float:
+        """Without Transformer Engine, Megatron's own norm waits for the device once for each parameter."""
+        device = next(self.wrapped[0].parameters()).device
+        total = torch.zeros((), device=device)
+        for part in self.megatron.chained_optimizers:
+            square = torch.zeros((), device=device)
+            gradients = part.get_grads_for_grad_norm()
+            if gradients:
+                square += torch.nn.utils.get_total_norm(gradients).square()
+            dist.all_reduce(square, group=part.get_grad_stats_parallel_group())
+            total += square
+        return math.sqrt(total.item())
 
     def resume_at(self, updates: int) -> None:
         """Set Adam's count of steps, and make whatever state it has not made yet."""

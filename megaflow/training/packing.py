@@ -1,12 +1,12 @@
 """Lay a micro-batch out as one row of tokens, with each shared prompt once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megaflow.batch import Batch, Ragged
+from megaflow.batch import Batch, Ragged, moved
 from megaflow.data.balance import rows_by_prompt
 
 
@@ -26,9 +26,10 @@ class Pack:
     segments: list[Segment]
     predictors: Tensor  # for each trained response token, the index of the token before it
     labels: Tensor
+    places: Tensor  # for each trained response token, its index among all the response tokens
 
     @classmethod
-    def of(cls, batch: Batch, share_prompts: bool, multiple: int, device: torch.device) -> "Pack":
+    def of(cls, batch: Batch, share_prompts: bool, multiple: int) -> "Pack":
         """A response's last token predicts nothing, so it stays out. Filler brings the length to a `multiple`."""
         prompts, responses = batch["prompts"].rows(), batch["responses"].rows()
         runs: list[Tensor] = []
@@ -52,18 +53,20 @@ class Pack:
         used = sum(segment.length for segment in segments)
         append(torch.zeros(-used % multiple if used else multiple, dtype=torch.int32))
 
-        trained = batch["response_mask"].values
+        places = batch["response_mask"].values.nonzero()[:, 0]
         return cls(
-            tokens=torch.cat(runs).to(device, torch.long),
-            positions=torch.cat([torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]).to(
-                device
-            ),
+            tokens=torch.cat(runs).long(),
+            positions=torch.cat([torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]),
             segments=segments,
-            predictors=torch.cat([torch.empty(0, dtype=torch.long), *predictors])[trained].to(device),
-            labels=batch["responses"].values[trained].to(device, torch.long),
+            predictors=torch.cat([torch.empty(0, dtype=torch.long), *predictors])[places],
+            labels=batch["responses"].values[places].long(),
+            places=places,
         )
 
+    def to(self, device: torch.device) -> "Pack":
+        tensors = {name: moved(field, device) for name, field in vars(self).items() if isinstance(field, Tensor)}
+        return replace(self, segments=self.segments, **tensors)
 
-def by_response_token(outputs: Tensor, mask: Ragged) -> Ragged:
-    """Outputs at the trained positions as rows that line up with the responses, with 0 where the mask is off."""
-    return mask.like(outputs.new_zeros(len(mask.values)).masked_scatter(mask.values, outputs))
+    def by_response_token(self, outputs: Tensor, mask: Ragged) -> Ragged:
+        """Lay the outputs at the trained positions out as the responses are, with 0 where the mask is off."""
+        return mask.like(outputs.new_zeros(len(mask.values)).index_copy(0, self.places, outputs))

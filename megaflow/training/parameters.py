@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
@@ -41,12 +41,23 @@ def slices_of(chunks: Iterable[GPTModel], spec: ModelSpec, of: Callable[[Tensor]
 
     slices = Slices()
     for chunk in chunks:
-        for name, parameter in chunk.named_parameters():
+        for name, tensor in _named_tensors(chunk, of):
             template, layer, expert = parse_name(name)
             if template not in kinds:
                 raise LookupError(f"the weight map has no line for Megatron's parameter {name}")
             layer = None if layer is None else chunk.decoder.layers[layer].layer_number - 1
             expert = None if expert is None else ep.rank() * spec.experts // ep.size() + expert
             for kind in kinds[template]:
-                slices.add(Weight(kind, layer, expert), of(parameter), pieces[kind])
+                slices.add(Weight(kind, layer, expert), tensor, pieces[kind])
     return slices
+
+
+def _named_tensors(chunk: GPTModel, of: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """A stack of experts appears as one matrix for each of them."""
+    for name, parameter in chunk.named_parameters():
+        if parameter.ndim < 3:
+            yield name, of(parameter)
+            continue
+        block, _, projection = name.rpartition(".")
+        for expert, matrix in enumerate(of(parameter)):
+            yield f"{block}.local_experts.{expert}.{projection}.weight", matrix

@@ -12,11 +12,11 @@ from tests.training.harness import ragged_batch
 def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
     """The kernel itself needs a GPU. This applies its documented meaning to the bounds and keys made for it."""
     cpu = torch.device("cpu")
-    pack = Pack.of(ragged_batch(0), share, 4, cpu)
+    pack = Pack.of(ragged_batch(0), share, 4)
     query, key, value = torch.randn(3, len(pack.tokens), 2, 8, generator=torch.Generator().manual_seed(0))
     layout = VariableLength(pack.segments, cpu)
     query_lengths, key_lengths = (bounds.diff().tolist() for bounds in layout.bounds)
-    keys, values = ((t if layout.keys is None else t[layout.keys]).split(key_lengths) for t in (key, value))
+    keys, values = ((t if layout.keys is None else layout.keys.spread(t)).split(key_lengths) for t in (key, value))
     outputs = [
         scaled_dot_product_attention(*(t.transpose(0, 1)[None] for t in (q, k, v)), causal_lower_right(len(q), len(k)))
         for q, k, v in zip(query.split(query_lengths), keys, values, strict=True)

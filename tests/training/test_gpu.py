@@ -1,17 +1,21 @@
-"""The engine's CUDA-only branches: `launch/test.sh -m gpu`. Cases that need more GPUs than there are skip."""
+"""The engine's CUDA-only branches: `launch/gpu-engine.sh`. Cases that need more GPUs than there are skip."""
 
+import warnings
 from dataclasses import replace
 
 import pytest
 import torch
 
-from megaflow.training.attention import Bucketed, VariableLength
-from megaflow.training.packing import Pack
+from megaflow.training.engine import Engine
+from megaflow.weights.hub import Model
+from tests.support.ranks import run_ranks
 from tests.training.harness import (
+    OPTIM,
     THREE_BATCHES,
     Case,
     assert_equals_oracle,
     assert_tensors_match,
+    loss_for,
     ragged_batch,
     three_oracle_steps,
     train_engine,
@@ -28,22 +32,6 @@ CASES = [
     Case("mixtral", dp=2, ep=2),
     Case("qwen3", tp=2, pp=2, dp=2),
 ]
-
-
-@pytest.mark.parametrize("share", [True, False])
-def test_flash_attention_equals_sdpa(share):
-    device = torch.device("cuda")
-    pack = Pack.of(ragged_batch(0, [(300, (1, 2, 200, 77)), (5, (140,))]), share, 1, device)
-    inputs = [torch.randn(len(pack.tokens), heads, 64, device=device).bfloat16() for heads in (8, 2, 2)]
-    results = []
-    for attend, dtype in (
-        (VariableLength(pack.segments, device), torch.bfloat16),
-        (Bucketed(pack.segments, torch.float32, device), torch.float32),
-    ):
-        leaves = [tensor.to(dtype, copy=True).requires_grad_() for tensor in inputs]
-        out = attend(*leaves)
-        results.append([tensor.float() for tensor in (out, *torch.autograd.grad(out, leaves, inputs[0].to(dtype)))])
-    torch.testing.assert_close(*results, rtol=0.05, atol=0.05)
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -67,3 +55,61 @@ def test_a_checkpoint_resumes_on_one_gpu(tiny, tmp_path, case, monkeypatch):
     train_and_save(tiny(case.family), case, THREE_BATCHES[:2], tmp_path)
     ranks = train_and_save(tmp_path, Case(), THREE_BATCHES[2:])
     assert_tensors_match(ranks, three_oracle_steps(tiny(case.family))["parameters"], 1e-5)
+
+
+def _waits(function, *arguments):
+    """Count the times that the host waits for the device, as PyTorch sees them."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        function(*arguments)
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def _waits_of_a_step(model, case):
+    engine = Engine(model, case.config, torch.bfloat16, OPTIM)
+    counts = []
+    for micro_batches in 4, 4, 6:  # the first also sets things up
+        batch = ragged_batch(0, [(3, (2, 3))] * micro_batches)
+        limits = replace(case.limits, max_rows=2)
+        inference = _waits(engine.infer, batch, limits, 0.7)
+        counts.append((inference, _waits(engine.train, batch, loss_for(batch), limits, OPTIM.lr, 0.7)))
+    return counts[1:]
+
+
+@pytest.mark.parametrize(
+    "case", [Case("qwen3"), Case("qwen3_moe"), Case(tp=2), Case(pp=2), Case("mixtral", dp=2, ep=2)], ids=str
+)
+def test_a_micro_batch_makes_the_host_wait_only_to_exchange_tokens_among_experts(tiny, case):
+    model = Model.find(str(tiny(case.family, num_hidden_layers=2)))
+    each = model.spec.layers if case.ep > 1 else 0
+    for of_four, of_six in run_ranks(case.world, _waits_of_a_step, model, case):
+        assert [more - fewer for fewer, more in zip(of_four, of_six, strict=True)] == [2 * each] * 2
+        assert 0 < of_four[1] <= 4 * each + 3 and of_four[0] <= 4 * each + 3
+
+
+def _infer_twice(model, batch):
+    engine = Engine(model, Case().config, torch.bfloat16)
+    return [engine.infer(batch, Case(max_tokens=512).limits)["log_probs"].values for _ in range(2)]
+
+
+def test_two_passes_through_experts_give_the_same_bits(tiny):
+    folder = tiny("qwen3_moe", num_experts=16, num_experts_per_tok=8, num_hidden_layers=2)
+    [(first, second)] = run_ranks(1, _infer_twice, Model.find(str(folder)), ragged_batch(0))
+    assert first.any() and torch.equal(first, second)
+
+
+def _rest_and_return(model, optim):
+    config = Case(megatron=dict(param_offload=True, grad_offload=True, optimizer_offload=True)).config
+    engine = Engine(model, config, torch.bfloat16, optim)
+    batch = ragged_batch(0, [(3, (2, 3))])
+    if optim:
+        engine.train(batch, loss_for(batch), Case().limits, OPTIM.lr)
+    before = engine.infer(batch, Case().limits)["log_probs"].values
+    waits = [_waits(engine.reside, is_there, is_there) for is_there in (False, True, False, True)]
+    return waits, torch.equal(before, engine.infer(batch, Case().limits)["log_probs"].values)
+
+
+@pytest.mark.parametrize(("optim", "expected"), [(OPTIM, [2, 0, 2, 0]), (None, [1, 0, 0, 0])], ids=["actor", "frozen"])
+def test_offloading_waits_once_for_each_part_and_copies_frozen_weights_out_once(tiny, optim, expected):
+    assert run_ranks(1, _rest_and_return, Model.find(str(tiny())), optim) == [(expected, True)]

@@ -1,0 +1,39 @@
+"""Matrix products whose results are kept in fp32, and products with one matrix for each expert."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import grouped_mm, linear
+
+from megaflow.cpu.products import product
+
+
+def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right` without rounding it to the inputs' dtype. Autograd does not follow this."""
+    if _is_narrow_on_gpu(left):
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return product(left.float(), right.float())
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to the fp32 matrix `total`, with no temporary of its size."""
+    if _is_narrow_on_gpu(left):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Pass the first `counts[0]` rows through `weights[0]`, the next `counts[1]` through `weights[1]`, and so on."""
+    if _is_narrow_on_gpu(rows) and len(rows):
+        ends = counts.to(rows.device).cumsum(0, dtype=torch.int32)
+        return grouped_mm(rows, weights.transpose(1, 2), offs=ends)
+    return plain_grouped_linear(rows, weights, counts)
+
+
+def plain_grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    groups = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
+    return torch.cat([linear(group, weight) for group, weight in groups])
+
+
+def _is_narrow_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.bfloat16

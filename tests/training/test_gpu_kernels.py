@@ -1,0 +1,159 @@
+"""The fused operations on a GPU, against their definitions in fp64 on a CPU."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from megaflow.errors import RunError
+from megaflow.training import logprobs
+from megaflow.training.attention import VariableLength
+from megaflow.training.kernels import check, copies, products, rope, swiglu
+from megaflow.training.packing import Pack
+from tests.support.ranks import run_ranks
+from tests.training.harness import ragged_batch
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+# A result is rounded to bf16 once, which is off by at most one part in 256.
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-8}
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def error(result, expected):
+    return float((result.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
+
+
+def assert_same_function(fused, definition, inputs, tolerance):
+    """The results agree, and so do the gradients of all inputs."""
+    on_gpu = [tensor.cuda().requires_grad_() for tensor in inputs]
+    exact = [tensor.double().requires_grad_() for tensor in inputs]
+    result = fused(*on_gpu)
+    expected = definition(*exact)
+    upstream = random(*result.shape, dtype=result.dtype)
+    results = result, *torch.autograd.grad(result, on_gpu, upstream.cuda())
+    expectations = expected, *torch.autograd.grad(expected, exact, upstream.double())
+    errors = [error(*pair) for pair in zip(results, expectations, strict=True)]
+    assert all(each < tolerance for each in errors), errors
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("width", [24, 1024, 1100])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_swiglu(dtype, width, is_scaled):
+    def definition(both, scales=None):
+        gated = silu(both[:, :width]) * both[:, width:]
+        return gated * scales[:, None] if is_scaled else gated
+
+    inputs = [random(5, 2 * width, dtype=dtype), *([random(5)] if is_scaled else [])]
+    assert_same_function(swiglu.swiglu, definition, inputs, TOLERANCES[dtype])
+
+
+@in_both_dtypes
+@pytest.mark.parametrize(("heads", "size"), [(1, 16), (7, 80), (32, 128)])
+def test_rope_of_heads_that_lie_among_others(dtype, heads, size):
+    angles = 3 * random(5, 1, size // 2)
+    rotation = rope.Rotation(angles.cos().cuda(), angles.sin().cuda())
+
+    def definition(wide):
+        turned = torch.complex(*wide[..., :size].chunk(2, -1)) * torch.exp(1j * angles.double())
+        return torch.cat([turned.real, turned.imag], -1)
+
+    wide = random(5, heads, 3 * size, dtype=dtype)
+    assert_same_function(lambda wide: rope.rotate(wide[..., :size], rotation), definition, [wide], TOLERANCES[dtype])
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("width", [40, 2100])
+def test_many_copies_are_rounded_only_once(dtype, width):
+    sources = torch.tensor([3, 0, 3] + [1] * 64)
+    index = copies.Copies.of(sources.cuda(), rows=5)
+    which = torch.nn.functional.one_hot(sources, 5).double()
+    rows = random(5, width, dtype=dtype)
+    assert_same_function(index.spread, lambda rows: which @ rows, [rows], TOLERANCES[dtype])
+    many = random(len(sources), width, dtype=dtype)
+    assert_same_function(index.add_up, lambda many: which.T @ many, [many], TOLERANCES[dtype])
+
+
+@in_both_dtypes
+@pytest.mark.parametrize("counts", [(0, 5, 0, 131, 1, 0), (9,)], ids=["uneven", "alone"])
+def test_grouped_linear(dtype, counts):
+    counts = torch.tensor(counts)
+    expert_of_row = torch.arange(len(counts)).repeat_interleave(counts)
+    assert_same_function(
+        lambda rows, weights: products.grouped_linear(rows, weights, counts.cuda()),
+        lambda rows, weights: torch.einsum("ri,roi->ro", rows, weights[expert_of_row]),
+        [random(len(expert_of_row), 32, dtype=dtype), random(len(counts), 48, 32, dtype=dtype)],
+        TOLERANCES[dtype],
+    )
+
+
+@in_both_dtypes
+def test_experts_that_get_no_rows_at_all_have_zero_gradients(dtype):
+    rows = torch.empty(0, 32, dtype=dtype, device="cuda", requires_grad=True)
+    weights = random(3, 48, 32, dtype=dtype).cuda().requires_grad_()
+    both = products.grouped_linear(rows, weights, torch.zeros(3, dtype=torch.long, device="cuda"))
+    gated = swiglu.swiglu(both, torch.empty(0, device="cuda", requires_grad=True))
+    copies.Copies.of(torch.empty(0, dtype=torch.long, device="cuda"), rows=0).add_up(gated).sum().backward()
+    assert rows.grad.shape == rows.shape and not weights.grad.any()
+
+
+@pytest.mark.parametrize("share", [True, False])
+def test_flash_attention_over_a_pack(share):
+    pack = Pack.of(ragged_batch(0, [(300, (1, 2, 200, 77)), (5, (140,))]), share, 1)
+    is_seen = torch.zeros(len(pack.tokens), len(pack.tokens), dtype=torch.bool)
+    for start, length, prefix_start, prefix_length in pack.segments:
+        is_seen[start : start + length, prefix_start : prefix_start + prefix_length] = True
+        is_seen[start : start + length, start : start + length] = torch.ones(length, length, dtype=torch.bool).tril()
+
+    def definition(*inputs):
+        by_head = [tensor.transpose(0, 1) for tensor in inputs]
+        return scaled_dot_product_attention(*by_head, attn_mask=is_seen, enable_gqa=True).transpose(0, 1)
+
+    query = random(len(pack.tokens), 8, 64, dtype=torch.bfloat16)
+    key, value = random(2, len(pack.tokens), 2, 64, dtype=torch.bfloat16)
+    # The kernel also rounds its probabilities to bf16.
+    assert_same_function(VariableLength(pack.segments, torch.device("cuda")), definition, [query, key, value], 0.01)
+
+
+def _head(hidden, weight, labels, temperatures, upstream, real):
+    logprobs.CHUNK_TOKENS = dict(cuda=4)
+    hidden = hidden.cuda().requires_grad_()
+    weight = weight.cuda().requires_grad_()
+    weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
+    vocabulary = logprobs.Vocabulary(0, real, dist.group.WORLD)
+    outputs = torch.stack(
+        logprobs.log_probs_and_entropy(hidden, weight, labels.cuda(), temperatures.cuda(), vocabulary)
+    )
+    outputs.backward(upstream.cuda())
+    return outputs.detach().cpu(), hidden.grad.cpu(), (weight.main_grad + weight.grad).cpu()
+
+
+def test_the_head_never_rounds_its_logits_to_bfloat16():
+    """These logits reach 40, where bf16 would be off by up to 0.12."""
+    real = 9000
+    hidden = random(10, 96, dtype=torch.bfloat16)
+    weight = random(real + 8, 96, dtype=torch.bfloat16)
+    labels = torch.linspace(0, real - 1, 10).long()
+    temperatures = torch.linspace(0.7, 2, 10)
+    upstream = random(2, 10)
+    [(outputs, *gradients)] = run_ranks(1, _head, hidden, weight, labels, temperatures, upstream, real)
+
+    leaves = [tensor.double().requires_grad_() for tensor in (hidden, weight)]
+    distribution = torch.distributions.Categorical(logits=leaves[0] @ leaves[1][:real].T / temperatures[:, None])
+    expected = torch.stack([distribution.log_prob(labels), distribution.entropy()])
+    torch.testing.assert_close(outputs.double(), expected.detach(), rtol=0, atol=1e-4)
+    for gradient, exact in zip(gradients, torch.autograd.grad(expected, leaves, upstream.double()), strict=True):
+        assert error(gradient, exact) < TOLERANCES[torch.bfloat16]
+
+
+@in_both_dtypes
+def test_the_check_at_start_up_refuses_a_kernel_that_is_wrong(dtype, monkeypatch):
+    check.check_kernels.__wrapped__(torch.device("cuda"), dtype)
+    launch = rope._launch
+    monkeypatch.setattr(rope, "_launch", lambda heads, rotation, direction: launch(heads, rotation, 1))
+    with pytest.raises(RunError, match=r"RoPE on .* is off by"):
+        check.check_kernels.__wrapped__(torch.device("cuda"), dtype)
