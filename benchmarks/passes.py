@@ -45,16 +45,16 @@ class Ours:
         dist.init_process_group(
             backend, init_method=f"file://{tempfile.mkdtemp(dir=folder)}/store", rank=0, world_size=1
         )
-        self._engine = Engine(Model.find(str(folder)), TrainedMegatronConfig(), dtype, OptimConfig(lr=0))
+        self.engine = Engine(Model.find(str(folder)), TrainedMegatronConfig(), dtype, OptimConfig(lr=0))
         self._limits = limits
 
     def backward(self, batch: Batch) -> float:
         loss = partial(likelihood_loss, aggregate=Aggregation.over(batch["response_mask"]))
-        return self._engine.backward(batch, loss, self._limits)["loss"]
+        return self.engine.backward(batch, loss, self._limits)["loss"]
 
     def update(self) -> float:
         """Returns the gradient's norm."""
-        return self._engine.optimizer.step(lr=0)
+        return self.engine.optimizer.step(lr=0)
 
 
 class Transformers:

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,15 +59,16 @@ class Store:
                 skipped.append(str(damage))
         return None, skipped
 
-    @contextmanager
-    def saving(self, step: int, facts: dict[str, Any]) -> Iterator[Path]:
-        """The `roles` of `facts` write below the folder yielded. It counts only once this block has ended well."""
-        folder = self._root / f"global_step_{step}"
+    def begin(self, step: int, roles: list[str]) -> Path:
+        """Make the folder that the roles write below. It counts as a checkpoint only after `publish`."""
+        folder = self._folder(step)
         folder.mkdir()
-        (folder / _UNFINISHED).write_text(json.dumps({"roles": facts["roles"]}))
-        yield folder
-        publish(folder, {"step": step, **facts})
-        (folder / _UNFINISHED).unlink()
+        (folder / _UNFINISHED).write_text(json.dumps({"roles": roles}))
+        return folder
+
+    def publish(self, step: int, facts: dict[str, Any]) -> None:
+        publish(self._folder(step), {"step": step, **facts})
+        (self._folder(step) / _UNFINISHED).unlink()
 
     def tidy(self, retention: Retention) -> None:
         """Point at the latest and the best checkpoints, and only then remove those that are not kept."""
@@ -101,6 +101,9 @@ class Store:
             mark.unlink(missing_ok=True)
             if not any(folder.iterdir()):
                 folder.rmdir()
+
+    def _folder(self, step: int) -> Path:
+        return self._root / f"global_step_{step}"
 
     def _whole(self) -> Iterator[Checkpoint]:
         for folder in self.folders().values():

@@ -87,6 +87,7 @@ def open_run(
             stage = Stage(pools, pool_of_role, site, setup.dtype)
             with closing(Run(setup, folder, stage, resumed, should_stop)) as run:
                 yield run
+                run.finish_saving()
                 results([role.stop() for role in run.roles])
 
 

@@ -2,6 +2,7 @@
 
 import random
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -14,12 +15,13 @@ import torch
 
 from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.batch import Batch
-from megaflow.checkpoint.carried import load_carried, save_carried
+from megaflow.checkpoint.carried import load_carried
 from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
 from megaflow.flows.cast import start_cast
 from megaflow.flows.resume import retention
+from megaflow.flows.saving import Save
 from megaflow.flows.setup import Setup
 from megaflow.flows.signals import warn_before_time_runs_out
 from megaflow.flows.validation import validate
@@ -52,6 +54,8 @@ class Run:
             len(setup.train), config.data.train_batch_size, config.trainer.seed, config.data.shuffle
         )
         self._metrics: Metrics = {}
+        self._pending_save: Save | None = None
+        self._longest_save_s = 0.0
         self._logged_at_end: list[Future[Metrics]] = []
         # The next step's responses and their scores, if they are sampled ahead. Checkpoints keep the responses.
         self.ahead: tuple[Future[Batch], Future[Batch] | None] | None = None
@@ -79,7 +83,16 @@ class Run:
         say(f"ready in {duration(time.perf_counter() - began)}")
 
     def close(self) -> None:
-        self._closing.close()
+        with self._closing:
+            if self._pending_save:
+                self._pending_save.abandon(at_once=isinstance(sys.exception(), KeyboardInterrupt))
+
+    def finish_saving(self) -> None:
+        """Wait for the checkpoint that is being written, if there is one."""
+        if self._pending_save:
+            self._pending_save.finish()
+            self._longest_save_s = max(self._longest_save_s, self._pending_save.seconds)
+            self._pending_save = None
 
     def __getitem__(self, name: str) -> Any:
         """A role, or the scorer of the section `reward` or `cost`."""
@@ -119,8 +132,10 @@ class Run:
                 self.synced_step = self.step
             self._metrics |= self._progress()
             self._tracker.show_step(self.step, self._metrics)
-            warn_before_time_runs_out(max(longest_s, time.monotonic() - began))
             try:
+                if self._pending_save and self._pending_save.has_ended():
+                    self.finish_saving()
+                warn_before_time_runs_out(max(longest_s, time.monotonic() - began), self._longest_save_s)
                 self._close_step()
             finally:
                 self._tracker.record(self.step, self._metrics)
@@ -199,14 +214,21 @@ class Run:
                 self._metrics |= self._validate()
             except (RunError, UserError) as error:  # it must not cost the training that went before it
                 failure = error
-        if saves := saves or stops():  # a request may have come during the validation, or may come during the save
+        saves = saves or stops()  # a request may have come during the validation, or may come during the copying
+        began = time.perf_counter()
+        if saves:
             self._save()
-        self.is_stopped = saves and stops() and not is_last
+        is_stopping = saves and stops() and not is_last
+        if is_stopping or is_last or failure:
+            self.finish_saving()
+        self.is_stopped = is_stopping
+        if saves:
+            self._metrics["timing_s/save_checkpoint"] = time.perf_counter() - began
         if failure:
             raise failure
 
     def _save(self) -> None:
-        began, store = time.perf_counter(), Store(self.folder.path)
+        self.finish_saving()
         facts = {
             "roles": [role.name for role in self._trained],
             "dtype": self.config.model.dtype,
@@ -214,16 +236,9 @@ class Run:
             "flow": self.state,
             "metrics": for_json(self._metrics),
         }
-        try:
-            with store.saving(self.step, facts) as folder:
-                results([role.save(folder / role.name) for role in self._trained])
-                if self.ahead:
-                    save_carried(folder, self.ahead[0].result())
-            store.tidy(retention(self.config))
-        except (OSError, RunError) as error:
-            raise RunError(f"saving step {self.step} failed; earlier checkpoints are as they were. {error}") from None
-        self._metrics["timing_s/save_checkpoint"] = time.perf_counter() - began
-        say(f"saved {folder}")
+        carried = self.ahead[0].result() if self.ahead else None
+        store = Store(self.folder.path)
+        self._pending_save = Save(store, self.step, facts, self._trained, carried, retention(self.config))
 
     def _validate(self) -> Metrics:
         began = time.perf_counter()

@@ -40,9 +40,10 @@ class StopRequest:
             os.write(2, f"note: {signal.Signals(number).name}: saving and stopping after this step{hurry}\n".encode())
 
 
-def warn_before_time_runs_out(longest_step_s: float) -> None:
+def warn_before_time_runs_out(longest_step_s: float, longest_save_s: float = 0) -> None:
     """In a Slurm job, where a step may be longer than the notice that Slurm gives."""
-    needed_s = 1.25 * longest_step_s + min(longest_step_s, _SAVE_S)
+    saving_s = 2 * longest_save_s  # the last save may have to wait for the one before it
+    needed_s = 1.25 * longest_step_s + max(min(longest_step_s, _SAVE_S), saving_s)
     if time.time() + needed_s > float(os.environ.get("MEGAFLOW_JOB_END", math.inf)):
         signal.raise_signal(signal.SIGUSR1)
 

@@ -75,10 +75,17 @@ class TrainedRole(MegatronRole):
         super().__init__(spec, stage, config, model)
         self._own: TrainedConfig = spec.keys(config)
 
-    def save(self, folder: Path) -> Future[Any]:
+    def begin_save(self, folder: Path) -> Future[Any]:
+        """The future is done once the state is copied to the host. The ranks write it while they go on."""
         return self.submit(
-            "save_checkpoint", Residence.ALL, lambda: self.group.call(TrainerWorker.save, folder).result()
+            "save_checkpoint", Residence.ALL, lambda: self.group.call(TrainerWorker.begin_save, folder).result()
         )
+
+    def check_save(self) -> None:
+        self.group.call(TrainerWorker.check_save).result()
+
+    def finish_save(self) -> None:
+        self.group.call(TrainerWorker.finish_save).result()
 
     def resume_optimizer(self) -> Future[Any]:
         return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())

@@ -78,8 +78,16 @@ class TrainerWorker(MeetingWorker):
         return peak_rate(self.engine.device), memory_gauges(self.engine.device)
 
     @remote()
-    def save(self, folder: Path) -> None:
-        self.engine.save(folder)
+    def begin_save(self, folder: Path) -> None:
+        self.engine.begin_save(folder)
+
+    @remote()
+    def check_save(self) -> None:
+        self.engine.writer.check()
+
+    @remote()
+    def finish_save(self) -> None:
+        self.engine.writer.finish()
 
     @remote()
     def resume_optimizer(self) -> None:

@@ -1,4 +1,4 @@
-"""Save and load a rank's part of a Megatron distributed checkpoint.
+"""Describe and load a rank's part of a Megatron distributed checkpoint.
 
 Adam's state is stored in the shape of its parameter, beside it, so it loads at any layout and in either optimizer.
 Megatron's own optimizer formats load neither across the plain and the distributed optimizer, nor across EP sizes.
@@ -20,7 +20,7 @@ from torch import Tensor
 from megaflow.training.optimizer import Optimizer, Shard
 
 
-def save(folder: Path, chunks: list[Any], optimizer: Optimizer) -> None:
+def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
     """Each parameter's state is written by the DP rank that holds its first element, so all ranks share the work."""
     described = _describe(chunks)
     entries = list(described.values())
@@ -29,8 +29,7 @@ def save(folder: Path, chunks: list[Any], optimizer: Optimizer) -> None:
             model = described[parameter]
             as_first_replica = replace(model, replica_id=(*model.replica_id[:-1], 0))
             entries += [_state_entry(as_first_replica, name, tensor) for name, tensor in state.items()]
-    folder.mkdir(parents=True, exist_ok=True)
-    dist_checkpointing.save({f"entry{index}": entry for index, entry in enumerate(entries)}, str(folder))
+    return {f"entry{index}": entry for index, entry in enumerate(entries)}
 
 
 def load_weights(folder: Path, chunks: list[Any]) -> None:

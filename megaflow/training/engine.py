@@ -21,6 +21,7 @@ from megaflow.cpu.megatron import building
 from megaflow.data.balance import PackLimits, pack
 from megaflow.training import checkpoint
 from megaflow.training.attention import PackLayout
+from megaflow.training.background import BackgroundWriter
 from megaflow.training.heads import OUTPUTS, apply_head
 from megaflow.training.kernels.check import check_kernels
 from megaflow.training.model import build_chunks, transformer_config
@@ -87,6 +88,7 @@ class Engine:
         self._weights = Offload("constant" if optim is None else "changing")
         self._gradients = Offload("disposable")
         self._state = Offload("changing")
+        self.writer = BackgroundWriter()
 
     @torch.no_grad()
     def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
@@ -126,14 +128,21 @@ class Engine:
         numbers = torch.stack([moved(total, self.device).reshape(()) for total in totals.values()])
         return dict(zip(totals, numbers.double().tolist(), strict=True))
 
-    def save(self, folder: Path) -> None:
-        """Write this role's folder of a checkpoint."""
+    def begin_save(self, folder: Path) -> None:
+        """Copy the state to the host. `writer` then writes this role's folder of a checkpoint, its manifest last."""
         assert self.optimizer is not None
-        checkpoint.save(folder / TENSORS, self.chunks, self.optimizer)
-        if dist.get_rank() == 0:
+        dtype = str(self.dtype).removeprefix("torch.")
+        facts = {"head": self.model.spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates}
+
+        def complete() -> None:
             write_companions(folder / COMPANIONS, self.model, self.dtype)
-            dtype = str(self.dtype).removeprefix("torch.")
-            publish(folder, {"head": self.model.spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates})
+            publish(folder, facts)
+
+        self.writer.begin(checkpoint.entries_to_save(self.chunks, self.optimizer), folder / TENSORS, complete)
+
+    def save(self, folder: Path) -> None:
+        self.begin_save(folder)
+        self.writer.finish()
 
     def resume_optimizer(self) -> None:
         """From the checkpoint that the weights came from."""

@@ -105,7 +105,7 @@ def die_while_saving(worker):
 def test_a_rank_killed_in_a_save_costs_only_that_step(shells, tiny, tmp_path, ppo, unbroken, capsys):
     """The actor's folder is whole by then, and the critic's tensors are written but not their index."""
     options = [*ppo, "trainer={save_freq:1,max_actor_ckpt_to_keep:1}"]
-    with pytest.raises(RunError, match=r"saving step 2 failed.*critic worker 0"):
+    with pytest.raises(RunError, match=r"critic worker 0 on .* died"):
         with tiny_run(shells, tiny("qwen3"), tmp_path, *options) as run:
             update = run.critic.update
 

@@ -16,11 +16,13 @@ from megaflow.weights.manifest import MANIFEST, publish
 
 def save(root, step, retention=Retention(), score=None):  # noqa: B008
     store = Store(root)
-    with store.saving(step, {"roles": ["actor", "critic"], "metrics": {"score": score}}) as folder:
-        for role in "actor", "critic":
-            (folder / role).mkdir()
-            (folder / role / "weights").write_text(f"{role} at {step}")
-            publish(folder / role, {})
+    roles = ["actor", "critic"]
+    folder = store.begin(step, roles)
+    for role in roles:
+        (folder / role).mkdir()
+        (folder / role / "weights").write_text(f"{role} at {step}")
+        publish(folder / role, {})
+    store.publish(step, {"roles": roles, "metrics": {"score": score}})
     store.tidy(retention)
 
 

@@ -68,6 +68,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
         if run and run.step == len(victims) + 2 and len(victims) < len(FAULTS):
             phase, blow = FAULTS[len(victims)]
             if method.__name__ == CALL_OF_PHASE[phase]:
+                wait_for((run.folder.path / f"global_step_{run.step - 1}/megaflow.json").exists, 30)
                 victim = psutil.Process(getattr(run, role).group.members[-1].pid)
                 if role == "rollout":
                     victim = schedulers(victim)[1]

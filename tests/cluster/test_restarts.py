@@ -143,6 +143,11 @@ def test_a_job_stops_when_another_step_would_not_fit(job, tmp_path, monkeypatch)
         assert not stop()
         warn_before_time_runs_out(1000)
         assert stop.signal == signal.SIGUSR1
+    with stop_requests() as stop:
+        warn_before_time_runs_out(100, longest_save_s=600)
+        assert not stop()
+        warn_before_time_runs_out(100, longest_save_s=700)
+        assert stop()
     monkeypatch.setenv("MEGAFLOW_JOB_END", str(time.time()))
     with stop_requests() as stop:
         assert train(job, stop)

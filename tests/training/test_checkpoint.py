@@ -1,5 +1,6 @@
 """Two updates, a save, and the third update at another layout, against three unbroken ones in transformers."""
 
+import threading
 from dataclasses import replace
 
 import pytest
@@ -62,6 +63,39 @@ def test_the_next_update_is_the_same_at_any_layout(tiny, tmp_path, saved, resume
     for case in resumed:
         ranks = train_and_save(tmp_path, case, THREE_BATCHES[2:])
         assert_tensors_match(ranks, three_oracle_steps(tiny(saved.family))["parameters"], 1e-5)
+
+
+def _train_during_the_write(model, case, target):
+    engine = Engine(model, case.config, case.dtype, OPTIM)
+    has_trained = threading.Event()
+    write = engine.writer._write
+    engine.writer._write = lambda *arguments: has_trained.wait() and write(*arguments)
+    for step, batch in enumerate(THREE_BATCHES):
+        if step == 2:
+            engine.begin_save(target)
+        engine.train(batch.select(own_rows(engine, batch)), loss_for(batch), case.limits, OPTIM.lr, TEMPERATURE)
+    engine.reside(weights=False, state=False)
+    has_trained.set()
+    engine.writer.finish()
+
+
+def test_a_checkpoint_holds_the_state_from_when_its_save_began(tiny, tmp_path):
+    case = Case("qwen3_moe", dp=2, ep=2, megatron=OFFLOAD)
+    run_ranks(case.world, _train_during_the_write, Model.find(str(tiny(case.family))), case, tmp_path)
+    ranks = train_and_save(tmp_path, Case(), THREE_BATCHES[2:])
+    assert_tensors_match(ranks, three_oracle_steps(tiny(case.family))["parameters"], 1e-5)
+
+
+def _fail_on_the_second_rank(model, target):
+    engine = Engine(model, Case().config, torch.float32, OPTIM)
+    (target / "dist_ckpt/__1_0.distcp").mkdir(parents=True, exist_ok=True)  # in the place of its file
+    with pytest.raises(OSError, match=r"rank 1 could not write to .*Is a directory"):
+        engine.save(target)
+
+
+def test_one_rank_that_cannot_write_fails_all_and_nothing_is_published(tiny, tmp_path):
+    run_ranks(2, _fail_on_the_second_rank, Model.find(str(tiny())), tmp_path)
+    assert not (tmp_path / "megaflow.json").exists()
 
 
 @pytest.mark.parametrize("stop", [pytest.param(0, marks=pytest.mark.slow), 1])

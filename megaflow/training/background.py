@@ -1,0 +1,73 @@
+"""Write a distributed checkpoint from copies on the host, in a thread, while the training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.dist_checkpointing.strategies import torch as strategies
+from torch.distributed import checkpoint
+
+from megaflow.weights.rendezvous import peer_timeout
+
+
+class BackgroundWriter:
+    """All ranks make the same calls. At most one checkpoint is being written at a time."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._group: Any = None
+        self._writing: Future[None] | None = None
+
+    def begin(self, entries: dict[str, Any], folder: Path, when_written: Callable[[], None]) -> None:
+        """Return once the entries' tensors may change. The first rank calls `when_written` when all have written."""
+        self.finish()
+        if self._group is None:  # the thread's collectives must not mix with those of the training
+            self._group = dist.new_group(backend="gloo", timeout=peer_timeout())
+        folder.mkdir(parents=True, exist_ok=True)
+        copier = _HostCopier()
+        dist_checkpointing.save(entries, str(folder), copier)
+        self._writing = self._thread.submit(self._write, copier.copies, folder, when_written)
+
+    def check(self) -> None:
+        """Raise the failure of the write, if it has failed by now."""
+        if self._writing is not None and self._writing.done():
+            self.finish()
+
+    def finish(self) -> None:
+        writing = self._writing
+        self._writing = None
+        if writing is not None:
+            writing.result()
+
+    def _write(self, copies: dict[str, Any], folder: Path, when_written: Callable[[], None]) -> None:
+        # Copying ahead would open a CUDA context from this thread, on the node's first GPU.
+        writer = checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0)
+        planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        try:
+            checkpoint.save(copies, storage_writer=writer, planner=planner, process_group=self._group)
+        except checkpoint.CheckpointException as failure:  # it is no Exception, so nothing above would report it
+            rank, (cause, _) = min(failure.failures.items())
+            raise OSError(f"rank {rank} could not write to {folder}: {cause}") from cause
+        finally:
+            copies.clear()
+        if self._group.rank() == 0:
+            when_written()
+
+
+class _HostCopier(strategies.TorchDistSaveShardedStrategy):
+    """Where Megatron's strategy writes what this rank is to write, this one copies it.
+
+    Megatron's own way to save in the background needs a further package and a process for each rank.
+    """
+
+    def save(self, entries: dict[str, Any], checkpoint_dir: Path) -> None:
+        own, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(entries, keep_only_main_replica=True)
+        for pieces in own.values():
+            for piece in pieces:
+                if isinstance(piece, ShardedTensor):
+                    piece.data = piece.data.detach().to("cpu", copy=True)
+        self.copies = strategies.mcore_to_pyt_state_dict(own)
