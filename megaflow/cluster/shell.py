@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import resource
 import signal
 import time
 import traceback
@@ -12,6 +13,7 @@ from typing import Any
 
 from megaflow.cluster.network import interface_with
 from megaflow.cluster.node import OTHER_GPU_VARIABLES
+from megaflow.errors import UserError
 
 SHOW_STACKS = signal.SIGUSR2
 
@@ -43,6 +45,9 @@ class Shell:
         os.environ.update(environment)
         for name in OTHER_GPU_VARIABLES:
             os.environ.pop(name, None)
+        # InfiniBand pins NCCL's buffers, and Slurm hands a job the login node's low limit on that.
+        most_locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (most_locked, most_locked))
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("a") as file:
             os.dup2(file.fileno(), 1)
@@ -60,6 +65,9 @@ class Shell:
             if interface := interface_with(place.host):  # gloo would go by the host's name, which may mean loopback
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self.worker = worker_class(place)
+        except UserError as error:  # the host lacks something, and the message says what
+            traceback.print_exc()
+            return Failure(str(error))
         except Exception:
             return _failure()
         return None

@@ -26,10 +26,11 @@ class PackedWeights:
         self._copies: dict[Tensor, Tensor] = {}
 
     def linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """The product is in the type of `inputs`, which may be wider than the weight's."""
         if not _suits_onednn(inputs):
-            return linear(inputs, weight, bias)
+            return linear(inputs, weight.to(inputs.dtype), bias)
         if weight not in self._copies:
-            self._copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _USUAL_ROWS)
+            self._copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach().float(), _USUAL_ROWS)
         return linear(inputs, self._copies[weight], bias)
 
     def forget(self) -> None:

@@ -69,7 +69,7 @@ def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None
 
 
 def _apply_head(processor: Any, hidden: Tensor, head: Any, *args: Any, **kwargs: Any) -> Tensor:
-    return _PACKED.linear(hidden.to(head.weight.dtype), head.weight)
+    return _PACKED.linear(hidden.to(torch.float32 if processor.use_fp32_lm_head else head.weight.dtype), head.weight)
 
 
 def _forgetting_packed(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:

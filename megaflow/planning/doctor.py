@@ -3,7 +3,9 @@
 import importlib.metadata
 import importlib.util
 import os
+import resource
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,12 +15,18 @@ from typing import Literal, NamedTuple
 import psutil
 from packaging.requirements import Requirement
 
+from megaflow.cluster.compilers import require_c_compiler
+from megaflow.cluster.host_memory import host_memory
 from megaflow.cluster.network import address_on
+from megaflow.cluster.toolkit import export_toolkit
 from megaflow.errors import UserError
 from megaflow.tracking.gpus import Survey, survey_gpus
 
 _GIB = 2**30
 _OLDEST_DRIVER = 580  # for CUDA 13, which the pinned torch is built with
+_INFINIBAND = Path("/sys/class/infiniband")
+_IMPORT_DEADLINE_S = 600
+_INSTALL_TE = "pip install --no-build-isolation '.[te]' in a clone"
 
 
 class Finding(NamedTuple):
@@ -31,7 +39,12 @@ class Finding(NamedTuple):
 def examine(folder: Path) -> list[Finding]:
     """`folder` is where runs will be kept."""
     gpus = survey_gpus()
-    findings = [*_versions(), *_gpus(gpus), *_kernels(bool(gpus.cards)), _network()]
+    has_gpus = bool(gpus.cards)
+    findings = [*_versions(), *_gpus(gpus)]
+    if has_gpus:
+        findings += [*_nvidia_smi(), *compilers("problem")]
+    findings += [_transformer_engine(has_gpus), _apex(), _network(), *_locked_memory()]
+    findings.append(Finding("ok", "host memory", f"{host_memory() / _GIB:.0f} GiB for this process and its children"))
     findings.append(
         _room("shared memory", Path("/dev/shm"), 4, "for Ray and NCCL; in Docker, pass --shm-size=16g or more")
     )
@@ -39,6 +52,22 @@ def examine(folder: Path) -> list[Finding]:
         *findings,
         _room("disk", folder, 20, "a checkpoint takes 14 bytes a parameter; set trainer.default_local_dir"),
     ]
+
+
+def compilers(if_missing: Literal["note", "problem"]) -> Iterator[Finding]:
+    """Compile what a GPU worker compiles when it starts."""
+    try:
+        yield Finding("ok", "C compiler", f"{require_c_compiler()} builds against Python.h")
+    except UserError as error:
+        yield Finding(if_missing, "C compiler", str(error))
+    try:
+        toolkit = export_toolkit()
+    except UserError as error:
+        yield Finding(if_missing, "CUDA kernel", str(error))
+        return
+    yield Finding("ok", "CUDA kernel", f"compiled and linked by nvcc {toolkit.version} in {toolkit.home}")
+    for reason in toolkit.passed_over:
+        yield Finding("note", "CUDA toolkit", f"passed over {reason}")
 
 
 def _versions() -> Iterator[Finding]:
@@ -67,43 +96,63 @@ def _gpus(gpus: Survey) -> Iterator[Finding]:
         yield Finding(
             "problem", "driver", f"{gpus.driver} is too old for CUDA 13", f"install {_OLDEST_DRIVER} or later"
         )
-    for index, card in enumerate(gpus.cards):
+    for card in gpus.cards:
         fact = f"{card.name}, {card.used / _GIB:.0f} of {card.total / _GIB:.0f} GiB in use"
         if card.capability < (8, 0):
-            yield Finding("problem", f"GPU {index}", f"{fact}; it has no bf16", "use Ampere or later")
+            yield Finding("problem", f"GPU {card.number}", f"{fact}; it has no bf16", "use Ampere or later")
         elif card.used > card.total / 10:
-            yield Finding("note", f"GPU {index}", fact, "nvidia-smi shows who holds that memory")
+            yield Finding("note", f"GPU {card.number}", fact, "nvidia-smi shows who holds that memory")
         else:
-            yield Finding("ok", f"GPU {index}", fact)
+            yield Finding("ok", f"GPU {card.number}", fact)
 
 
-def _kernels(has_gpus: bool) -> Iterator[Finding]:
-    absent: Literal["ok", "note"] = "note" if has_gpus else "ok"
-    if has_gpus and not (
-        shutil.which("nvcc") or Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc").exists()
-    ):
-        yield Finding(
-            "problem", "nvcc", "not found, and SGLang compiles kernels", "install the CUDA 13 toolkit, or set CUDA_HOME"
-        )
-    if version := _version("transformer-engine"):
-        yield Finding("ok", "Transformer Engine", version)
-    else:
-        yield Finding(
-            absent, "Transformer Engine", "not installed; it is optional", "pip install '.[te]' in a clone" * has_gpus
-        )
+def _nvidia_smi() -> Iterator[Finding]:
+    if not shutil.which("nvidia-smi"):
+        fact = "not on PATH, so each SGLang worker takes memory on all of its GPUs to read their size"
+        yield Finding("note", "nvidia-smi", fact, "in Docker, set NVIDIA_DRIVER_CAPABILITIES=compute,utility")
+
+
+def _transformer_engine(has_gpus: bool) -> Finding:
+    """Import it, in a process of its own: a build for another torch installs well and then fails to load."""
+    subject = "Transformer Engine"
+    version = _version("transformer-engine")
+    if not version:
+        return Finding("ok", subject, "not installed; it is optional", _INSTALL_TE if has_gpus else "")
+    command = [sys.executable, "-P", "-c", "import transformer_engine.pytorch"]
+    try:
+        done = subprocess.run(command, capture_output=True, errors="replace", timeout=_IMPORT_DEADLINE_S)
+    except subprocess.TimeoutExpired:
+        return Finding("problem", subject, f"{version} did not import in {_IMPORT_DEADLINE_S} s")
+    if not done.returncode:
+        return Finding("ok", subject, f"{version}, and it imports")
+    reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+    fix = f"uninstall it, or build it again: {_INSTALL_TE}"
+    return Finding("problem" if has_gpus else "note", subject, f"{version} fails to import: {reason}", fix)
+
+
+def _apex() -> Finding:
     if importlib.util.find_spec("amp_C"):
-        yield Finding("ok", "apex", f"NVIDIA's, {_version('apex')}")
-    elif not (spec := importlib.util.find_spec("apex")):
-        yield Finding("ok", "apex", "not installed; it is optional")
-    elif any(Path(place, "optimizers").is_dir() for place in spec.submodule_search_locations or ()):
-        yield Finding(
-            "problem",
-            "apex",
-            "NVIDIA's, but without its CUDA extensions",
-            "build it with --cuda_ext, or pip uninstall apex",
-        )
+        return Finding("ok", "apex", f"NVIDIA's, {_version('apex')}")
+    spec = importlib.util.find_spec("apex")
+    if not spec:
+        return Finding("ok", "apex", "not installed; it is optional")
+    if any(Path(place, "optimizers").is_dir() for place in spec.submodule_search_locations or ()):
+        fix = "build it with --cuda_ext, or pip uninstall apex"
+        return Finding("problem", "apex", "NVIDIA's, but without its CUDA extensions", fix)
+    return Finding("problem", "apex", "this is PyPI's apex, an unrelated web toolkit", "pip uninstall apex")
+
+
+def _locked_memory() -> Iterator[Finding]:
+    """Workers raise their own limit as far as the hard one, so only that matters."""
+    if not any(_INFINIBAND.glob("*")):
+        return
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if limit == resource.RLIM_INFINITY:
+        yield Finding("ok", "locked memory", "unlimited, as InfiniBand needs")
     else:
-        yield Finding("problem", "apex", "this is PyPI's apex, an unrelated web toolkit", "pip uninstall apex")
+        fact = f"at most {limit / 2**20:g} MiB, and NCCL over InfiniBand needs it unlimited"
+        fix = "in Docker, pass --ulimit memlock=-1; for Slurm, slurmd needs LimitMEMLOCK=infinity"
+        yield Finding("note", "locked memory", fact, fix)
 
 
 def _network() -> Finding:

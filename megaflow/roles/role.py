@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from megaflow.cluster.compilers import require_c_compiler
 from megaflow.cluster.dispatch import remote
 from megaflow.cluster.group import Site, Worker, WorkerGroup
+from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.pools import Pool, Pools, Residence
 from megaflow.cluster.shell import Place
 from megaflow.weights.rendezvous import Rendezvous
@@ -28,11 +30,18 @@ class Stage:
 
 
 class MeetingWorker(Worker):
-    """A worker that can host a rendezvous for others."""
+    """A worker of one of the two engines. It can host a rendezvous for others."""
 
     def __init__(self, place: Place) -> None:
+        if place.device_type == "cuda":
+            self.prepare_gpu_host()
         super().__init__(place)
         self._meetings: list[Rendezvous] = []
+
+    def prepare_gpu_host(self) -> None:
+        """Run before the engine's import, so that a host that cannot compile kernels is refused in seconds."""
+        export_kernel_cache()
+        require_c_compiler()
 
     @remote()
     def open_rendezvous(self, hosts: Container[int]) -> str | None:

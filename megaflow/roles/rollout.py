@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 import torch
 
@@ -16,6 +17,7 @@ from megaflow.roles.role import Metrics, Role, Stage
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sync import WeightSync
 from megaflow.rollout.settings import EngineSettings, Sampling, sends_whole_tensors
+from megaflow.tracking.console import say
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.plan import Plan
 
@@ -24,10 +26,11 @@ class Rollout(Role):
     """Unless it reads the model's files itself, it serves only after a whole `load_weights`."""
 
     def __init__(self, stage: Stage, settings: EngineSettings) -> None:
-        self.settings, config = settings, settings.config
+        config = settings.config
         tp = config.tensor_model_parallel_size
         super().__init__("rollout", RolloutWorker, stage, span=tp)
         self.layout = RolloutLayout(self.pool.size, tp, config.expert_parallel_size, sends_whole_tensors(config))
+        self.settings = replace(settings, replicas=self.layout.replicas)
         leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
         self._source: MegatronRole | None = None
@@ -37,7 +40,11 @@ class Rollout(Role):
         def start() -> None:
             self.group.wait_until_up()
             urls = self.group.call(RolloutWorker.open_rendezvous, leaders).result()
-            self.group.call(RolloutWorker.start, settings, [urls[leader] for leader in leaders]).result()
+            if settings.device_type == "cuda":
+                say("SGLang is compiling kernels and capturing graphs; on a node's first run, that takes minutes")
+            self.group.call(RolloutWorker.start, self.settings, [urls[leader] for leader in leaders]).result()
+            if settings.device_type == "cuda":
+                self.group.call(RolloutWorker.warm_up).result()
 
         self.started = self.submit("start", Residence.ALL, start)
 

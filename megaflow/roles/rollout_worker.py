@@ -4,14 +4,24 @@ import torch
 
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.cluster.toolkit import export_toolkit
 from megaflow.roles.role import MeetingWorker
 from megaflow.rollout.settings import EngineSettings, Sampling
+from megaflow.tracking.gpus import name_gpus_by_index
 from megaflow.weights.handover import Handle
 from megaflow.weights.plan import Plan
 
 
 class RolloutWorker(MeetingWorker):
     modules = ("megaflow.rollout.engine",)
+
+    def prepare_gpu_host(self) -> None:
+        super().prepare_gpu_host()
+        name_gpus_by_index()  # SGLang's custom all-reduce cannot read UUIDs
+        toolkit = export_toolkit()
+        for reason in toolkit.passed_over:
+            print(f"passed over the CUDA toolkit in {reason}", flush=True)
+        print(f"compiling with nvcc {toolkit.version} in {toolkit.home}", flush=True)
 
     @remote()
     def start(self, settings: EngineSettings, rendezvous: list[str]) -> None:
@@ -23,6 +33,11 @@ class RolloutWorker(MeetingWorker):
             replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
         self.engine, self.leads = Engine(settings, seat), node == 0
+
+    @remote()
+    def warm_up(self) -> None:
+        if self.leads:
+            self.engine.warm_up()
 
     @remote()
     def stop(self) -> None:

@@ -1,20 +1,25 @@
-"""What SGLang's schedulers need in their environment on a GPU."""
+"""What SGLang's processes need on a GPU."""
 
 import os
-import shutil
 import sys
 import sysconfig
+from functools import cache
 from pathlib import Path
 
+import torch
+from torch import Tensor
 
-def require_toolkit() -> None:
-    """Before SGLang's import, which already looks for it."""
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    if not shutil.which("nvcc") and not Path(toolkit, "bin/nvcc").exists():
-        raise RuntimeError("SGLang needs the CUDA 13 toolkit: put its nvcc on PATH, or set CUDA_HOME")
+
+def prepare_import() -> None:
+    """Call before SGLang's import, in each of its processes."""
+    # SGLang imports Megatron if it finds it, and Megatron imports kernels that make demands of the host.
+    sys.modules.setdefault("megatron", None)  # type: ignore[arg-type]
+    # In deterministic mode, DeepGEMM would silently run nvcc for each new shape of a product.
+    os.environ.setdefault("SGLANG_BATCH_INVARIANT_OPS_ENABLE_MM_DEEPGEMM", "0")
 
 
 def prepare_cuda(releases_memory: bool) -> None:
+    """Set the environment that the schedulers inherit."""
     # It compiles kernels on first use, with the `ninja` that is installed beside this Python.
     _prepend("PATH", Path(sys.executable).parent)
     if releases_memory:
@@ -22,6 +27,23 @@ def prepare_cuda(releases_memory: bool) -> None:
         _prepend("LD_LIBRARY_PATH", Path(sysconfig.get_path("purelib"), "nvidia/cu13/lib"))
         for name in {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & set(os.environ):
             os.environ[name] = os.environ[name].replace("expandable_segments:True", "expandable_segments:False")
+
+
+@cache  # the replacement lasts only as long as the library object
+def keep_head_batch_invariant() -> torch.library.Library:
+    """Replace the one product that SGLang's deterministic mode misses.
+
+    While decoding, the fp32 head writes into a buffer. That form would go to cuBLAS, whose sums depend on the batch.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("aten::mm.dtype_out", _batch_invariant_product, "CUDA")
+    return library
+
+
+def _batch_invariant_product(left: Tensor, right: Tensor, out_dtype: torch.dtype, *, out: Tensor) -> Tensor:
+    from sglang.srt.batch_invariant_ops import matmul_persistent
+
+    return out.copy_(matmul_persistent(left, right, out_dtype=out_dtype))
 
 
 def _prepend(variable: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.data.balance import rows_by_prompt
-from megaflow.rollout.cuda import prepare_cuda, require_toolkit
+from megaflow.rollout.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
 from megaflow.rollout.loader import Loader, encode_call
 from megaflow.rollout.replies import Replies
 from megaflow.rollout.settings import EngineSettings, Sampling
@@ -26,12 +26,12 @@ os.environ.update(
     SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0",  # pipeline stages leave different amounts on the devices they share
 )
 if torch.cuda.is_available():
-    require_toolkit()
+    prepare_import()
 else:
     prepare_sglang()
 
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
-from sglang.srt.managers import load_snapshot, scheduler
+from sglang.srt.managers import detokenizer_manager, load_snapshot, scheduler
 
 import megaflow.rollout.models.supported  # noqa: F401
 
@@ -48,16 +48,24 @@ class Seat(NamedTuple):
     threads: int
 
 
-def _run_scheduler(*arguments: Any, **options: Any) -> None:
+def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
     if not torch.cuda.is_available():
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
-    scheduler.run_scheduler_process(*arguments, **options)
+    elif server_args.enable_deterministic_inference:
+        keep_head_batch_invariant()
+    scheduler.run_scheduler_process(server_args, *arguments, **options)
+
+
+def _run_detokenizer(*arguments: Any) -> None:
+    """Being of this module, it makes a spawned process import SGLang in the same way."""
+    detokenizer_manager.run_detokenizer_process(*arguments)
 
 
 class _Server(SGLangEngine):
     run_scheduler_process_func = staticmethod(_run_scheduler)
+    run_detokenizer_process_func = staticmethod(_run_detokenizer)
 
 
 class Engine:
@@ -85,6 +93,11 @@ class Engine:
         self.server = _Server(**arguments | settings.arguments())
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
+
+    def warm_up(self) -> None:
+        """Sample once in each of the run's ways, so that their kernels compile now and not in the middle of a step."""
+        for sampling in self._settings.warm_up_samplings():
+            self.server.generate(input_ids=[[0, 0]], sampling_params=self._parameters(sampling), return_logprob=True)
 
     def begin(self, batch: Batch, sampling: Sampling) -> None:
         """Request one response for each row's `prompts` and `seed`. `finished` hands them out."""

@@ -1,6 +1,7 @@
 """What a rollout replica is told, and the SGLang arguments that follow from it. Imports no SGLang."""
 
 import importlib.metadata
+import math
 import os
 import runpy
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.weights.hub import Model
+from megaflow.weights.rendezvous import peer_timeout
 
 _CPU_CACHE_BYTES = 2 << 30
 # SGLang keeps a few positions of its context back.
@@ -24,6 +26,8 @@ _RESERVED = frozenset(
 )
 # An argument with one of these in its name may change how SGLang stores its parameters.
 _LAYOUT_WORDS = ("quant", "torchao", "moe_", "eplb", "expert", "dp_", "lm_head", "lora", "model_impl", "offload")
+_FP32_HEAD = "enable_fp32_lm_head"  # it changes only the type of the head's result
+_UNEVEN_SHARE = 1.25  # requests are dealt by their prompts' lengths, so a replica may get more than its share
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,13 @@ class EngineSettings:
     seed: int
     first_step: int = 0  # without seeds for each sample, it keeps a resumed run from drawing the same numbers again
     reads_weights: bool = False  # from the model's files, where there is no actor to send them
+    replicas: int = 1
 
     def arguments(self) -> dict[str, Any]:
         config, spec = self.config, self.model.spec
         context, requests = self.max_length + _CONTEXT_MARGIN, min(config.max_num_seqs, self.max_requests)
+        # The driver has its own deadline, and can tell a hang from a kernel that is being compiled.
+        timeout_s = math.ceil(peer_timeout().total_seconds())
         arguments = {
             "model_path": str(self.model.folder),
             "load_format": "auto" if self.reads_weights else "dummy",
@@ -66,9 +73,13 @@ class EngineSettings:
             "enable_deterministic_inference": config.deterministic,
             "sleep_on_idle": True,
             "log_level": "warning",
+            "watchdog_timeout": timeout_s,
+            "dist_timeout": timeout_s,
+            _FP32_HEAD: True,  # as in the trainer: rounding the logits to bf16 would widen the log-prob gap
         }
         if self.device_type == "cuda":
             arguments["enable_memory_saver"] = bool(config.free_cache_engine)
+            arguments["cuda_graph_max_bs_decode"] = requests_a_replica(config, self.max_requests, self.replicas)
             if spec.experts:  # other runners reorder the experts' weights
                 arguments["moe_runner_backend"] = "triton"
         else:
@@ -78,13 +89,26 @@ class EngineSettings:
             )
         return arguments | extra_arguments(config)
 
+    def warm_up_samplings(self) -> list[Sampling]:
+        """Return a short form of each way in which the run samples."""
+        ways = self.config, self.config.val_kwargs
+        samplings = [Sampling(2, way.temperature, way.top_p, way.top_k) for way in ways]
+        return list(dict.fromkeys([*samplings, Sampling(2, temperature=0)]))
+
+
+def requests_a_replica(config: RolloutConfig, requests: int, replicas: int) -> int:
+    """Return the most of a batch's requests that one replica runs at a time. It has CUDA graphs for that many."""
+    share = math.ceil(_UNEVEN_SHARE * requests / replicas / config.n) * config.n
+    return min(share, requests, config.max_num_seqs)
+
 
 def extra_arguments(config: RolloutConfig) -> dict[str, Any]:
     return dict(config.engine_kwargs.get("sglang") or {})
 
 
 def unknown_layout_arguments(config: RolloutConfig) -> list[str]:
-    return [name for name in extra_arguments(config) if any(word in name for word in _LAYOUT_WORDS)]
+    names = [name for name in extra_arguments(config) if name != _FP32_HEAD]
+    return [name for name in names if any(word in name for word in _LAYOUT_WORDS)]
 
 
 def sends_whole_tensors(config: RolloutConfig) -> bool:

@@ -1,7 +1,9 @@
 """Point-to-point messages among a set of ranks, over NCCL or gloo."""
 
 import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from megaflow.weights.rendezvous import join, peer_timeout
 
-_PROBE_TIMEOUT = timedelta(minutes=2)
+_PROBE_TIMEOUT = timedelta(minutes=10)
 # Ranks that differ in these fail or hang in their first NCCL operation.
 _SHARED_SETTINGS = ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE", "NCCL_ALGO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS")
 
@@ -52,9 +54,27 @@ class Link:
     def _probe(self) -> None:
         """A 1 MB broadcast under a deadline. It also makes NCCL build its communicator while all ranks are present."""
         probe = torch.full((1 << 20,), int(self._backend.rank() == 0), dtype=torch.uint8, device=self.device)
-        self._backend.broadcast(probe, 0, _PROBE_TIMEOUT).wait(_PROBE_TIMEOUT)
+        wait([], self.device)  # the thread has a stream of its own
+        # NCCL builds the communicator inside the call, where no timeout of PyTorch's applies.
+        outcome: Future[None] = Future()
+        threading.Thread(target=self._broadcast, args=(probe, outcome), daemon=True).start()
+        try:
+            outcome.result(_PROBE_TIMEOUT.total_seconds())
+        except TimeoutError:
+            raise ConnectionError(
+                f"a test broadcast between the ranks did not finish in {_PROBE_TIMEOUT.total_seconds():g} s; "
+                "check MEGAFLOW_INTERFACE or NCCL_SOCKET_IFNAME, and set NCCL_DEBUG=INFO to see where NCCL waits"
+            ) from None
         if not probe.all():
             raise ConnectionError("a test broadcast between the ranks arrived damaged")
+
+    def _broadcast(self, probe: Tensor, outcome: Future[None]) -> None:
+        try:
+            with torch.cuda.device_of(probe):
+                wait([self._backend.broadcast(probe, 0, peer_timeout())], self.device)
+            outcome.set_result(None)
+        except Exception as error:
+            outcome.set_exception(error)
 
 
 def wait(works: list[Any], device: torch.device) -> None:

@@ -35,6 +35,8 @@ class Rendezvous:
 def join(url: str) -> dist.Store:
     parts = urlsplit(url)
     if parts.scheme == "file":
-        return dist.FileStore(url.removeprefix("file://"), -1)
+        store = dist.FileStore(url.removeprefix("file://"), -1)
+        store.set_timeout(peer_timeout())  # NCCL waits on the store for a late rank, in each group's first collective
+        return store
     assert parts.hostname and parts.port
     return dist.TCPStore(parts.hostname, parts.port, timeout=peer_timeout())

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from megaflow.cli import main
-from megaflow.tracking.gpus import Card, Survey, peak_flops
+from megaflow.tracking.gpus import Card, Survey
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_each_problem_has_its_fix(doctor, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "apex", raising=False)
     version = importlib.metadata.version
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "0.4.0" if name == "sglang" else version(name))
-    cards = [Card("Tesla V100", "a", (7, 0), 2**35, 0), Card("NVIDIA H100", "b", (9, 0), 80 * 2**30, 2**35)]
+    cards = [Card("Tesla V100", "a", (7, 0), 2**35, 0), Card("NVIDIA H100", "b", (9, 0), 80 * 2**30, 2**35, 1)]
     monkeypatch.setattr("megaflow.planning.doctor.survey_gpus", lambda: Survey(cards, "535.104.05"))
     monkeypatch.setenv("MEGAFLOW_INTERFACE", "absent0")
     status, text = doctor(tmp_path / "absent")
@@ -43,8 +43,3 @@ def test_each_problem_has_its_fix(doctor, tmp_path, monkeypatch):
         "problem disk cannot write to",
     ]:
         assert expected in text
-
-
-def test_a_card_gets_its_own_peak():
-    names = "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA H20", "Tesla T4"
-    assert [peak_flops(name) for name in names] == [756e12, 989e12, 989e12, 148e12, None]

@@ -1,21 +1,15 @@
 """The environment that SGLang gets on a GPU. Making it needs none."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
-from megaflow.rollout.cuda import prepare_cuda, require_toolkit
-
-
-def test_a_missing_toolkit_is_one_line(tmp_path):
-    with patch.dict(os.environ, PATH="", CUDA_HOME=str(tmp_path)):
-        with pytest.raises(RuntimeError, match=r"^SGLang needs the CUDA 13 toolkit: .*CUDA_HOME$"):
-            require_toolkit()
-        (tmp_path / "bin").mkdir()
-        (tmp_path / "bin/nvcc").touch()
-        require_toolkit()
+from megaflow.rollout.cuda import prepare_cuda
+from megaflow.rollout.settings import Sampling, sends_whole_tensors
+from tests.support.runs import tiny_setup
 
 
 def test_releasing_memory_gets_the_runtime_and_no_expandable_segments():
@@ -24,3 +18,34 @@ def test_releasing_memory_gets_the_runtime_and_no_expandable_segments():
         assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:False"
         assert Path(os.environ["LD_LIBRARY_PATH"].split(":")[0], "libcudart.so.13").exists()
         assert Path(os.environ["PATH"].split(":")[0], "ninja").exists()
+
+
+@pytest.fixture
+def settings(tiny, tmp_path):
+    return lambda *overrides: replace(tiny_setup(tiny(), tmp_path, *overrides).engine, device_type="cuda")
+
+
+@pytest.mark.parametrize(
+    ("requests", "replicas", "graphs"), [(16, 1, 16), (1024, 1, 1024), (4096, 2, 1024), (2048, 8, 320), (16, 8, 4)]
+)
+def test_decode_graphs_cover_what_a_replica_runs(settings, requests, replicas, graphs):
+    arguments = replace(settings(), max_requests=requests, replicas=replicas).arguments()
+    assert arguments["cuda_graph_max_bs_decode"] == graphs <= arguments["max_running_requests"]
+
+
+def test_sglang_waits_longer_than_the_driver(settings, monkeypatch):
+    monkeypatch.setenv("MEGAFLOW_CALL_TIMEOUT_S", "7200")
+    arguments = settings().arguments()
+    assert arguments["watchdog_timeout"] == arguments["dist_timeout"] == 7500
+
+
+def test_each_way_of_sampling_is_warmed_up(settings):
+    ways = settings("rollout.top_p=0.9", "rollout.val_kwargs={temperature:0.5,top_k:20}").warm_up_samplings()
+    assert ways == [Sampling(2, 1.0, top_p=0.9), Sampling(2, 0.5, top_k=20), Sampling(2, 0.0)]
+
+
+def test_the_fp32_head_can_be_turned_off_and_leaves_the_sync_direct(settings):
+    assert settings().arguments()["enable_fp32_lm_head"] is True
+    without = settings("rollout.engine_kwargs.sglang.enable_fp32_lm_head=false")
+    assert without.arguments()["enable_fp32_lm_head"] is False
+    assert not sends_whole_tensors(without.config)

@@ -1,0 +1,123 @@
+"""Find a CUDA toolkit that SGLang and FlashInfer can compile with. One comes with megaflow's own packages."""
+
+import ctypes
+import hashlib
+import importlib.metadata
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from megaflow.cluster.compilers import CompileError, require_cxx_compiler, run_compiler
+from megaflow.cluster.kernel_cache import kernel_cache
+from megaflow.errors import UserError
+
+_USUAL_HOME = Path("/usr/local/cuda")
+# It asks of a toolkit what those two libraries do.
+_KERNEL = """
+#include <cuda/std/cstdint>
+#include <curand.h>
+#if __CUDACC_VER_MAJOR__ != 13
+#error nvcc is not of CUDA 13, which torch is built with
+#elif CUDART_VERSION / 10 != 1300 + __CUDACC_VER_MINOR__
+#error nvcc and the headers are of different releases
+#endif
+__global__ void probe(cuda::std::int32_t* values) { values[threadIdx.x] += 1; }
+"""
+
+
+class Toolkit(NamedTuple):
+    home: Path
+    version: str
+    passed_over: list[str]  # why each toolkit before it was not taken
+
+
+def export_toolkit() -> Toolkit:
+    """Set `CUDA_HOME` to the first toolkit that builds a kernel. SGLang reads it when it is imported."""
+    linker = require_cxx_compiler()
+    failures: list[str] = []
+    for home in _candidates():
+        try:
+            version = _build_kernel(home, linker)
+        except CompileError as error:
+            failures.append(f"{home}: {error}")
+            continue
+        os.environ["CUDA_HOME"] = str(home)
+        return Toolkit(home, version, failures)
+    raise UserError(
+        f"SGLang compiles kernels, and no CUDA toolkit here can build one ({'; '.join(failures)}); "
+        "install megaflow's requirements again, or set CUDA_HOME to a CUDA 13 toolkit"
+    )
+
+
+def _candidates() -> Iterator[Path]:
+    chosen = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if chosen:
+        yield Path(chosen).absolute()
+    with suppress(importlib.metadata.PackageNotFoundError):
+        yield _packaged_toolkit()
+    nvcc = shutil.which("nvcc")
+    if nvcc:
+        with suppress(CompileError):
+            yield from _home_of(nvcc)
+    yield _USUAL_HOME
+
+
+def _packaged_toolkit() -> Path:
+    """Give NVIDIA's wheels a toolkit's layout, in a folder of links. They lack `lib64` and the names for linking."""
+    wheels = Path(str(importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13")))
+    links = {name: wheels / name for name in ("bin", "include", "lib", "nvvm")}
+    for library in sorted((wheels / "lib").glob("lib*")):
+        links[f"lib64/{library.name}"] = library
+        links[f"lib64/{re.sub(r'[.0-9]+$', '', library.name)}"] = library
+    driver = _driver_library()
+    if driver:
+        links["lib64/stubs/libcuda.so"] = driver
+    # A name stands for its links, so workers can make them at the same time, and none ever has to change.
+    home = kernel_cache() / f"cuda-{hashlib.blake2b(repr(links).encode(), digest_size=6).hexdigest()}"
+    try:
+        (home / "lib64/stubs").mkdir(parents=True, exist_ok=True)
+        for name, target in links.items():
+            with suppress(FileExistsError):
+                (home / name).symlink_to(target)
+    except OSError as error:
+        raise UserError(f"cannot write to {home} ({error.strerror}); name another folder in SGLANG_CACHE_DIR") from None
+    return home
+
+
+def _home_of(nvcc: str) -> Iterator[Path]:
+    """Ask nvcc itself, since the one on PATH may be a wrapper or a link."""
+    steps = run_compiler([Path(nvcc).resolve(), "--dryrun", "-c", "probe.cu"])
+    for top in re.findall(r"^#\$ TOP=(.+)$", steps, re.MULTILINE):
+        yield Path(top).resolve()
+
+
+def _driver_library() -> Path | None:
+    """Ask the loader, since containers put the driver anywhere, and often without the name `libcuda.so`."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    loaded = (Path(mapping.path) for mapping in psutil.Process().memory_maps())
+    return next((path for path in loaded if path.name.startswith("libcuda.so")), None)
+
+
+def _build_kernel(home: Path, linker: str) -> str:
+    """Compile and link as SGLang and FlashInfer do, and return nvcc's version."""
+    nvcc = home / "bin/nvcc"
+    libraries = [f"-L{home}/lib64", f"-L{home}/lib64/stubs", "-lcudart"]
+    if _driver_library():
+        libraries.append("-lcuda")
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.cu")
+        source.write_text(_KERNEL)
+        compiled = source.with_suffix(".o")
+        run_compiler([nvcc, "-std=c++20", "-arch=sm_90", "-Xcompiler", "-fPIC", "-c", source, "-o", compiled])
+        run_compiler([linker, "-shared", compiled, *libraries, "-o", source.with_suffix(".so")])
+    return "".join(re.findall(r", V([\d.]+)", run_compiler([nvcc, "--version"])))
