@@ -56,6 +56,8 @@ def _operators():
 def _wrap(operator):
     real = torch.library.get_kernel(operator, "CUDA")
     name = operator.overloadpacket.__name__
+    if name == "pow" and operator._overloadname.startswith("Scalar"):
+        return _power_of_number
     compute = EQUIVALENTS.get(name, operator)
     # Indexing by a mask carries such a tag only because it calls `nonzero`.
     reads_back = name != "index" and {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & {
@@ -77,6 +79,11 @@ def _wrap(operator):
         return outputs
 
     return kernel
+
+
+def _power_of_number(keys, base, exponent, **out):
+    """The real kernel puts the base on the device as a wrapped number, which the dispatcher cannot hand to Python."""
+    return torch.pow(exponent.new_full((), base, dtype=torch.result_type(base, exponent)), exponent, **out)
 
 
 def _with_numbers_as_tensors(args, tensor_places):
