@@ -75,7 +75,10 @@ def _wrap(operator):
         with _seeded_by_device(args, kwargs) if is_random else contextlib.nullcontext():
             with rehearsing():
                 outputs = real.call_boxed(keys, *args, **kwargs)
-            _fill(outputs, _compute(compute, args, kwargs))
+            if operator is torch.ops.aten.fill_.Scalar and args[1] == 0 and outputs.is_contiguous():
+                driver.null_gpu_clear(outputs.data_ptr(), outputs.nbytes)  # SGLang's cache is most of a card
+            else:
+                _fill(outputs, _compute(compute, args, kwargs))
         return outputs
 
     return kernel

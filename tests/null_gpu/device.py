@@ -10,6 +10,7 @@ driver.null_gpu_is_capturing.restype = ctypes.c_bool
 driver.null_gpu_is_rehearsing.restype = ctypes.c_bool
 driver.null_gpu_clear.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 HOST = torch.device("cpu")
+_MOST_BYTES = 1 << 30  # of one tensor
 
 
 @contextlib.contextmanager
@@ -27,6 +28,8 @@ def host_alias(tensor):
     storage = tensor.untyped_storage()
     if tensor.numel() and not storage.nbytes():
         raise RuntimeError("a kernel was given a tensor whose memory has been freed")
+    if tensor.nbytes > _MOST_BYTES:
+        raise MemoryError(f"computing on {tensor.nbytes:,} bytes could fill this machine; use NULL_GPU_MODE=count")
     aliased = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), HOST, storage.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=HOST)
     return alias.set_(aliased, tensor.storage_offset(), tensor.shape, tensor.stride())
