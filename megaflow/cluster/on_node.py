@@ -8,14 +8,19 @@ from pathlib import Path
 import psutil
 import ray
 
+from megaflow.cluster.host_memory import host_memory
 from megaflow.cluster.shell import SHOW_STACKS
 
 _APPEARS_WITHIN_S = 15
 
 
-def describe() -> tuple[str, int]:
-    """Run as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does."""
-    return ",".join(ray.get_runtime_context().get_accelerator_ids()["GPU"]), len(os.sched_getaffinity(0))
+def describe() -> tuple[str, int, int]:
+    """Return the GPUs' names, the number of cores and the bytes of memory.
+
+    Run it as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does.
+    """
+    gpus = ",".join(ray.get_runtime_context().get_accelerator_ids()["GPU"])
+    return gpus, len(os.sched_getaffinity(0)), host_memory()
 
 
 def sees(path: Path) -> bool:

@@ -46,6 +46,7 @@ class Node:
     threads: int  # for each device
     scheduling: Any
     name: str  # for people
+    memory: int  # the host's bytes, within its cgroup
 
     @cached_property
     def inspector(self) -> Any:
@@ -146,11 +147,11 @@ class Pools:
             for bundle, on in zip(bundles, strategies, strict=True)
         ]
         names, hosts = list(map(node_name, members)), [member["NodeManagerAddress"] for member in members]
-        for index, (gpus, cores) in enumerate(_answers(surveys, names)):
+        for index, (gpus, cores, memory) in enumerate(_answers(surveys, names)):
             on_host = sum(count for count, host in zip(counts, hosts, strict=True) if host == hosts[index])
             threads = max(min(cores, int(members[index]["Resources"].get("CPU", cores))) // on_host, 1)
             visible = gpus if self.device == "cuda" else ""
-            yield Node(counts[index], hosts[index], visible, threads, strategies[index], names[index])
+            yield Node(counts[index], hosts[index], visible, threads, strategies[index], names[index], memory)
 
 
 def _answers(tasks: list[Any], nodes: list[str]) -> Iterator[Any]:

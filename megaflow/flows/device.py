@@ -39,6 +39,12 @@ def planned_device(config: Config) -> str:
     return "cuda" if torch.cuda.is_available() or trainer.n_gpus_per_node or trainer.gpu_memory_gb else "cpu"
 
 
+def runs_on_gpus_here(config: Config) -> bool:
+    """Whether a decided config is for this one machine's GPUs."""
+    is_one_node = config.trainer.nnodes == 1 and not os.environ.get("RAY_ADDRESS")
+    return config.trainer.device == "cuda" and is_one_node and torch.cuda.is_available()
+
+
 def card_bytes(config: Config, is_plan: bool) -> float | None:
     """None on a CPU, and for a run whose GPUs are elsewhere and of no stated size."""
     if config.trainer.device != "cuda":

@@ -3,6 +3,7 @@
 import itertools
 import signal
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,7 +13,8 @@ from megaflow.cluster.pools import Pools
 from megaflow.cluster.reservation import NoRoom
 from megaflow.cluster.session import is_embedded, ray_session
 from megaflow.config.secrets import scrubbed
-from megaflow.errors import RunError, UserError
+from megaflow.errors import RunError, UserError, refuse
+from megaflow.flows.host_needs import HostNeed, host_findings
 from megaflow.flows.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
 from megaflow.flows.resume import NothingToDo, find_start
 from megaflow.flows.run import Run
@@ -81,6 +83,7 @@ def open_run(
         ):
             if not is_embedded():
                 _require_shared_folders(setup, folder, pools)
+                _require_host_memory(setup, pools)
             if "rollout" in pool_of_role and pool_of_role["actor"] != pool_of_role["rollout"]:
                 environment = environment | nccl_environment(config.rollout)
             site = Site(trainer.device, environment, folder.logs, trainer.call_timeout_s)
@@ -89,6 +92,21 @@ def open_run(
                 yield run
                 run.finish_saving()
                 results([role.stop() for role in run.roles])
+
+
+def _require_host_memory(setup: Setup, pools: Pools) -> None:
+    needs: dict[tuple[str, int], list[HostNeed]] = defaultdict(list)
+    for pool, pool_needs in setup.host_needs.items():
+        for node, need in zip(pools[pool].nodes, pool_needs, strict=True):
+            needs[node.name, node.memory].append(need)
+    findings = [
+        host_findings(setup.config, HostNeed.of_all(parts), memory, f"the node {name}")
+        for (name, memory), parts in needs.items()
+    ]
+    # The nodes are mostly alike, so one line stands for all.
+    refuse([fault for faults, _ in findings for fault in faults][:1])
+    for warning in [warning for _, warnings in findings for warning in warnings][:1]:
+        notice(warning)
 
 
 def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:

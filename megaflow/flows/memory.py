@@ -19,6 +19,7 @@ from megaflow.weights.spec import ModelSpec
 
 GIB = 2**30
 _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
+_RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
 # What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
 _ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
 _HEAD_CHUNK_TOKENS = 1024
@@ -83,6 +84,15 @@ def state_size(config: Config) -> int:
     return 8 if item_size(config) == 4 else 12
 
 
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(math.prod(spec.shape(weight.kind)) for weight in spec.weights())
+
+
+def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
+    """Of one trained role: its weights and its optimizer's state."""
+    return parameter_count(spec) * (item_size(config) + state_size(config))
+
+
 def engine_weights(config: Config, spec: ModelSpec) -> int:
     layout = RolloutLayout(tp=config.rollout.tensor_model_parallel_size, ep=config.rollout.expert_parallel_size)
     copies = {kind: spec.layers if kind.in_layer else 1 for kind in spec.kinds}
@@ -138,6 +148,10 @@ class Budget(NamedTuple):
             return max(min(sequence * config.data.train_batch_size * config.rollout.n, 2 * GIB), sequence)
         return max(config.rollout.gpu_memory_utilization * self.card - engine_weights(config, spec), sequence)
 
+    def rows(self, prompts: int) -> int:
+        """Return the most rows that so many prompts or examples make. An example may be a pair."""
+        return prompts * (self.config.rollout.n if "rollout" in self.roles else 2)
+
     def fits(self, phase: Phase) -> bool:
         if self.card is None or phase.name != "generate":
             return phase.total <= (self.card or math.inf)
@@ -152,6 +166,8 @@ class Budget(NamedTuple):
         exact += sum(self._resting(other) for other in tenants if other not in working)
         if "rollout" in tenants and "rollout" not in working and not self.config.rollout.free_cache_engine:
             estimated += self.cache()
+        if "rollout" in tenants and name != "generate" and self.card:
+            estimated += _RESTING_ENGINE_BYTES
         return Phase(pool, role, name, exact, estimated + _PROCESS_BYTES * len(tenants) * bool(self.card))
 
     def _resting(self, name: str, with_weights: bool = False) -> float:
@@ -176,7 +192,7 @@ class Budget(NamedTuple):
         config, spec, world = self.config, self.specs[role.name], self.placement.size(role.name)
         megatron, size = role.megatron(config), item_size(config)
         layout, is_trained = TrainLayout.of(megatron, world), isinstance(role, TrainedModel)
-        rows = config.data.train_batch_size * (config.rollout.n if "rollout" in self.roles else 2)
+        rows = self.rows(config.data.train_batch_size)
         tokens = min(role.max_tokens(config), math.ceil(rows / layout.dp) * self.longest)
         layer, between = (elements * tokens * size for elements in _kept_per_token(spec, layout, megatron))
         recomputes = megatron.override_transformer_config.recompute_granularity == "full"

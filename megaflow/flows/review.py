@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from megaflow.batch import Batch
+from megaflow.cluster.host_memory import host_memory
 from megaflow.config.schema import Config
 from megaflow.data.files import read_rows
 from megaflow.errors import UserError
 from megaflow.flows.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.flows.decisions import decided
-from megaflow.flows.device import card_bytes, choose_device, planned_device
+from megaflow.flows.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
 from megaflow.flows.flow import Flow, load_flow
+from megaflow.flows.host_needs import fullest_node, host_findings
 from megaflow.flows.idle_keys import idle_keys
 from megaflow.flows.inputs import Inputs, load_inputs, load_rules
 from megaflow.flows.lengths import length_faults, sequence_faults
@@ -136,4 +138,9 @@ def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
         found.budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
     if found.budget and found.has_valid_layouts:
         faults, warnings = memory_findings(found.budget)
-        found.faults, found.notes = found.faults + faults, found.notes + warnings
+        found.faults += faults
+        found.notes += warnings
+        if runs_on_gpus_here(config):  # a cluster's nodes are checked once Ray has chosen them
+            faults, warnings = host_findings(config, fullest_node(found.budget), host_memory(), "this node")
+            found.faults += faults
+            found.notes += warnings

@@ -12,6 +12,7 @@ from megaflow.data.examples import Examples
 from megaflow.data.prompts import Prompts
 from megaflow.errors import refuse
 from megaflow.flows.flow import Flow
+from megaflow.flows.host_needs import HostNeed, needs_by_pool
 from megaflow.flows.placement import Placement
 from megaflow.flows.review import review
 from megaflow.flows.tokenizer import stop_tokens
@@ -36,6 +37,7 @@ class Setup:
     validation: Prompts | Examples | None
     supervised: Examples | None
     longest: int  # of any prompt with its response
+    host_needs: dict[str, list[HostNeed]]  # by pool and node, for a run on GPUs
 
     @property
     def tokenizer(self) -> Any:
@@ -69,8 +71,9 @@ def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = (
     for line in *notes, *found.notes:
         notice(line)
     config, flow, placement, inputs = found.config, found.flow, found.placement, found.inputs
-    assert flow and placement and inputs
+    assert flow and placement and inputs and found.budget
     data = inputs.train, inputs.validation, inputs.supervised, inputs.longest(config)
+    needs = needs_by_pool(found.budget) if config.trainer.device == "cuda" else {}
     return Setup(
-        config, flow, found.roles, placement, found.models, found.tokenizers, found.rules, found.metrics, *data
+        config, flow, found.roles, placement, found.models, found.tokenizers, found.rules, found.metrics, *data, needs
     )

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from megaflow.data.prompts import Prompts
-from megaflow.flows.memory import Budget, cache_bytes_per_token, holdings, item_size, state_size
+from megaflow.flows.host_needs import fullest_node
+from megaflow.flows.memory import Budget, cache_bytes_per_token, checkpoint_bytes, holdings, item_size, parameter_count
 from megaflow.flows.review import Review
-from megaflow.planning.layouts import layouts_that_fit
+from megaflow.planning.layouts import faster_layout, layouts_that_fit
+from megaflow.planning.pace import pace_of
 from megaflow.planning.trial import try_rewards
 from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
 from megaflow.rollout.settings import sends_whole_tensors
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan
-from megaflow.weights.spec import ModelSpec
 
 type Facts = dict[str, Any]
+
+_WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks together
 
 
 def facts_of(review: Review) -> Facts:
@@ -30,7 +33,12 @@ def facts_of(review: Review) -> Facts:
             "memory": _memory(budget),
             "sync": _sync(budget) if "rollout" in budget.roles else None,
             "checkpoint_bytes": _checkpoint_bytes(budget),
+            "estimated_save_s": math.ceil(_checkpoint_bytes(budget) / _WRITE_BYTES_A_SECOND),
         }
+        if budget.card:
+            host = fullest_node(budget)
+            sections["host_memory"] = {f"{part}_bytes": round(size) for part, size in host._asdict().items()}
+            sections["pace"] = {role.name: _pace(budget, role) for role in _trained(budget)}
     if budget:
         sections["layouts"] = layouts_that_fit(budget)
     if review.inputs:
@@ -47,7 +55,7 @@ def _role(budget: Budget, name: str) -> Facts:
         facts["layout"] = (
             {"TP": layout.tp, "PP": layout.pp} | ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
         )
-        facts["parameters"] = _parameters(spec)
+        facts["parameters"] = parameter_count(spec)
         facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
     elif isinstance(role, Engines):
         tp = config.rollout.tensor_model_parallel_size
@@ -137,12 +145,18 @@ def _sync(budget: Budget) -> Facts:
 
 
 def _checkpoint_bytes(budget: Budget) -> int:
-    trained = [budget.specs[name] for name, role in budget.roles.items() if isinstance(role, TrainedModel)]
-    return sum(map(_parameters, trained)) * (item_size(budget.config) + state_size(budget.config))
+    return sum(checkpoint_bytes(budget.config, budget.specs[role.name]) for role in _trained(budget))
 
 
-def _parameters(spec: ModelSpec) -> int:
-    return sum(math.prod(spec.shape(weight.kind)) for weight in spec.weights())
+def _trained(budget: Budget) -> list[TrainedModel]:
+    return [role for role in budget.roles.values() if isinstance(role, TrainedModel)]
+
+
+def _pace(budget: Budget, role: TrainedModel) -> Facts:
+    pace = pace_of(budget, role)
+    is_host_bound = pace.slowdown > 1
+    faster = faster_layout(budget, role.name) if is_host_bound else []
+    return pace._asdict() | {"is_host_bound": is_host_bound, "faster_layout": faster}
 
 
 def _data(review: Review) -> Facts:

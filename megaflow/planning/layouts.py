@@ -8,11 +8,13 @@ from typing import Any
 from megaflow.config.keys import with_values
 from megaflow.flows.memory import Budget
 from megaflow.flows.placement import Placement
+from megaflow.planning.pace import pace_of
 from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
 from megaflow.weights.spec import ModelSpec
 
 _SHOWN = 3
 _POWERS = [2**power for power in range(8)]
+_TOKEN_FACTORS = 1, 1 / 2, 1 / 4, 2, 4, 8
 
 type Values = dict[str, Any]
 
@@ -20,25 +22,47 @@ type Values = dict[str, Any]
 def layouts_that_fit(budget: Budget) -> list[list[str]]:
     """Overrides for all roles together, the likeliest to be fast first. Roles that fit are left as they are."""
     misfits = [name for name in budget.roles if not _fits(budget, name)]
-    rankings = []
-    for name in misfits:
-        candidates = sorted(_candidates(budget, name), key=lambda candidate: candidate[0])
-        fitting = (values for _, values in candidates if _fits(_changed(budget, values), name))
-        rankings.append(list(itertools.islice(fitting, _SHOWN)))
+    rankings = [list(itertools.islice(_fitting(budget, name), _SHOWN)) for name in misfits]
     if "actor" in misfits and "ref" in budget.roles and "ref" not in misfits:  # its keys would follow the actor's
-        sizes = vars(budget.config.ref.megatron).items()
-        rankings.append([{f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["ref"])}])
+        rankings.append([_reference_as_it_is(budget)])
     if not rankings or not all(rankings):
         return []
     merged = (
         {key: value for ranking in rankings for key, value in ranking[min(rank, len(ranking) - 1)].items()}
         for rank in range(max(map(len, rankings)))
     )
-    return [
-        [f"{key}={'null' if value is None else value}" for key, value in values.items()]
-        for values in merged
-        if all(_fits(_changed(budget, values), name) for name in budget.roles)
-    ]
+    return [_overrides(values) for values in merged if _all_fit(_changed(budget, values))]
+
+
+def faster_layout(budget: Budget, name: str) -> list[str]:
+    """Return the overrides of a trained role's best layout, if everything fits and the host bounds it less."""
+    role = budget.roles[name]
+    assert isinstance(role, TrainedModel)
+    values = next(_fitting(budget, name), {})
+    if name == "actor" and "ref" in budget.roles:
+        values |= _reference_as_it_is(budget)
+    changed = _changed(budget, values)
+    is_faster = pace_of(changed, role).slowdown < pace_of(budget, role).slowdown
+    return _overrides(values) if is_faster and _all_fit(changed) else []
+
+
+def _fitting(budget: Budget, name: str) -> Iterator[Values]:
+    """Yield a role's layouts that fit, the likeliest to be fast first."""
+    candidates = sorted(_candidates(budget, name), key=lambda candidate: candidate[0])
+    return (values for _, values in candidates if _fits(_changed(budget, values), name))
+
+
+def _reference_as_it_is(budget: Budget) -> Values:
+    sizes = vars(budget.config.ref.megatron).items()
+    return {f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["ref"])}
+
+
+def _overrides(values: Values) -> list[str]:
+    return [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+
+
+def _all_fit(budget: Budget) -> bool:
+    return all(_fits(budget, name) for name in budget.roles)
 
 
 def _sizes(spec: ModelSpec) -> list[str]:
@@ -84,13 +108,20 @@ def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
             if "stage" in key
         }
         pps = [pp for pp in range(1, spec.layers + 1) if spec.layers % pp == 0 == devices % pp]
-        budgets = dict.fromkeys(min(max(tokens // part, budget.longest), tokens) for part in (1, 2, 4))
+        budgets = dict.fromkeys(max(int(tokens * factor), min(budget.longest, tokens)) for factor in _TOKEN_FACTORS)
         for tp, pp, ep, most, recompute in itertools.product(
             tps, pps, eps, budgets, {False, isinstance(role, TrainedModel)}
         ):
+            if devices % (tp * pp):
+                continue
             values = {f"{section}.{key}": size for key, size in zip(_sizes(spec), (tp, pp, ep), strict=False)}
             values |= {key: None for key, value in resets.items() if value}
             values |= {role.budget_key: most} if most != tokens else {}
             values |= {f"{overrides}.recompute_granularity": "full"} if recompute else {}
             sharding = (1 + 0.05 * math.log2(tp)) * (1 + 0.04 * (pp - 1)) * (1 + 0.02 * math.log2(ep))
-            yield sharding * (1 + 0.04 * math.log2(tokens / most)) * (1.33 if recompute else 1), values
+            # A larger micro-batch is suggested only where the host's pace pays for the change.
+            resizing = 1 + 0.04 * abs(math.log2(tokens / most))
+            cost = sharding * resizing * (1.33 if recompute else 1)
+            if budget.card and isinstance(role, TrainedModel):
+                cost *= pace_of(_changed(budget, values), role).slowdown
+            yield cost, values

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from megaflow.planning.facts import Facts
+from megaflow.tracking.console import duration
 
 _SHOWN_DEVICES = 16
 _SHOWN_CHARACTERS = 1200
@@ -17,6 +18,8 @@ def lines_of(facts: Facts) -> Iterator[str]:
         yield from ["", "A step", f"  {facts['batch']}"]
     if "memory" in facts:
         yield from _memory(facts)
+    if "pace" in facts:
+        yield from _pace(facts["pace"])
     if "data" in facts:
         yield from _data(facts)
     for title, name in {"Notes": "notes", "Not checked": "skipped"}.items():
@@ -84,6 +87,13 @@ def _memory(facts: Facts) -> Iterator[str]:
     yield from _table([["pool", "phase", "exact", "estimated", "total", ""], *rows])
     yield "  Exact: weights, gradients, optimizer. Estimated, and never checked on a GPU: activations, cache, overhead."
     yield ""
+    if "host_memory" in facts:
+        host = facts["host_memory"]
+        yield (
+            f"The fullest node needs {_size(sum(host.values()))} of host memory: {_size(host['offloaded_bytes'])} "
+            f"offloaded, {_size(host['saving_bytes'])} during a save, and an estimated "
+            f"{_size(host['processes_bytes'])} for processes."
+        )
     if sync := facts["sync"]:
         tokens = facts["roles"]["rollout"]["estimated_cache_tokens"]
         yield f"SGLang's cache holds an estimated {tokens:,} tokens a replica."
@@ -91,7 +101,29 @@ def _memory(facts: Facts) -> Iterator[str]:
             f"A weight sync sends {_size(sync['bytes_sent'])} between devices. The engines take in "
             f"{_size(sync['bytes_received'])}, at most {_size(sync['most_bytes_received'])} a rank."
         )
-    yield f"A checkpoint takes {_size(facts['checkpoint_bytes'])}."
+    save_s = facts["estimated_save_s"]
+    yield f"A checkpoint takes {_size(facts['checkpoint_bytes'])}, which is {duration(save_s)} of writing at 1 GiB/s."
+    yield (
+        f"A stop waits for the step and for the whole write, so Slurm's warning must allow a step and {save_s:,} s "
+        "more: --signal=B:USR1@SECONDS, 300 by default."
+    )
+
+
+def _pace(paces: Facts) -> Iterator[str]:
+    yield from ["", "A full micro-batch on one rank, estimated for an H100"]
+    rows = [
+        [name, f"{pace['tokens']:,}", f"{pace['gpu_s'] * 1000:,.0f} ms", f"{pace['host_s'] * 1000:,.0f} ms"]
+        for name, pace in paces.items()
+    ]
+    yield from _table([["role", "tokens", "GPU", "host"], *rows])
+    for name, pace in paces.items():
+        if pace["is_host_bound"]:
+            yield (
+                f"  The {name}'s GPUs will wait for the host to launch kernels. Give a rank more tokens: "
+                "larger micro-batches and mini-batches, or less TP."
+            )
+        if pace["faster_layout"]:
+            yield f"  This fits, and should be faster: {shlex.join(pace['faster_layout'])}"
 
 
 def _data(facts: Facts) -> Iterator[str]:

@@ -122,6 +122,48 @@ def test_suggested_layouts_fit_when_pasted(plan, recipe, mistakes, status):
         assert (outcome, mended["notes"]) == (0, [])
 
 
+def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
+    layout = [megatron("actor", tp=4), megatron("critic", tp=4), megatron("ref", tp=4), "trainer.nnodes=1"]
+    words = [*on_its_shape("ppo_8b"), *layout, "rollout.tensor_model_parallel_size=1"]
+    facts = plan(*words)[1]
+    actor, critic, reference = (facts["roles"][role]["parameters"] for role in ("actor", "critic", "ref"))
+    host = facts["host_memory"]
+    # At DP 2 the node has two copies of the weights, and one of the optimizer's state.
+    assert host["offloaded_bytes"] == pytest.approx(16 * (actor + critic) + 4 * reference, rel=0.001)
+    assert host["saving_bytes"] == facts["checkpoint_bytes"] == 14 * (actor + critic)
+    text = plan(*words, as_json=False)[1]
+    assert "The fullest node needs 590.8 GiB of host memory: 265.4 GiB offloaded, 205.5 GiB during a save" in text
+    assert "Slurm's warning must allow a step and 206 s more" in text
+
+    apart = plan(*words, "placement.pools={actor:4,critic:4,ref:4,rollout:4}", "trainer.nnodes=2")[1]
+    assert apart["host_memory"]["offloaded_bytes"] == 0
+    assert apart["host_memory"]["saving_bytes"] == 14 * actor
+
+
+def test_a_resting_engine_keeps_three_gib_of_its_device(plan):
+    def during_the_update(*words):
+        facts = plan(*on_its_shape("grpo_0.5b"), *words)[1]
+        return next(phase for phase in facts["memory"]["phases"] if phase["phase"] == "update")["estimated_bytes"]
+
+    alone = during_the_update("trainer.n_gpus_per_node=2", "placement.pools={actor:1,rollout:1}")
+    assert during_the_update() - alone == 3 * 2**30
+
+
+def test_few_tokens_a_rank_get_advice_that_helps(plan):
+    words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=4, pp=2, ep=8), "actor.ppo_max_token_len_per_gpu=8192"]
+    pace = plan(*words)[1]["pace"]["actor"]
+    assert pace["is_host_bound"] and pace["gpu_s"] == pytest.approx(0.03, rel=0.1)
+    assert "The actor's GPUs will wait for the host" in plan(*words, as_json=False)[1]
+    status, mended = plan(*words, *pace["faster_layout"])
+    assert (status, mended["notes"], mended["pace"]["actor"]["is_host_bound"]) == (0, [], False)
+
+
+def test_the_best_layout_that_fits_is_not_bound_by_the_host(plan):
+    words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=3), "actor.ppo_max_token_len_per_gpu=8192"]
+    best = plan(*words)[1]["layouts"][0]
+    assert not plan(*words, *best)[1]["pace"]["actor"]["is_host_bound"]
+
+
 def test_where_nothing_fits_it_says_so(plan):
     status, text = plan(
         *on_its_shape("ppo_70b"), "trainer.nnodes=1", megatron("actor", tp=8), megatron("critic", tp=8), as_json=False
