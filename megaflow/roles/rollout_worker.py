@@ -1,5 +1,7 @@
 """One node's part of an SGLang replica, as the driver calls it. The replica's first node speaks for all."""
 
+from pathlib import Path
+
 import torch
 
 from megaflow.batch import Batch
@@ -80,3 +82,8 @@ class RolloutWorker(MeetingWorker):
     def end_sync(self) -> None:
         if self.leads:
             self.engine.end_update()
+
+    @remote()
+    def verify(self, model: Path) -> None:
+        if self.leads:
+            self.engine.in_schedulers("verify", model)

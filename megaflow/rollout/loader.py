@@ -3,13 +3,16 @@
 import base64
 import pickle
 import traceback
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from megaflow.cpu.process import sharing_cores
 from megaflow.weights.handover import Handle
+from megaflow.weights.hub import weight_files
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
 from megaflow.weights.shards import sglang_experts, sglang_pieces
@@ -65,6 +68,17 @@ class Loader:
     def end(self) -> None:
         self._receiver.end()
         self._slices = None
+
+    def verify(self, model: Path) -> None:
+        """Raise unless SGLang's own loader makes the same parameters of a small model's files."""
+        parameters = {name: parameter.data for name, parameter in self._model.named_parameters()}
+        synced = {name: parameter.clone() for name, parameter in parameters.items()}
+        for parameter in parameters.values():
+            parameter.fill_(torch.nan)  # so that one that the files leave out cannot pass
+        self._model.load_weights(item for file in weight_files(model) for item in load_file(file).items())
+        differing = [name for name in parameters if not torch.equal(parameters[name], synced[name])]
+        if differing:
+            raise ValueError(f"{len(differing)} of SGLang's parameters differ from the trainer's, first {differing[0]}")
 
     def _own_slices(self) -> Slices:
         """Made anew for each sync, because SGLang may replace a parameter after loading it."""

@@ -1,0 +1,88 @@
+"""One short run of the tiny task through the real loop, and what `doctor --run` observes of it."""
+
+import io
+import json
+import os
+import time
+import traceback
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from megaflow.cluster.pools import Residence
+from megaflow.config.keys import with_values
+from megaflow.config.load import load_config
+from megaflow.errors import RunError
+from megaflow.flows.launch import open_run
+from megaflow.flows.run import Run
+from megaflow.flows.setup import prepare
+from megaflow.roles.rollout_worker import RolloutWorker
+
+
+@dataclass
+class TinyRun:
+    folder: Path
+    failure: str = ""
+    sync_failure: str = ""
+    gap_limit: float = 0
+    seconds: float = 0
+    steps: list[dict[str, Any]] = field(default_factory=list)  # each one's metrics
+
+    @property
+    def first_weights(self) -> Path:
+        return self.folder / "first_weights"
+
+    @property
+    def last_weights(self) -> Path:
+        return self.folder / "last_weights"
+
+
+def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
+    """A failure is recorded, not raised. What the run prints goes to a file in its folder."""
+    observed = TinyRun(folder)
+    began = time.monotonic()
+    output = io.StringIO()
+    with redirect_stdout(output), redirect_stderr(output), patch.dict(os.environ):
+        os.environ.pop("RAY_ADDRESS", None)  # the question is about this node, not a cluster that it may be in
+        try:
+            _train(observed, overrides)
+        except Exception as error:
+            traceback.print_exc()
+            observed.failure = _in_one_line(error)
+    observed.seconds = time.monotonic() - began
+    folder.mkdir(exist_ok=True)
+    (folder / "driver.log").write_text(output.getvalue())
+    return observed
+
+
+def _train(observed: TinyRun, overrides: list[str]) -> None:
+    setup = prepare(load_config(None, overrides))
+    assert setup.config.trainer.max_logprob_gap
+    observed.gap_limit = setup.config.trainer.max_logprob_gap
+    # The gap is judged afterwards, so that a wide one does not keep the other checks from running.
+    values = {"trainer.max_logprob_gap": None, "trainer.default_local_dir": str(observed.folder)}
+    with open_run(replace(setup, config=with_values(setup.config, values))) as run:
+        run.actor.export(observed.first_weights).result()
+        setup.flow(run)
+        run.actor.export(observed.last_weights).result()
+        try:
+            _verify_sync(run, observed.last_weights)
+        except RunError as error:
+            observed.sync_failure = _in_one_line(error)
+    observed.steps = [json.loads(line) for line in (observed.folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def _verify_sync(run: Run, exported: Path) -> None:
+    rollout = run.rollout
+    rollout.load_weights(run.actor).result()  # on a shared GPU, the export has released the engine's weights
+    rollout.submit(
+        "verify", Residence.WEIGHTS, lambda: rollout.group.call(RolloutWorker.verify, exported).result()
+    ).result()
+
+
+def _in_one_line(error: Exception) -> str:
+    """The first line of a worker's failure says who failed, and the last says why."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(dict.fromkeys([lines[0], lines[-1].strip()]))
