@@ -31,6 +31,7 @@ for library in libnccl.so.2 libcublas.so.13 libcublasLt.so.13 libcudart.so.13 li
 done
 export LD_PRELOAD
 
+export SGLANG_CACHE_DIR=${SGLANG_CACHE_DIR:-$libraries/kernels} # apart from what real GPUs have compiled
 export FLASHINFER_USE_CUDA_NORM=1 # FlashInfer's default norm is in the CuTe DSL, whose runtime needs a real driver
 if [ "$NULL_GPU_MODE" = compute ]; then
   export TORCHDYNAMO_DISABLE=1 # compiled code would be kernels that do nothing, where eager code computes

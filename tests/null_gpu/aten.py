@@ -119,7 +119,7 @@ def _fill(outputs, results):
 def _compute_and_upload(function, args, kwargs):
     """An operator that reads values back to shape its output cannot be rehearsed. It costs a launch and a wait."""
     driver.null_gpu_launch_computed()
-    driver.null_gpu_wait()
+    torch.cuda.current_stream().synchronize()
     results = _compute(function, args, kwargs)
 
     def upload(result):

@@ -71,6 +71,17 @@ def _interpreting(jit_function):
             scope.restore()
 
 
+def _remembering_by_name(function):
+    known = {}
+
+    def look_up(dtype):
+        if dtype.name not in known:
+            known[dtype.name] = function(dtype)
+        return known[dtype.name]
+
+    return look_up
+
+
 @functools.cache
 def _interpreter():
     """Imports the interpreter and teaches it bf16, which it holds as integers, truncates to, and cannot add."""
@@ -103,6 +114,9 @@ def _interpreter():
 
         return apply
 
+    # The interpreter goes through a grid one program at a time, and these two spare it a quarter of its work.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    interpreter._get_np_dtype = _remembering_by_name(interpreter._get_np_dtype)
     builder.cast_impl = cast_with_rounding
     builder.binary_op = in_fp32(binary)
     builder.unary_op = in_fp32(unary)

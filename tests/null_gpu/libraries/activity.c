@@ -37,7 +37,7 @@ int null_gpu_launch_computed(void) {
     return 0;
 }
 
-int null_gpu_wait(void) {
+int wait_for_device(void) {
     open_context(current_device());
     COUNT(waits, 1);
     return 0;

@@ -63,8 +63,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     return launch();
 }
 
-CUresult cuStreamSynchronize(CUstream stream) { return null_gpu_wait(); }
-CUresult cuCtxSynchronize(void) { return null_gpu_wait(); }
+CUresult cuStreamSynchronize(CUstream stream) { return wait_for_device(); }
+CUresult cuCtxSynchronize(void) { return wait_for_device(); }
 
 /* Memory */
 

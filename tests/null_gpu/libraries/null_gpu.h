@@ -35,7 +35,7 @@ bool null_gpu_is_capturing(void);
 void set_capturing(bool capturing);
 int launch(void);
 int null_gpu_launch_computed(void);
-int null_gpu_wait(void);
+int wait_for_device(void);
 int copy_bytes(void *to, const void *from, size_t size);
 int set_bytes(void *to, int value, size_t size);
 

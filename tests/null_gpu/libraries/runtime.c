@@ -161,7 +161,7 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int target, const void *from, int sour
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
-    null_gpu_wait();
+    wait_for_device();
     return copy_bytes(to, from, size);
 }
 
@@ -177,9 +177,9 @@ cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) ANSWER(pri
 cudaError_t cudaEventCreate(cudaEvent_t *event) ANSWER(event, new_handle())
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) ANSWER(event, new_handle())
 cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle) ANSWER(event, new_handle())
-cudaError_t cudaDeviceSynchronize(void) { return null_gpu_wait(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return null_gpu_wait(); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return null_gpu_wait(); }
+cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 
 /* There is no GPU time to tell. A long one keeps benchmarking loops, which repeat to fill a budget, short. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) ANSWER(milliseconds, 1000)

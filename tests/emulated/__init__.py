@@ -1,0 +1,1 @@
+"""The CUDA branches on the null GPU, and the null GPU itself."""
