@@ -16,6 +16,7 @@ from torch import Tensor
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.training.attention import PackedAttention
 from megaflow.training.experts import expert_layer
+from megaflow.training.kernels.norm import rms_norm
 from megaflow.training.kernels.swiglu import swiglu
 from megaflow.training.on_gpu import show_deep_ep
 from megaflow.weights.families import QK_NORM, QKV_BIAS
@@ -90,7 +91,7 @@ def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.devic
     for stage in range(virtual) if virtual else [None]:
         chunk = GPTModel(
             config,
-            TransformerBlockSubmodules([_layer_spec(config)] * get_num_layers_to_build(config, stage), _rms_norm),
+            TransformerBlockSubmodules([_layer_spec(config)] * get_num_layers_to_build(config, stage), _RMSNorm),
             megatron_vocab(spec, config.tensor_model_parallel_size),
             spec.max_length,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -119,7 +120,7 @@ def _layer_spec(config: TransformerConfig) -> Any:
         layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**arguments)
     else:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**arguments, normalization="RMSNorm")
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _rms_norm
+        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _RMSNorm
         if config.num_moe_experts:
             layer.submodules.mlp = expert_layer
         else:
@@ -127,7 +128,7 @@ def _layer_spec(config: TransformerConfig) -> Any:
     attention = layer.submodules.self_attention.submodules
     attention.core_attention = PackedAttention
     if config.qk_layernorm and not HAVE_TE:
-        attention.q_layernorm = attention.k_layernorm = _rms_norm
+        attention.q_layernorm = attention.k_layernorm = _RMSNorm
     return layer
 
 
@@ -139,9 +140,17 @@ class _GatedMLP(MLP):
         return self.linear_fc2(swiglu(both))
 
 
-def _rms_norm(config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> torch.nn.Module:
+class _RMSNorm(torch.nn.Module):
     """Megatron's own norm without Transformer Engine refuses sequence parallelism."""
-    norm: Any = torch.nn.RMSNorm(hidden_size, eps=eps)
-    norm.weight.sequence_parallel = config.sequence_parallel  # has Megatron sum its gradient over TP
-    norm.returns_residual = False
-    return norm
+
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        weight: Any = torch.nn.Parameter(torch.empty(hidden_size))
+        weight.sequence_parallel = config.sequence_parallel  # has Megatron sum its gradient over TP
+        self.weight = weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return rms_norm(hidden, self.weight, self.eps)

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from megaflow.errors import RunError
 from megaflow.training import logprobs
 from megaflow.training.attention import VariableLength
-from megaflow.training.kernels import check, copies, products, rope, swiglu
+from megaflow.training.kernels import check, copies, norm, products, rope, swiglu
 from megaflow.training.packing import Pack
 from tests.support.ranks import run_ranks
 from tests.training.harness import ragged_batch
@@ -50,6 +50,17 @@ def test_swiglu(dtype, width, is_scaled):
 
     inputs = [random(5, 2 * width, dtype=dtype), *([random(5)] if is_scaled else [])]
     assert_same_function(swiglu.swiglu, definition, inputs, TOLERANCES[dtype])
+
+
+@in_both_dtypes
+@pytest.mark.parametrize(("rows", "width"), [(1100, 128), (35, 1536), (3, 5120)])
+def test_rms_norm(dtype, rows, width):
+    assert_same_function(
+        lambda inputs, weight: norm.rms_norm(inputs, weight, 0.1),
+        lambda inputs, weight: inputs / (inputs.square().mean(1, keepdim=True) + 0.1).sqrt() * weight,
+        [random(rows, width, dtype=dtype), random(width, dtype=dtype)],
+        TOLERANCES[dtype],
+    )
 
 
 @in_both_dtypes

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from megaflow.errors import RunError
-from megaflow.training.kernels import copies, products, rope, softmax, swiglu
+from megaflow.training.kernels import copies, norm, products, rope, softmax, swiglu
 
 # The error of a result, over the result's norm.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -34,6 +34,7 @@ def _operations(dtype: torch.dtype) -> Iterator[tuple[str, Operation]]:
         "the softmax of the head": _head,
         "SwiGLU": _swiglu,
         "RoPE": _rope,
+        "RMSNorm": _norm,
         "the sum over a token's experts": _copies,
         "the grouped product of the experts": _grouped,
         "a product kept in fp32": _products,
@@ -59,6 +60,11 @@ def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     angles = _random(3, 1, 24).to(device)
     rotate = partial(rope.rotate, rotation=rope.Rotation(angles.cos(), angles.sin()))
     return _with_gradients(rotate, _random(3, 5, 48).to(device, dtype))
+
+
+def _norm(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    normalize = partial(norm.rms_norm, eps=1e-5)
+    return _with_gradients(normalize, _random(40, 1536).to(device, dtype), _random(1536).to(device, dtype))
 
 
 def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

@@ -10,7 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_MOST_BLOCK = 2048
+from megaflow.training.kernels.tiles import Tile
+
+_TILE_ELEMENTS = 2048
 
 
 class Copies(NamedTuple):
@@ -37,9 +39,8 @@ def sum_copies(copies: Tensor, index: Copies) -> Tensor:
         return plain_sum_copies(copies, index)
     sums = copies.new_empty(len(index.bounds) - 1, *copies.shape[1:])
     width = copies.shape[1:].numel()
-    block = min(triton.next_power_of_2(width), _MOST_BLOCK)
-    grid = len(sums), triton.cdiv(width, block)
-    _sum[grid](copies.contiguous(), index.places, index.bounds, sums, width, block)
+    tile = Tile.of(width, _TILE_ELEMENTS)
+    _sum[tile.grid(len(sums), width)](copies.contiguous(), index.places, index.bounds, sums, len(sums), width, *tile)
     return sums
 
 
@@ -70,16 +71,26 @@ class _AddUp(torch.autograd.Function):
         return gradient.index_select(0, ctx.index.sources), None
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _sum(
-    copies: tl.tensor, places: tl.tensor, bounds: tl.tensor, sums: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    copies: tl.tensor,
+    places: tl.tensor,
+    bounds: tl.tensor,
+    sums: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    copy = tl.load(bounds + row)
-    end = tl.load(bounds + row + 1)
-    while copy < end:
-        total += tl.load(copies + tl.load(places + copy) * WIDTH + at, at < WIDTH, other=0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first = tl.load(bounds + row, row < rows, other=0)
+    count = tl.load(bounds + row + 1, row < rows, other=0) - first
+    most = tl.max(count)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    copy = 0
+    while copy < most:
+        place = tl.load(places + first + copy, copy < count, other=0)
+        total += tl.load(copies + place * WIDTH + column, (copy < count) & (column < WIDTH), other=0).to(tl.float32)
         copy += 1
-    tl.store(sums + row * WIDTH + at, total, at < WIDTH)
+    tl.store(sums + row * WIDTH + column, total, (row < rows) & (column < WIDTH))

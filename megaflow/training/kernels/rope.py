@@ -7,6 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaflow.training.kernels.tiles import Tile
+
+_TILE_ELEMENTS = 2048
+
 
 class Rotation(NamedTuple):
     """The cosine and the sine of each token's angles, in fp32, as [tokens, 1, half the head size]."""
@@ -42,35 +46,38 @@ class _Rotate(torch.autograd.Function):
 def _launch(heads: Tensor, rotation: Rotation, direction: int) -> Tensor:
     tokens, count, size = heads.shape
     rotated = heads.new_empty(heads.shape)
-    blocks = triton.next_power_of_2(count), triton.next_power_of_2(size // 2)
-    _rotate[(tokens,)](heads, *rotation, rotated, *heads.stride(), count, size // 2, *blocks, direction)
+    rows = tokens * count
+    tile = Tile.of(size // 2, _TILE_ELEMENTS)
+    _rotate[tile.grid(rows)](heads, *rotation, rotated, rows, *heads.stride(), count, size // 2, *tile, direction)
     return rotated
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _rotate(
     heads: tl.tensor,
     cosines: tl.tensor,
     sines: tl.tensor,
     rotated: tl.tensor,
-    token_stride: int,
-    head_stride: int,
-    channel_stride: int,
+    rows: int,
+    TOKEN_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    CHANNEL_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    HEADS_BLOCK: tl.constexpr,
-    HALF_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     DIRECTION: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    head = tl.arange(0, HEADS_BLOCK)[:, None]
-    channel = tl.arange(0, HALF_BLOCK)[None, :]
-    is_inside = (head < HEADS) & (channel < HALF)
-    cos = tl.load(cosines + token * HALF + channel, channel < HALF)
-    sin = tl.load(sines + token * HALF + channel, channel < HALF) * DIRECTION
-    source = heads + token * token_stride + head.to(tl.int64) * head_stride + channel * channel_stride
+    """A row is one head of one token."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.arange(0, COLUMNS)[None, :]
+    is_inside = (row < rows) & (channel < HALF)
+    token = row // HEADS
+    cos = tl.load(cosines + token * HALF + channel, is_inside)
+    sin = tl.load(sines + token * HALF + channel, is_inside) * DIRECTION
+    source = heads + token * TOKEN_STRIDE + row % HEADS * HEAD_STRIDE + channel * CHANNEL_STRIDE
     first = tl.load(source, is_inside).to(tl.float32)
-    second = tl.load(source + HALF * channel_stride, is_inside).to(tl.float32)
-    target = rotated + (token * HEADS + head) * 2 * HALF + channel
+    second = tl.load(source + HALF * CHANNEL_STRIDE, is_inside).to(tl.float32)
+    target = rotated + row * 2 * HALF + channel
     tl.store(target, first * cos - second * sin, is_inside)
     tl.store(target + HALF, second * cos + first * sin, is_inside)

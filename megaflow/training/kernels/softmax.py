@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaflow.training.kernels.tiles import Tile
+
 _EXCLUDED = tl.constexpr(-1e20)  # finite, so that a probability of 0 times its logit is 0
-_BLOCK = 4096
+_TILE_ELEMENTS = 4096
 
 
 class Targets(NamedTuple):
@@ -39,8 +41,10 @@ def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
     """
     if not logits.is_cuda:
         return plain_softmax_sums(logits, real, targets)
-    sums = logits.new_empty(len(logits), 4)
-    _sum_up[(len(logits),)](logits, *targets, sums, logits.shape[1], real, _BLOCK, num_warps=8)
+    rows, width = logits.shape
+    sums = logits.new_empty(rows, 4)
+    tile = Tile.of(width, _TILE_ELEMENTS)
+    _sum_up[tile.grid(rows)](logits, *targets, sums, rows, width, real, *tile, num_warps=8)
     return sums.T
 
 
@@ -50,8 +54,8 @@ def softmax_gradient(logits: Tensor, real: int, targets: Targets, upstream: Upst
         return plain_softmax_gradient(logits, real, targets, upstream, dtype)
     gradient = torch.empty_like(logits, dtype=dtype)
     rows, width = logits.shape
-    grid = rows, triton.cdiv(width, _BLOCK)
-    _differentiate[grid](logits, *targets, *upstream, gradient, width, real, _BLOCK, num_warps=8)
+    tile = Tile.of(width, _TILE_ELEMENTS)
+    _differentiate[tile.grid(rows, width)](logits, *targets, *upstream, gradient, rows, width, real, *tile, num_warps=8)
     return gradient
 
 
@@ -85,27 +89,34 @@ def _scaled(logits: Tensor, real: int, targets: Targets) -> Tensor:
     return scaled
 
 
-@triton.jit
+# A chunk may start anywhere in these vectors, and Triton would compile anew for each alignment.
+_PER_ROW = ["temperatures", "columns", "peak", "log_mass", "entropy", "grad_log_probs", "grad_entropy"]
+
+
+@triton.jit(do_not_specialize=["rows", *_PER_ROW])
 def _sum_up(
     logits: tl.tensor,
     temperatures: tl.tensor,
     columns: tl.tensor,
     sums: tl.tensor,
+    rows: int,
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Read one row once. Whenever a larger logit turns up, the sums so far are moved to it."""
-    row = tl.program_id(0).to(tl.int64)
-    logits += row * WIDTH
-    scale = 1 / tl.load(temperatures + row)
-    peak = tl.full((), _EXCLUDED, tl.float32)
-    mass = tl.zeros((BLOCK,), tl.float32)
-    moment = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, WIDTH, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        scaled = tl.where(at < REAL, tl.load(logits + at, at < WIDTH, other=0) * scale, _EXCLUDED)
-        new_peak = tl.maximum(peak, tl.max(scaled))
+    """Read each row once. Whenever a larger logit turns up, the sums so far are moved to it."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    is_row = row < rows
+    scale = 1 / tl.load(temperatures + row, is_row, other=1)
+    peak = tl.full((ROWS, 1), _EXCLUDED, tl.float32)
+    mass = tl.zeros((ROWS, COLUMNS), tl.float32)
+    moment = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        scaled = tl.load(logits + row * WIDTH + column, is_row & (column < WIDTH), other=0) * scale
+        scaled = tl.where(column < REAL, scaled, _EXCLUDED)
+        new_peak = tl.maximum(peak, tl.max(scaled, 1, keep_dims=True))
         drop = peak - new_peak
         share = tl.exp(drop)
         shifted = scaled - new_peak
@@ -113,14 +124,14 @@ def _sum_up(
         moment = moment * share + mass * (share * drop) + exponentials * shifted
         mass = mass * share + exponentials
         peak = new_peak
-    column = tl.load(columns + row)
-    tl.store(sums + 4 * row, peak)
-    tl.store(sums + 4 * row + 1, tl.sum(mass))
-    tl.store(sums + 4 * row + 2, tl.sum(moment))
-    tl.store(sums + 4 * row + 3, tl.load(logits + column, column >= 0, other=0) * scale)
+    label = tl.load(columns + row, is_row, other=-1)
+    tl.store(sums + 4 * row, peak, is_row)
+    tl.store(sums + 4 * row + 1, tl.sum(mass, 1, keep_dims=True), is_row)
+    tl.store(sums + 4 * row + 2, tl.sum(moment, 1, keep_dims=True), is_row)
+    tl.store(sums + 4 * row + 3, tl.load(logits + row * WIDTH + label, label >= 0, other=0) * scale, is_row)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", *_PER_ROW])
 def _differentiate(
     logits: tl.tensor,
     temperatures: tl.tensor,
@@ -131,16 +142,20 @@ def _differentiate(
     grad_log_probs: tl.tensor,
     grad_entropy: tl.tensor,
     gradient: tl.tensor,
+    rows: int,
     WIDTH: tl.constexpr,
     REAL: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    scale = 1 / tl.load(temperatures + row)
-    scaled = tl.where(at < REAL, tl.load(logits + row * WIDTH + at, at < WIDTH, other=0) * scale, _EXCLUDED)
-    log_probs = scaled - tl.load(peak + row) - tl.load(log_mass + row)
-    grad_label = tl.load(grad_log_probs + row)
-    pull = grad_label + tl.load(grad_entropy + row) * (log_probs + tl.load(entropy + row))
-    result = tl.where(at == tl.load(columns + row), grad_label, 0) - tl.exp(log_probs) * pull
-    tl.store(gradient + row * WIDTH + at, result * scale, at < WIDTH)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_inside = (row < rows) & (column < WIDTH)
+    own = tl.minimum(row, rows - 1)  # rows past the end read the last one's numbers, and store nothing
+    scale = 1 / tl.load(temperatures + own)
+    scaled = tl.where(column < REAL, tl.load(logits + own * WIDTH + column, column < WIDTH, other=0) * scale, _EXCLUDED)
+    log_probs = scaled - tl.load(peak + own) - tl.load(log_mass + own)
+    grad_label = tl.load(grad_log_probs + own)
+    pull = grad_label + tl.load(grad_entropy + own) * (log_probs + tl.load(entropy + own))
+    result = tl.where(column == tl.load(columns + own), grad_label, 0) - tl.exp(log_probs) * pull
+    tl.store(gradient + row * WIDTH + column, result * scale, is_inside)

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 1024
+from megaflow.training.kernels.tiles import Tile
+
+_TILE_ELEMENTS = 1024
 
 
 def swiglu(both: Tensor, scales: Tensor | None = None) -> Tensor:
@@ -29,7 +31,9 @@ class _SwiGLU(torch.autograd.Function):
         ctx.save_for_backward(both, scales)
         width = both.shape[-1] // 2
         gated = both.new_empty(*both.shape[:-1], width)
-        _gate[gated.numel() // width, triton.cdiv(width, _BLOCK)](both, scales, gated, width, _BLOCK)
+        rows = gated.numel() // width
+        tile = Tile.of(width, _TILE_ELEMENTS)
+        _gate[tile.grid(rows, width)](both, scales, gated, rows, width, *tile)
         return gated
 
     @staticmethod
@@ -39,45 +43,59 @@ class _SwiGLU(torch.autograd.Function):
         grad_both = torch.empty_like(both)
         grad_scales = None if scales is None else torch.empty_like(scales)
         rows = gradient.numel() // width
-        _differentiate[(rows,)](both, scales, gradient.contiguous(), grad_both, grad_scales, width, _BLOCK)
+        tile = Tile.of(width, _TILE_ELEMENTS)
+        _differentiate[tile.grid(rows)](both, scales, gradient.contiguous(), grad_both, grad_scales, rows, width, *tile)
         return grad_both, grad_scales
 
 
-@triton.jit
-def _gate(both: tl.tensor, scales: tl.tensor, gated: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(both + 2 * row * WIDTH + at, at < WIDTH).to(tl.float32)
-    value = tl.load(both + 2 * row * WIDTH + WIDTH + at, at < WIDTH).to(tl.float32)
+@triton.jit(do_not_specialize=["rows"])
+def _gate(
+    both: tl.tensor,
+    scales: tl.tensor,
+    gated: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_inside = (row < rows) & (column < WIDTH)
+    gate = tl.load(both + 2 * row * WIDTH + column, is_inside).to(tl.float32)
+    value = tl.load(both + 2 * row * WIDTH + WIDTH + column, is_inside).to(tl.float32)
     result = gate * tl.sigmoid(gate) * value
     if scales is not None:
-        result *= tl.load(scales + row)
-    tl.store(gated + row * WIDTH + at, result, at < WIDTH)
+        result *= tl.load(scales + row, row < rows)
+    tl.store(gated + row * WIDTH + column, result, is_inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def _differentiate(
     both: tl.tensor,
     scales: tl.tensor,
     gradient: tl.tensor,
     grad_both: tl.tensor,
     grad_scales: tl.tensor,
+    rows: int,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    grad_scale = tl.zeros((BLOCK,), tl.float32)
-    for first in range(0, WIDTH, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        gate = tl.load(both + 2 * row * WIDTH + at, at < WIDTH, other=0).to(tl.float32)
-        value = tl.load(both + 2 * row * WIDTH + WIDTH + at, at < WIDTH, other=0).to(tl.float32)
-        upstream = tl.load(gradient + row * WIDTH + at, at < WIDTH, other=0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    grad_scale = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, WIDTH, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[None, :]
+        is_inside = (row < rows) & (column < WIDTH)
+        at_gate = 2 * row * WIDTH + column
+        gate = tl.load(both + at_gate, is_inside, other=0).to(tl.float32)
+        value = tl.load(both + at_gate + WIDTH, is_inside, other=0).to(tl.float32)
+        upstream = tl.load(gradient + row * WIDTH + column, is_inside, other=0).to(tl.float32)
         sigmoid = tl.sigmoid(gate)
         silu = gate * sigmoid
         if scales is not None:
             grad_scale += upstream * silu * value
-            upstream *= tl.load(scales + row)
-        tl.store(grad_both + 2 * row * WIDTH + at, upstream * value * (sigmoid + silu * (1 - sigmoid)), at < WIDTH)
-        tl.store(grad_both + 2 * row * WIDTH + WIDTH + at, upstream * silu, at < WIDTH)
+            upstream *= tl.load(scales + row, row < rows, other=0)
+        tl.store(grad_both + at_gate, upstream * value * (sigmoid + silu * (1 - sigmoid)), is_inside)
+        tl.store(grad_both + at_gate + WIDTH, upstream * silu, is_inside)
     if scales is not None:
-        tl.store(grad_scales + row, tl.sum(grad_scale))
+        tl.store(grad_scales + row, tl.sum(grad_scale, 1, keep_dims=True), row < rows)
