@@ -53,7 +53,11 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 SMALL_SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 128, "head_dim": 16, "vocab_size": 256}
 MAX_TOKENS = 16384
-WORK = {"no shared prompts": Work(16, 256, 1, 768), "1,024-token prompts x 8 responses of 256": Work(5, 1024, 8, 256)}
+WORK = {
+    "no shared prompts": Work(16, 256, 1, 768),
+    "1,024-token prompts x 8 responses of 256": Work(5, 1024, 8, 256),
+    "no shared prompts, four micro-batches an update": Work(64, 256, 1, 768),
+}
 SMALL_WORK = {"no shared prompts": Work(2, 4, 1, 6), "shared prompts": Work(1, 8, 3, 4)}
 WARM_UP_STEPS = 2
 
@@ -121,7 +125,7 @@ def report(name: str, spec: ModelSpec, work: Work, ours: Result, theirs: Result,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--steps", type=int, default=10, help="timed steps, after two of warm-up")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps, after two of warm-up")
     parser.add_argument("--peak-tflops", type=float, default=989, help="the card's dense bf16 rate (default: H100 SXM)")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the script itself, also on a CPU")
     arguments = parser.parse_args()

@@ -32,15 +32,16 @@ def import_megatron() -> None:
 
 def show_deep_ep() -> None:
     """Let Megatron see DeepEP after all, for a config that asks for it."""
-    from megatron.core.transformer.moe import fused_a2a, token_dispatcher
+    from megatron.core.transformer.moe import fused_a2a, router, token_dispatcher
 
-    if sys.modules.get("deep_ep", True) is None:
-        del sys.modules["deep_ep"]
-        absent = [name for name, value in vars(fused_a2a).items() if value is None or value is False]
-        importlib.reload(fused_a2a)
-        for name in absent:
-            if not name.startswith("_") and hasattr(token_dispatcher, name):
-                setattr(token_dispatcher, name, getattr(fused_a2a, name))
+    if sys.modules.get("deep_ep", True) is not None:
+        return
+    del sys.modules["deep_ep"]
+    # The names that are off or None for want of DeepEP, which two other modules have copied.
+    absent = [name for name, value in vars(fused_a2a).items() if not value and not name.startswith("_")]
+    importlib.reload(fused_a2a)
+    for module in router, token_dispatcher:
+        vars(module).update({name: getattr(fused_a2a, name) for name in absent if hasattr(module, name)})
 
 
 def _add_weight_gradient(inputs: Tensor, grad_outputs: Tensor, main_grad: Tensor) -> None:

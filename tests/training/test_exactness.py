@@ -16,6 +16,9 @@ from tests.training.harness import (
 
 LAYOUTS = [Case(), Case(tp=2), Case(pp=2), Case(dp=2), Case(tp=2, pp=2, dp=2)]
 OFFLOAD = dict(param_offload=True, grad_offload=True, optimizer_offload=True)
+# At this capacity no token is dropped.
+MEGATRONS_OWN_ROUTING = dict(transformer_kwargs=dict(moe_expert_capacity_factor=2.0, moe_router_dtype="fp64"))
+MOE_AGAIN = dict(transformer_kwargs=dict(recompute_modules=["moe"]))
 FEATURES = [
     Case("mistral", tp=2),
     Case("qwen2", tp=4),  # more ranks than KV heads
@@ -33,6 +36,12 @@ FEATURES = [
     Case("qwen3_moe"),
     Case("qwen3_moe", dp=2, ep=2, megatron=OFFLOAD),
     Case("qwen3_moe", tp=2, pp=2, dp=2, ep=2),
+    Case("qwen3_moe", dp=2, ep=2, transformer=dict(recompute_granularity="full")),
+    Case("qwen3_moe", dp=2, ep=2, megatron=MEGATRONS_OWN_ROUTING),
+    Case("mixtral", pp=2, vpp=2, dp=2, ep=2, transformer=dict(recompute_granularity="selective"), megatron=MOE_AGAIN),
+    Case(
+        "llama", pp=2, vpp=2, max_rows=1, megatron=dict(transformer_kwargs=dict(microbatch_group_size_per_vp_stage=4))
+    ),
     Case("mixtral", tp=2),
     Case("mixtral", tp=2, dp=2, ep=4),
 ]

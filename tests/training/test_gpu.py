@@ -113,3 +113,14 @@ def _rest_and_return(model, optim):
 @pytest.mark.parametrize(("optim", "expected"), [(OPTIM, [2, 0, 2, 0]), (None, [1, 0, 0, 0])], ids=["actor", "frozen"])
 def test_offloading_waits_once_for_each_part_and_copies_frozen_weights_out_once(tiny, optim, expected):
     assert run_ranks(1, _rest_and_return, Model.find(str(tiny())), optim) == [(expected, True)]
+
+
+def _weight_gradients(model, batch):
+    engine = Engine(model, Case().config, torch.bfloat16, OPTIM)
+    engine.backward(batch, loss_for(batch), Case(max_tokens=512).limits)
+    return engine.chunks[0].decoder.layers[0].mlp.linear_fc1.weight.main_grad.cpu()
+
+
+def test_a_weights_gradient_is_never_rounded_to_bfloat16(tiny):
+    [gradient] = run_ranks(1, _weight_gradients, Model.find(str(tiny(num_hidden_layers=1))), ragged_batch(0))
+    assert (gradient != gradient.bfloat16()).float().mean() > 0.9
