@@ -22,7 +22,7 @@ _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
 _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
 # What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
 _ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
-_HEAD_CHUNK_TOKENS = 1024
+_HEAD_CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 class Holdings(NamedTuple):
@@ -197,12 +197,17 @@ class Budget(NamedTuple):
         layer, between = (elements * tokens * size for elements in _kept_per_token(spec, layout, megatron))
         recomputes = megatron.override_transformer_config.recompute_granularity == "full"
         vocab = megatron_vocab(spec, layout.tp) // layout.tp * (spec.head == "language")
-        head = vocab * (min(tokens, _HEAD_CHUNK_TOKENS) * 10 + spec.hidden * 8 * is_trained)
+        chunk = min(tokens, _HEAD_CHUNK_TOKENS[config.trainer.device])
+        head = vocab * chunk * 4  # its logits are in fp32
+        if is_trained:  # their gradient, and the zeros that stand for the weight's
+            head += vocab * (chunk + spec.hidden) * size
+        # The gradient of one layer's experts, before it is added to the fp32 one.
+        experts = 3 * spec.hidden * spec.ffn * spec.experts // layout.ep * size * is_trained
         needs = []
         stages = zip(holdings(config, role, spec, world), layout.stage_layers(spec.layers) or (), strict=True)
         for stage, (held, layers) in enumerate(stages):
             in_flight = (layout.pp - stage) * layers * is_trained  # micro-batches wait for their backward pass
-            activations = layer + in_flight * (between if recomputes else layer)
+            activations = layer + experts + in_flight * (between if recomputes else layer)
             needs.append((sum(held), activations + head * (stage == layout.pp - 1)))
         return max(needs, key=sum)
 
@@ -210,7 +215,7 @@ class Budget(NamedTuple):
 def _kept_per_token(spec: ModelSpec, layout: TrainLayout, megatron: MegatronConfig) -> tuple[float, float]:
     """Elements that a layer keeps for its backward pass, and those of its input alone."""
     between = spec.hidden / (layout.tp if megatron.sequence_parallel else 1)
-    mlp = spec.experts_per_token * (3 * spec.ffn + 2 * spec.hidden) if spec.experts else 3 * spec.ffn
+    mlp = spec.experts_per_token * (3 * spec.ffn + spec.hidden) if spec.experts else 3 * spec.ffn
     return 6 * between + (4 * spec.query_size + 6 * spec.key_value_size + mlp) / layout.tp, between
 
 

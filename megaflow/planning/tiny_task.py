@@ -21,6 +21,7 @@ _SHAPE = {
     "head_dim": 128,
     "max_position_embeddings": 128,
 }
+_END = "<end>"
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _REWARD = """\
 def compute_score(data_source, solution_str, ground_truth):
@@ -43,17 +44,19 @@ def write_task(folder: Path) -> dict[str, Path]:
 
 
 def _write_model(folder: Path) -> None:
-    pieces = ["<end>", *string.digits, *string.ascii_letters, *string.punctuation]
+    pieces = [*string.digits, *string.ascii_letters, *string.punctuation, _END]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=pieces[0], pad_token=pieces[0], chat_template=_TEMPLATE
+        tokenizer_object=backend, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE
     )
     tokenizer.save_pretrained(folder)
 
     # With weights this large, logits are far from uniform, and an engine that computes wrongly shows in the gap.
-    config = transformers.Qwen3Config(**_SHAPE, vocab_size=len(pieces), eos_token_id=0, initializer_range=0.04)
+    config = transformers.Qwen3Config(
+        **_SHAPE, vocab_size=len(pieces), eos_token_id=pieces.index(_END), initializer_range=0.04
+    )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = transformers.Qwen3ForCausalLM(config)

@@ -3,11 +3,16 @@
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 
 from megaflow.cluster import host_memory
+from megaflow.errors import UserError
+from megaflow.flows.host_needs import HostNeed
+from megaflow.flows.launch import open_run
+from tests.support.runs import tiny_setup
 
 
 @pytest.mark.parametrize(
@@ -26,6 +31,15 @@ def test_host_memory_is_the_lowest_limit(tmp_path, monkeypatch, membership, file
     monkeypatch.setattr(host_memory, "_MEMBERSHIPS", tmp_path / "cgroup")
     monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
     assert host_memory.host_memory() == expected
+
+
+def test_pools_that_share_a_clusters_node_must_fit_it_together(ray_cluster, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("megaflow.flows.launch.is_embedded", lambda: False)
+    setup = tiny_setup(tiny(), tmp_path, "placement.pools={actor:1,rollout:1}")
+    need = HostNeed(offloaded=0.6 * host_memory.host_memory())
+    with pytest.raises(UserError, match=r"GiB of host memory .* the node 127.0.0.1 allows \d+ GiB"):
+        with open_run(replace(setup, host_needs={"actor": [need], "rollout": [need]})):
+            pass
 
 
 _ENTER = """

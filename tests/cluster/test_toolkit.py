@@ -163,5 +163,10 @@ def test_the_packaged_toolkit_builds_sglangs_and_flashinfers_kernels(tmp_path):
     subprocess.run([sys.executable, "-c", _BUILD_REAL_KERNELS], check=True)
 
     cache = tmp_path / "cache"
-    libraries = [*cache.glob("jit/**/*qknorm*.so"), *cache.glob(".cache/flashinfer/**/sampling.so")]
-    assert [b"sm_90" in library.read_bytes() for library in libraries] == [True, True]
+    (sglangs,) = cache.glob("jit/**/*qknorm*.so")
+    (flashinfers,) = cache.glob(".cache/flashinfer/**/sampling.so")
+    assert b"sm_90" in sglangs.read_bytes()
+    assert b".nv_fatbin" in flashinfers.read_bytes()  # it is compressed, so the target is read from the build's file
+    build = flashinfers.with_name("build.ninja").read_text()
+    assert "code=sm_90a" in build
+    assert f"cuda_home = {cache}/cuda-" in build

@@ -1,16 +1,26 @@
 import importlib.metadata
+import os
+import resource
+import shutil
+import subprocess
 import sys
+import zipfile
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from megaflow.cli import main
 from megaflow.tracking.gpus import Card, Survey
 
+ROOT = Path(__file__).parents[2]
+
 
 @pytest.fixture
 def doctor(capsys, tmp_path):
     def run(folder=tmp_path):
-        status = main(["doctor", str(folder)])
+        with patch.dict(os.environ, SGLANG_CACHE_DIR=str(tmp_path / "kernels")):
+            status = main(["doctor", str(folder)])
         return status, " ".join(capsys.readouterr().out.split())
 
     return run
@@ -43,3 +53,51 @@ def test_each_problem_has_its_fix(doctor, tmp_path, monkeypatch):
         "problem disk cannot write to",
     ]:
         assert expected in text
+
+
+def test_a_gpu_host_is_told_what_it_lacks(doctor, tmp_path, monkeypatch):
+    card = Card("NVIDIA H100", "a", (9, 0), 80 * 2**30, 0)
+    monkeypatch.setattr("megaflow.planning.doctor.survey_gpus", lambda: Survey([card], "580.82.07"))
+    monkeypatch.setenv("PATH", "")
+    (tmp_path / "infiniband/mlx5_0").mkdir(parents=True)
+    monkeypatch.setattr("megaflow.planning.doctor._INFINIBAND", tmp_path / "infiniband")
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (2**16, 2**23))
+    for name, text in {
+        "transformer_engine-2.21.0.dist-info/METADATA": "Name: transformer-engine\nVersion: 2.21.0\n",
+        "transformer_engine/__init__.py": "raise ImportError('undefined symbol: _ZN3c104cuda')",
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    status, text = doctor()
+    assert status == 1
+    for expected in [
+        "note nvidia-smi not on PATH",
+        "problem C compiler Triton needs a C compiler",
+        "problem CUDA kernel SGLang needs a C++20 compiler",
+        "problem Transformer Engine 2.21.0 fails to import: ImportError: undefined symbol: _ZN3c104cuda -> uninstall",
+        "note locked memory at most 8 MiB",
+    ]:
+        assert expected in text
+
+
+@pytest.mark.slow
+def test_the_wheel_alone_runs_the_checks_on_a_cpu(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "runs", "checkpoints", "build")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    zipfile.ZipFile(next(source.glob("dist/*.whl"))).extractall(tmp_path / "installed")
+    runs = tmp_path / "it's a folder"
+    runs.mkdir()
+    variables = {"PYTHONPATH": tmp_path / "installed", "SGLANG_CACHE_DIR": tmp_path / "kernels", "HF_HUB_OFFLINE": "1"}
+    script = "import megaflow.cli as cli; print(cli.__file__); raise SystemExit(cli.main(['doctor', '--run']))"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=runs, env=os.environ | variables, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith(str(tmp_path / "installed"))
+    passed = {line[9:29].strip() for line in done.stdout.splitlines() if line.startswith("ok ")}
+    checks = {f"{pools}: {check}" for pools in ("shared", "separate") for check in ("training", "sync", "gap")}
+    assert checks | {"versions", "CUDA kernel", "save and resume"} <= passed
+    assert not list(runs.iterdir())

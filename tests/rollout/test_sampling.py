@@ -24,6 +24,25 @@ def oracle_log_probs(model, batch, temperature=1.0):
     return torch.cat([oracle.score(model, *row, temperature)[0] for row in rows]).detach()
 
 
+def test_in_bf16_the_logits_are_not_rounded(shells, tiny, tmp_path):
+    """With no layer's output added, the head's input is the same on both sides, and only its rounding could differ."""
+    model = oracle.load(tiny("qwen2"))
+    for name, parameter in model.named_parameters():
+        parameter.data *= 0 if "o_proj" in name or "down_proj" in name else 8 if "lm_head" in name else 1
+    model.model.norm.weight.data.fill_(1)
+    model.bfloat16().save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
+    tokens = list(range(3, 60))
+    hidden = model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
+    logits = hidden.float() @ model.lm_head.weight.float().T
+    expected = logits.log_softmax(-1)[range(len(hidden)), tokens[1:]].detach()
+
+    with tiny_run(shells, tmp_path / "model", tmp_path, "model.dtype=bf16", "data.max_response_length=50") as run:
+        batch = Batch(prompts=Ragged.of([tokens[:1]]), responses=Ragged.of([tokens[1:]]))
+        scored = run.rollout.log_probs(batch).result()["rollout_log_probs"].values
+    torch.testing.assert_close(scored, expected, rtol=0, atol=1e-3)
+
+
 def test_engine_and_trainer_follow_the_plain_softmax(shells, tiny, tmp_path):
     """The model's own generation defaults, which would change the distribution, must have no effect."""
     folder = shutil.copytree(tiny("qwen2"), tmp_path / "model")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from megaflow.errors import RunError
+from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.rollout.settings import Sampling
 from tests.rollout.test_sampling import oracle_log_probs, prompts
 from tests.support import oracle
@@ -88,6 +89,15 @@ def test_the_engine_holds_the_trained_weights_bit_for_bit(shells, tiny, tmp_path
         0.1 if "bf16" in layout[-1] else 1e-4,
     )
     torch.testing.assert_close(batch["rollout_log_probs"].values, expected, rtol=0, atol=tolerance)
+
+
+def test_verifying_finds_an_engine_with_stale_weights(shells, tiny, tmp_path):
+    with tiny_run(shells, tiny(), tmp_path) as run:
+        update(run)
+        run.actor.export(tmp_path / "trained").result()
+        run.rollout.group.call(RolloutWorker.verify, tiny()).result()
+        with pytest.raises(RunError, match=r"\d+ of SGLang's parameters differ from the trainer's, first model\."):
+            run.rollout.group.call(RolloutWorker.verify, tmp_path / "trained").result()
 
 
 def test_a_sync_flushes_the_prefix_cache(shells, tiny, tmp_path):
