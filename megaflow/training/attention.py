@@ -7,7 +7,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class PackLayout(PackedSeqParams):
 
     rotation: Rotation
     attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    exchanges: dict[Any, Any] = field(default_factory=dict)  # what each layer of experts has sent for this pack
 
     @classmethod
     def of(cls, pack: Pack, spec: ModelSpec, dtype: torch.dtype) -> "PackLayout":

@@ -12,17 +12,23 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
+from megaflow.training.attention import PackLayout
 from megaflow.training.dispatch import Dispatcher
 from megaflow.training.kernels.products import grouped_linear, product_in_fp32
 from megaflow.training.kernels.swiglu import swiglu
 
 
-def expert_layer(config: TransformerConfig, pg_collection: Any, **arguments: Any) -> MoELayer:
-    layer = MoELayer(config, MoESubmodules(GroupedExperts, router=Router), pg_collection=pg_collection, **arguments)
-    # Options that ask for another exchange, or that drop tokens, keep Megatron's own dispatcher.
-    if config.moe_token_dispatcher_type == "alltoall" and config.moe_expert_capacity_factor is None:
-        layer.token_dispatcher = Dispatcher(config, pg_collection)
-    return layer
+class ExpertLayer(MoELayer):
+    def __init__(self, config: TransformerConfig, pg_collection: Any, **arguments: Any) -> None:
+        super().__init__(config, MoESubmodules(GroupedExperts, router=Router), pg_collection=pg_collection, **arguments)
+        # Options that ask for another exchange, or that drop tokens, keep Megatron's own dispatcher.
+        if config.moe_token_dispatcher_type == "alltoall" and config.moe_expert_capacity_factor is None:
+            self.token_dispatcher = Dispatcher(config, pg_collection)
+
+    def preprocess(self, *arguments: Any, packed_seq_params: PackLayout) -> Any:
+        sees_whole_pack = self.config.mlp_chunks_for_training == 1
+        self.token_dispatcher.exchanges = packed_seq_params.exchanges if sees_whole_pack else {}
+        return super().preprocess(*arguments, packed_seq_params=packed_seq_params)
 
 
 class Router(TopKRouter):

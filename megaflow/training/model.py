@@ -15,7 +15,7 @@ from torch import Tensor
 
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.training.attention import PackedAttention
-from megaflow.training.experts import expert_layer
+from megaflow.training.experts import ExpertLayer
 from megaflow.training.kernels.norm import rms_norm
 from megaflow.training.kernels.swiglu import swiglu
 from megaflow.training.on_gpu import show_deep_ep
@@ -122,7 +122,7 @@ def _layer_spec(config: TransformerConfig) -> Any:
         layer = gpt_layer_specs.get_gpt_layer_local_spec(**arguments, normalization="RMSNorm")
         layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _RMSNorm
         if config.num_moe_experts:
-            layer.submodules.mlp = expert_layer
+            layer.submodules.mlp = ExpertLayer
         else:
             layer.submodules.mlp = partial(_GatedMLP.as_mlp_submodule, **layer.submodules.mlp.keywords)
     attention = layer.submodules.self_attention.submodules

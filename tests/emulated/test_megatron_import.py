@@ -8,7 +8,8 @@ import megaflow.training.engine
 from megaflow.training.on_gpu import show_deep_ep
 from megatron.core.transformer.moe import token_dispatcher
 
-print([name for name in ("deep_ep", "flash_mla", "flashinfer") if sys.modules.get(name)], token_dispatcher.fused_dispatch)
+imported = [name for name in ("deep_ep", "flash_mla", "flashinfer") if sys.modules.get(name)]
+print(imported, token_dispatcher.fused_dispatch)
 os.environ["EP_SUPPRESS_NCCL_CHECK"] = "1"
 show_deep_ep()
 print(bool(sys.modules.get("deep_ep")), callable(token_dispatcher.fused_dispatch))

@@ -42,6 +42,7 @@ FEATURES = [
     Case(
         "llama", pp=2, vpp=2, max_rows=1, megatron=dict(transformer_kwargs=dict(microbatch_group_size_per_vp_stage=4))
     ),
+    Case("mixtral", dp=2, ep=2, megatron=dict(transformer_kwargs=dict(mlp_chunks_for_training=2))),
     Case("mixtral", tp=2),
     Case("mixtral", tp=2, dp=2, ep=4),
 ]

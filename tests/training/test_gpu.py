@@ -78,7 +78,16 @@ def _waits_of_a_step(model, case):
 
 
 @pytest.mark.parametrize(
-    "case", [Case("qwen3"), Case("qwen3_moe"), Case(tp=2), Case(pp=2), Case("mixtral", dp=2, ep=2)], ids=str
+    "case",
+    [
+        Case("qwen3"),
+        Case("qwen3_moe"),
+        Case(tp=2),
+        Case(pp=2),
+        Case("mixtral", dp=2, ep=2),
+        Case("qwen3_moe", dp=2, ep=2, transformer=dict(recompute_granularity="full")),
+    ],
+    ids=str,
 )
 def test_a_micro_batch_makes_the_host_wait_only_to_exchange_tokens_among_experts(tiny, case):
     model = Model.find(str(tiny(case.family, num_hidden_layers=2)))

@@ -24,13 +24,11 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Pass the first `counts[0]` rows through `weights[0]`, the next `counts[1]` through `weights[1]`, and so on."""
-    if _is_narrow_on_gpu(rows) and len(rows):
+    if not len(rows):  # the weights still need a gradient
+        return linear(rows, weights[0])
+    if _is_narrow_on_gpu(rows):
         ends = counts.to(rows.device).cumsum(0, dtype=torch.int32)
         return grouped_mm(rows, weights.transpose(1, 2), offs=ends)
-    return plain_grouped_linear(rows, weights, counts)
-
-
-def plain_grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     groups = zip(rows.split(counts.tolist()), weights.unbind(), strict=True)
     return torch.cat([linear(group, weight) for group, weight in groups])
 
