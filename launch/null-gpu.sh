@@ -33,6 +33,8 @@ export LD_PRELOAD
 
 export SGLANG_CACHE_DIR=${SGLANG_CACHE_DIR:-$libraries/kernels} # apart from what real GPUs have compiled
 export FLASHINFER_USE_CUDA_NORM=1 # FlashInfer's default norm is in the CuTe DSL, whose runtime needs a real driver
+export NVTE_PROJECT_BUILDING=1 # Transformer Engine, if it is installed, loads none of its own CUDA libraries
+export TORCH_CUDNN_SDPA_DEPRIORITIZED=1 # there is no cuDNN, so attention goes to FlashAttention
 if [ "$NULL_GPU_MODE" = compute ]; then
   export TORCHDYNAMO_DISABLE=1 # compiled code would be kernels that do nothing, where eager code computes
 fi

@@ -9,6 +9,7 @@ import sys
 ALWAYS = {
     "sglang.kernels.jit.utils.compile.loader": "sglang_kernels.skip_sglang_builds",
     "flashinfer.jit.core": "sglang_kernels.skip_flashinfer_builds",
+    "transformer_engine.common": "transformer_engine_kernels.replace_extension",
 }
 WHEN_COMPUTING = {
     "torch": "aten.install_with_cuda",

@@ -10,7 +10,7 @@ import torch
 from .device import driver, host_alias
 
 # All that a trainer launches, and the tests' own kernels.
-_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "tests.")
+_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "tests.")
 _lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
 
 

@@ -8,4 +8,7 @@ import sys
 _folder = os.path.dirname(os.path.dirname(__file__))
 _spec = importlib.util.spec_from_file_location("null_gpu", os.path.join(_folder, "__init__.py"))
 sys.modules["null_gpu"] = importlib.util.module_from_spec(_spec)
-importlib.import_module("null_gpu.hooks").install()
+if "NULL_GPU_MODE" in os.environ:
+    importlib.import_module("null_gpu.hooks").install()
+if "EXECUTED_LINES" in os.environ:
+    importlib.import_module("null_gpu.executed_lines").record(os.environ["EXECUTED_LINES"])

@@ -1,0 +1,108 @@
+"""The training engine's GPU tests, on the null GPU."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from tests.emulated.launcher import ROOT, on_null_gpu, pytest_on_null_gpu
+
+ENGINE_TESTS = sorted((ROOT / "tests/training").glob("test_gpu*.py"))
+# Every rank of every case imports Megatron anew, so the default suite takes the kernels and one case of most kinds.
+FIRST_CHOICE = " or ".join(
+    [
+        "test_gpu_kernels",
+        "(float32_equals and mixtral)",
+        "(host_wait and qwen3_moe)",
+        "(offloading and actor)",
+    ]
+)
+WITH_TRANSFORMER_ENGINE = "(float32_equals or bfloat16_stays or checkpoint_resumes) and not pp=2"
+COMPILE_KERNELS = """
+import importlib, pkgutil, torch, triton
+from megaflow.training import kernels
+from megaflow.training.kernels import check
+
+for dtype in torch.bfloat16, torch.float32:
+    for _, operation in check._operations(dtype):
+        operation(torch.device("cuda"))
+for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
+    for kernel in vars(importlib.import_module(module.name)).values():
+        if isinstance(kernel, triton.JITFunction):
+            for compiled in kernel.device_caches[0][0].values():
+                name = f"{module.name.rpartition('.')[2]}.{kernel.__name__}"
+                print(name, f"sm_{compiled.metadata.target.arch}", compiled.asm["cubin"][1:4].decode())
+"""
+
+
+def test_the_kernels_and_a_choice_of_cases():
+    pytest_on_null_gpu(*ENGINE_TESTS, "-k", FIRST_CHOICE)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_other_cases():
+    pytest_on_null_gpu(*ENGINE_TESTS, "-k", f"not ({FIRST_CHOICE})", timeout=3500)
+
+
+def test_every_triton_kernel_compiles_for_an_h100_and_launches():
+    """A kernel that the check at start-up leaves out is missing here too."""
+    launched = {
+        f"{path.stem}.{name} sm_90 ELF"
+        for path in (ROOT / "megaflow/training/kernels").glob("*.py")
+        for name in re.findall(r"^ +(_\w+)\[.*\]\(", path.read_text(), re.MULTILINE)
+    }
+    assert "swiglu._gate sm_90 ELF" in launched
+    assert set(on_null_gpu("python", "-c", COMPILE_KERNELS, NULL_GPU_MODE="count").splitlines()) == launched
+
+
+@pytest.mark.slow
+def test_the_engines_benchmark_agrees_with_transformers():
+    """It stops if the two differ in the loss or the gradient's norm."""
+    printed = on_null_gpu("python", "benchmarks/gpu_engine.py", "--small", "--steps=1")
+    assert printed.count("times as fast") == 4
+
+
+@pytest.fixture(scope="module")
+def transformer_engine():
+    """Returns a folder with the pinned release's Python. It is downloaded once, which needs a network."""
+    [extra] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["te"]
+    version = extra.partition("==")[2]
+    folder = ROOT / f".null_gpu_cache/transformer-engine-{version}"
+    if not (folder / "transformer_engine").exists():
+        uv = shutil.which("uv") or ROOT / ".venv-uv/bin/uv"
+        packages = [f"transformer-engine=={version}", "onnx", "onnxscript", "onnx-ir", "nvdlfw-inspect"]
+        subprocess.run(
+            [
+                uv,
+                "pip",
+                "install",
+                "--python",
+                sys.executable,
+                "--no-deps",
+                "--compile-bytecode",
+                "--target",
+                folder,
+                *packages,
+            ],
+            check=True,
+        )
+    return folder
+
+
+@pytest.mark.slow
+def test_the_model_is_built_of_transformer_engines_layers_where_that_is_installed(transformer_engine):
+    code = (
+        "from megaflow.training import model; from megatron.core import optimizer; print(model.HAVE_TE, optimizer.Adam)"
+    )
+    printed = on_null_gpu("python", "-c", code, PYTHONPATH=str(transformer_engine))
+    assert "True <class 'transformer_engine.pytorch.optimizers.fused_adam.FusedAdam'>" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_with_transformer_engines_python_the_engine_equals_transformers(transformer_engine):
+    pytest_on_null_gpu(*ENGINE_TESTS, "-k", WITH_TRANSFORMER_ENGINE, PYTHONPATH=str(transformer_engine), timeout=3500)

@@ -1,0 +1,154 @@
+"""`megaflow train` on null GPUs, with the real Ray, Megatron and SGLang."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.emulated.launcher import on_null_gpu
+from tests.support.runs import megatron, read_metrics, tiny_overrides, train_recipe
+
+# SGLang's GPU code wants realistic head sizes.
+SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
+PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
+ALGORITHMS = {"grpo": [], "ppo": PPO}
+
+
+def train_watched(model, folder, *overrides):
+    common = [
+        f"flow={Path(__file__).with_name('watched_flow.py')}:watched",
+        "trainer={device:cuda,total_training_steps:2}",
+        "trainer.max_logprob_gap=1e9",  # SGLang's kernels do nothing, so its log-probs mean nothing
+        "data={train_batch_size:2,max_response_length:6}",
+        "rollout.deterministic=false",
+        "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.5",
+    ]
+    on_null_gpu("python", "-m", "megaflow", "train", *tiny_overrides(model, folder), *common, *overrides)
+    return read_metrics(folder / "run")
+
+
+def sglang_shard(model, rank, tp):
+    """Cuts a Qwen3's files into what one TP rank of SGLang should hold, without the weight map."""
+    tensors = {name: tensor.bfloat16() for name, tensor in load_file(model / "model.safetensors").items()}
+    experts = range(sum(name.startswith("model.layers.0.mlp.experts") for name in tensors) // 3)
+
+    def rows(prefix, *names):
+        return torch.cat([tensors[f"{prefix}.{name}.weight"].chunk(tp)[rank] for name in names])
+
+    def columns(prefix, name):
+        return tensors[f"{prefix}.{name}.weight"].chunk(tp, 1)[rank]
+
+    shard = {name: tensor for name, tensor in tensors.items() if "norm" in name or name.endswith("mlp.gate.weight")}
+    for name in "model.embed_tokens.weight", "lm_head.weight":
+        padded = torch.nn.functional.pad(tensors[name], (0, 0, 0, -len(tensors[name]) % 64))
+        shard[name] = padded.chunk(tp)[rank]
+    for layer in range(SHAPE["num_hidden_layers"]):
+        attention = f"model.layers.{layer}.self_attn"
+        shard[f"{attention}.qkv_proj.weight"] = rows(attention, "q_proj", "k_proj", "v_proj")
+        shard[f"{attention}.o_proj.weight"] = columns(attention, "o_proj")
+        mlp = f"model.layers.{layer}.mlp"
+        if experts:
+            prefixes = [f"{mlp}.experts.{expert}" for expert in experts]
+            shard[f"{mlp}.experts.w13_weight"] = torch.stack([rows(p, "gate_proj", "up_proj") for p in prefixes])
+            shard[f"{mlp}.experts.w2_weight"] = torch.stack([columns(p, "down_proj") for p in prefixes])
+        else:
+            shard[f"{mlp}.gate_up_proj.weight"] = rows(mlp, "gate_proj", "up_proj")
+            shard[f"{mlp}.down_proj.weight"] = columns(mlp, "down_proj")
+    return shard
+
+
+def held_by_sglang(seen, rank=0):
+    return load_file(seen / f"model-rank-{rank}-part-0.safetensors")
+
+
+def assert_sglang_holds(model, seen, tp):
+    for rank in range(tp):
+        torch.testing.assert_close(held_by_sglang(seen, rank), sglang_shard(model, rank, tp), rtol=0, atol=0)
+
+
+def assert_every_matrix_moved(before, after):
+    old = held_by_sglang(before)
+    assert not [name for name, new in held_by_sglang(after).items() if new.ndim > 1 and torch.equal(new, old[name])]
+
+
+def assert_trained(rows, seen, algorithm):
+    trained = ["actor", "critic"] if algorithm == "ppo" else ["actor"]
+    assert [row["training/global_step"] for row in rows] == [1, 2]
+    assert all(0 < row[f"{role}/grad_norm"] < math.inf for row in rows for role in trained)
+    trainers = json.loads((seen / "processes.json").read_text())["trainers"]
+    assert set(trainers) == ({*trained, "ref"} if algorithm == "ppo" else {*trained})
+    for counters in (counters for ranks in trainers.values() for counters in ranks):
+        assert counters["launches"] > 0
+        assert counters["uncomputed_launches"] == 0
+        assert counters["contexts"] == 1
+    if algorithm == "ppo":  # the reference is the actor until the first update, and no longer
+        assert rows[0]["actor/kl_loss"] < 1e-3 < rows[1]["actor/kl_loss"]
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("grpo", marks=pytest.mark.slow)])
+def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm):
+    model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
+    seen = tmp_path / "seen"
+    keys = [
+        *ALGORITHMS[algorithm],
+        *(megatron(role, tp=2) for role in ("actor", "critic", "ref")),
+        "rollout.tensor_model_parallel_size=2",
+        "trainer.n_gpus_per_node=2",
+    ]
+    assert len(train_watched(model, tmp_path, *keys, "trainer.stop_after_step=1")) == 1
+    assert_sglang_holds(model, seen / "start-0", tp=2)
+    assert_every_matrix_moved(seen / "start-0", seen / "1")
+
+    rows = train_watched(model, tmp_path, *keys)
+    for rank in range(2):
+        resumed = held_by_sglang(seen / "start-1", rank)
+        torch.testing.assert_close(resumed, held_by_sglang(seen / "1", rank), rtol=0, atol=0)
+    assert_every_matrix_moved(seen / "1", seen / "2")
+    assert_sglang_holds(tmp_path / "run/final", seen / "2", tp=2)
+    assert_trained(rows, seen / "2", algorithm)
+    processes = json.loads((seen / "2/processes.json").read_text())
+    assert processes["released"] == [["kv_cache"]]  # the weights came back for the sync
+    assert all(counters["pinned_bytes"] > 2**19 for ranks in processes["trainers"].values() for counters in ranks)
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("ppo", marks=pytest.mark.slow)])
+def test_separate_pools_train_experts(tiny, tmp_path, algorithm):
+    model = tiny("qwen3_moe", moe_intermediate_size=128, **SHAPE)
+    seen = tmp_path / "seen"
+    keys = [megatron("actor", ep=2), "placement.pools={actor:2,rollout:1}", "trainer.n_gpus_per_node=3"]
+    rows = train_watched(model, tmp_path, *ALGORITHMS[algorithm], *keys)
+    assert_sglang_holds(model, seen / "start-0", tp=1)
+    assert_every_matrix_moved(seen / "1", seen / "2")
+    assert_sglang_holds(tmp_path / "run/final", seen / "2", tp=1)
+    assert_trained(rows, seen / "2", algorithm)
+
+
+def test_sft_at_tp2_and_at_pp2_follows_the_cpu(shells, tiny, tmp_path):
+    model = tiny("qwen3", num_hidden_layers=2)
+    keys = ["model.dtype=bf16", "data.train_batch_size=2", "data.val_files=null", "actor.optim.lr=3e-3"]
+    keys += ["trainer.total_training_steps=5"]
+    on_cpu = train_recipe(shells, "sft", model, tmp_path / "cpu", *keys)
+    losses = [row["train/loss"] for row in on_cpu]
+    assert losses[-1] < 0.9 * losses[0]  # so a run that learnt nothing could not follow it
+
+    for name, layout in {"tp": megatron("actor", tp=2), "pp": megatron("actor", pp=2)}.items():
+        place = [f"model.path={model}", f"trainer.default_local_dir={tmp_path / name}"]
+        on_null_gpu("megaflow", "train", "sft", *place, *keys, layout, "trainer={device:cuda,n_gpus_per_node:2}")
+        assert [row["train/loss"] for row in read_metrics(tmp_path / name)] == pytest.approx(losses, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_the_quickstart_runs(tmp_path):
+    """Its samples are uniform here and earn nothing, so the entropy gives the gradient."""
+    keys = ["trainer.total_training_steps=1", "trainer.max_logprob_gap=1e9", "actor.entropy_coeff=0.01"]
+    keys += ["data.train_batch_size=1", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={tmp_path}"]
+    assert "1 GPU(s)" in on_null_gpu("megaflow", "train", "quickstart", *keys, timeout=3500)
+    before, step = read_metrics(tmp_path)
+    assert "val-core/addition/acc/mean@1" in before
+    assert 0 < step["actor/grad_norm"] < math.inf
+    assert (tmp_path / "final/config.json").exists()
