@@ -13,9 +13,14 @@ data:
 algorithm:
   rollout_correction: {rollout_is: token}
 
+# A token is little work for this model, so a GPU outlasts its host only with tens of thousands of them to itself.
+# That rules out TP, and leaves no room to keep activations.
 actor:
-  ppo_max_token_len_per_gpu: 8192
-  megatron: {tensor_model_parallel_size: 4, pipeline_model_parallel_size: 2, expert_model_parallel_size: 8}
+  ppo_mini_batch_size: 128
+  ppo_max_token_len_per_gpu: 49152
+  megatron:
+    expert_model_parallel_size: 8
+    override_transformer_config: {recompute_granularity: full}
 
 rollout:
   tensor_model_parallel_size: 4
