@@ -39,6 +39,11 @@ class Router(TopKRouter):
             return super().gating(hidden)
         return _LinearInFp32.apply(hidden.flatten(0, 1), self.weight).unflatten(0, hidden.shape[:2])
 
+    def routing(self, *arguments: Any, **options: Any) -> Any:
+        """Without gradients, Megatron leaves a token's experts unsorted, and their weights then round differently."""
+        with torch.enable_grad():
+            return super().routing(*arguments, **options)
+
 
 class _LinearInFp32(torch.autograd.Function):
     @staticmethod

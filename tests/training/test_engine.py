@@ -107,6 +107,26 @@ def test_work_follows_the_real_tokens(tiny):
     assert unshared[0] > 7 * one[0] and unshared[1] > 7 * one[1], "a shared prompt should be computed once"
 
 
+def _with_and_without_gradients(model, batch):
+    engine = Engine(model, Case().config, torch.float32, OPTIM)
+    limits = Case(max_tokens=512).limits
+    seen = []
+
+    def loss(rows):
+        seen.append(rows["log_probs"].values.detach())
+        return loss_for(batch)(rows)
+
+    engine.backward(batch, loss, limits)
+    return engine.infer(batch, limits)["log_probs"].values, *seen
+
+
+def test_experts_give_the_same_bits_with_and_without_gradients(tiny):
+    """A recomputed layer relies on it: its first pass has no gradients."""
+    folder = tiny("qwen3_moe", num_experts=16, num_experts_per_tok=8)
+    [(without, with_gradients)] = run_ranks(1, _with_and_without_gradients, Model.find(str(folder)), ragged_batch(0))
+    assert without.any() and torch.equal(without.sort().values, with_gradients.sort().values)
+
+
 def _critic(model, case, batch):
     engine = Engine(model, case.config, torch.float32, OPTIM)
     rows = own_rows(engine, batch)

@@ -36,7 +36,7 @@ FEATURES = [
     Case("qwen3_moe"),
     Case("qwen3_moe", dp=2, ep=2, megatron=OFFLOAD),
     Case("qwen3_moe", tp=2, pp=2, dp=2, ep=2),
-    Case("qwen3_moe", dp=2, ep=2, transformer=dict(recompute_granularity="full")),
+    Case("qwen3_moe", dp=2, ep=2, transformer=dict(recompute_granularity="full", recompute_num_layers=2)),
     Case("qwen3_moe", dp=2, ep=2, megatron=MEGATRONS_OWN_ROUTING),
     Case("mixtral", pp=2, vpp=2, dp=2, ep=2, transformer=dict(recompute_granularity="selective"), megatron=MOE_AGAIN),
     Case(
