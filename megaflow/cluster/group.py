@@ -55,6 +55,11 @@ class Call:
     def result(self) -> Any:
         return gather(self)[0]
 
+    def wait(self, is_needless: Callable[[], bool]) -> None:
+        """Wait for the answers as `result` does, but only until `is_needless`."""
+        members = dict(zip(self.refs, self.group.members, strict=True))
+        watch(members, self.name, self.group.site.call_timeout_s, is_needless)
+
 
 def gather(*calls: Call) -> list[Any]:
     """Raises soon after the first failure, because the other ranks may be waiting on the failed one for ever."""

@@ -36,8 +36,10 @@ class Member:
     pid: int | None = None  # until it has started
 
 
-def watch(members: Mapping[Any, Member], call: str, timeout_s: float) -> dict[Any, Any]:
-    """The result of each of Ray's references."""
+def watch(
+    members: Mapping[Any, Member], call: str, timeout_s: float, is_needless: Callable[[], bool] = lambda: False
+) -> dict[Any, Any]:
+    """Return the result of each of Ray's references, or those that have come by the time that `is_needless`."""
     began = inspected = time.monotonic()
     results: dict[Any, Any] = {}
     stopped: dict[Member, list[str]] = {}
@@ -49,7 +51,7 @@ def watch(members: Mapping[Any, Member], call: str, timeout_s: float) -> dict[An
         if any(isinstance(result, Failure | ray.exceptions.RayError) for result in arrived.values()):
             results |= _arrivals([ref for ref in pending if ref not in arrived], _WAIT_FOR_CAUSE_S)
             raise RunError(_cause({member: results.get(ref) for ref, member in members.items()}))
-        if len(arrived) == len(pending):
+        if len(arrived) == len(pending) or is_needless():
             break
         is_late = time.monotonic() - began > timeout_s
         if is_late or time.monotonic() - inspected > _INSPECT_EVERY_S:

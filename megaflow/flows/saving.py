@@ -4,9 +4,7 @@ import copy
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 from megaflow.batch import Batch
@@ -19,7 +17,6 @@ from megaflow.tracking.console import notice, say
 from megaflow.weights.manifest import MANIFEST
 
 _LOOK_EVERY_S = 0.1
-_STALLED_AFTER_S = 10
 
 
 class Save:
@@ -63,18 +60,15 @@ class Save:
     def finish(self) -> None:
         """Wait until the checkpoint is whole."""
         with self._named_failure():
-            if not self._published.done():
-                for role in self._roles:
-                    role.finish_save()
-                self._is_written = True
-                self._stop_looking.set()
+            self._wait_for_writers()
             self._published.result()
 
     def abandon(self, at_once: bool) -> None:
-        """End the save of a run that has failed. Unless `at_once`, wait for as long as its files keep growing."""
+        """End the save of a run that has failed. Unless `at_once`, workers that are alive may finish writing."""
         try:
             if not at_once:
-                self._wait_while_growing()
+                with suppress(RunError):
+                    self._wait_for_writers()
         finally:
             self._stop_looking.set()
             failure = self._published.exception()
@@ -93,12 +87,14 @@ class Save:
         self.seconds = time.monotonic() - self._began
         say(f"saved {self._folder}")
 
-    def _wait_while_growing(self) -> None:
-        while not self._published.done():
-            size = _bytes_in(self._folder)
-            wait([self._published], _STALLED_AFTER_S)
-            if _bytes_in(self._folder) == size:
-                return
+    def _wait_for_writers(self) -> None:
+        """A worker that hangs on a failed peer never answers, and yet its thread may complete the checkpoint."""
+        if self._published.done():
+            return
+        for role in self._roles:
+            role.finish_save(is_needless=self._published.done)
+        self._is_written = True
+        self._stop_looking.set()
 
     @contextmanager
     def _named_failure(self) -> Iterator[None]:
@@ -106,11 +102,3 @@ class Save:
             yield
         except (OSError, RunError) as error:
             raise RunError(f"saving step {self._step} failed; earlier checkpoints are as they were. {error}") from None
-
-
-def _bytes_in(folder: Path) -> int:
-    total = 0
-    for path in folder.rglob("*"):
-        with suppress(OSError):  # a file may be renamed meanwhile
-            total += path.stat().st_size
-    return total

@@ -84,8 +84,8 @@ class TrainedRole(MegatronRole):
     def check_save(self) -> None:
         self.group.call(TrainerWorker.check_save).result()
 
-    def finish_save(self) -> None:
-        self.group.call(TrainerWorker.finish_save).result()
+    def finish_save(self, is_needless: Callable[[], bool]) -> None:
+        self.group.call(TrainerWorker.finish_save).wait(is_needless)
 
     def resume_optimizer(self) -> Future[Any]:
         return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())

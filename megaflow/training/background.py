@@ -38,10 +38,9 @@ class BackgroundWriter:
             self.finish()
 
     def finish(self) -> None:
-        writing = self._writing
-        self._writing = None
-        if writing is not None:
-            writing.result()
+        """Wait for the write. One that has failed raises at every call, so that it never passes for whole."""
+        if self._writing is not None:
+            self._writing.result()
 
     def _write(self, copies: dict[str, Any], folder: Path, when_written: Callable[[], None]) -> None:
         # Copying ahead would open a CUDA context from this thread, on the node's first GPU.

@@ -60,8 +60,7 @@ def test_a_step_runs_during_the_write_and_the_old_checkpoint_stays_until_it_ends
         assert list(Store(folder).folders()) == [5] and latest(tmp_path) == 5, "the last save is waited for"
 
 
-def test_a_write_that_fails_stops_the_run_and_spares_the_old_checkpoint(held_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_STALLED_AFTER_S", 0.2)
+def test_a_write_that_fails_stops_the_run_and_spares_the_old_checkpoint(held_run, tmp_path):
     (tmp_path / "gate").write_text("No space left on device")
     with pytest.raises(RunError, match=r"(?s)saving step 4 failed; earlier checkpoints are as they were.*No space"):
         with held_run() as run:
@@ -82,10 +81,26 @@ def test_a_run_that_ends_during_a_write_still_gets_that_checkpoint(held_run, tmp
     assert list(Store(tmp_path / "run").folders()) == [4] and latest(tmp_path) == 4
 
 
+def hang_while_the_disk_is_slow(worker, gate):
+    """The files do not grow for longer than a run takes to end, as while a large one is flushed."""
+    time.sleep(12)
+    gate.touch()
+    time.sleep(600)
+
+
+def test_a_failed_run_waits_for_a_silent_write_and_not_for_its_hung_worker(held_run, tmp_path):
+    with pytest.raises(RunError, match="a peer failed"), held_run() as run:
+        next(step for step in steps_with_the_second_save_held(run, tmp_path / "gate") if step == 5)
+        run.actor.pool.queue.submit(on_workers, run.actor, partial(hang_while_the_disk_is_slow, gate=tmp_path / "gate"))
+        time.sleep(1)
+        raise RunError("a peer failed")
+    assert latest(tmp_path) == 4
+
+
 def test_a_second_ctrl_c_does_not_wait_for_the_write(held_run, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(saving.Save, "_wait_while_growing", lambda save: pytest.fail("it waited"))
     with pytest.raises(KeyboardInterrupt), held_run() as run:
         next(step for step in steps_with_the_second_save_held(run, tmp_path / "gate") if step == 5)
+        monkeypatch.setattr(saving.Save, "_wait_for_writers", lambda save: pytest.fail("it waited"))
         raise KeyboardInterrupt
     (tmp_path / "gate").write_text("the worker has ended")
     assert latest(tmp_path) == 2 and "the save of step 4 was cut short" in capsys.readouterr().err
