@@ -12,6 +12,7 @@ from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.flows.placement import Placement
 from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, TrainedModel
+from megaflow.rollout.settings import requests_a_replica
 from megaflow.weights.families import EMBEDDING
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.shards import megatron_vocab, sglang_experts, sglang_pieces
@@ -22,6 +23,8 @@ _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
 _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
 # What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
 _ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
+# Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
+_LOGITS_COPIES_UNDER_TP = 3.25
 _HEAD_CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
@@ -167,8 +170,16 @@ class Budget(NamedTuple):
         if "rollout" in tenants and "rollout" not in working and not self.config.rollout.free_cache_engine:
             estimated += self.cache()
         if "rollout" in tenants and name != "generate" and self.card:
-            estimated += _RESTING_ENGINE_BYTES
+            estimated += _RESTING_ENGINE_BYTES + self._logits_in_graphs()
         return Phase(pool, role, name, exact, estimated + _PROCESS_BYTES * len(tenants) * bool(self.card))
+
+    def _logits_in_graphs(self) -> float:
+        rollout = self.config.rollout
+        tp = rollout.tensor_model_parallel_size
+        replicas = max(self.placement.size("rollout") // tp, 1)
+        prompts = self.config.data.gen_batch_size or self.config.data.train_batch_size
+        requests = requests_a_replica(rollout, self.rows(prompts), replicas)
+        return requests * self.specs["rollout"].vocab * 4 * (_LOGITS_COPIES_UNDER_TP if tp > 1 else 1)
 
     def _resting(self, name: str, with_weights: bool = False) -> float:
         role, config = self.roles[name], self.config

@@ -140,13 +140,15 @@ def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
     assert apart["host_memory"]["saving_bytes"] == 14 * actor
 
 
-def test_a_resting_engine_keeps_three_gib_of_its_device(plan):
+def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
     def during_the_update(*words):
         facts = plan(*on_its_shape("grpo_0.5b"), *words)[1]
         return next(phase for phase in facts["memory"]["phases"] if phase["phase"] == "update")["estimated_bytes"]
 
     alone = during_the_update("trainer.n_gpus_per_node=2", "placement.pools={actor:1,rollout:1}")
-    assert during_the_update() - alone == 3 * 2**30
+    for requests in 16, 256:
+        logits = requests * 151936 * 4
+        assert during_the_update(f"rollout.max_num_seqs={requests}") - alone == 3 * 2**30 + logits
 
 
 def test_few_tokens_a_rank_get_advice_that_helps(plan):
