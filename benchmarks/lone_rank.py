@@ -53,7 +53,7 @@ def play_rank(rank: int, world: int) -> None:
     dist.new_group = new_group_without_gloo
     dist.all_gather_object = gather_copies
     Model.load = lambda model, slices: None
-    engine.check_kernels = lambda device, dtype: None
+    engine.check_kernels = lambda device, dtype, has_grouped_experts: None
     Dispatcher._sent = _Splits(imbalance=0)
     Dispatcher._received = _Splits(EXPERT_IMBALANCE)
 
@@ -63,7 +63,7 @@ class _Splits:
 
     def __init__(self, imbalance: float) -> None:
         self._imbalance = imbalance
-        self._random = random.Random(0)
+        self._layers: dict[Dispatcher, int] = {}
         self._splits: dict[Dispatcher, list[int]] = {}
 
     def __get__(self, dispatcher: Dispatcher, owner: type) -> list[int]:
@@ -71,6 +71,8 @@ class _Splits:
 
     def __set__(self, dispatcher: Dispatcher, garbage: list[int]) -> None:
         even = dispatcher._shape[0] * dispatcher.config.moe_router_topk
-        rows = round(even * (1 + self._random.uniform(-self._imbalance, self._imbalance)))
+        # A recomputed layer gets the rows that its first pass got.
+        draws = random.Random(hash((even, self._layers.setdefault(dispatcher, len(self._layers)))))
+        rows = round(even * (1 + draws.uniform(-self._imbalance, self._imbalance)))
         peers = len(garbage)
         self._splits[dispatcher] = [(rows + peer) // peers for peer in range(peers)]

@@ -24,6 +24,7 @@ from megaflow.tracking.gpus import Survey, survey_gpus
 
 _GIB = 2**30
 _OLDEST_DRIVER = 580  # for CUDA 13, which the pinned torch is built with
+_HAVE_GROUPED_PRODUCT = (9, 10)  # major compute capabilities: Hopper, and Blackwell for data centres
 _INFINIBAND = Path("/sys/class/infiniband")
 _IMPORT_DEADLINE_S = 600
 _INSTALL_TE = "pip install --no-build-isolation '.[te]' in a clone"
@@ -104,6 +105,9 @@ def _gpus(gpus: Survey) -> Iterator[Finding]:
             yield Finding("note", f"GPU {card.number}", fact, "nvidia-smi shows who holds that memory")
         else:
             yield Finding("ok", f"GPU {card.number}", fact)
+    if any(card.capability >= (8, 0) and card.capability[0] not in _HAVE_GROUPED_PRODUCT for card in gpus.cards):
+        fact = "on this card, PyTorch multiplies one expert at a time and waits for the GPU in each layer"
+        yield Finding("note", "MoE models", fact, "Transformer Engine is likely to train them faster")
 
 
 def _nvidia_smi() -> Iterator[Finding]:

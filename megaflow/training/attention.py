@@ -27,13 +27,15 @@ _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
+type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
 
 @dataclass(kw_only=True)
 class PackLayout(PackedSeqParams):
     """What all layers need of one pack. Megatron hands it down to `PackedAttention`."""
 
     rotation: Rotation
-    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    attend: Attend
     exchanges: dict[Any, Any] = field(default_factory=dict)  # what each layer of experts has sent for this pack
 
     @classmethod
@@ -41,11 +43,10 @@ class PackLayout(PackedSeqParams):
         device = pack.tokens.device
         frequencies = moved(torch.tensor(spec.rope_frequencies), device)
         angles = torch.outer(pack.positions.float(), frequencies)[:, None]
-        has_flash = device.type == "cuda" and dtype != torch.float32
         return cls(
             qkv_format="thd",
             rotation=Rotation(angles.cos() * spec.rope_scale, angles.sin() * spec.rope_scale),
-            attend=VariableLength(pack.segments, device) if has_flash else Bucketed(pack.segments, dtype, device),
+            attend=over(pack.segments, dtype, device),
         )
 
 
@@ -60,6 +61,12 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         layout = packed_seq_params
         return layout.attend(rotate(query, layout.rotation), rotate(key, layout.rotation), value)
+
+
+def over(segments: list[Segment], dtype: torch.dtype, device: torch.device) -> Attend:
+    """Return the attention for a pack of these segments."""
+    has_flash = device.type == "cuda" and dtype != torch.float32
+    return VariableLength(segments, device) if has_flash else Bucketed(segments, dtype, device)
 
 
 def _key_indices(segment: Segment) -> Tensor:

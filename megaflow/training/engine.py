@@ -24,7 +24,7 @@ from megaflow.training.attention import PackLayout
 from megaflow.training.background import BackgroundWriter
 from megaflow.training.heads import OUTPUTS, apply_head
 from megaflow.training.kernels.check import check_kernels
-from megaflow.training.model import build_chunks, transformer_config
+from megaflow.training.model import HAVE_TE, build_chunks, transformer_config
 from megaflow.training.offload import Offload
 from megaflow.training.optimizer import Optimizer
 from megaflow.training.packing import Pack
@@ -58,7 +58,7 @@ class Engine:
         )
         if self.device.type == "cuda":
             expand_segments()
-            check_kernels(self.device, dtype)
+            check_kernels(self.device, dtype, has_grouped_experts=bool(model.spec.experts) and not HAVE_TE)
         self.layout = layout = TrainLayout.of(config, dist.get_world_size())
         parallel_state.initialize_model_parallel(
             layout.tp,

@@ -27,7 +27,7 @@ from megaflow.training import kernels
 from megaflow.training.kernels import check
 
 for dtype in torch.bfloat16, torch.float32:
-    for _, operation in check._operations(dtype):
+    for _, operation in check._operations(dtype, True):
         operation(torch.device("cuda"))
 for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
     for kernel in vars(importlib.import_module(module.name)).values():

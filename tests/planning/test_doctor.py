@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.cli import main
+from megaflow.planning.doctor import _gpus
 from megaflow.tracking.gpus import Card, Survey
 
 ROOT = Path(__file__).parents[2]
@@ -53,6 +54,12 @@ def test_each_problem_has_its_fix(doctor, tmp_path, monkeypatch):
         "problem disk cannot write to",
     ]:
         assert expected in text
+
+
+@pytest.mark.parametrize(("capability", "is_noted"), [((8, 0), True), ((9, 0), False), ((12, 0), True)])
+def test_a_card_without_a_grouped_product_gets_a_note(capability, is_noted):
+    findings = _gpus(Survey([Card("a card", "a", capability, 80 * 2**30, 0)], "580.82.07"))
+    assert ("MoE models" in [finding.subject for finding in findings]) == is_noted
 
 
 def test_a_gpu_host_is_told_what_it_lacks(doctor, tmp_path, monkeypatch):

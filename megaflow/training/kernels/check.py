@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from megaflow.errors import RunError
+from megaflow.training import attention
 from megaflow.training.kernels import copies, norm, products, rope, softmax, swiglu
+from megaflow.training.packing import Segment
 
 # The error of a result, over the result's norm.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -16,9 +18,9 @@ type Operation = Callable[[torch.device], list[Tensor]]
 
 
 @cache
-def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
+def check_kernels(device: torch.device, dtype: torch.dtype, has_grouped_experts: bool) -> None:
     """Run each operation on `device`, where it is fused, and on the CPU, where it is plain."""
-    for name, operation in _operations(dtype):
+    for name, operation in _operations(dtype, has_grouped_experts):
         for fused, plain in zip(operation(device), operation(torch.device("cpu")), strict=True):
             error = float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
             if not error <= _TOLERANCES[dtype]:
@@ -29,17 +31,27 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
                 )
 
 
-def _operations(dtype: torch.dtype) -> Iterator[tuple[str, Operation]]:
+def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple[str, Operation]]:
+    if has_grouped_experts:
+        yield "the grouped product of the experts", partial(_grouped, dtype)
+    if dtype != torch.float32:
+        yield "attention", partial(_attention, dtype)
     for name, operation in {
         "the softmax of the head": _head,
         "SwiGLU": _swiglu,
         "RoPE": _rope,
         "RMSNorm": _norm,
-        "the sum over a token's experts": _copies,
-        "the grouped product of the experts": _grouped,
+        "the sum over a token's copies": _copies,
         "a product kept in fp32": _products,
     }.items():
         yield name, partial(operation, dtype)
+
+
+def _attention(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Two responses share a prompt, so they have more keys than queries. Heads are grouped."""
+    attend = attention.over([Segment(0, 9, 0, 0), Segment(9, 4, 0, 9), Segment(13, 7, 0, 9)], dtype, device)
+    key, value = _random(2, 20, 2, 64).to(device, dtype)
+    return _with_gradients(attend, _random(20, 4, 64).to(device, dtype), key, value)
 
 
 def _head(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -92,4 +104,5 @@ def _with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> list[Te
 
 
 def _random(*shape: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    """The values have few bits, so that a host which has fp32 products rounded to TF32 gets the same results."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()
