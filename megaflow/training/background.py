@@ -5,6 +5,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -68,5 +70,11 @@ class _HostCopier(strategies.TorchDistSaveShardedStrategy):
         for pieces in own.values():
             for piece in pieces:
                 if isinstance(piece, ShardedTensor):
-                    piece.data = piece.data.detach().to("cpu", copy=True)
+                    piece.data = _copy_to_host(piece.data.detach())
         self.copies = strategies.mcore_to_pyt_state_dict(own)
+
+
+def _copy_to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """NumPy asks for huge pages, which PyTorch does not. Faults on small pages would lengthen the stall."""
+    memory = torch.from_numpy(np.empty(tensor.numel(), f"i{tensor.element_size()}"))
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
