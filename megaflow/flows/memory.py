@@ -25,7 +25,7 @@ _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that 
 _ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
 # Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
 _LOGITS_COPIES_UNDER_TP = 3.25
-_HEAD_CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
+_HEAD_CHUNK_TOKENS, _GPU_TRAINING_HEAD_CHUNK_TOKENS = 1024, 4096
 
 
 class Holdings(NamedTuple):
@@ -208,7 +208,8 @@ class Budget(NamedTuple):
         layer, between = (elements * tokens * size for elements in _kept_per_token(spec, layout, megatron))
         recomputes = megatron.override_transformer_config.recompute_granularity == "full"
         vocab = megatron_vocab(spec, layout.tp) // layout.tp * (spec.head == "language")
-        chunk = min(tokens, _HEAD_CHUNK_TOKENS[config.trainer.device])
+        trains_on_gpu = is_trained and config.trainer.device == "cuda"
+        chunk = min(tokens, _GPU_TRAINING_HEAD_CHUNK_TOKENS if trains_on_gpu else _HEAD_CHUNK_TOKENS)
         head = vocab * chunk * 4  # its logits are in fp32
         if is_trained:  # their gradient, and the zeros that stand for the weight's
             head += vocab * (chunk + spec.hidden) * size

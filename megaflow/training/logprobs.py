@@ -10,8 +10,9 @@ from megaflow.cpu.products import product
 from megaflow.training.kernels.products import add_product, product_in_fp32
 from megaflow.training.kernels.softmax import Targets, Upstream, softmax_gradient, softmax_sums
 
-# By the type of device. Each chunk reads and writes the weight's whole gradient, which a GPU would wait for.
-CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
+CHUNK_TOKENS = 1024
+# Each chunk of a backward pass reads and writes the weight's whole gradient, which a GPU would wait for.
+GPU_TRAINING_CHUNK_TOKENS = 4096
 
 
 class Vocabulary(NamedTuple):
@@ -32,7 +33,8 @@ def log_probs_and_entropy(
     """
     columns = labels - vocabulary.first
     is_own = (columns >= 0) & (columns < vocabulary.real)
-    return _Chunked.apply(hidden, weight, Targets(temperatures, torch.where(is_own, columns, -1)), vocabulary)
+    targets = Targets(temperatures, torch.where(is_own, columns, -1))
+    return _Chunked.apply(hidden, weight, targets, vocabulary, _chunks(hidden))
 
 
 class _Chunked(torch.autograd.Function):
@@ -40,10 +42,10 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, vocabulary: Vocabulary
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, vocabulary: Vocabulary, chunks: list[slice]
     ) -> tuple[Tensor, Tensor]:
         own_sums = hidden.new_empty(4, len(hidden), dtype=torch.float32)
-        for rows in _chunks(hidden):
+        for rows in chunks:
             ctx.last_logits = None  # frees the previous chunk's first
             ctx.last_logits = product_in_fp32(hidden[rows], weight.T)
             own_sums[:, rows] = softmax_sums(ctx.last_logits, vocabulary.real, Targets(*_cut(targets, rows)))
@@ -66,6 +68,7 @@ class _Chunked(torch.autograd.Function):
         ctx.weight = weight
         ctx.targets = targets
         ctx.real = vocabulary.real
+        ctx.chunks = chunks
         return chosen - log_mass, entropy
 
     @staticmethod
@@ -74,7 +77,7 @@ class _Chunked(torch.autograd.Function):
         weight = ctx.weight
         upstream = *of_softmax, grad_log_probs.contiguous(), grad_entropy.contiguous()
         grad_hidden = torch.empty_like(hidden)
-        for rows in reversed(_chunks(hidden)):
+        for rows in reversed(ctx.chunks):
             logits = product_in_fp32(hidden[rows], weight.T) if ctx.last_logits is None else ctx.last_logits
             ctx.last_logits = None
             targets = Targets(*_cut(ctx.targets, rows))
@@ -84,12 +87,12 @@ class _Chunked(torch.autograd.Function):
             add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient
         # Megatron's DDP waits for some gradient of each parameter before it reduces that parameter's bucket.
-        return grad_hidden, torch.zeros_like(weight), None, None
+        return grad_hidden, torch.zeros_like(weight), None, None, None
 
 
 def _chunks(hidden: Tensor) -> list[slice]:
     """The last is a full one, since that is the one that is kept."""
-    size = CHUNK_TOKENS[hidden.device.type]
+    size = GPU_TRAINING_CHUNK_TOKENS if hidden.is_cuda and torch.is_grad_enabled() else CHUNK_TOKENS
     return [slice(max(stop - size, 0), stop) for stop in range(len(hidden), 0, -size)][::-1]
 
 

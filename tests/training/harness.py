@@ -109,7 +109,7 @@ def loss_for(batch):
 
 
 def _train(model, case, batches, optim):
-    logprobs.CHUNK_TOKENS = dict(cpu=7, cuda=7)
+    logprobs.CHUNK_TOKENS = logprobs.GPU_TRAINING_CHUNK_TOKENS = 7
     engine = Engine(model, case.config, case.dtype, optim)
     rows = own_rows(engine, batches[0])
     result = dict(rows=rows, outputs=engine.infer(batches[0].select(rows), case.limits, TEMPERATURE), norms=[])

@@ -131,7 +131,7 @@ def test_flash_attention_over_a_pack(share):
 
 
 def _head(hidden, weight, labels, temperatures, upstream, real):
-    logprobs.CHUNK_TOKENS = dict(cuda=4)
+    logprobs.GPU_TRAINING_CHUNK_TOKENS = 4
     hidden = hidden.cuda().requires_grad_()
     weight = weight.cuda().requires_grad_()
     weight.main_grad = torch.zeros_like(weight, dtype=torch.float32)
