@@ -20,7 +20,9 @@ FIRST_CHOICE = " or ".join(
         "(offloading and actor)",
     ]
 )
-WITH_TRANSFORMER_ENGINE = "(float32_equals or bfloat16_stays or checkpoint_resumes) and not pp=2"
+WITH_TRANSFORMER_ENGINE = " or ".join(
+    ["(float32_equals and not pp)", "((bfloat16_stays or checkpoint_resumes) and (qwen3_moe or offload))"]
+)
 COMPILE_KERNELS = """
 import importlib, pkgutil, torch, triton
 from megaflow.training import kernels

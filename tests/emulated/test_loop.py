@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.emulated.launcher import on_null_gpu
-from tests.support.runs import megatron, read_metrics, tiny_overrides, train_recipe
+from tests.support.runs import megatron, read_metrics, tiny_overrides, train_recipe, write_rows
 
 # SGLang's GPU code wants realistic head sizes.
 SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
@@ -139,6 +139,14 @@ def test_sft_at_tp2_and_at_pp2_follows_the_cpu(shells, tiny, tmp_path):
         place = [f"model.path={model}", f"trainer.default_local_dir={tmp_path / name}"]
         on_null_gpu("megaflow", "train", "sft", *place, *keys, layout, "trainer={device:cuda,n_gpus_per_node:2}")
         assert [row["train/loss"] for row in read_metrics(tmp_path / name)] == pytest.approx(losses, rel=0.02)
+
+
+@pytest.mark.slow
+def test_generate_samples_on_every_gpu_here(tiny, tmp_path):
+    keys = [f"model.path={tiny('qwen3', **SHAPE)}", f"data.path={write_rows(tmp_path / 'in.jsonl', ['1+1=', '2+2='])}"]
+    keys += [f"data.output_path={tmp_path / 'out.jsonl'}", "data.max_response_length=4", "rollout.n=3"]
+    assert "2 SGLang replica(s) on GPUs" in on_null_gpu("megaflow", "generate", *keys, CUDA_VISIBLE_DEVICES="0,1")
+    assert [len(json.loads(line)["responses"]) for line in (tmp_path / "out.jsonl").open()] == [3, 3]
 
 
 @pytest.mark.slow

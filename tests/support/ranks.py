@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 multiprocessing.set_forkserver_preload(["megaflow.training.engine", "tests.training.harness"])
+_IMPORTS_S = 180  # a rank on a GPU cannot be forked, and eight of them may share two cores
 
 
 def run_ranks(world, function, *args, timeout=120):
@@ -21,6 +22,7 @@ def run_ranks(world, function, *args, timeout=120):
     on_gpu = torch.cuda.is_available()
     if on_gpu and torch.cuda.device_count() < world:
         pytest.skip(f"needs {world} GPUs")
+    timeout += _IMPORTS_S * on_gpu
     context = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(world)]
