@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 LIMIT_BYTES = 1.5e9
-IMPORTS = "import megaflow.checkpoint.convert.conversion; from transformers import AutoConfig, modeling_rope_utils"
+IMPORTS = "import megaflow.offline.convert.conversion; from transformers import AutoConfig, modeling_rope_utils"
 
 
 def make_model(folder: Path) -> None:
@@ -23,8 +23,8 @@ def make_model(folder: Path) -> None:
     import torch
     from transformers import Qwen3Config
 
+    from megaflow.models.spec import ModelSpec
     from megaflow.weights.export import stream_weights
-    from megaflow.weights.spec import ModelSpec
 
     config = Qwen3Config(
         hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8

@@ -20,9 +20,9 @@ import transformers
 from passes import Ours, Transformers, Work
 
 from megaflow.data.balance import PackLimits
-from megaflow.weights.flops import forward_flops
-from megaflow.weights.hub import Model
-from megaflow.weights.spec import ModelSpec
+from megaflow.models.flops import forward_flops
+from megaflow.models.hub import Model
+from megaflow.models.spec import ModelSpec
 
 MODELS: dict[str, dict[str, Any]] = {
     # Qwen2.5-1.5B.

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # registers the backend "fake"
 
-from megaflow.training import engine
-from megaflow.training.dispatch import Dispatcher
-from megaflow.weights.hub import Model
+from megaflow.engines.megatron import engine
+from megaflow.engines.megatron.dispatch import Dispatcher
+from megaflow.weights.slices import Slices
 
 # The most by which the tokens that a rank's experts receive differ from an even share.
 EXPERT_IMBALANCE = 0.1
@@ -52,7 +52,7 @@ def play_rank(rank: int, world: int) -> None:
 
     dist.new_group = new_group_without_gloo
     dist.all_gather_object = gather_copies
-    Model.load = lambda model, slices: None
+    Slices.load = lambda slices, model: None
     engine.check_kernels = lambda device, dtype, has_grouped_experts: None
     Dispatcher._sent = _Splits(imbalance=0)
     Dispatcher._received = _Splits(EXPERT_IMBALANCE)

@@ -27,11 +27,11 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
 from megaflow.data.balance import PackLimits, balance, pack, rows_by_prompt
+from megaflow.models.flops import forward_flops
+from megaflow.models.hub import Model
+from megaflow.models.spec import ModelSpec
 from megaflow.roles.specs import FrozenModel, TrainedModel
-from megaflow.weights.flops import forward_flops
-from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
-from megaflow.weights.spec import ModelSpec
 
 RECIPES = ["grpo_0.5b", "ppo_8b", "grpo_32b", "grpo_30b_a3b", "ppo_70b"]
 SHAPES = Path(__file__).parents[1] / "tests/planning/shapes"
@@ -133,7 +133,7 @@ def measure(rank: Rank, repeats: int) -> tuple[list[Pass], int]:
     from lone_rank import play_rank
     from null_gpu.counters import read_counters
 
-    from megaflow.training.engine import Engine
+    from megaflow.engines.megatron.engine import Engine
 
     config = rank.config
     keys = rank.role.keys(config)
@@ -173,7 +173,7 @@ def misses(rank: Rank, measured: Pass) -> Iterator[str]:
 
 def planned_ranks(recipe: str, overrides: list[str]) -> Iterator[tuple[Rank, float]]:
     """Yield the first and last stage of each role, with the plan's bytes for that role's fullest stage at work."""
-    from megaflow.flows.review import review
+    from megaflow.preflight.review import review
 
     shape = SHAPES / load_config(recipe).model.path.partition("/")[2]
     without_data = ["data={train_files:null,val_files:null}", "trainer.test_freq=-1"]

@@ -17,7 +17,7 @@ from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.megatron import OptimConfig, TrainedMegatronConfig
 from megaflow.data.balance import PackLimits
-from megaflow.weights.hub import Model
+from megaflow.models.hub import Model
 
 
 class Work(NamedTuple):
@@ -39,7 +39,7 @@ class Work(NamedTuple):
 
 class Ours:
     def __init__(self, folder: Path, dtype: torch.dtype, limits: PackLimits) -> None:
-        from megaflow.training.engine import Engine
+        from megaflow.engines.megatron.engine import Engine
 
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(

@@ -19,8 +19,8 @@ from megaflow.batch import Batch
 from megaflow.config.load import load_config
 from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
-from megaflow.flows.setup import prepare
-from megaflow.rollout.settings import Sampling
+from megaflow.engines.sglang.settings import Sampling
+from megaflow.preflight.setup import prepare
 from megaflow.weights.rendezvous import Rendezvous
 
 KINDS = {
@@ -50,12 +50,12 @@ class Profile:
 
 
 def sample() -> tuple[Path, Batch]:
-    from megaflow.rollout.engine import Engine, Loader, Seat
+    from megaflow.engines.sglang.replica import Loader, Replica, ReplicaPlace
 
     setup, profile, rendezvous = prepare(load_config("quickstart", STEADY)), Profile(), Rendezvous("127.0.0.1")
     Loader.begin_profile, Loader.end_profile = profile.begin, profile.end  # the scheduler is forked, and inherits them
-    seat = Seat(0, 0, 1, 0, "127.0.0.1", rendezvous.url, torch.get_num_threads())
-    engine, config = Engine(replace(setup.engine, reads_weights=True), seat), setup.config
+    replica_place = ReplicaPlace(0, 0, 1, 0, "127.0.0.1", rendezvous.url, torch.get_num_threads())
+    engine, config = Replica(replace(setup.engine, reads_weights=True), replica_place), setup.config
     batch = setup.train.batch(range(config.data.train_batch_size)).repeat(config.rollout.n)
     batch = batch.join(seed=torch.arange(len(batch)), position=torch.arange(len(batch)))
     for is_timed in False, True:

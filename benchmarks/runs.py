@@ -29,8 +29,8 @@ def train(*overrides: str) -> list[dict[str, float]]:
 def started(*overrides: str) -> Iterator[Any]:
     """A run in this process, with its roles up."""
     from megaflow.config.load import load_config
-    from megaflow.flows.launch import open_run
-    from megaflow.flows.setup import prepare
+    from megaflow.preflight.setup import prepare
+    from megaflow.run.launch import open_run
 
     with tempfile.TemporaryDirectory() as folder:
         config = load_config("quickstart", [*STEADY, *overrides, f"trainer.default_local_dir={folder}"])

@@ -22,8 +22,8 @@ from runs import STEADY, seconds, train
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
 from megaflow.cpu.products import linear
-from megaflow.weights.flops import forward_flops
-from megaflow.weights.hub import Model
+from megaflow.models.flops import forward_flops
+from megaflow.models.hub import Model
 
 ROOT = Path(__file__).resolve().parents[1]
 WARM_UP = 2  # Adam's state is made at the end of the first step, so memory still grows in the second

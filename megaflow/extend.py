@@ -5,10 +5,10 @@ from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.group import Worker
-from megaflow.flows.flow import flow
-from megaflow.flows.run import Run
-from megaflow.flows.sampling import sample
+from megaflow.preflight.flow import flow
 from megaflow.roles.specs import ACTOR, CRITIC, REFERENCE, ROLLOUT, FrozenModel, Workers
+from megaflow.run.loop import Run
+from megaflow.run.sampling import sample
 
 __all__ = [
     "ACTOR",

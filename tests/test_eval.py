@@ -120,7 +120,7 @@ def test_a_manager_and_the_overlong_penalty_get_tokens(ray_cluster, tiny, tmp_pa
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mistake_is_refused_before_ray_starts(tmp_path, capsys, monkeypatch, change, keys, cause):
-    monkeypatch.setattr("megaflow.flows.evaluate.ray_session", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("megaflow.offline.evaluate.ray_session", lambda: pytest.fail("Ray was started"))
     (tmp_path / "old.jsonl").touch()
     path = write(tmp_path / "in.jsonl", [*ROWS, ROWS[0] | change])
     assert main(["eval", f"data.path={path}", *(key.format(tmp_path) for key in keys)]) == 2

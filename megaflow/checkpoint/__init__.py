@@ -1,1 +1,1 @@
-"""Checkpoints: atomic saves, resuming, retention and conversion."""
+"""The checkpoints in a run folder, and the manifests that publish them."""

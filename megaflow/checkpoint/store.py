@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megaflow.atomic import write_atomically
 from megaflow.checkpoint.carried import CARRIED
-from megaflow.weights.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest, write_atomically
+from megaflow.checkpoint.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest
 
 LATEST = "latest_checkpointed_iteration.txt"
 BEST = "best_checkpointed_iteration.txt"

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import torch
 
-    from megaflow.checkpoint.convert.conversion import convert
+    from megaflow.offline.convert.conversion import convert
 
     dtype = getattr(torch, _DTYPES.get(arguments.dtype, arguments.dtype)) if arguments.dtype else None
     # A scheduler's SIGTERM cleans up as Ctrl-C does.

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_words(arguments, "eval", _KEYS)
 
-    from megaflow.flows.evaluate import Evaluation
+    from megaflow.offline.evaluate import Evaluation
 
     with redirect_stdout(sys.stderr):  # a reward file may print on import
         metrics = Evaluation(config, arguments.overwrite).run()

@@ -28,6 +28,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_words(arguments, "generate", _KEYS)
 
-    from megaflow.flows.generate import generate
+    from megaflow.offline.generate import generate
 
     generate(config, arguments.overwrite)

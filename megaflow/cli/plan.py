@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     loaded = read_words(arguments)
 
-    from megaflow.flows.review import review
     from megaflow.planning.facts import facts_of
     from megaflow.planning.text import lines_of
+    from megaflow.preflight.review import review
 
     with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
         found = review(loaded.config, loaded.faults, is_plan=True)

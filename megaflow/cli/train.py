@@ -12,17 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from megaflow.flows.signals import stop_requests
+    from megaflow.run.signals import stop_requests
 
     with stop_requests() as stop:
         loaded = read_words(arguments)
-        import_for_good("megaflow.flows.setup", "transformers.models.auto.tokenization_auto")
+        import_for_good("megaflow.preflight.setup", "transformers.models.auto.tokenization_auto")
 
-        from megaflow.flows.setup import prepare
+        from megaflow.preflight.setup import prepare
 
         setup = prepare(loaded.config, loaded.faults, loaded.translation.notes())
 
-        from megaflow.flows.launch import train
+        from megaflow.run.launch import train
 
         is_cut_short = train(setup, stop)
     if is_cut_short and stop.signal:  # a shell's status for that signal: the run is saved, but it is not finished

@@ -29,7 +29,7 @@ class Worker:
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerSettings:
     """What all of a run's workers have in common."""
 
     device_type: str
@@ -58,29 +58,31 @@ class Call:
     def wait(self, is_needless: Callable[[], bool]) -> None:
         """Wait for the answers as `result` does, but only until `is_needless`."""
         members = dict(zip(self.refs, self.group.members, strict=True))
-        watch(members, self.name, self.group.site.call_timeout_s, is_needless)
+        watch(members, self.name, self.group.settings.call_timeout_s, is_needless)
 
 
 def gather(*calls: Call) -> list[Any]:
     """Raises soon after the first failure, because the other ranks may be waiting on the failed one for ever."""
     members = {ref: member for call in calls for ref, member in zip(call.refs, call.group.members, strict=True)}
-    results = watch(members, calls[0].name, calls[0].group.site.call_timeout_s) if calls else {}
+    results = watch(members, calls[0].name, calls[0].group.settings.call_timeout_s) if calls else {}
     return [call.collect([results[ref] for ref in call.refs]) for call in calls]
 
 
 class WorkerGroup:
     """A worker takes `span` consecutive devices of the pool, or as many of them as are on its node."""
 
-    def __init__(self, name: str, worker_class: type[Worker], pool: Pool, site: Site, span: int = 1) -> None:
-        self.name, self.site = name, site
+    def __init__(
+        self, name: str, worker_class: type[Worker], pool: Pool, settings: WorkerSettings, span: int = 1
+    ) -> None:
+        self.name, self.settings = name, settings
         self.places: list[Place] = []
         self.members: list[Member] = []
         self._shells, self._starts = [], []
-        for node, place in _places(pool, span, site.device_type):
-            own = {"CUDA_VISIBLE_DEVICES": node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(site.call_timeout_s)}
+        for node, place in _places(pool, span, settings.device_type):
+            own = {"CUDA_VISIBLE_DEVICES": node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(settings.call_timeout_s)}
             shell = spawn(worker_class, node)
-            title, log = f"{name} worker {place.index} on {node.name}", site.logs / f"{name}-{place.index}.log"
-            entered = shell.enter.remote(site.environment | own, log, title)
+            title, log = f"{name} worker {place.index} on {node.name}", settings.logs / f"{name}-{place.index}.log"
+            entered = shell.enter.remote(settings.environment | own, log, title)
             self.members.append(Member(title, log, pool, node))
             self._starts.append((entered, shell.create.remote(worker_class, place)))
             self._shells.append(shell)

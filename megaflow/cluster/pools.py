@@ -30,7 +30,7 @@ class Residence(IntEnum):
     ALL = 2
 
 
-class Tenant(Protocol):
+class Resident(Protocol):
     pool: "Pool"
 
     def reside(self, residence: Residence) -> None: ...
@@ -59,16 +59,16 @@ class Pool:
         self.nodes = nodes
         self.size, self.is_closed = sum(node.devices for node in nodes), False
         self.queue = ThreadPoolExecutor(1, f"pool-{name}")
-        self.residences: dict[Tenant, Residence] = {}  # as they will be once the queue has run
+        self.residences: dict[Resident, Residence] = {}  # as they will be once the queue has run
 
-    def make_room(self, needs: Mapping[Tenant, Residence]) -> list[tuple[Tenant, Residence]]:
-        """The moves that meet the needs, those that free memory first. A new tenant arrives with all it has."""
-        needs = {tenant: need for tenant, need in needs.items() if tenant.pool is self}
+    def make_room(self, needs: Mapping[Resident, Residence]) -> list[tuple[Resident, Residence]]:
+        """The moves that meet the needs, those that free memory first. A new resident arrives with all it has."""
+        needs = {resident: need for resident, need in needs.items() if resident.pool is self}
         before = dict.fromkeys(needs, Residence.ALL) | self.residences
-        if len(needs) == 1:  # with the pool to itself, a tenant keeps what it has there
-            needs = {tenant: max(need, before[tenant]) for tenant, need in needs.items()}
-        self.residences = {tenant: needs.get(tenant, Residence.NONE) for tenant in before}
-        moves = [(tenant, after) for tenant, after in self.residences.items() if after != before[tenant]]
+        if len(needs) == 1:  # with the pool to itself, a resident keeps what it has there
+            needs = {resident: max(need, before[resident]) for resident, need in needs.items()}
+        self.residences = {resident: needs.get(resident, Residence.NONE) for resident in before}
+        moves = [(resident, after) for resident, after in self.residences.items() if after != before[resident]]
         return sorted(moves, key=lambda move: move[1] > before[move[0]])
 
 
@@ -100,10 +100,10 @@ class Pools:
         return [name for name, is_seen in zip(nodes, _answers(looks, list(nodes)), strict=True) if not is_seen]
 
     def submit[Result](
-        self, phase: str, needs: Mapping[Tenant, Residence], work: Callable[[], Result]
+        self, phase: str, needs: Mapping[Resident, Residence], work: Callable[[], Result]
     ) -> Future[Result]:
-        """Queue `work` on the pools of all the tenants that it needs. Its time is added to `timings[phase]`."""
-        first, *others = pools = list(dict.fromkeys(tenant.pool for tenant in needs))
+        """Queue `work` on the pools of all the residents that it needs. Its time is added to `timings[phase]`."""
+        first, *others = pools = list(dict.fromkeys(resident.pool for resident in needs))
         preparations = [pool.queue.submit(self._move, pool.make_room(needs)) for pool in pools]
 
         def run() -> Result:
@@ -132,10 +132,10 @@ class Pools:
         for pool in self._pools.values():
             pool.queue.shutdown()
 
-    def _move(self, moves: list[tuple[Tenant, Residence]]) -> None:
-        for tenant, residence in moves:
+    def _move(self, moves: list[tuple[Resident, Residence]]) -> None:
+        for resident, residence in moves:
             with self.timed("offload"):
-                tenant.reside(residence)
+                resident.reside(residence)
 
     def _survey(self, counts: list[int], bundles: list[Bundle]) -> Iterator[Node]:
         strategies = [PlacementGroupSchedulingStrategy(self._group, index) for index in range(len(bundles))]

@@ -32,7 +32,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
     """A worker's exception as text. Unpickling the exception itself could make the driver import an engine."""
 
     traceback: str
@@ -60,14 +60,14 @@ class Shell:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         return os.getpid()
 
-    def create(self, worker_class: type, place: Place) -> Failure | None:
+    def create(self, worker_class: type, place: Place) -> WorkerFailure | None:
         try:
             if interface := interface_with(place.host):  # gloo would go by the host's name, which may mean loopback
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             self.worker = worker_class(place)
         except UserError as error:  # the host lacks something, and the message says what
             traceback.print_exc()
-            return Failure(str(error))
+            return WorkerFailure(str(error))
         except Exception:
             return _failure()
         return None
@@ -79,6 +79,6 @@ class Shell:
             return _failure()
 
 
-def _failure() -> Failure:
+def _failure() -> WorkerFailure:
     traceback.print_exc()
-    return Failure(traceback.format_exc().strip())
+    return WorkerFailure(traceback.format_exc().strip())

@@ -12,7 +12,7 @@ import psutil
 import ray
 
 from megaflow.cluster.pools import Node, Pool
-from megaflow.cluster.shell import Failure
+from megaflow.cluster.shell import WorkerFailure
 from megaflow.errors import RunError, ray_reason
 
 # A worker is frozen when the same process of it is stopped at two inspections running.
@@ -48,7 +48,7 @@ def watch(
         results |= arrived
         if any(member.pool.is_closed for member in members.values()):
             raise RunError(f"the run ended during the call {call!r}")
-        if any(isinstance(result, Failure | ray.exceptions.RayError) for result in arrived.values()):
+        if any(isinstance(result, WorkerFailure | ray.exceptions.RayError) for result in arrived.values()):
             results |= _arrivals([ref for ref in pending if ref not in arrived], _WAIT_FOR_CAUSE_S)
             raise RunError(_cause({member: results.get(ref) for ref, member in members.items()}))
         if len(arrived) == len(pending) or is_needless():
@@ -80,7 +80,7 @@ def _cause(results: Mapping[Member, Any]) -> str:
     """A death, or else the earliest exception."""
     dead = {member: error for member, error in results.items() if isinstance(error, ray.exceptions.RayError)}
     if not dead:
-        failures = {member: result for member, result in results.items() if isinstance(result, Failure)}
+        failures = {member: result for member, result in results.items() if isinstance(result, WorkerFailure)}
         member = min(failures, key=lambda member: failures[member].time)
         return f"{member.title} failed (its log is {member.log}):\n{failures[member].traceback}"
     (member, error), *others = dead.items()

@@ -32,7 +32,7 @@ class Example(NamedTuple):
     label: bool | None
 
 
-class Classifier(NamedTuple):
+class ClassifierInput(NamedTuple):
     """Asks for the one position that a sequence classifier reads, instead of the responses' tokens."""
 
     pad_token: int | None
@@ -93,7 +93,12 @@ def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
 
 
 def load_examples(
-    key: str, patterns: Any, reader: Reader, tokenizer: Any, config: DataConfig, classifier: Classifier | None = None
+    key: str,
+    patterns: Any,
+    reader: Reader,
+    tokenizer: Any,
+    config: DataConfig,
+    classifier: ClassifierInput | None = None,
 ) -> Examples:
     check_template_arguments(tokenizer, config)
     examples, renderer = Examples(), Renderer(tokenizer, config.apply_chat_template_kwargs)
@@ -130,7 +135,7 @@ def _drafts(
             raise UserError(f"{row.origin}: {error}") from None
 
 
-def _replies(origin: str, unit: list[Tokens], config: DataConfig, classifier: Classifier | None) -> list[Reply]:
+def _replies(origin: str, unit: list[Tokens], config: DataConfig, classifier: ClassifierInput | None) -> list[Reply]:
     if not all(tokens.is_trained.any() for tokens in unit) or not len((replies := with_one_prompt(unit))[0].prompt):
         raise UserError(f"{origin}: the prompt or the response has no tokens")
     replies = _truncated(replies, config)

@@ -1,1 +1,1 @@
-"""The driver programs, and the machinery that they share."""
+"""The built-in flows. Each file holds one driver program, with its own checks."""

@@ -7,14 +7,21 @@ from typing import Any
 import numpy as np
 
 from megaflow.data.prompts import Prompts
-from megaflow.flows.host_needs import fullest_node
-from megaflow.flows.memory import Budget, cache_bytes_per_token, checkpoint_bytes, holdings, item_size, parameter_count
-from megaflow.flows.review import Review
+from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.planning.layouts import faster_layout, layouts_that_fit
 from megaflow.planning.pace import pace_of
 from megaflow.planning.trial import try_rewards
+from megaflow.preflight.host_needs import fullest_node
+from megaflow.preflight.memory import (
+    Budget,
+    cache_bytes_per_token,
+    checkpoint_bytes,
+    holdings,
+    item_size,
+    parameter_count,
+)
+from megaflow.preflight.review import Review
 from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
-from megaflow.rollout.settings import sends_whole_tensors
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan
 
@@ -67,11 +74,11 @@ def _role(budget: Budget, name: str) -> Facts:
 def _devices(budget: Budget) -> Iterator[Facts]:
     """Nodes and devices are numbered within their pool. Ray decides which machine each node is."""
     for pool, nodes in budget.placement.pools.items():
-        tenants = [budget.roles[name] for name, its in budget.placement.pool_of_role.items() if its == pool]
+        residents = [budget.roles[name] for name, its in budget.placement.pool_of_role.items() if its == pool]
         seats = ((node, device) for node, count in enumerate(nodes) for device in range(count))
         for rank, (node, device) in enumerate(seats):
             places: Facts = {}
-            for role in tenants:
+            for role in residents:
                 if isinstance(role, FrozenModel):
                     layout = TrainLayout.of(role.megatron(budget.config), sum(nodes))
                     places[role.name] = {

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from megaflow.config.keys import with_values
-from megaflow.flows.memory import Budget
-from megaflow.flows.placement import Placement
+from megaflow.models.spec import ModelSpec
 from megaflow.planning.pace import pace_of
+from megaflow.preflight.memory import Budget
+from megaflow.preflight.placement import Placement
 from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
-from megaflow.weights.spec import ModelSpec
 
 _SHOWN = 3
 _POWERS = [2**power for power in range(8)]

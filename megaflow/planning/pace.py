@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from megaflow.flows.memory import Budget
+from megaflow.models.flops import forward_flops
+from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import TrainedModel
-from megaflow.weights.flops import forward_flops
 from megaflow.weights.layout import TrainLayout
 
 _GPU_FLOPS = 600e12  # what an H100's large products reach

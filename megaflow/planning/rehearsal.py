@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file
 
 from megaflow.algorithms.losses import LOGPROB_GAP
+from megaflow.models.hub import weight_files
 from megaflow.planning.doctor import Finding, compilers
 from megaflow.planning.tiny_run import TinyRun, run_tiny
 from megaflow.planning.tiny_task import write_task
 from megaflow.tracking.console import duration, notice
 from megaflow.tracking.gpus import survey_gpus
-from megaflow.weights.hub import weight_files
 
 _STEPS = 2  # before the save, and again after it
 _RECIPE = [

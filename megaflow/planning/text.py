@@ -59,13 +59,15 @@ def _roles(facts: Facts) -> Iterator[str]:
             for name, role in facts["roles"].items()
         ]
     )
-    for pool in dict.fromkeys(seat["pool"] for seat in facts["devices"]):
-        seats = [seat for seat in facts["devices"] if seat["pool"] == pool]
-        rows = [[seat["rank"], seat["node"], seat["device"], *map(_words, seat["roles"].values())] for seat in seats]
+    for pool in dict.fromkeys(place["pool"] for place in facts["devices"]):
+        places = [place for place in facts["devices"] if place["pool"] == pool]
+        rows = [
+            [place["rank"], place["node"], place["device"], *map(_words, place["roles"].values())] for place in places
+        ]
         if len(rows) > _SHOWN_DEVICES:
             rows[_SHOWN_DEVICES - 7 : -2] = [["..."] + [""] * (len(rows[0]) - 1)]
-        yield from ["", f"Pool {pool}" + " (--json lists every rank)" * (len(rows) < len(seats))]
-        yield from _table([["rank", "node", "device", *seats[0]["roles"]], *rows])
+        yield from ["", f"Pool {pool}" + " (--json lists every rank)" * (len(rows) < len(places))]
+        yield from _table([["rank", "node", "device", *places[0]["roles"]], *rows])
 
 
 def _memory(facts: Facts) -> Iterator[str]:

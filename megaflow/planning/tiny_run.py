@@ -15,10 +15,10 @@ from megaflow.cluster.pools import Residence
 from megaflow.config.keys import with_values
 from megaflow.config.load import load_config
 from megaflow.errors import RunError
-from megaflow.flows.launch import open_run
-from megaflow.flows.run import Run
-from megaflow.flows.setup import prepare
+from megaflow.preflight.setup import prepare
 from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.run.launch import open_run
+from megaflow.run.loop import Run
 
 
 @dataclass

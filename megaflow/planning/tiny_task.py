@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from megaflow.weights.hub import SINGLE_FILE
+from megaflow.models.hub import SINGLE_FILE
 
 # A head and a row are as wide as in real models, so that the same kernels are chosen.
 _SHAPE = {

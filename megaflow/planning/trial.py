@@ -6,7 +6,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from megaflow.data.prompts import Prompt, Prompts
-from megaflow.flows.review import Review
+from megaflow.preflight.review import Review
 from megaflow.rewards.caller import Caller
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.verdicts import Call, Failure, WholeBatch

@@ -10,7 +10,7 @@ from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
 from megaflow.errors import UserError
 from megaflow.rewards.overlong import overlong_penalty
 from megaflow.rewards.scorers import SCORERS, scorer_of
-from megaflow.rewards.source import Source
+from megaflow.rewards.source import RewardFile
 from megaflow.rewards.verdicts import Verdict
 
 if TYPE_CHECKING:  # workers import no torch
@@ -22,14 +22,16 @@ _BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_inf
 
 
 class RewardFunction:
+    """A reward's settings and files. Make one with `load_reward`, which also runs and checks the user's code."""
+
     def __init__(self, whole: Config, section: str = "reward") -> None:
         self.whole, self.section = whole, section
         self.config: RewardConfig = getattr(whole, section)
         self._check_keys()
         custom, manager = self.config.custom_reward_function, self.config.reward_manager
-        self.source = Source(f"{section}.custom_reward_function.path", custom.path) if custom.path else None
+        self.source = RewardFile(f"{section}.custom_reward_function.path", custom.path) if custom.path else None
         path = manager.module.path
-        self.manager_source = Source(f"{section}.reward_manager.module.path", path) if path else None
+        self.manager_source = RewardFile(f"{section}.reward_manager.module.path", path) if path else None
         self.takes_whole_batch = bool(path) or manager.name == "batch"
         self.timeout_s = self.config.timeout_s or (1800.0 if self.takes_whole_batch else 60.0)
         # A manager's arguments are its own, and so is any penalty that they describe.
@@ -37,14 +39,7 @@ class RewardFunction:
         self.overlong = overlong_penalty(f"{section}.reward_kwargs", arguments, whole.data.max_response_length)
         self.scorers: set[str] = set()  # the built-in ones that the checked rows need
 
-        function = self.load()
-        self.is_async = self.source is not None and inspect.iscoroutinefunction(function)
-        if self.manager_source:
-            from megaflow.rewards.manager import find_manager
-
-            find_manager(self, function, tokenizer=None)
-        for source in filter(None, (self.source, self.manager_source)):
-            source.pack_neighbours()
+        self.is_async = False  # `load_reward` finds out, by running the file
 
     def check(self, prompts: Iterable["Prompt"]) -> None:
         """Refuse rows that the built-in scorers cannot score, before any worker starts."""

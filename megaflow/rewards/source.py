@@ -12,7 +12,7 @@ from megaflow.errors import UserError
 from megaflow.user_code import run_file
 
 
-class Source:
+class RewardFile:
     def __init__(self, key: str, path: str) -> None:
         file = Path(path).expanduser()
         if file.suffix.lower() != ".py" or not file.is_file():

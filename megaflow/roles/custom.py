@@ -5,15 +5,15 @@ from typing import Any
 
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
-from megaflow.roles.role import Role, Stage
+from megaflow.roles.role import Deployment, Role
 from megaflow.roles.specs import Workers
 
 
 class CustomRole(Role):
     """Each worker is a replica, and keeps its own memory on its device."""
 
-    def __init__(self, spec: Workers, stage: Stage) -> None:
-        super().__init__(spec.name, spec.worker_class, stage)
+    def __init__(self, spec: Workers, deployment: Deployment) -> None:
+        super().__init__(spec.name, spec.worker_class, deployment)
         self.group.replicas = Replicas(range(self.pool.size), range(self.pool.size))
         self.started = self.submit("start", Residence.ALL, self.group.wait_until_up)
 

@@ -19,19 +19,19 @@ from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
 from megaflow.data.balance import PackLimits, rows_by_prompt
-from megaflow.roles.role import Metrics, Role, Stage
+from megaflow.models.flops import forward_flops
+from megaflow.models.hub import Model
+from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.roles.trainer_worker import TrainerWorker
-from megaflow.weights.flops import forward_flops
-from megaflow.weights.hub import Model
 from megaflow.weights.layout import TrainLayout
 
 _TOKENS = ("prompts", "responses", "response_mask")
 
 
 class MegatronRole(Role):
-    def __init__(self, spec: FrozenModel, stage: Stage, config: Config, model: Model) -> None:
-        super().__init__(spec.name, TrainerWorker, stage)
+    def __init__(self, spec: FrozenModel, deployment: Deployment, config: Config, model: Model) -> None:
+        super().__init__(spec.name, TrainerWorker, deployment)
         self.config, self.model, self.max_tokens = config, model, spec.max_tokens(config)
         megatron = spec.megatron(config)
         optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
@@ -41,7 +41,7 @@ class MegatronRole(Role):
         def start() -> None:
             self.group.wait_until_up()
             url = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
-            self.group.call(TrainerWorker.start, url, layout.world, model, megatron, stage.dtype, optim).result()
+            self.group.call(TrainerWorker.start, url, layout.world, model, megatron, deployment.dtype, optim).result()
 
         self.started = self.submit("start", Residence.ALL, start)
 
@@ -71,8 +71,8 @@ class MegatronRole(Role):
 
 
 class TrainedRole(MegatronRole):
-    def __init__(self, spec: TrainedModel, stage: Stage, config: Config, model: Model) -> None:
-        super().__init__(spec, stage, config, model)
+    def __init__(self, spec: TrainedModel, deployment: Deployment, config: Config, model: Model) -> None:
+        super().__init__(spec, deployment, config, model)
         self._own: TrainedConfig = spec.keys(config)
 
     def begin_save(self, folder: Path) -> Future[Any]:

@@ -13,14 +13,14 @@ from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.scoring import Scoring
 from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict, WholeBatch
 from megaflow.roles.generation import Generation
-from megaflow.roles.role import Stage
+from megaflow.roles.role import Deployment
 from megaflow.tracking.console import notice
 
 
 class Reward:
-    def __init__(self, function: RewardFunction, tokenizer: Any, stage: Stage) -> None:
-        self._function, self._tokenizer, self._pools = function, tokenizer, stage.pools
-        self._pool = RewardPool(function, tokenizer, stage.site.environment)
+    def __init__(self, function: RewardFunction, tokenizer: Any, deployment: Deployment) -> None:
+        self._function, self._tokenizer, self._pools = function, tokenizer, deployment.pools
+        self._pool = RewardPool(function, tokenizer, deployment.worker_settings.environment)
         self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
 
     def close(self) -> None:

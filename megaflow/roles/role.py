@@ -10,7 +10,7 @@ import torch
 
 from megaflow.cluster.compilers import require_c_compiler
 from megaflow.cluster.dispatch import remote
-from megaflow.cluster.group import Site, Worker, WorkerGroup
+from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings
 from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.pools import Pool, Pools, Residence
 from megaflow.cluster.shell import Place
@@ -20,12 +20,12 @@ type Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Where a run's roles are placed."""
+class Deployment:
+    """Where a run's roles are placed, and what all of their workers have in common."""
 
     pools: Pools
     pool_of_role: dict[str, str]
-    site: Site
+    worker_settings: WorkerSettings
     dtype: torch.dtype
 
 
@@ -58,10 +58,10 @@ class MeetingWorker(Worker):
 class Role:
     started: Future[None]
 
-    def __init__(self, name: str, worker_class: type[Worker], stage: Stage, span: int = 1) -> None:
-        self.name, self.stage = name, stage
-        self.pool: Pool = stage.pools[stage.pool_of_role[name]]
-        self.group = WorkerGroup(name, worker_class, self.pool, stage.site, span)
+    def __init__(self, name: str, worker_class: type[Worker], deployment: Deployment, span: int = 1) -> None:
+        self.name, self.deployment = name, deployment
+        self.pool: Pool = deployment.pools[deployment.pool_of_role[name]]
+        self.group = WorkerGroup(name, worker_class, self.pool, deployment.worker_settings, span)
 
     def reside(self, residence: Residence) -> None:
         raise NotImplementedError
@@ -71,7 +71,7 @@ class Role:
         return self.pool.queue.submit(lambda: self.group.call(MeetingWorker.stop).result())
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
-        return self.stage.pools.submit(phase, {self: need}, work)
+        return self.deployment.pools.submit(phase, {self: need}, work)
 
 
 def when_done[Result](function: Callable[..., Result], *arguments: Any) -> Future[Result]:

@@ -10,13 +10,13 @@ import torch
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
+from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
 from megaflow.roles.generation import Generation
 from megaflow.roles.megatron import MegatronRole
-from megaflow.roles.role import Metrics, Role, Stage
+from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sync import WeightSync
-from megaflow.rollout.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.tracking.console import say
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.plan import Plan
@@ -25,10 +25,10 @@ from megaflow.weights.plan import Plan
 class Rollout(Role):
     """Unless it reads the model's files itself, it serves only after a whole `load_weights`."""
 
-    def __init__(self, stage: Stage, settings: EngineSettings) -> None:
+    def __init__(self, deployment: Deployment, settings: EngineSettings) -> None:
         config = settings.config
         tp = config.tensor_model_parallel_size
-        super().__init__("rollout", RolloutWorker, stage, span=tp)
+        super().__init__("rollout", RolloutWorker, deployment, span=tp)
         self.layout = RolloutLayout(self.pool.size, tp, config.expert_parallel_size, sends_whole_tensors(config))
         self.settings = replace(settings, replicas=self.layout.replicas)
         leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
@@ -90,14 +90,16 @@ class Rollout(Role):
             self._has_weights = False
             if self._sync is None:
                 megabytes = self.settings.config.checkpoint_engine.update_weights_bucket_megabytes
-                bucket = int(megabytes * 2**20) // self.stage.dtype.itemsize
+                bucket = int(megabytes * 2**20) // self.deployment.dtype.itemsize
                 plan = Plan(source.model.spec, source.layout, self.layout, source.pool is self.pool, bucket)
                 self._sync = WeightSync(source, self.group, plan)
             metrics = self._sync.run()
             self._has_weights = True
             return metrics
 
-        return self.stage.pools.submit("update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync)
+        return self.deployment.pools.submit(
+            "update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync
+        )
 
     def _serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE

@@ -7,15 +7,15 @@ import torch
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.toolkit import export_toolkit
+from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.roles.role import MeetingWorker
-from megaflow.rollout.settings import EngineSettings, Sampling
 from megaflow.tracking.gpus import name_gpus_by_index
 from megaflow.weights.handover import Handle
 from megaflow.weights.plan import Plan
 
 
 class RolloutWorker(MeetingWorker):
-    modules = ("megaflow.rollout.engine",)
+    modules = ("megaflow.engines.sglang.replica",)
 
     def prepare_gpu_host(self) -> None:
         super().prepare_gpu_host()
@@ -27,14 +27,14 @@ class RolloutWorker(MeetingWorker):
 
     @remote()
     def start(self, settings: EngineSettings, rendezvous: list[str]) -> None:
-        from megaflow.rollout.engine import Engine, Seat
+        from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
         place, tp = self.place, settings.config.tensor_model_parallel_size
         replica, node = place.first_rank // tp, place.first_rank % tp // place.devices
-        seat = Seat(
+        replica_place = ReplicaPlace(
             replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
-        self.engine, self.leads = Engine(settings, seat), node == 0
+        self.engine, self.leads = Replica(settings, replica_place), node == 0
 
     @remote()
     def warm_up(self) -> None:

@@ -10,10 +10,10 @@ from megaflow.config.schema import Config
 from megaflow.data.dialogue import Renderer, Text, for_classifier
 from megaflow.data.examples import Reply, replies_batch, with_one_prompt
 from megaflow.errors import RunError, UserError
+from megaflow.models.hub import Model
 from megaflow.roles.megatron import MegatronRole
-from megaflow.roles.role import Stage
+from megaflow.roles.role import Deployment
 from megaflow.roles.specs import ScoringModel
-from megaflow.weights.hub import Model
 
 
 def conversation(renderer: Renderer, prompt: Any, response: str) -> Text:
@@ -27,9 +27,9 @@ def conversation(renderer: Renderer, prompt: Any, response: str) -> Text:
 
 class Classifier(MegatronRole):
     def __init__(
-        self, spec: ScoringModel, stage: Stage, config: Config, model: Model, tokenizers: Mapping[str, Any]
+        self, spec: ScoringModel, deployment: Deployment, config: Config, model: Model, tokenizers: Mapping[str, Any]
     ) -> None:
-        super().__init__(spec, stage, config, model)
+        super().__init__(spec, deployment, config, model)
         self._actor_tokenizer = tokenizers["actor"]
         self._renderer = Renderer(tokenizers[spec.name], {})  # the template's arguments are for the actor's
         self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)

@@ -6,7 +6,7 @@ from typing import Any
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import MegatronConfig
-from megaflow.weights.spec import Head
+from megaflow.models.spec import Head
 
 _BUDGET_OF_SECTION = {
     "actor": "ppo_max_token_len_per_gpu",

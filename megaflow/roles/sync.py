@@ -15,9 +15,9 @@ class WeightSync:
         url = None if plan.shared else source.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
         sent, _ = gather(
             source.group.call(TrainerWorker.connect, plan, url),
-            engines.call(RolloutWorker.connect, plan, url, source.stage.dtype),
+            engines.call(RolloutWorker.connect, plan, url, source.deployment.dtype),
         )
-        received = int(plan.traffic()[1].sum()) * source.stage.dtype.itemsize
+        received = int(plan.traffic()[1].sum()) * source.deployment.dtype.itemsize
         self._metrics: Metrics = {"perf/sync_bytes_sent": sum(sent), "perf/sync_bytes_received": received}
 
     def run(self) -> Metrics:

@@ -15,11 +15,11 @@ from megaflow.cluster.shell import Place
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
 from megaflow.cpu.process import sharing_cores, use_cores
 from megaflow.data.balance import PackLimits
+from megaflow.models.hub import Model
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gauges import memory_gauges, peak_rate
 from megaflow.weights.export import write_model
 from megaflow.weights.handover import Handle
-from megaflow.weights.hub import Model
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
@@ -30,7 +30,7 @@ _EXPORT_BUCKET_BYTES = 2 << 30
 
 
 class TrainerWorker(MeetingWorker):
-    modules = ("megaflow.training.engine",)
+    modules = ("megaflow.engines.megatron.engine",)
 
     def __init__(self, place: Place) -> None:
         # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
@@ -47,7 +47,7 @@ class TrainerWorker(MeetingWorker):
         dtype: torch.dtype,
         optim: OptimConfig | None,
     ) -> None:
-        from megaflow.training.engine import Engine
+        from megaflow.engines.megatron.engine import Engine
 
         if on_gpu := self.place.device_type == "cuda":
             torch.cuda.set_device(self.place.first_local)

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from megaflow.atomic import write_atomically
 from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import notice
-from megaflow.weights.manifest import write_atomically
 
 CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
 

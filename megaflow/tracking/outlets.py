@@ -9,12 +9,12 @@ from typing import Any, Protocol
 
 import yaml
 
+from megaflow.atomic import write_atomically
 from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
 from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.errors import UserError
 from megaflow.tracking.console import notice
-from megaflow.weights.manifest import write_atomically
 
 type Row = Mapping[str, Any]
 

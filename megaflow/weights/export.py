@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megaflow.weights.hub import INDEX_FILE, SINGLE_FILE, Model
+from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
 
 SHARD_BYTES = 5 * 10**9
 SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from megaflow.config.schema.megatron import MegatronConfig
-from megaflow.weights.spec import ModelSpec
+from megaflow.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

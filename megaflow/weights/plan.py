@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megaflow.weights.families import EMBEDDING, Kind
+from megaflow.models.families import EMBEDDING, Kind
+from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.shards import Piece, megatron_pieces, sglang_experts, sglang_pieces
 from megaflow.weights.slices import Box
-from megaflow.weights.spec import ModelSpec, Weight
 
 
 class Cut(NamedTuple):

@@ -6,9 +6,9 @@ Both engines divide a tensor along the same one axis, so a shard is an interval.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megaflow.weights.families import Kind
+from megaflow.models.families import Kind
+from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import RolloutLayout
-from megaflow.weights.spec import ModelSpec
 
 
 class Piece(NamedTuple):

@@ -1,12 +1,15 @@
 """A rank's parameters, addressed as boxes of Hugging Face tensors."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from torch import Tensor
 
+from megaflow.models.families import VALUE_HEAD
+from megaflow.models.hub import Model
+from megaflow.models.spec import Weight
 from megaflow.weights.shards import Piece
-from megaflow.weights.spec import Weight
 
 
 class Box(NamedTuple):
@@ -43,6 +46,18 @@ class Slices:
             axis = weight.kind.axis
             for start, view in views:
                 yield Box(weight, start, start + view.shape[axis], 0, view.shape[1 - axis]), view
+
+    def load(self, model: Model) -> None:
+        """Read just these slices from a model's files. A value head that the files lack starts at zero."""
+        with ExitStack() as files:
+            stored = model.open_tensors(files)
+            for box, view in self:
+                if box.weight.name not in stored:
+                    assert box.weight.kind == VALUE_HEAD
+                    view.zero_()
+                else:
+                    index = (slice(None),) * box.weight.kind.axis + (slice(box.start, box.stop),)
+                    view.copy_(stored[box.weight.name][index].reshape(view.shape))
 
     def read(self, boxes: Iterable[Box], flat: Tensor) -> None:
         """Pack the boxes into `flat`, end to end."""

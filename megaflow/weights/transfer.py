@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.handover import Handle, shared_buffer
 from megaflow.weights.link import Link, wait
 from megaflow.weights.plan import Message, Plan
 from megaflow.weights.shards import Piece
 from megaflow.weights.slices import Box, Slices
-from megaflow.weights.spec import ModelSpec, Weight
 
 type Delivery = list[tuple[list[Box], Tensor]]
 

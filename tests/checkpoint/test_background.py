@@ -8,7 +8,7 @@ import pytest
 
 from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import RunError
-from megaflow.flows import saving
+from megaflow.run import saving
 from tests.cluster.processes import wait_for
 from tests.support.runs import on_workers, tiny_run
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from megaflow.cli import main
 from megaflow.errors import RunError, UserError
-from megaflow.flows.programs.rl import rl
+from megaflow.flows.rl import rl
 from tests.flows import ppo_oracle
 from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
 from tests.support import oracle
@@ -78,7 +78,6 @@ def test_a_failed_last_validation_costs_no_training(shells, tiny, tmp_path, ppo)
     assert (tmp_path / "run/final/config.json").exists() and (tmp_path / "run/global_step_1/megaflow.json").exists()
 
 
-@pytest.mark.slow
 def test_resuming_at_other_layouts_gives_the_unbroken_run(shells, tiny, tmp_path, ppo, unbroken, capsys):
     first = [megatron("actor", tp=2), megatron("critic", pp=2), "trainer.stop_after_step=2"]
     offload = "{param_offload:true,grad_offload:true,optimizer_offload:true}"

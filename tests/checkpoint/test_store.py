@@ -9,9 +9,9 @@ import sys
 
 import pytest
 
+from megaflow.checkpoint.manifest import MANIFEST, publish
 from megaflow.checkpoint.store import BEST, LATEST, Retention, Store
 from megaflow.errors import UserError
-from megaflow.weights.manifest import MANIFEST, publish
 
 
 def save(root, step, retention=Retention(), score=None):  # noqa: B008

@@ -15,8 +15,8 @@ import ray
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from megaflow.cluster.group import WorkerGroup
-from megaflow.flows.launch import open_run, train
-from megaflow.flows.run import Run
+from megaflow.run.launch import open_run, train
+from megaflow.run.loop import Run
 from tests.cluster.processes import wait_for
 from tests.cluster.test_launchers import ENDLESS, course
 from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_setup
@@ -83,7 +83,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
     with (
         patch.object(Run, "steps", lambda run: runs.append(run) or steps(run)),
         patch.object(WorkerGroup, "call", strike_then_call),
-        patch("megaflow.flows.launch.notice", note),
+        patch("megaflow.run.launch.notice", note),
     ):
         train(tiny_setup(tiny(), tmp_path / "struck", *keys))
     for step, ((_, blow), (report, seconds)) in enumerate(zip(FAULTS, reports, strict=True), 1):

@@ -9,7 +9,7 @@ import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
-from megaflow.cluster.group import Replicas, Site, Worker, WorkerGroup
+from megaflow.cluster.group import Replicas, Worker, WorkerGroup, WorkerSettings
 from megaflow.cluster.pools import Pools, Residence
 from megaflow.errors import RunError
 
@@ -36,7 +36,7 @@ def test_dispatch_collect_and_the_first_failure(pools, tmp_path):
             time.sleep(0 if self.place.index == 2 else 600)
             raise ValueError("the cause")
 
-    group = WorkerGroup("echo", Echo, pools["left"], Site("cpu", {}, tmp_path))
+    group = WorkerGroup("echo", Echo, pools["left"], WorkerSettings("cpu", {}, tmp_path))
     group.replicas = Replicas(of_worker=[0, 1, 0, 1], output_workers=[2, 3])
     group.wait_until_up()
     batch = Batch(prompts=Ragged.of([[1], [2], [1], [2]]), number=torch.arange(4))
@@ -48,7 +48,7 @@ def test_dispatch_collect_and_the_first_failure(pools, tmp_path):
 
 
 @dataclass(eq=False)
-class Tenant:
+class Resident:
     name: str
     pool: object
     events: list
@@ -59,7 +59,7 @@ class Tenant:
 
 def test_a_shared_pool_takes_turns_and_frees_memory_before_it_is_needed(pools):
     events = []
-    actor, rollout = (Tenant(name, pools["left"], events) for name in ("actor", "rollout"))
+    actor, rollout = (Resident(name, pools["left"], events) for name in ("actor", "rollout"))
     everything, weights = Residence.ALL, Residence.WEIGHTS
     calls = [
         ("start actor", {actor: everything}),
@@ -87,14 +87,14 @@ def test_different_pools_overlap_and_a_joint_call_holds_both(pools, tmp_path):
                 time.sleep(0.01)
             return other.exists()
 
-    events, site = [], Site("cpu", {}, tmp_path)
-    left, right = (Tenant(name, pools[name], events) for name in ("left", "right"))
+    events, worker_settings = [], WorkerSettings("cpu", {}, tmp_path)
+    left, right = (Resident(name, pools[name], events) for name in ("left", "right"))
     meetings = []
-    for tenant, other in (left, right), (right, left):
-        group = WorkerGroup(tenant.name, Waiter, tenant.pool, site, span=2)
-        files = tmp_path / tenant.name, tmp_path / other.name
+    for resident, other in (left, right), (right, left):
+        group = WorkerGroup(resident.name, Waiter, resident.pool, worker_settings, span=2)
+        files = tmp_path / resident.name, tmp_path / other.name
         work = lambda group=group, files=files: group.call(Waiter.meet, *files).result()  # noqa: E731
-        meetings.append(pools.submit("meet", {tenant: Residence.ALL}, work))
+        meetings.append(pools.submit("meet", {resident: Residence.ALL}, work))
 
     def joint():
         time.sleep(0.2)

@@ -10,9 +10,9 @@ from megaflow.cluster.group import WorkerGroup
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.reservation import reserve
 from megaflow.errors import RunError, UserError
-from megaflow.flows.launch import train
-from megaflow.flows.run import Run
-from megaflow.flows.signals import StopRequest, stop_requests, warn_before_time_runs_out
+from megaflow.run.launch import train
+from megaflow.run.loop import Run
+from megaflow.run.signals import StopRequest, stop_requests, warn_before_time_runs_out
 from tests.support.runs import read_metrics, tiny_setup
 
 
@@ -38,7 +38,7 @@ def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
     monkeypatch.setattr("os.isatty", lambda descriptor: False)
     stop = StopRequest()
     stop.is_training = True
-    with patch("megaflow.flows.signals.time") as clock:
+    with patch("megaflow.run.signals.time") as clock:
         for clock.monotonic.return_value in 100, 100.5:
             try:
                 stop.receive(signal.SIGINT, None)

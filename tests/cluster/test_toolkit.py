@@ -133,7 +133,7 @@ _BUILD_REAL_KERNELS = """
 import os
 from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.toolkit import export_toolkit
-from megaflow.rollout.cuda import prepare_cuda
+from megaflow.engines.sglang.cuda import prepare_cuda
 
 export_kernel_cache()
 export_toolkit()

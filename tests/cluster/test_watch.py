@@ -11,7 +11,7 @@ import pytest
 
 from megaflow.cluster import watch
 from megaflow.cluster.dispatch import remote
-from megaflow.cluster.group import Site, Worker, WorkerGroup
+from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings
 from megaflow.cluster.pools import Pools
 from megaflow.errors import RunError
 from megaflow.weights.rendezvous import peer_timeout
@@ -49,7 +49,7 @@ def test_the_worker_at_fault_is_named(ray_cluster, tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with closing(Pools({"all": [2]}, "cpu")) as pools:
-        group = WorkerGroup("peer", Peer, pools["all"], Site("cpu", {}, tmp_path, call_timeout_s=7200))
+        group = WorkerGroup("peer", Peer, pools["all"], WorkerSettings("cpu", {}, tmp_path, call_timeout_s=7200))
         group.wait_until_up()
         assert min(group.call(Peer.patience).result()) > 7200, "or a waiting peer would fail first, and be blamed"
         schedulers = group.call(Peer.start_scheduler).result()
@@ -57,7 +57,7 @@ def test_the_worker_at_fault_is_named(ray_cluster, tmp_path, monkeypatch):
             group.call(Peer.fail).result()
 
         with monkeypatch.context() as patch, pytest.raises(RunError) as late:
-            patch.setattr(group, "site", Site("cpu", {}, tmp_path, call_timeout_s=0.5))
+            patch.setattr(group, "settings", WorkerSettings("cpu", {}, tmp_path, call_timeout_s=0.5))
             group.call(Peer.stall, tmp_path / "first").result()
         assert late.match(r"^peer worker 1 on 127.0.0.1 did not answer the call 'stall' in trainer.call_timeout_s=0.5")
         assert " in stall\n" in (tmp_path / "peer-1.log").read_text()

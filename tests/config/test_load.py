@@ -10,8 +10,8 @@ from megaflow.config.load import load_config
 from megaflow.config.recipe import recipe_names
 from megaflow.config.saved import to_yaml
 from megaflow.errors import UserError
-from megaflow.flows.checks import config_faults
-from megaflow.flows.flow import load_flow
+from megaflow.preflight.checks import config_faults
+from megaflow.preflight.flow import load_flow
 
 
 def refusal(*overrides, recipe=None):

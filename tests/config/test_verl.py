@@ -11,8 +11,8 @@ from megaflow.config.keys import KEYS, SOURCES
 from megaflow.config.load import load_config, read_settings
 from megaflow.config.recipe import RECIPES
 from megaflow.config.schema import Config
-from megaflow.flows.flow import load_flow
-from megaflow.flows.idle_keys import idle_keys
+from megaflow.preflight.flow import load_flow
+from megaflow.preflight.idle_keys import idle_keys
 from megaflow.rewards.verdicts import ERROR, TIMEOUT
 from megaflow.roles import specs
 

@@ -5,7 +5,7 @@ import json
 import torch
 import torch.distributed as dist
 
-import megaflow.training  # noqa: F401  lets Megatron run on a CPU
+import megaflow.engines.megatron  # noqa: F401  lets Megatron run on a CPU
 from megaflow.cpu.megatron import building
 
 TOKENS = torch.tensor([[5, 100, 17, 64, 3, 99, 42, 8]])

@@ -13,9 +13,9 @@ import pytest
 import torch
 import transformers
 
-from megaflow.checkpoint.convert.tiles import Tiled
+from megaflow.checkpoint.manifest import publish
 from megaflow.cli import main
-from megaflow.weights.manifest import publish
+from megaflow.offline.convert.tiles import Tiled
 from tests.convert.files import assert_same_bits, companions, cut_off, edited, tensors_in
 
 NORM = "model.norm.weight"

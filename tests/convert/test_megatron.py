@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from megaflow.training.engine import Engine
-from megaflow.weights.hub import Model
+from megaflow.engines.megatron.engine import Engine
+from megaflow.models.hub import Model
 from tests.convert.files import MakesFolder, assert_same_bits, companions, cut_off, edited, tensors_in
 from tests.convert.stock import TOKENS, save_stock_models
 from tests.support.models import FAMILIES

@@ -8,7 +8,7 @@ import pytest
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data import columns
-from megaflow.data.examples import Classifier, load_examples, mismatched
+from megaflow.data.examples import ClassifierInput, load_examples, mismatched
 from megaflow.errors import UserError
 from tests.support.models import EOS, tiny_tokenizer
 
@@ -127,7 +127,7 @@ def test_plain_pairs_share_the_tokens_that_both_begin_with(load):
 
 @pytest.mark.parametrize(("pad_token", "end"), [(None, "</s>"), (EOS, "")])
 def test_a_classifier_reads_the_last_token_that_is_not_padding(load, pad_token, end):
-    examples = load("pairs", {"prompt": "Q", "chosen": "XY", "rejected": "XZ"}, classifier=Classifier(pad_token))
+    examples = load("pairs", {"prompt": "Q", "chosen": "XY", "rejected": "XZ"}, classifier=ClassifierInput(pad_token))
     assert shown(examples) == [f"<s>QX|Y{end}[<pad>]", f"<s>QX|Z{end}[<pad>]"]
 
 

@@ -25,11 +25,10 @@ WITH_TRANSFORMER_ENGINE = " or ".join(
 )
 COMPILE_KERNELS = """
 import importlib, pkgutil, torch, triton
-from megaflow.training import kernels
-from megaflow.training.kernels import check
+from megaflow.engines.megatron import kernels, self_check
 
 for dtype in torch.bfloat16, torch.float32:
-    for _, operation in check._operations(dtype, True):
+    for _, operation in self_check._operations(dtype, True):
         operation(torch.device("cuda"))
 for module in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
     for kernel in vars(importlib.import_module(module.name)).values():
@@ -54,7 +53,7 @@ def test_every_triton_kernel_compiles_for_an_h100_and_launches():
     """A kernel that the check at start-up leaves out is missing here too."""
     launched = {
         f"{path.stem}.{name} sm_90 ELF"
-        for path in (ROOT / "megaflow/training/kernels").glob("*.py")
+        for path in (ROOT / "megaflow/engines/megatron/kernels").glob("*.py")
         for name in re.findall(r"^ +(_\w+)\[.*\]\(", path.read_text(), re.MULTILINE)
     }
     assert "swiglu._gate sm_90 ELF" in launched
@@ -97,9 +96,8 @@ def transformer_engine():
 
 @pytest.mark.slow
 def test_the_model_is_built_of_transformer_engines_layers_where_that_is_installed(transformer_engine):
-    code = (
-        "from megaflow.training import model; from megatron.core import optimizer; print(model.HAVE_TE, optimizer.Adam)"
-    )
+    code = "from megaflow.engines.megatron import model; from megatron.core import optimizer\n"
+    code += "print(model.HAVE_TE, optimizer.Adam)"
     printed = on_null_gpu("python", "-c", code, PYTHONPATH=str(transformer_engine))
     assert "True <class 'transformer_engine.pytorch.optimizers.fused_adam.FusedAdam'>" in printed
 

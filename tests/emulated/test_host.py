@@ -87,7 +87,7 @@ def test_the_probes_deadline_covers_nccls_set_up(tmp_path):
 _REVIEW = """
 import json, sys
 from megaflow.config.load import load_config
-from megaflow.flows import review
+from megaflow.preflight import review
 
 findings = []
 for gib, save_freq in (2000, 1), (550, 1), (400, -1), (400, 1), (100, -1):

@@ -4,8 +4,8 @@ from tests.emulated.launcher import on_null_gpu
 
 PROGRAM = """
 import os, sys
-import megaflow.training.engine
-from megaflow.training.on_gpu import show_deep_ep
+import megaflow.engines.megatron.engine
+from megaflow.engines.megatron.on_gpu import show_deep_ep
 from megatron.core.transformer.moe import token_dispatcher
 
 imported = [name for name in ("deep_ep", "flash_mla", "flashinfer") if sys.modules.get(name)]

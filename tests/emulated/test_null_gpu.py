@@ -91,5 +91,5 @@ def test_it_is_not_in_the_wheel(tmp_path):
     )
     with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
         names = wheel.namelist()
-        assert "megaflow/training/engine.py" in names
+        assert "megaflow/engines/megatron/engine.py" in names
         assert not [name for name in names if "null_gpu" in name or b"NULL_GPU" in wheel.read(name)]

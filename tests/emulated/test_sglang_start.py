@@ -10,8 +10,8 @@ import os, sys, torch
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.roles.rollout_worker import RolloutWorker
-from megaflow.rollout.settings import EngineSettings
-from megaflow.weights.hub import Model
+from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.models.hub import Model
 
 os.dup2(1, 2)
 arguments = {"max_total_tokens": 2048, "disable_prefill_cuda_graph": True, "log_level": "info", "log_requests": True}
@@ -48,7 +48,7 @@ def test_a_replica_starts_without_megatron_or_a_toolkit_and_with_all_its_graphs(
 _HEAD = """
 import torch
 from sglang.srt import batch_invariant_ops
-from megaflow.rollout.cuda import keep_head_batch_invariant
+from megaflow.engines.sglang.cuda import keep_head_batch_invariant
 
 batch_invariant_ops.matmul_persistent = lambda left, right, out_dtype: torch.full((2, 8), 7, dtype=out_dtype).cuda()
 keep_head_batch_invariant()

@@ -3,7 +3,7 @@
 import json
 
 from megaflow.extend import flow
-from megaflow.flows.programs.rl import rl
+from megaflow.flows.rl import rl
 from tests.support.runs import on_workers
 
 

@@ -8,6 +8,7 @@ from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
 from tests.flows.test_sampling_flows import recorded
 from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train
+from tests.surface.metrics import assert_has_released_metrics
 
 KEYS = ["algorithm.one_step_off_policy=true", "placement.pools={actor:1,rollout:1}", "trainer.total_training_steps=4"]
 NO_GAP_LIMIT = "trainer.max_logprob_gap=10"
@@ -19,6 +20,7 @@ def test_responses_are_one_step_old_and_survive_a_resume(shells, tiny, tmp_path)
         updates = recorded(run.actor, "update")
         run.setup.flow(run)
     unbroken = read_metrics(tmp_path / "unbroken/run")
+    assert_has_released_metrics("one step off policy", unbroken)
     assert [row["training/off_policy/staleness"] for row in unbroken] == [0, 1, 1, 1]
     assert [batch["weights_version"].unique().tolist() for batch, _ in updates] == [[0], [0], [1], [2]]
 

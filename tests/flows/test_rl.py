@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from megaflow.errors import RunError
-from megaflow.flows.programs.rl import rl
+from megaflow.flows.rl import rl
 from tests.flows import ppo_oracle
 from tests.support import oracle
 from tests.support.runs import megatron, read_metrics, tiny_run, train, write_rows
+from tests.surface.metrics import assert_has_released_metrics
 
 GAP = "training/rollout_logprob_gap"
 OFFLOAD = "{param_offload:true,grad_offload:true,optimizer_offload:true}"
@@ -35,6 +36,7 @@ def test_grpo_at_tp2_pp2_with_two_tp2_replicas_equals_one_rank(shells, tiny, tmp
     assert_same_course(train(shells, tiny(), tmp_path / "parallel", *common, *layout), single)
     assert_same_model(tmp_path / "parallel/run/final", oracle.load(tmp_path / "single/run/final"))
 
+    assert_has_released_metrics("grpo", single)
     assert [row["step"] for row in single] == [0, 1, 2, 3]
     assert ["val-core/toy/acc/mean@1" in row for row in single] == [True, False, False, True]
     for row in single[1:]:  # one on-policy update needs no pass for the old log-probs, and clips nothing
@@ -72,6 +74,7 @@ def test_ppo_equals_plain_pytorch(single_rank_ppo, tiny):
         expected = plain.step(*sampled)
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
     assert_same_model(single_rank_ppo["final"], plain.actor)
+    assert_has_released_metrics("ppo", single_rank_ppo["metrics"])
     assert row["actor/pg_clipfrac"] > 0 and row["critic/vf_clipfrac"] > 0, "the test should reach both clips"
 
 
@@ -102,7 +105,6 @@ def test_ppo_equals_plain_pytorch(single_rank_ppo, tiny):
         ),
     ],
 )
-@pytest.mark.slow
 def test_ppo_in_three_layouts_equals_one_rank(single_rank_ppo, shells, tiny, tmp_path, placement):
     run = train(shells, tiny("qwen3"), tmp_path, *ppo_oracle.OVERRIDES, *placement)
     assert_same_course(run, single_rank_ppo["metrics"])

@@ -14,6 +14,7 @@ from megaflow.errors import RunError
 from tests.support import oracle
 from tests.support.models import tiny_config, tiny_tokenizer
 from tests.support.runs import megatron, opened, read_metrics, recipe_setup, tiny_run, train, train_recipe
+from tests.surface.metrics import assert_has_released_metrics
 
 GAP, SCORE = "training/rollout_logprob_gap", "critic/score/mean"
 FUNCTIONS = """
@@ -77,6 +78,7 @@ def test_rest_learns_from_what_passes(shells, tiny, tmp_path):
     rows = read_metrics(tmp_path / "run")
     first, last = first_and_last(rows, SCORE)
     assert last > first + 0.3 and all(row[GAP] < 1e-4 for row in rows)
+    assert_has_released_metrics("rest", rows)
     assert rows[0]["rest/threshold_0"] < rows[0]["rest/threshold_1"]
     for index in 0, 1:
         texts = tiny_tokenizer().batch_decode(rounds[index][0]["responses"].tolist(), skip_special_tokens=True)
@@ -132,9 +134,9 @@ def test_the_supervised_term_joins_the_policy_gradient_at_no_temperature(shells,
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
     assert (row["actor/ptx_loss"], row["actor/grad_norm"]) == pytest.approx((supervised.item(), norm.item()), rel=1e-4)
     assert row[GAP] < 1e-4
+    assert_has_released_metrics("safe_rlhf", [row])
 
 
-@pytest.mark.slow
 def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, tiny, tmp_path):
     keys = [
         "algorithm.filter_groups={enable:true,max_num_gen_batches:6}",
@@ -155,6 +157,7 @@ def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, 
         )
     assert not set(updates[0][0]["row"].tolist()) & set(updates[1][0]["row"].tolist())
     rows = read_metrics(tmp_path / "run")
+    assert_has_released_metrics("dynamic sampling", rows)
     assert (
         max(row["train/num_gen_batches"] for row in rows) > 1
         and rows[0]["rollout_corr/rollout_rs_masked_fraction"] == 0
@@ -164,7 +167,6 @@ def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, 
         train_recipe(shells, "quickstart", tiny(), tmp_path / "hopeless", *task(tmp_path, "nothing"), *keys)
 
 
-@pytest.mark.slow
 def test_bypass_mode_saves_a_pass_and_changes_nothing_on_policy(shells, tiny, tmp_path):
     plain = train(shells, tiny(), tmp_path / "plain", "actor.ppo_mini_batch_size=2")
     bypass = train(

@@ -10,16 +10,16 @@ from safetensors.torch import load_file, save_file
 from megaflow.algorithms.advantages import estimator_of
 from megaflow.cli import main
 from megaflow.config.load import load_config
-from megaflow.flows.decisions import decided
-from megaflow.flows.placement import Placement
-from megaflow.flows.programs.rl import rl
+from megaflow.flows.rl import rl
+from megaflow.preflight.decisions import decided
+from megaflow.preflight.placement import Placement
 from megaflow.tracking.folder import RunFolder
 from tests.support.runs import megatron, tiny_overrides, tiny_setup
 
 
 @pytest.fixture
 def refusal(tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("megaflow.flows.launch.ray_session", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("megaflow.run.launch.ray_session", lambda: pytest.fail("Ray was started"))
 
     def message(*overrides, model=None):
         arguments = [*tiny_overrides(model or tiny(), tmp_path), *overrides]

@@ -12,6 +12,7 @@ from megaflow.config.recipe import RECIPES
 from tests.support import oracle
 from tests.support.models import EOS, tiny_tokenizer
 from tests.support.runs import megatron, train_recipe
+from tests.surface.metrics import assert_has_released_metrics
 
 ROWS = [json.loads(line) for line in (RECIPES / "data/addition/styles_train.jsonl").read_text().splitlines()]
 TOKENIZER = tiny_tokenizer()
@@ -97,6 +98,7 @@ def test_a_recipe_learns_what_plain_pytorch_learns(shells, tiny, tmp_path, loss,
     assert steps[-1]["val/loss"] < 0.95 * before["val/loss"]
     assert loss is sft or steps[-1]["val/accuracy"] > 0.9
     assert all(row["perf/throughput"] > 0 for row in steps)
+    assert_has_released_metrics(loss.__name__, steps)
 
 
 @pytest.mark.slow

@@ -246,8 +246,8 @@ def test_planned_bytes_equal_a_real_runs(plan, shells, tiny, tmp_path, family, l
     assert sent == facts["sync"]["bytes_sent"] and measured["actor"][0]["option"] == "fp64"
     for role, ranks in measured.items():
         for stage, planned in enumerate(facts["roles"][role]["bytes_by_stage"]):
-            seats = [seat["roles"][role]["pp"] == stage for seat in facts["devices"] if role in seat["roles"]]
-            own = [rank for rank, is_here in zip(ranks, seats, strict=True) if is_here]
+            places = [place["roles"][role]["pp"] == stage for place in facts["devices"] if role in place["roles"]]
+            own = [rank for rank, is_here in zip(ranks, places, strict=True) if is_here]
             assert {(rank["parameters"], rank["gradients"]) for rank in own} == {
                 (planned["parameters"], planned["gradients"])
             }

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.cluster.group import Site
+from megaflow.cluster.group import WorkerSettings
 from megaflow.cluster.pools import Pools
 from megaflow.config.load import load_config
-from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.load import load_reward
 from megaflow.roles.reward import Reward
-from megaflow.roles.role import Stage
+from megaflow.roles.role import Deployment
 from tests.support.models import BOS, EOS, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -43,21 +43,21 @@ def function(tmp_path):
             if text:
                 (tmp_path / f"{name}.py").write_text(text)
                 overrides = (f"reward.{key}.path={tmp_path / name}.py", *overrides)
-        return RewardFunction(load_config(None, overrides))
+        return load_reward(load_config(None, overrides))
 
     return make
 
 
 @pytest.fixture(scope="package")
-def stage(ray_cluster, tmp_path_factory):
+def deployment(ray_cluster, tmp_path_factory):
     with closing(Pools({"all": [1]}, "cpu")) as pools:
-        yield Stage(pools, {}, Site("cpu", {}, tmp_path_factory.mktemp("logs")), torch.float32)
+        yield Deployment(pools, {}, WorkerSettings("cpu", {}, tmp_path_factory.mktemp("logs")), torch.float32)
 
 
 @pytest.fixture
-def start(stage):
+def start(deployment):
     with ExitStack() as rewards:
-        yield lambda function: rewards.enter_context(closing(Reward(function, TOKENIZER, stage)))
+        yield lambda function: rewards.enter_context(closing(Reward(function, TOKENIZER, deployment)))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import torch
 from megaflow.config.load import load_config
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.caller import Caller
-from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.load import load_reward
 from megaflow.rewards.manager import Manager
 from megaflow.rewards.verdicts import WholeBatch
 from tests.rewards.conftest import TOKENIZER, responses
@@ -128,6 +128,6 @@ class Mine:
         assert not get_event_loop().is_closed()
         return asyncio.run(asyncio.sleep(0, [self.score("last_number", "7", 7)]))
 """)
-    reward = RewardFunction(load_config(None, [f"reward.reward_manager.module.path={tmp_path / 'manager.py'}"]))
+    reward = load_reward(load_config(None, [f"reward.reward_manager.module.path={tmp_path / 'manager.py'}"]))
     caller, batch = Caller(reward, tiny_tokenizer()), WholeBatch([("", "7", 7, {}, None)], [[1]], [[2]], [{}])
     assert [caller.run([batch], lambda index: None) for _ in range(2)] == [[[{"score": 1.0}]]] * 2

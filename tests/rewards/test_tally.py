@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megaflow.flows.validation import validation_metrics
 from megaflow.rewards.tally import Tally
+from megaflow.run.validation import validation_metrics
 
 
 def verdict(answer):

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import pytest
 
-from megaflow.rollout.cuda import prepare_cuda
-from megaflow.rollout.settings import Sampling, sends_whole_tensors
+from megaflow.engines.sglang.cuda import prepare_cuda
+from megaflow.engines.sglang.settings import Sampling, sends_whole_tensors
 from tests.support.runs import tiny_setup
 
 

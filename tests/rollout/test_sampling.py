@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.rollout.settings import Sampling
+from megaflow.engines.sglang.settings import Sampling
 from tests.support import oracle
 from tests.support.models import EOS, PAD, tiny_tokenizer
 from tests.support.runs import tiny_run

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
 from megaflow.roles.rollout_worker import RolloutWorker
-from megaflow.rollout.settings import Sampling
 from tests.rollout.test_sampling import oracle_log_probs, prompts
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, tiny_run
@@ -177,7 +177,7 @@ def test_no_communicator_holds_a_device_twice(shells, tiny, tmp_path, placement)
 
 @pytest.mark.slow
 def test_differing_nccl_settings_are_caught_at_start(shells, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaflow.flows.launch.nccl_environment", lambda config: {})  # so only SGLang sets them
+    monkeypatch.setattr("megaflow.run.launch.nccl_environment", lambda config: {})  # so only SGLang sets them
     with pytest.raises(RunError, match=r"NCCL_CUMEM_ENABLE is (0 here but unset|unset here but 0)"):
         with tiny_run(shells, tiny(), tmp_path, separate(1, 1)):
             pass

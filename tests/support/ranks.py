@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-multiprocessing.set_forkserver_preload(["megaflow.training.engine", "tests.training.harness"])
+multiprocessing.set_forkserver_preload(["megaflow.engines.megatron.engine", "tests.training.harness"])
 _IMPORTS_S = 180  # a rank on a GPU cannot be forked, and eight of them may share two cores
 
 

@@ -12,8 +12,8 @@ import ray
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
-from megaflow.flows.launch import open_run
-from megaflow.flows.setup import prepare
+from megaflow.preflight.setup import prepare
+from megaflow.run.launch import open_run
 
 REWARD = """
 def compute_score(data_source, solution_str, ground_truth):

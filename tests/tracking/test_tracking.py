@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megaflow.cli import main
 from megaflow.errors import RunError
+from megaflow.models.flops import forward_flops
+from megaflow.models.hub import Model
 from megaflow.tracking.symptoms import Symptoms
-from megaflow.weights.flops import forward_flops
-from megaflow.weights.hub import Model
 from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train, write_rows
 

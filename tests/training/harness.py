@@ -13,10 +13,10 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.megatron import OptimConfig, TrainedMegatronConfig, TransformerOverrides
 from megaflow.config.schema.roles import ActorConfig
 from megaflow.data.balance import PackLimits, balance
-from megaflow.training import logprobs
-from megaflow.training.engine import Engine
-from megaflow.training.parameters import slices_of
-from megaflow.weights.hub import Model
+from megaflow.engines.megatron import logprobs
+from megaflow.engines.megatron.engine import Engine
+from megaflow.engines.megatron.parameters import slices_of
+from megaflow.models.hub import Model
 from tests.support.ranks import run_ranks
 
 OPTIM = OptimConfig(lr=1e-3, betas=(0.8, 0.95), eps=1e-5, weight_decay=0.1, clip_grad=0.5)

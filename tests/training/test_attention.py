@@ -3,8 +3,8 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from megaflow.training.attention import Bucketed, VariableLength
-from megaflow.training.packing import Pack
+from megaflow.engines.megatron.attention import Bucketed, VariableLength
+from megaflow.engines.megatron.packing import Pack
 from tests.training.harness import ragged_batch
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from megaflow.training.engine import Engine
-from megaflow.weights.hub import Model
+from megaflow.engines.megatron.engine import Engine
+from megaflow.models.hub import Model
 from tests.support.ranks import run_ranks
 from tests.training.harness import (
     OPTIM,

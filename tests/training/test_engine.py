@@ -17,9 +17,9 @@ from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import value_loss
 from megaflow.config.schema.roles import CriticConfig
 from megaflow.data.balance import PackLimits
-from megaflow.training.engine import Engine
-from megaflow.training.parameters import parse_name
-from megaflow.weights.hub import Model
+from megaflow.engines.megatron.engine import Engine
+from megaflow.engines.megatron.parameters import parse_name
+from megaflow.models.hub import Model
 from tests.support import oracle
 from tests.support.ranks import run_ranks
 from tests.training.harness import (

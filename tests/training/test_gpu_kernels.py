@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from megaflow.engines.megatron import attention, logprobs, self_check
+from megaflow.engines.megatron.attention import VariableLength
+from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu
+from megaflow.engines.megatron.packing import Pack
 from megaflow.errors import RunError
-from megaflow.training import attention, logprobs
-from megaflow.training.attention import VariableLength
-from megaflow.training.kernels import check, copies, norm, products, rope, swiglu
-from megaflow.training.packing import Pack
 from tests.support.ranks import run_ranks
 from tests.training.harness import ragged_batch
 
@@ -163,15 +163,15 @@ def test_the_head_never_rounds_its_logits_to_bfloat16():
 
 @in_both_dtypes
 def test_the_check_at_start_up_refuses_a_kernel_that_is_wrong(dtype, monkeypatch):
-    check.check_kernels.__wrapped__(torch.device("cuda"), dtype, True)
+    self_check.check_kernels.__wrapped__(torch.device("cuda"), dtype, True)
     launch = rope._launch
     monkeypatch.setattr(rope, "_launch", lambda heads, rotation, direction: launch(heads, rotation, 1))
     with pytest.raises(RunError, match=r"RoPE on .* is off by"):
-        check.check_kernels.__wrapped__(torch.device("cuda"), dtype, True)
+        self_check.check_kernels.__wrapped__(torch.device("cuda"), dtype, True)
 
 
 def test_the_check_at_start_up_refuses_attention_that_sees_the_future(monkeypatch):
     flash = attention.varlen_attn
     monkeypatch.setattr(attention, "varlen_attn", lambda *inputs, window_size, **options: flash(*inputs, **options))
     with pytest.raises(RunError, match=r"attention on .* is off by"):
-        check.check_kernels.__wrapped__(torch.device("cuda"), torch.bfloat16, False)
+        self_check.check_kernels.__wrapped__(torch.device("cuda"), torch.bfloat16, False)

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from megaflow.training import host_blocks
-from megaflow.training.offload import Offload
+from megaflow.engines.megatron import host_blocks
+from megaflow.engines.megatron.offload import Offload
 
 
 @pytest.mark.parametrize("block_bytes", [7, 64, 1 << 20])

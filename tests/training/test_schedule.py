@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-import megaflow.training  # noqa: F401 (lets Megatron be imported without a GPU)
+import megaflow.engines.megatron  # noqa: F401 (lets Megatron be imported without a GPU)
 from megaflow.algorithms.schedule import learning_rate
 from megaflow.config.schema.megatron import OptimConfig
 

@@ -2,8 +2,8 @@
 
 import transformers
 
+from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
-from megaflow.weights.spec import ModelSpec
 
 
 def llama_70b():

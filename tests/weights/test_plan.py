@@ -10,12 +10,12 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from megaflow.weights.families import EMBEDDING
+from megaflow.models.families import EMBEDDING
+from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan
 from megaflow.weights.shards import Piece, megatron_pieces, sglang_experts, sglang_pieces
 from megaflow.weights.slices import Slices
-from megaflow.weights.spec import ModelSpec
 from megaflow.weights.transfer import Receiver, Sender
 from tests.support.models import FAMILIES, tiny_config
 from tests.weights.shapes import BUCKET, LARGE_SYNCS

@@ -1,0 +1,1 @@
+"""The two engines: Megatron-Core trains, and SGLang samples."""

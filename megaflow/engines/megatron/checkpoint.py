@@ -1,0 +1,103 @@
+"""Describe and load a rank's part of a Megatron distributed checkpoint.
+
+Adam's state is stored in the shape of its parameter, beside it, so it loads at any layout and in either optimizer.
+Megatron's own optimizer formats load neither across the plain and the distributed optimizer, nor across EP sizes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor
+
+from megaflow.engines.megatron.optimizer import Optimizer, Shard
+
+
+def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Each parameter's state is written by the DP rank that holds its first element, so all ranks share the work."""
+    described = _describe(chunks)
+    entries = list(described.values())
+    for group, parameters, shards in optimizer.shards():
+        for parameter, state in _gathered(group, parameters, shards):
+            model = described[parameter]
+            as_first_replica = replace(model, replica_id=(*model.replica_id[:-1], 0))
+            entries += [_state_entry(as_first_replica, name, tensor) for name, tensor in state.items()]
+    return {f"entry{index}": entry for index, entry in enumerate(entries)}
+
+
+def load_weights(folder: Path, chunks: list[Any]) -> None:
+    """A value head that the checkpoint lacks is left as it is."""
+    stored = dist_checkpointing.load_tensors_metadata(str(folder))
+    wanted = {
+        p: entry for p, entry in _describe(chunks).items() if entry.key in stored or "value_head" not in entry.key
+    }
+    for parameter, tensor in zip(wanted, _load(folder, list(wanted.values())), strict=True):
+        parameter.data.copy_(tensor)
+
+
+def load_optimizer(folder: Path, chunks: list[Any], optimizer: Optimizer, updates: int) -> None:
+    optimizer.resume_at(updates)
+    described = _describe(chunks)
+    wanted = [
+        (_state_entry(described[parameter], name, torch.zeros(parameter.shape)), shard.start, own)
+        for _, _, shards in optimizer.shards()
+        for parameter, shard in shards.items()
+        for name, own in shard.state.items()
+    ]
+    for (_, start, own), whole in zip(wanted, _load(folder, [entry for entry, _, _ in wanted]), strict=True):
+        own.copy_(whole.flatten()[start : start + len(own)])
+
+
+def _load(folder: Path, entries: list[Any]) -> list[Tensor]:
+    keyed = {f"entry{index}": entry for index, entry in enumerate(entries)}
+    loaded = dist_checkpointing.load(dict(keyed), str(folder), validate_access_integrity=False)
+    return [loaded[key] for key in keyed]
+
+
+def _describe(chunks: list[Any]) -> dict[Tensor, Any]:
+    """Megatron's description of each parameter's place in the whole model, which is the same with and without TE."""
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    # GPTModel's own method insists on an output layer, which a critic lacks.
+    owners = [MegatronModule if hasattr(chunk, "value_head") else type(chunk) for chunk in chunks]
+    entries = nested_values([o.sharded_state_dict(c, metadata=metadata) for o, c in zip(owners, chunks, strict=True)])
+    by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
+    for entry in by_id.values():  # before experts, only the layers without TE give the norm its fused name
+        entry.key = entry.key.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
+    return {parameter: by_id[id(parameter)] for chunk in chunks for parameter in chunk.parameters()}
+
+
+def _state_entry(model: Any, name: str, tensor: Tensor) -> Any:
+    dtype = {"dtype": tensor.dtype} if isinstance(model, ShardedTensor) else {}
+    return replace(model, key=f"optimizer.state.{name}.{model.key}", data=tensor, **dtype)
+
+
+def _gathered(
+    group: dist.ProcessGroup, parameters: list[Tensor], shards: dict[Tensor, Shard]
+) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """The whole state of the parameters that this rank writes. Only those that straddle ranks are sent anywhere."""
+    own = {i: (shards[p].start, shards[p].length) for i, p in enumerate(parameters) if p in shards}
+    held: list[Any] = [None] * group.size()
+    dist.all_gather_object(held, own, group)
+    for index, parameter in enumerate(parameters):
+        pieces = [(rank, *ranges[index]) for rank, ranges in enumerate(held) if index in ranges]
+        if pieces[0][2] == parameter.numel():  # if every rank has all of it, they take turns
+            pieces = [pieces[index % len(pieces)]]
+        (writer, _, _), *others = pieces
+        if group.rank() == writer:
+            state = {}
+            for name, first in shards[parameter].state.items():
+                parts = [first, *(first.new_empty(length) for _, _, length in others)]
+                for (rank, _, _), part in zip(others, parts[1:], strict=True):
+                    dist.recv(part, group=group, group_src=rank)
+                state[name] = (torch.cat(parts) if others else first).view(parameter.shape)
+            yield parameter, state
+        elif any(rank == group.rank() for rank, _, _ in others):
+            for tensor in shards[parameter].state.values():
+                dist.send(tensor, group=group, group_dst=writer)

@@ -1,0 +1,48 @@
+"""Import Megatron where there is a GPU, without packages that it does not need and with a kernel that it lacks."""
+
+import importlib
+import sys
+import warnings
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from megaflow.engines.megatron.kernels.products import add_product
+
+# These come with SGLang. They are slow to import, and DeepEP's import asserts things about the host.
+_UNUSED_PACKAGES = ("deep_ep", "flash_mla", "flashinfer")
+
+
+def import_megatron() -> None:
+    for package in _UNUSED_PACKAGES:
+        sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    with warnings.catch_warnings(action="ignore"):  # each says that Transformer Engine or apex is missing
+        import megatron.core.models.gpt.gpt_layer_specs
+        import megatron.core.optimizer  # noqa: F401
+    from megatron.core.extensions.transformer_engine import HAVE_TE
+    from megatron.core.tensor_parallel import layers
+
+    if not layers._grad_accum_fusion_available:  # apex's kernel is one call of cuBLAS, which torch can make too
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
+        layers._grad_accum_fusion_available = True
+    if not HAVE_TE:  # what Megatron would still compile is then too small to be worth the wait
+        torch.compiler.set_stance("force_eager")
+
+
+def show_deep_ep() -> None:
+    """Let Megatron see DeepEP after all, for a config that asks for it."""
+    from megatron.core.transformer.moe import fused_a2a, router, token_dispatcher
+
+    if sys.modules.get("deep_ep", True) is not None:
+        return
+    del sys.modules["deep_ep"]
+    # The names that are off or None for want of DeepEP, which two other modules have copied.
+    absent = [name for name, value in vars(fused_a2a).items() if not value and not name.startswith("_")]
+    importlib.reload(fused_a2a)
+    for module in router, token_dispatcher:
+        vars(module).update({name: getattr(fused_a2a, name) for name in absent if hasattr(module, name)})
+
+
+def _add_weight_gradient(inputs: Tensor, grad_outputs: Tensor, main_grad: Tensor) -> None:
+    add_product(main_grad, grad_outputs.T, inputs)

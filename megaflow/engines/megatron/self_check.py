@@ -1,0 +1,108 @@
+"""Hold each fused operation to its plain twin, on the device and with the libraries that will do the training."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from megaflow.engines.megatron import attention
+from megaflow.engines.megatron.kernels import copies, norm, products, rope, softmax, swiglu
+from megaflow.engines.megatron.packing import Segment
+from megaflow.errors import RunError
+
+# The error of a result, over the result's norm.
+_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+
+type Operation = Callable[[torch.device], list[Tensor]]
+
+
+@cache
+def check_kernels(device: torch.device, dtype: torch.dtype, has_grouped_experts: bool) -> None:
+    """Run each operation on `device`, where it is fused, and on the CPU, where it is plain."""
+    for name, operation in _operations(dtype, has_grouped_experts):
+        for fused, plain in zip(operation(device), operation(torch.device("cpu")), strict=True):
+            error = float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
+            if not error <= _TOLERANCES[dtype]:
+                raise RunError(
+                    f"{name} on {torch.cuda.get_device_name(device)} is off by {error:.2g} from the same on the CPU, "
+                    "so this GPU would train on wrong numbers. Check the card, its driver, and that torch and triton "
+                    "are the versions that megaflow asks for"
+                )
+
+
+def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple[str, Operation]]:
+    if has_grouped_experts:
+        yield "the grouped product of the experts", partial(_grouped, dtype)
+    if dtype != torch.float32:
+        yield "attention", partial(_attention, dtype)
+    for name, operation in {
+        "the softmax of the head": _head,
+        "SwiGLU": _swiglu,
+        "RoPE": _rope,
+        "RMSNorm": _norm,
+        "the sum over a token's copies": _copies,
+        "a product kept in fp32": _products,
+    }.items():
+        yield name, partial(operation, dtype)
+
+
+def _attention(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Two responses share a prompt, so they have more keys than queries. Heads are grouped."""
+    attend = attention.over([Segment(0, 9, 0, 0), Segment(9, 4, 0, 9), Segment(13, 7, 0, 9)], dtype, device)
+    key, value = _random(2, 20, 2, 64).to(device, dtype)
+    return _with_gradients(attend, _random(20, 4, 64).to(device, dtype), key, value)
+
+
+def _head(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    logits = 3 * _random(3, 5000).to(device)
+    real = 4990
+    targets = softmax.Targets(torch.tensor([1, 0.7, 2], device=device), torch.tensor([4989, -1, 0], device=device))
+    sums = softmax.softmax_sums(logits, real, targets)
+    upstream = softmax.Upstream(sums[0].contiguous(), sums[1].log(), *_random(3, 3).to(device))
+    return [*sums, softmax.softmax_gradient(logits, real, targets, upstream, dtype)]
+
+
+def _swiglu(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    both = _random(3, 2400).to(device, dtype)
+    return _with_gradients(swiglu.swiglu, both) + _with_gradients(swiglu.swiglu, both, _random(3).to(device))
+
+
+def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    angles = _random(3, 1, 24).to(device)
+    rotate = partial(rope.rotate, rotation=rope.Rotation(angles.cos(), angles.sin()))
+    return _with_gradients(rotate, _random(3, 5, 48).to(device, dtype))
+
+
+def _norm(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    normalize = partial(norm.rms_norm, eps=1e-5)
+    return _with_gradients(normalize, _random(40, 1536).to(device, dtype), _random(1536).to(device, dtype))
+
+
+def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    index = copies.Copies.of(torch.tensor([2, 0, 2, 3, 2], device=device), rows=4)
+    return _with_gradients(index.add_up, _random(5, 48).to(device, dtype))
+
+
+def _grouped(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    linear = partial(products.grouped_linear, counts=torch.tensor([3, 0, 18], device=device))
+    return _with_gradients(linear, _random(21, 32).to(device, dtype), _random(3, 48, 32).to(device, dtype))
+
+
+def _products(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    left = _random(24, 32).to(device, dtype)
+    right = _random(32, 40).to(device, dtype)
+    total = 5 * _random(24, 40).to(device)
+    products.add_product(total, left, right)
+    return [products.product_in_fp32(left, right), total]
+
+
+def _with_gradients(function: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = function(*leaves)
+    return [result.detach(), *torch.autograd.grad(result, leaves, _random(*result.shape).to(result))]
+
+
+def _random(*shape: int) -> Tensor:
+    """The values have few bits, so that a host which has fp32 products rounded to TF32 gets the same results."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).bfloat16().float()

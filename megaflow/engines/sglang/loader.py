@@ -1,0 +1,109 @@
+"""Runs inside each SGLang scheduler, and writes what arrives from the trainer into that rank's parameters."""
+
+import base64
+import pickle
+import traceback
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from megaflow.cpu.process import sharing_cores
+from megaflow.models.hub import weight_files
+from megaflow.weights.handover import Handle
+from megaflow.weights.link import Link
+from megaflow.weights.plan import Plan
+from megaflow.weights.shards import sglang_experts, sglang_pieces
+from megaflow.weights.slices import Slices
+from megaflow.weights.transfer import Receiver, whole_tensors
+
+
+def encode_call(method: str, *arguments: Any) -> str:
+    """SGLang's RPC carries only plain values. It goes over a Unix socket, between processes of one run."""
+    return base64.b64encode(pickle.dumps((method, arguments))).decode()
+
+
+class Loader:
+    def handle(self, scheduler: Any, call: str) -> None:
+        """SGLang reports only its first rank's outcome, so every rank raises any rank's error."""
+        self._model, self._group = scheduler.tp_worker.model_runner.model, scheduler.tp_group.cpu_group
+        failure = None
+        try:
+            method, arguments = pickle.loads(base64.b64decode(call))
+            getattr(self, method)(*arguments)
+        except Exception:
+            failure = f"TP rank {self._group.rank()}: {traceback.format_exc()}"
+        failures = [failure] * self._group.size()
+        if len(failures) > 1:
+            dist.all_gather_object(failures, failure, self._group)
+        if any(failures):
+            raise RuntimeError(next(filter(None, failures)))
+
+    def connect(self, plan: Plan, first_rank: int, url: str | None, dtype: torch.dtype) -> None:
+        self._plan, self._rank = plan, first_rank + self._group.rank()
+        self._device = next(self._model.parameters()).device
+        link = None
+        if url is not None:
+            ranks = plan.trainer.world + plan.engine.world
+            link = Link.connect(url, plan.trainer.world + self._rank, ranks, self._device)
+        self._receiver = Receiver(plan, self._rank, link, dtype)
+
+    def begin(self, handles: list[Handle | None]) -> None:
+        self._receiver.begin(handles[self._rank] if self._plan.shared else None)
+        self._slices = None if self._plan.engine.whole else self._own_slices()
+
+    def load(self, round_: int) -> None:
+        delivery = self._receiver.take(round_)
+        if self._slices is None:
+            self._model.load_weights(whole_tensors(self._plan.spec, delivery).items())
+        else:
+            with sharing_cores(self._plan.shared and round_ + 1 < len(self._plan.rounds)):
+                for boxes, flat in delivery:
+                    self._slices.write(boxes, flat)
+        if self._device.type == "cuda":  # the trainer overwrites the inbox once this returns
+            torch.cuda.synchronize(self._device)
+
+    def end(self) -> None:
+        self._receiver.end()
+        self._slices = None
+
+    def verify(self, model: Path) -> None:
+        """Raise unless SGLang's own loader makes the same parameters of a small model's files."""
+        parameters = {name: parameter.data for name, parameter in self._model.named_parameters()}
+        synced = {name: parameter.clone() for name, parameter in parameters.items()}
+        for parameter in parameters.values():
+            parameter.fill_(torch.nan)  # so that one that the files leave out cannot pass
+        self._model.load_weights(item for file in weight_files(model) for item in load_file(file).items())
+        differing = [name for name in parameters if not torch.equal(parameters[name], synced[name])]
+        if differing:
+            raise ValueError(f"{len(differing)} of SGLang's parameters differ from the trainer's, first {differing[0]}")
+
+    def _own_slices(self) -> Slices:
+        """Made anew for each sync, because SGLang may replace a parameter after loading it."""
+        spec, layout, rank = self._plan.spec, self._plan.engine, self._group.rank()
+        parameters = dict(self._model.named_parameters())
+        pieces = {kind: sglang_pieces(spec, kind, layout, rank) for kind in spec.kinds}
+        experts, slices, unwritten = (
+            sglang_experts(spec, layout, rank),
+            Slices(),
+            {n: p.numel() for n, p in parameters.items()},
+        )
+        for weight in spec.weights():
+            if weight.expert is None or weight.expert in experts:
+                name = weight.kind.sglang.format(layer=weight.layer)
+                parameter = parameters[name].data
+                if weight.expert is not None:
+                    parameter = parameter[experts.index(weight.expert)]
+                slices.add(weight, parameter, pieces[weight.kind])
+                rows = sum(piece.stop - piece.start for piece in pieces[weight.kind])
+                if weight.kind.split == "vocab":  # no one sends the padding, and released memory comes back as garbage
+                    parameter[rows:] = 0
+                    rows = len(parameter)
+                unwritten[name] -= rows * spec.width(weight.kind)
+        if odd := [name for name, left in unwritten.items() if left]:
+            raise LookupError(
+                f"SGLang's {odd[0]} is not laid out as the weight map says; set rollout.checkpoint_engine.backend=full"
+            )
+        return slices

@@ -1,0 +1,196 @@
+"""One SGLang replica, or the part of one that is on this node."""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.cpu.process import use_cores
+from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
+from megaflow.data.balance import rows_by_prompt
+from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
+from megaflow.engines.sglang.loader import Loader, encode_call
+from megaflow.engines.sglang.replies import Replies
+from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.weights.handover import Handle
+
+os.environ.update(
+    SGLANG_EXTERNAL_MODEL_PACKAGE="megaflow.engines.sglang.models",
+    SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN="1",  # megaflow checks the lengths itself, RoPE scaling included
+    SGLANG_USE_MESSAGE_QUEUE_BROADCASTER="0",  # its files would stay in /dev/shm
+    SGLANG_BLOCK_NONZERO_RANK_CHILDREN="0",
+    SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK="0",  # pipeline stages leave different amounts on the devices they share
+)
+if torch.cuda.is_available():
+    prepare_import()
+else:
+    prepare_sglang()
+
+from sglang.srt.entrypoints.engine import Engine as SGLangEngine
+from sglang.srt.managers import detokenizer_manager, load_snapshot, scheduler
+
+import megaflow.engines.sglang.models.supported  # noqa: F401
+
+
+class ReplicaPlace(NamedTuple):
+    """This node's place in its replica."""
+
+    replica: int
+    node: int
+    nodes: int
+    first_device: int
+    host: str
+    rendezvous: str
+    threads: int
+
+
+def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
+    loader = Loader()
+    scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
+    if not torch.cuda.is_available():
+        use_cores(int(os.environ["MEGAFLOW_THREADS"]))
+    elif server_args.enable_deterministic_inference:
+        keep_head_batch_invariant()
+    scheduler.run_scheduler_process(server_args, *arguments, **options)
+
+
+def _run_detokenizer(*arguments: Any) -> None:
+    """Being of this module, it makes a spawned process import SGLang in the same way."""
+    detokenizer_manager.run_detokenizer_process(*arguments)
+
+
+class _Server(SGLangEngine):
+    run_scheduler_process_func = staticmethod(_run_scheduler)
+    run_detokenizer_process_func = staticmethod(_run_detokenizer)
+
+
+class Replica:
+    """This node's part of one SGLang replica: it samples responses, and takes new weights."""
+
+    def __init__(self, settings: EngineSettings, place: ReplicaPlace) -> None:
+        self._settings, self._is_updating, self._released = settings, False, set[str]()
+        os.environ.update(
+            MEGAFLOW_THREADS=str(place.threads),
+            SGLANG_HOST_IP=place.host,  # or it asks a public DNS server for the way out
+            SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=place.rendezvous,
+        )
+        if (store := urlsplit(place.rendezvous)).hostname:  # it is listening already, so the first rank only joins it
+            os.environ.update(
+                TORCHELASTIC_USE_AGENT_STORE="True", MASTER_ADDR=store.hostname, MASTER_PORT=str(store.port)
+            )
+        arguments: dict[str, Any] = {
+            "random_seed": hash((settings.seed, settings.first_step, place.replica)) % 2**31,
+            "nnodes": place.nodes,
+            "node_rank": place.node,
+        }
+        if settings.device_type == "cuda":
+            prepare_cuda(bool(settings.config.free_cache_engine))
+            arguments["base_gpu_id"] = place.first_device
+        else:
+            arguments["attention_backend"] = ATTENTION_BACKEND
+        self.server = _Server(**arguments | settings.arguments())
+        # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
+        Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
+
+    def warm_up(self) -> None:
+        """Sample once in each of the run's ways, so that their kernels compile now and not in the middle of a step."""
+        for sampling in self._settings.warm_up_samplings():
+            self.server.generate(input_ids=[[0, 0]], sampling_params=self._parameters(sampling), return_logprob=True)
+
+    def begin(self, batch: Batch, sampling: Sampling) -> None:
+        """Request one response for each row's `prompts` and `seed`. `finished` hands them out."""
+        prompts, self._positions = batch["prompts"].tolist(), batch["position"].tolist()
+        self._prefill([prompts[rows[0]] for rows in rows_by_prompt(batch) if len(rows) > 1])
+        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
+        requests = [self._parameters(sampling) | {"sampling_seed": seed} for seed in batch["seed"].tolist()]
+        self._replies = Replies(self.server, prompts, requests)
+
+    def finished(self) -> Batch:
+        """The next responses, each with its row's `position`. It waits for at least one, if any is left."""
+        replies = self._replies.take()
+        facts = [reply["meta_info"] for reply in replies]
+        for reason in (fact["finish_reason"] for fact in facts):
+            if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
+                raise RuntimeError(f"SGLang gave up on a request: {reason}")
+        sampled = [fact["output_token_logprobs"] for fact in facts]
+        responses = Ragged.of([[token for _, token, _ in row] for row in sampled])
+        return Batch(
+            position=torch.tensor([self._positions[reply["index"]] for reply in replies], dtype=torch.long),
+            responses=responses,
+            response_mask=responses.like(torch.ones(len(responses.values), dtype=torch.bool)),
+            rollout_log_probs=Ragged.of([[log_prob for log_prob, _, _ in row] for row in sampled], torch.float32),
+            # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
+            truncated=torch.tensor([row[-1][1] not in self._settings.stop_tokens for row in sampled], dtype=torch.bool),
+            cached_tokens=torch.tensor([fact["cached_tokens"] for fact in facts], dtype=torch.long),
+        )
+
+    def log_probs(self, batch: Batch) -> Batch:
+        """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
+        prompts, responses, replies = batch["prompts"].tolist(), batch["responses"].tolist(), []
+        if prompts:
+            replies = self.server.generate(
+                input_ids=[prompt + response for prompt, response in zip(prompts, responses, strict=True)],
+                sampling_params={"max_new_tokens": 0},
+                return_logprob=True,
+                logprob_start_len=[len(prompt) - 1 for prompt in prompts],  # the first token given has no log-prob
+            )
+        rows = [[log_prob for log_prob, _, _ in reply["meta_info"]["input_token_logprobs"][1:]] for reply in replies]
+        return Batch(rollout_log_probs=Ragged.of(rows, torch.float32))
+
+    def in_schedulers(self, method: str, *arguments: Any) -> None:
+        """Call a method of `Loader` on every TP rank."""
+        rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))
+        self.server.loop.run_until_complete(rpc)  # SGLang acts on a scheduler's death only while its loop runs
+
+    def begin_update(self, handles: list[Handle | None]) -> None:
+        if not self._is_updating:  # a failed sync leaves SGLang's session open
+            _require(*self.server.begin_weight_update())
+            self._is_updating = True
+        self.in_schedulers("begin", handles)
+
+    def end_update(self) -> None:
+        self.in_schedulers("end")
+        _require(*self.server.end_weight_update())
+        self._is_updating = False
+        _require(
+            self.server.flush_cache().success, "it refused to flush its prefix cache, which holds old weights' keys"
+        )
+
+    def reside(self, weights: bool, cache: bool) -> None:
+        """Released weights are lost: they come back empty, for a sync to fill."""
+        away = {tag for tag, stays in {"weights": weights, "kv_cache": cache}.items() if not stays}
+        if away - self._released:
+            self.server.release_memory_occupation(sorted(away - self._released))
+        if self._released - away:
+            self.server.resume_memory_occupation(sorted(self._released - away))
+        self._released = away
+
+    def _parameters(self, sampling: Sampling) -> dict[str, Any]:
+        """All are explicit, so that nothing in a model's generation_config.json can make samples off-policy."""
+        return {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
+            "stop_token_ids": list(self._settings.stop_tokens),
+        }
+
+    def _prefill(self, prompts: list[list[int]]) -> None:
+        """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
+        capacity = self.server._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        if prompts and sum(map(len, prompts)) <= capacity // 2:
+            self.server.generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
+
+
+def _require(success: bool, message: str) -> None:
+    if not success:
+        raise RuntimeError(f"SGLang: {message}")

@@ -1,0 +1,16 @@
+"""A Bradley-Terry reward model: the actor has a scalar head in place of its vocabulary."""
+
+from dataclasses import replace
+from functools import partial
+
+from megaflow.algorithms.supervised import bradley_terry_loss
+from megaflow.preflight.flow import flow
+from megaflow.roles.specs import ACTOR
+from megaflow.run.loop import Run
+
+
+@flow([replace(ACTOR, head="value")], "pairs")
+def reward_model(run: Run) -> None:
+    loss = partial(bradley_terry_loss, centring=run.config.algorithm.reward_model.center_rewards_coefficient)
+    for pairs in run.steps(validate=lambda pairs: run.actor.evaluate(pairs, loss)):
+        run.log(pairs, run.actor.train(pairs, loss, run.step))

@@ -1,0 +1,12 @@
+"""Supervised fine-tuning."""
+
+from megaflow.algorithms.supervised import likelihood_loss
+from megaflow.preflight.flow import flow
+from megaflow.roles.specs import ACTOR
+from megaflow.run.loop import Run
+
+
+@flow([ACTOR], "conversations")
+def sft(run: Run) -> None:
+    for examples in run.steps(validate=lambda examples: run.actor.evaluate(examples, likelihood_loss)):
+        run.log(examples, run.actor.train(examples, likelihood_loss, run.step))

@@ -1,0 +1,1 @@
+"""The commands that work on files and train nothing: `generate`, `eval` and `convert`."""

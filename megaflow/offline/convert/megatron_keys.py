@@ -1,0 +1,83 @@
+"""Between a Megatron checkpoint's keys and Hugging Face's tensors, by the weight map.
+
+A checkpoint holds each parameter as one rank would with no parallelism, stacked over layers and then experts.
+"""
+
+import re
+from collections.abc import Iterator
+
+from megaflow.errors import UserError
+from megaflow.models.families import LM_HEAD, Kind
+from megaflow.models.spec import ModelSpec
+from megaflow.offline.convert.tiles import Shape, Tiled, put
+from megaflow.offline.convert.torch_dist import Chunk
+from megaflow.weights.shards import megatron_pieces, megatron_vocab
+
+# A checkpoint names a norm after the layer into which Transformer Engine fuses it.
+_FUSED_NORMS = {
+    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
+    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
+}
+_STACKS = {r"^decoder\.layers\.(?!\d)": "decoder.layers.{}.", r"experts\.experts\.(?!\d)": "experts.local_experts.{}."}
+
+
+def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]:
+    """What the map does not know keeps its name, for the check to report."""
+    parameters = dict(item for key, tensor in stored.items() for item in _unstack(key, tensor))
+    pieces = {kind: megatron_pieces(spec, kind, 1, 0) for kind in spec.kinds}
+    tensors, unknown = {}, dict(parameters)
+    for weight in spec.weights():
+        kind, name = weight.kind, weight.kind.megatron.format(layer=weight.layer, expert=weight.expert)
+        if (parameter := parameters.get(name)) is None:
+            continue
+        unknown.pop(name, None)
+        if kind.split == "vocab" and parameter.shape > spec.shape(kind):  # padded to suit the writer's layout
+            parameter = parameter.narrow(0, 0, spec.vocab)
+        if parameter.shape != (expected := _fused_shape(spec, kind)):
+            raise UserError(f"the tensor {name} has the shape {parameter.shape}, but config.json implies {expected}")
+        origin = (0,) * len(expected)
+        tensors[weight.name] = Tiled.of(
+            spec.shape(kind),
+            [(put(origin, kind.axis, a), parameter.narrow(kind.axis, at, b - a)) for a, b, at in pieces[kind]],
+        )
+    if spec.tied and LM_HEAD.megatron in unknown:  # for the check that the two really are one
+        tensors[LM_HEAD.name] = unknown.pop(LM_HEAD.megatron).narrow(0, 0, spec.vocab)
+    return tensors | unknown
+
+
+def to_megatron(tensors: dict[str, Tiled], spec: ModelSpec) -> Iterator[Chunk]:
+    """Each piece is a chunk of its own, so that nothing has to be fused in memory."""
+    for weight in spec.weights():
+        kind, tensor = weight.kind, tensors[weight.name]
+        stack = (spec.layers,) * kind.in_layer + (spec.experts,) * kind.in_expert
+        index = tuple(number for number in (weight.layer, weight.expert) if number is not None)
+        shape = _fused_shape(spec, kind)
+        parts = [(at, tensor.narrow(kind.axis, a, b - a)) for a, b, at in megatron_pieces(spec, kind, 1, 0)]
+        if kind.split == "vocab":
+            shape = put(shape, 0, megatron_vocab(spec, 1))
+            parts = [(0, tensor._replace(shape=shape))]
+        for at, part in parts:
+            yield Chunk(_key(kind), stack + shape, index + put((0,) * len(shape), kind.axis, at), weight.name, part)
+
+
+def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
+    length = sum(spec.length(other) for other in spec.kinds if other.megatron == kind.megatron)
+    return put(spec.shape(kind), kind.axis, length)
+
+
+def _key(kind: Kind) -> str:
+    key = kind.megatron.replace("{layer}.", "").replace("local_experts.{expert}", "experts")
+    for plain, fused in _FUSED_NORMS.items():
+        key = key.replace(plain, fused)
+    return key
+
+
+def _unstack(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:
+    for pattern, numbered in _STACKS.items():
+        if re.search(pattern, key) and tensor.shape:
+            for number, row in enumerate(tensor.unbind()):
+                yield from _unstack(re.sub(pattern, numbered.format(number), key), row)
+            return
+    for plain, fused in _FUSED_NORMS.items():
+        key = key.replace(fused, plain)
+    yield key, tensor

@@ -1,0 +1,108 @@
+"""Work out what a folder is, and which weights it means."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest
+from megaflow.checkpoint.store import LATEST, Store
+from megaflow.errors import UserError
+from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
+from megaflow.offline.convert.architecture import checked_model
+from megaflow.offline.convert.fsdp import read_fsdp, world_sizes
+from megaflow.offline.convert.huggingface import read_huggingface
+from megaflow.offline.convert.pickles import parsing
+from megaflow.offline.convert.tiles import Tiled
+from megaflow.offline.convert.torch_dist import is_torch_dist, read_torch_dist
+
+
+class SourceModel(NamedTuple):
+    description: str
+    model: Model
+    tensors: dict[str, Tiled]  # by Hugging Face's names, checked against the architecture
+
+
+def open_source(folder: Path, hf_config: Path | None, say: Callable[[str], None]) -> SourceModel:
+    role = _role_of(_step_of(folder, say))
+    if (role / MANIFEST).exists():
+        read_manifest(role)
+    if (role / "lora_train_meta.json").exists():
+        raise UserError(f"{role} is from a LoRA run, and adapters are not merged")
+    # verl's newer layout has in `model/` what the older one has in the role's folder.
+    inner = role / "model" if (role / "model").is_dir() and not _has_weights(role) else role
+    description, stored, is_megatron = _read(inner)
+    # Megatron's own folder may have been named, with the config beside it.
+    places = [inner / COMPANIONS, inner, *([inner.parent / COMPANIONS] if inner.name == TENSORS else [])]
+    config = hf_config or next((place for place in places if (place / "config.json").exists()), None)
+    if config is None:
+        raise UserError(f"{role} has no config.json; name a folder that has the model's with --hf_config")
+    if not (config / "config.json").is_file():
+        raise UserError(f"--hf_config {config} is not a folder with a config.json")
+    return SourceModel(description, *checked_model(stored, config, is_megatron))
+
+
+def _read(folder: Path) -> tuple[str, dict[str, Tiled], bool]:
+    if world_sizes(folder):
+        return f"the FSDP shards in {folder}", read_fsdp(folder), False
+    for place in folder / TENSORS, folder:
+        # It holds only the optimizer when verl saves the weights in Hugging Face's format.
+        if (is_torch_dist(place) or (place.name == TENSORS and place.is_dir())) and (stored := read_torch_dist(place)):
+            return f"the Megatron checkpoint in {place}", stored, True
+    for place in folder, folder / COMPANIONS:
+        if _has_weights(place):
+            return f"the Hugging Face model in {place}", read_huggingface(place), False
+    raise UserError(
+        f"{folder} holds no weights that can be converted: no Megatron torch_dist checkpoint of a model, "
+        f"no FSDP shards (model_world_size_N_rank_K.pt), no {SINGLE_FILE} and no {INDEX_FILE}"
+    )
+
+
+def _has_weights(folder: Path) -> bool:
+    return (folder / SINGLE_FILE).exists() or (folder / INDEX_FILE).exists()
+
+
+def _step_of(folder: Path, say: Callable[[str], None]) -> Path:
+    """The step that a run folder means. Any other folder means itself."""
+    store = Store(folder)
+    steps = list(store.folders().values())
+    if any(map(_is_ours, steps)):
+        checkpoint, skipped = store.latest()
+        for reason in skipped:
+            say(f"Skipping a step: {reason}")
+        if checkpoint is None:
+            raise UserError(f"{folder} has no complete step")
+        say(f"Taking {checkpoint.folder.name}, the run's last complete step")
+        if _has_weights(folder / "final"):
+            say(f"The run has finished; its last model is in {folder / 'final'}")
+        return checkpoint.folder
+    if (folder / LATEST).exists():
+        with parsing(folder / LATEST):
+            text = (folder / LATEST).read_text().strip()
+            # The second spelling and `release` are Megatron-LM's.
+            names = [text] if text == "release" else [f"global_step_{int(text)}", f"iter_{int(text):07}"]
+        for name in names:
+            if (folder / name).is_dir():
+                say(f"Taking {name}, which {LATEST} names")
+                return folder / name
+        raise UserError(f"{folder / LATEST} names {names[0]}, which is missing")
+    if steps:
+        raise UserError(f"{folder} has no {LATEST}; name one of its steps, such as {steps[-1]}")
+    if _has_weights(folder / "final") and not _has_weights(folder):
+        say("Taking final, since the run saved no steps")
+        return folder / "final"
+    return folder
+
+
+def _role_of(folder: Path) -> Path:
+    """A step means its actor."""
+    if not any((folder / role).is_dir() for role in ("actor", "critic")):
+        return folder
+    if _is_ours(folder):
+        read_manifest(folder)
+    if not (folder / "actor").is_dir():
+        raise UserError(f"{folder} has no actor; to convert its critic, name {folder / 'critic'}")
+    return folder / "actor"
+
+
+def _is_ours(step: Path) -> bool:
+    return (step / MANIFEST).exists() or any(step.glob(f"*/{MANIFEST}"))

@@ -1,0 +1,154 @@
+"""`megaflow eval`: stream a file of responses through the reward workers. It imports no engine."""
+
+import itertools
+import json
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import pyarrow
+
+from megaflow.cluster.session import ray_session
+from megaflow.config.schema import Config
+from megaflow.data.fields import extra_info_of, prompt_of, responses_of, source_of, truth_of
+from megaflow.data.files import Row, read_rows
+from megaflow.data.output import Output
+from megaflow.data.templating import check_template_arguments, tokenize, tokenize_prompts
+from megaflow.errors import UserError
+from megaflow.rewards.load import load_reward
+from megaflow.rewards.pool import RewardPool
+from megaflow.rewards.scoring import Scoring
+from megaflow.rewards.tally import Tally
+from megaflow.rewards.verdicts import ERROR, TIMEOUT, Call, Verdict, WholeBatch
+from megaflow.tracking.console import Progress, notice
+
+_LARGEST_BLOCK = 1024  # rows
+_WHOLE_BATCH = 256
+_ADDED = {"scores": pyarrow.list_(pyarrow.float64()), "verdicts": pyarrow.list_(pyarrow.string())}
+
+type _Scored = list[tuple[Row, list[Verdict]]]
+
+
+class Evaluation:
+    """Making one reads and checks the whole input, before Ray starts."""
+
+    def __init__(self, config: Config, overwrite: bool = False) -> None:
+        if not config.data.path:
+            raise UserError("data.path is not set: give a Parquet, JSONL or JSON file with a column of responses")
+        if config.reward.reward_model.enable:
+            raise UserError("megaflow eval scores by rules and starts no model; set reward.reward_model.enable=false")
+        if config.reward.truncated_score is not None:
+            notice("reward.truncated_score does not apply: a file does not say which responses were cut off")
+        self._data, self._reward = config.data, load_reward(config)
+        self._tokenizer: Any = _tokenizer(config) if self._reward.manager_source or self._reward.overlong else None
+        self._rows = self._responses = 0
+        for row in read_rows("data.path", self._data.path):
+            self._rows += 1
+            self._responses += len(responses_of(row, self._data))
+            self._reward.check_row(row.origin, source_of(row, self._data), truth_of(row, self._data))
+            if self._reward.manager_source:
+                prompt_of(row, self._data)
+        if not self._rows:
+            raise UserError(f"data.path: {self._data.path} has no rows")
+        self._output = Output(self._data, _ADDED, overwrite) if self._data.output_path else None
+
+    def run(self) -> dict[str, float]:
+        tallies: dict[str, Tally] = defaultdict(Tally)
+        with ray_session() as environment, closing(RewardPool(self._reward, self._tokenizer, environment)) as pool:
+            scoring, progress = Scoring(self._reward, pool, self._responses), Progress("scored", self._rows)
+
+            def tallied() -> Iterator[tuple[Row, list[Verdict]]]:
+                for block in self._score(scoring, pool.most_workers):
+                    for row, verdicts in block:
+                        tallies[source_of(row, self._data)].add(verdicts)
+                    progress.add(len(block))
+                    yield from block
+
+            if self._output:
+                self._output.write(itertools.starmap(self._with_scores, tallied()))
+            else:
+                deque(tallied(), maxlen=0)
+        for line in scoring.notices():
+            notice(line)
+        totals = {"rows": self._rows, "responses": self._responses}
+        return _metrics(tallies) | totals | {f"{kind}s": scoring.failures[kind] for kind in (TIMEOUT, ERROR)}
+
+    def _score(self, scoring: Scoring, workers: int) -> Iterator[_Scored]:
+        """Blocks of rows in order, with just enough of them under way to keep the workers busy."""
+        size = _WHOLE_BATCH if self._reward.takes_whole_batch else min(self._rows // 100 + 1, _LARGEST_BLOCK)
+        waits: deque[Callable[[], _Scored]] = deque()
+        for rows in itertools.batched(read_rows("data.path", self._data.path), size):
+            waits.append(self._submit(rows, scoring))
+            if len(waits) * size > 2 * workers * _LARGEST_BLOCK:
+                yield waits.popleft()()
+        while waits:
+            yield waits.popleft()()
+
+    def _submit(self, rows: Sequence[Row], scoring: Scoring) -> Callable[[], _Scored]:
+        calls: list[Call] = []
+        origins, counts = [], []
+        for row in rows:
+            source, truth, extra_info = source_of(row, self._data), truth_of(row, self._data), extra_info_of(row)
+            responses = responses_of(row, self._data)
+            calls += [(source, response, truth, extra_info, None) for response in responses]
+            origins += [row.origin] * len(responses)
+            counts.append(len(responses))
+        tokens = self._response_tokens([call[1] for call in calls], origins) if self._tokenizer is not None else []
+        wait = scoring.submit(self._work(calls, tokens, rows, counts), origins)
+
+        def scored() -> _Scored:
+            verdicts = wait()
+            if penalty := self._reward.overlong:
+                for verdict, response in zip(verdicts, tokens, strict=True):
+                    penalty.apply(verdict, len(response))
+            ends = itertools.accumulate(counts)
+            return [(row, verdicts[end - count : end]) for row, count, end in zip(rows, counts, ends, strict=True)]
+
+        return scored
+
+    def _response_tokens(self, texts: list[str], origins: list[str]) -> list[list[int]]:
+        """With the end token, as sampling gives them, unless they have reached the length limit."""
+        limit, end = self._data.max_response_length, self._tokenizer.eos_token_id or 0
+        return [ids if len(ids) >= limit else [*ids, end] for ids in tokenize(texts, origins, self._tokenizer)]
+
+    def _work(
+        self, calls: list[Call], tokens: list[list[int]], rows: Sequence[Row], counts: list[int]
+    ) -> list[Call] | WholeBatch:
+        if not self._reward.manager_source:
+            return WholeBatch(calls, [], [], []) if self._reward.takes_whole_batch else calls
+        whole = WholeBatch(calls, [], tokens, [])
+        for row, prompt, count in zip(rows, tokenize_prompts(rows, self._tokenizer, self._data), counts, strict=True):
+            whole.prompts.extend([prompt] * count)
+            whole.columns.extend([row.columns | {"raw_prompt": prompt_of(row, self._data), "uid": row.origin}] * count)
+        return whole
+
+    def _with_scores(self, row: Row, verdicts: list[Verdict]) -> dict[str, Any]:
+        assert self._output
+        # A Parquet column has one type, and a reward may report anything.
+        written = [json.dumps(v, ensure_ascii=False) for v in verdicts] if self._output.is_parquet else verdicts
+        return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
+
+
+def _tokenizer(config: Config) -> Any:
+    from megaflow.models.hub import Model
+    from megaflow.models.tokenizer import load_tokenizer
+
+    if not config.model.path:
+        raise UserError("a reward manager or the overlong penalty reads tokens, so set model.path for its tokenizer")
+    tokenizer = load_tokenizer(Model.find(config.model.path), "model.path", config.model.trust_remote_code)
+    check_template_arguments(tokenizer, config.data)
+    return tokenizer
+
+
+def _metrics(tallies: dict[str, Tally]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for source, tally in tallies.items():
+        means = tally.means()
+        metrics[f"test_score/{source}"] = means.pop("score")
+        metrics |= {f"pass@{k}/{source}": chance for k, chance in tally.passes().items()}
+        if majority := tally.majority():
+            metrics[f"maj@{majority[0]}/{source}"] = majority[1]
+        metrics |= {f"reward/{name}/{source}": mean for name, mean in means.items()}
+        metrics[f"rows/{source}"] = tally.prompts
+    return metrics

@@ -1,0 +1,150 @@
+"""`megaflow generate`: SGLang replicas over a file of prompts."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import torch
+
+from megaflow.cluster.group import WorkerSettings
+from megaflow.cluster.pools import Pools
+from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.config.keys import with_values
+from megaflow.config.schema import Config
+from megaflow.data.fields import response_column
+from megaflow.data.journal import Journal
+from megaflow.data.output import Output
+from megaflow.data.prompts import Prompts, load_prompts
+from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults
+from megaflow.errors import UserError, refuse
+from megaflow.models.hub import Model, weight_files
+from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.preflight.device import choose_device, choose_dtype
+from megaflow.preflight.placement import Placement
+from megaflow.roles.role import Deployment
+from megaflow.roles.rollout import Rollout
+from megaflow.roles.specs import ROLLOUT
+from megaflow.tracking.console import Progress, notice, say
+
+# Each block of requests ends with a few long responses running alone, so a block fills the replicas several times.
+_FILLS_A_BLOCK = 8
+
+
+def generate(config: Config, overwrite: bool = False) -> None:
+    # A training recipe's pools are for roles that are not here.
+    path = config.data.path or config.data.train_files
+    config = with_values(config, {"data.path": path, "placement.pools": {}, "placement.roles": {}})
+    refuse(_faults(config))
+    assert config.model.path
+    data, column, device = config.data, response_column(config.data), choose_device(config)
+    model, roles = Model.find(config.model.path), {"rollout": ROLLOUT}
+    placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
+    if set("[*?") & set(str(model.folder)):  # SGLang takes the folder for a glob, and finds no weights
+        raise UserError(f"SGLang cannot read a model whose path has [, * or ?: rename {model.folder}, or link to it")
+    if model.checkpoint:
+        raise UserError(f"model.path={config.model.path} is a checkpoint; make a model of it with megaflow convert")
+    refuse(placement.faults(config, roles, {"rollout": model.spec}))
+    output = Output(data, {column: pyarrow.list_(pyarrow.string())}, overwrite)
+    tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
+    prompts = _prompts(config, model, tokenizer)
+    settings = EngineSettings(
+        model=model,
+        config=replace(config.rollout, free_cache_engine=False),
+        dtype=getattr(torch, choose_dtype(config, device)),
+        device_type=device,
+        max_length=prompts.longest + data.max_response_length,
+        max_requests=len(prompts) * config.rollout.n,
+        stop_tokens=stop_tokens(model, tokenizer),
+        seed=config.trainer.seed,
+        reads_weights=True,
+    )
+    with closing(Journal(output.path, len(prompts), _what_samples_depend_on(config, model, prompts))) as journal:
+        if done := len(prompts) - len(journal.missing()):
+            say(f"resuming with {done} of {len(prompts)} rows done, from {journal.folder}")
+        if done < len(prompts):
+            with _rollout(config, replace(settings, first_step=done), placement, journal.folder / "logs") as rollout:
+                _sample(config, rollout, prompts, tokenizer, journal)
+        output.write(prompts.row(row).columns | {column: journal.responses(row)} for row in range(len(prompts)))
+        journal.remove()
+    say(f"wrote {len(prompts)} rows with {config.rollout.n} response(s) each to {output.path}")
+
+
+def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, journal: Journal) -> None:
+    how, missing = config.rollout, journal.missing()
+    sampling = Sampling(config.data.max_response_length, how.temperature, how.top_p, how.top_k)
+    block = math.ceil(_FILLS_A_BLOCK * how.max_num_seqs * rollout.layout.replicas / how.n)
+    progress, cut_off = Progress("generated", len(prompts), len(prompts) - len(missing)), 0
+    for first in range(0, len(missing), block):
+        batch = prompts.batch(missing[first : first + block].tolist()).only("prompts", "row").repeat(how.n)
+        samples = list(zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True))
+        unfinished: dict[int, dict[int, str]] = defaultdict(dict)
+        for positions, piece in rollout.generate(batch, sampling, "generate").arrivals():
+            texts, finished = tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True), {}
+            for position, text in zip(positions, texts, strict=True):
+                row, sample = samples[position]
+                unfinished[row][sample] = text
+                if len(unfinished[row]) == how.n:
+                    finished[row] = [text for _, text in sorted(unfinished.pop(row).items())]
+            journal.add(finished)
+            progress.add(len(finished))
+            cut_off += int(piece["truncated"].sum())
+    if cut_off:
+        notice(f"{cut_off} of {len(missing) * how.n} responses ran into data.max_response_length={sampling.max_tokens}")
+
+
+@contextmanager
+def _rollout(config: Config, settings: EngineSettings, placement: Placement, logs: Path) -> Iterator[Rollout]:
+    device, replicas = settings.device_type, placement.size("rollout") // config.rollout.tensor_model_parallel_size
+    say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
+    with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
+        if not is_embedded() and (nodes := pools.nodes_without(settings.model.folder)):
+            raise UserError(f"the model in {settings.model.folder} cannot be seen from {', '.join(nodes)}")
+        worker_settings = WorkerSettings(device, environment, logs.absolute(), config.trainer.call_timeout_s)
+        rollout = Rollout(Deployment(pools, placement.pool_of_role, worker_settings, settings.dtype), settings)
+        rollout.started.result()
+        yield rollout
+        rollout.stop().result()
+
+
+def _faults(config: Config) -> Iterator[str]:
+    if not config.model.path:
+        yield "model.path is not set: give a Hugging Face name or folder"
+    if not config.data.path:
+        yield "data.path is not set: give a Parquet, JSONL or JSON file of prompts"
+    if not config.data.output_path:
+        yield "data.output_path is not set: give the Parquet, JSONL or JSON file to write"
+    if config.rollout.n > 1 and (config.rollout.temperature == 0 or config.rollout.top_k == 1):
+        yield f"greedy decoding would give the same response rollout.n={config.rollout.n} times; set rollout.n=1"
+    yield from engine_faults(config.rollout, trains=False)
+
+
+def _prompts(config: Config, model: Model, tokenizer: Any) -> Prompts:
+    prompts, column = load_prompts("data.path", config.data.path, tokenizer, config.data), response_column(config.data)
+    for line in prompts.notices("data.path"):
+        notice(line)
+    if (length := prompts.longest + config.data.max_response_length) > model.spec.max_length:
+        raise UserError(
+            f"the longest prompt ({prompts.longest} tokens) and data.max_response_length make {length} tokens, "
+            f"over the model's context of {model.spec.max_length}"
+        )
+    prompts.check_tokens(model.spec.vocab)
+    for row in map(prompts.row, range(len(prompts))):
+        if column in row.columns:
+            raise UserError(f"{row.origin} already has a column {column!r}; name a new one with data.response_key")
+    return prompts
+
+
+def _what_samples_depend_on(config: Config, model: Model, prompts: Prompts) -> dict[str, Any]:
+    weights = [(str(path), path.stat().st_mtime_ns) for path in weight_files(model.folder)]
+    return {
+        "set of prompts": prompts.digest(),
+        "model": weights,
+        "data.max_response_length": config.data.max_response_length,
+        "trainer.seed": config.trainer.seed,
+        **{f"rollout.{name}": getattr(config.rollout, name) for name in ("n", "temperature", "top_p", "top_k")},
+    }

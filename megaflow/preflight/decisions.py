@@ -1,0 +1,46 @@
+"""Give every automatic value of a config the value that this run has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megaflow.config.keys import with_values
+from megaflow.config.schema import Config
+from megaflow.preflight.device import choose_dtype
+from megaflow.preflight.inputs import rule_weight
+from megaflow.preflight.placement import Placement
+from megaflow.roles.specs import FrozenModel, RoleSpec
+
+# Rounding alone gives a mean gap of about 1e-6 in fp32 and 1e-2 in bf16.
+_MAX_LOGPROB_GAP = {"float32": 1e-3, "bfloat16": 0.15}
+
+
+def decided(
+    config: Config, device: str, roles: Mapping[str, RoleSpec], placement: Placement, train_rows: int | None
+) -> Config:
+    dtype = choose_dtype(config, device)
+    trainer, batch_size = config.trainer, config.data.train_batch_size
+    values: dict[str, Any] = {
+        "model.dtype": dtype,
+        "trainer.device": device,
+        "trainer.total_training_steps": trainer.total_training_steps
+        or trainer.total_epochs * ((train_rows or 0) // batch_size)
+        or None,
+        "trainer.max_logprob_gap": trainer.max_logprob_gap or _MAX_LOGPROB_GAP[dtype],
+        "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
+        "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
+    }
+    if config.algorithm.one_step_off_policy and not config.algorithm.rollout_correction.is_on:
+        values["algorithm.rollout_correction.bypass_mode"] = True  # stale responses need one correction or the other
+    for section in "reward", "cost":
+        if f"{section}_model" in roles:
+            values[f"{section}.reward_model.rule_weight"] = rule_weight(getattr(config, section))
+    for role, spec in roles.items():
+        shares_a_gpu = device == "cuda" and placement.is_shared(role)
+        if role == "rollout" and config.rollout.free_cache_engine is None:
+            values["rollout.free_cache_engine"] = shares_a_gpu
+        if isinstance(spec, FrozenModel):
+            for name, value in vars(spec.megatron(config)).items():
+                if value is None and name.endswith("_offload"):
+                    key = f"{spec.section}.megatron.{name}"
+                    values[key] = values.get(key) or shares_a_gpu  # two roles may have one section
+    return with_values(config, values)

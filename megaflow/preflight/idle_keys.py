@@ -1,0 +1,73 @@
+"""Keys that are set, but that this run does not read."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from megaflow.config.keys import KEYS, SOURCES
+from megaflow.config.schema import Config
+from megaflow.preflight.flow import BUILT_IN, Flow
+from megaflow.roles.specs import RoleSpec
+
+_PROMPTS = "data.max_prompt_length data.max_response_length data.gen_batch_size data.reward_ data.ground_truth_key"
+_EXAMPLES = "data.max_length data.messages_key data.response_key data.prompt_dict_keys data.response_dict_keys"
+_POLICY_GRADIENT = (
+    "actor.policy_loss actor.clip_ratio actor.tau_ actor.entropy_coeff actor.use_kl_loss actor.kl_loss_ "
+    "algorithm.adv_estimator algorithm.norm_adv algorithm.gamma algorithm.lam algorithm.use_kl_in_reward "
+    "algorithm.kl_ algorithm.rollout_correction"
+)
+
+
+def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+    """A line for each reason. A user's own flow may read anything."""
+    rules, found = list(_rules(config, flow, roles)) if config.flow in BUILT_IN else [], defaultdict(list)
+    for key in (key for key in KEYS if _is_set(config, key)):
+        reasons = (reason for is_idle, starts, reason in rules if is_idle and key.startswith(tuple(starts.split())))
+        if reason := next(reasons, None):
+            found[reason].append(key)
+    return (f"not used, since {reason}: {', '.join(keys)}" for reason, keys in found.items())
+
+
+def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[tuple[Any, str, str]]:
+    """Whether some keys are idle, how their names start, and why."""
+    actor, algorithm, is_sampled = config.actor, config.algorithm, flow.data == "prompts"
+    of_flow = f"flow={config.flow} does not read them"
+    yield True, "data.path data.output_path", "they are for megaflow generate and eval"
+    yield True, "custom", "only a flow of your own reads them"
+    yield (
+        not is_sampled,
+        f"rollout. reward. algorithm.filter_groups algorithm.one_step trainer.max_logprob {_PROMPTS}",
+        of_flow,
+    )
+    yield is_sampled and "cost" not in flow.scores, _EXAMPLES, of_flow
+    yield config.flow not in ("rl", "safe_rlhf"), _POLICY_GRADIENT, of_flow
+    yield flow.data in ("pairs", "labelled"), "actor.loss_", of_flow
+    yield "cost" not in flow.scores, "cost.", of_flow
+    for name in "dpo", "kto", "reward_model", "safe_rlhf", "rest":
+        yield config.flow != name, f"algorithm.{name}.", of_flow
+    for role, starts in {
+        "critic": "critic.",
+        "ref": "ref.",
+        "reward_model": "reward.reward_model.",
+        "cost_model": "cost.reward_model.",
+    }.items():
+        yield role not in roles, starts, f"this run has no {role}"
+    yield not actor.use_kl_loss, "actor.kl_loss_", "actor.use_kl_loss is off"
+    yield not algorithm.use_kl_in_reward, "algorithm.kl_", "algorithm.use_kl_in_reward is off"
+    yield not algorithm.filter_groups.enable, "algorithm.filter_groups.", "algorithm.filter_groups.enable is off"
+    yield not config.data.val_files, "rollout.val_kwargs. trainer.test_freq", "there are no data.val_files"
+    if ":" not in algorithm.adv_estimator:
+        unread = {"gae": "algorithm.norm_adv", "reinforce_plus_plus": "algorithm.norm_adv algorithm.lam"}
+        others = "algorithm.gamma algorithm.lam" + " algorithm.norm_adv" * (
+            not algorithm.adv_estimator.startswith("grpo")
+        )
+        yield True, unread.get(algorithm.adv_estimator, others), f"{algorithm.adv_estimator} does not read them"
+    if ":" not in (loss := actor.policy_loss.loss_mode):
+        unread = {"vanilla": "actor.tau_", "sapo": "actor.clip_ratio"}
+        yield True, unread.get(loss, "actor.tau_ actor.clip_ratio_c"), f"the {loss} loss does not read them"
+
+
+def _is_set(config: Config, key: str) -> bool:
+    value = operator.attrgetter(key)(config)
+    return value != KEYS[key].default and not (key in SOURCES and value == operator.attrgetter(SOURCES[key])(config))

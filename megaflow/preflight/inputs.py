@@ -1,0 +1,77 @@
+"""A run's data, read and checked, and the rules that will score it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megaflow.config.schema import Config
+from megaflow.config.schema.roles import ScoreConfig
+from megaflow.data import columns
+from megaflow.data.examples import ClassifierInput, Examples, load_examples
+from megaflow.data.prompts import Prompts, load_prompts
+from megaflow.errors import UserError
+from megaflow.models.hub import Model
+from megaflow.preflight.flow import Flow
+from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.load import load_reward
+from megaflow.tracking.console import notice
+
+
+@dataclass(frozen=True)
+class Inputs:
+    train: Prompts | Examples
+    validation: Prompts | Examples | None
+    supervised: Examples | None  # for Safe RLHF's supervised term
+
+    def longest(self, config: Config) -> int:
+        """Of any prompt with its response."""
+        loaded = [rows for rows in (self.train, self.validation, self.supervised) if rows]
+        return max(rows.longest + config.data.max_response_length * isinstance(rows, Prompts) for rows in loaded)
+
+
+def rule_weight(keys: ScoreConfig) -> float:
+    """Beside a model, a rule counts only if it is asked for: the choice by data source is not."""
+    if not keys.reward_model.enable:
+        return 1.0
+    is_named = keys.scorer or keys.custom_reward_function.path or keys.reward_manager.module.path
+    return float(bool(is_named)) if keys.reward_model.rule_weight is None else keys.reward_model.rule_weight
+
+
+def load_rules(config: Config, flow: Flow) -> dict[str, RewardFunction]:
+    return {section: load_reward(config, section) for section in flow.scores if rule_weight(getattr(config, section))}
+
+
+def load_inputs(
+    config: Config, flow: Flow, actor: Model, tokenizer: Any, rules: Mapping[str, RewardFunction]
+) -> Inputs:
+    data = config.data
+
+    def prompts(key: str, files: Any) -> Prompts:
+        rows = load_prompts(key, files, tokenizer, data)
+        for line in rows.notices(key):
+            notice(line)
+        rows.check_tokens(actor.spec.vocab)
+        for rule in rules.values():
+            rule.check(rows)
+        return rows
+
+    def examples(key: str, files: Any, kind: str = flow.data) -> Examples:
+        classifier = ClassifierInput(actor.pad_token) if actor.spec.head == "value" else None
+        rows = load_examples(key, files, getattr(columns, kind), tokenizer, data, classifier)
+        for count, verb in (rows.dropped, "dropped"), (rows.truncated, "truncated"):
+            if count:
+                notice(f"{key}: {verb} {count} example(s) over data.max_length={data.max_length}")
+        rows.check_tokens(actor.spec.vocab)
+        return rows
+
+    load = prompts if flow.data == "prompts" else examples
+    ptx_files = config.algorithm.safe_rlhf.ptx_files if "cost" in flow.scores else None
+    inputs = Inputs(
+        load("data.train_files", data.train_files),
+        load("data.val_files", data.val_files) if data.val_files else None,
+        examples("algorithm.safe_rlhf.ptx_files", ptx_files, "conversations") if ptx_files else None,
+    )
+    for rows, kind in (inputs.train, "training"), (inputs.supervised, "supervised"):
+        if rows and len(rows) < data.train_batch_size:
+            raise UserError(f"data.train_batch_size={data.train_batch_size} is over the {len(rows)} {kind} rows")
+    return inputs

@@ -1,0 +1,51 @@
+"""Whether the longest sequence fits each model's context and each micro-batch."""
+
+import operator
+from collections.abc import Iterator, Mapping
+
+from megaflow.config.schema import Config
+from megaflow.data.examples import Examples
+from megaflow.models.spec import ModelSpec
+from megaflow.preflight.inputs import Inputs
+from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel
+
+
+def length_faults(
+    config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], inputs: Inputs
+) -> Iterator[str]:
+    length, sampled = inputs.longest(config), config.data.max_response_length
+    sequence = f"the longest example has {length} tokens"
+    if "rollout" in roles and not (inputs.supervised and inputs.supervised.longest == length):
+        prompt = length - sampled
+        sequence = f"the longest prompt ({prompt} tokens) and data.max_response_length={sampled} make {length} tokens"
+    yield from sequence_faults(config, roles, specs, length, sequence)
+
+    actor = config.actor
+    if isinstance(inputs.train, Examples) and inputs.train.rows[0].is_pair:
+        if length <= actor.ppo_max_token_len_per_gpu < (pair := inputs.train.largest_unit(config.model.share_prompts)):
+            yield (
+                f"the largest pair has {pair} tokens, over actor.ppo_max_token_len_per_gpu="
+                f"{actor.ppo_max_token_len_per_gpu}; a micro-batch must hold a whole pair"
+            )
+        if actor.ppo_micro_batch_size_per_gpu == 1:
+            yield "actor.ppo_micro_batch_size_per_gpu counts responses, so for pairs it should be at least 2"
+
+
+def sequence_faults(
+    config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], length: int, sequence: str
+) -> Iterator[str]:
+    """`sequence` says in words where the length comes from. A scoring model cuts what it reads to fit."""
+    budgets = ["rollout.log_prob_max_token_len_per_gpu"] if "rollout" in roles else []
+    for name, role in roles.items():
+        if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):
+            spec = specs[name]
+            budgets.append(role.budget_key)
+            if length > spec.max_length:
+                yield f"{sequence}, over the model's context of {spec.max_length}"
+            if spec.sliding_window is not None and length > spec.sliding_window:
+                yield f"{sequence}, over the model's sliding_window={spec.sliding_window}, which is not supported"
+    for key in budgets:
+        budget = operator.attrgetter(key)(config)
+        is_inherited = not key.startswith("actor.") and budget == config.actor.ppo_max_token_len_per_gpu
+        if length > budget and not is_inherited:
+            yield f"{sequence}, over {key}={budget}; a micro-batch must hold at least one whole sequence"

@@ -1,0 +1,59 @@
+"""Each role's model and tokenizer, and whether they go together."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from megaflow.config.schema import Config
+from megaflow.errors import UserError
+from megaflow.models.hub import Model
+from megaflow.models.tokenizer import load_tokenizer
+from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, ScoringModel
+
+
+def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bool) -> dict[str, Model]:
+    """Empty, if a path is not set."""
+    if not all(
+        spec.path(config) or spec.section == "critic" for spec in roles.values() if isinstance(spec, FrozenModel)
+    ):
+        return {}
+    found: dict[tuple[str, str], Model] = {}
+    models = {}
+    for name, spec in roles.items():
+        if isinstance(spec, FrozenModel):
+            path = spec.path(config) or config.model.path
+            assert path
+            if (path, spec.head) not in found:
+                found[path, spec.head] = Model.find(path, spec.head, spec.path_key, needs_weights)
+            models[name] = found[path, spec.head]
+            if isinstance(spec, ScoringModel) and models[name].has_weights and not models[name].has_value_head():
+                raise UserError(
+                    f"{spec.path_key}={path} has no score.weight: it should be a sequence classifier with one label, "
+                    "such as flow=reward_model makes"
+                )
+    return models | {name: models["actor"] for name, spec in roles.items() if isinstance(spec, Engines)}
+
+
+def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mapping[str, Model]) -> dict[str, Any]:
+    """The actor's, and those of the models that read text. All others have to read the actor's token ids."""
+    trust, actor = config.model.trust_remote_code, models["actor"]
+    tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
+    for name, spec in roles.items():
+        if isinstance(spec, ScoringModel):
+            tokenizers[name] = load_tokenizer(models[name], spec.path_key, trust)
+        elif isinstance(spec, FrozenModel) and (model := models[name]).folder != actor.folder:
+            if model.spec.vocab < actor.spec.vocab:
+                raise UserError(
+                    f"{spec.path_key} has a smaller vocabulary than model.path, whose token ids it has to read"
+                )
+            has_own = any(model.folder.glob("tokenizer*"))
+            if has_own and load_tokenizer(model, spec.path_key, trust).get_vocab() != tokenizers["actor"].get_vocab():
+                raise UserError(
+                    f"{spec.path_key} has another tokenizer than model.path, whose token ids it has to read"
+                )
+    return tokenizers
+
+
+def with_pad_token(model: Model, tokenizer: Any) -> Model:
+    """Without one in its config, transformers would refuse to run the exported classifier on a batch."""
+    return replace(model, pad_token=tokenizer.pad_token_id) if model.pad_token is None else model

@@ -1,0 +1,140 @@
+"""Which pool each role is on, and whether its layout fits there."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from megaflow.config.schema import Config
+from megaflow.config.schema.megatron import MegatronConfig
+from megaflow.errors import UserError, refuse
+from megaflow.models.spec import ModelSpec
+from megaflow.preflight.transformer_options import option_faults
+from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
+from megaflow.weights.layout import RolloutLayout, TrainLayout
+
+_KNOWN_ROLES = ("actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout")
+_MAX_DEVICES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Placement:
+    pools: dict[str, list[int]]  # each pool's devices, by node
+    pool_of_role: dict[str, str]
+
+    @classmethod
+    def of(cls, config: Config, roles: Mapping[str, RoleSpec], gpus_here: int) -> "Placement":
+        """Without `trainer.n_gpus_per_node`, a node has all the GPUs here, or on a CPU as many ranks as are needed."""
+        trainer, named, known = config.trainer, config.placement, list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
+        per_node = trainer.n_gpus_per_node or gpus_here
+        if not named.pools:
+            if named.roles:
+                raise UserError("placement.roles needs placement.pools, such as placement.pools.train=4")
+            fewest = math.lcm(*(_smallest_world(config, spec) for spec in roles.values()))
+            per_node = per_node or math.lcm(fewest, trainer.nnodes) // trainer.nnodes
+            if per_node * trainer.nnodes > _MAX_DEVICES:
+                raise UserError(f"{trainer.nnodes} node(s) of {per_node} devices are over the limit of {_MAX_DEVICES}")
+            return cls({"all": [per_node] * trainer.nnodes}, dict.fromkeys(roles, "all"))
+
+        pools = {name: _nodes(name, size, per_node) for name, size in named.pools.items()}
+        # A role that is not named goes to the pool of its own name, or else with the actor, or else to the first.
+        given = {role: role for role in known if role in pools} | {
+            role: str(pool) for role, pool in named.roles.items()
+        }
+        pool_of_role = {role: given.get(role, given.get("actor", next(iter(pools)))) for role in roles}
+        refuse(_naming_faults(pools, given, known))
+        if idle := [name for name in pools if name not in pool_of_role.values()]:
+            raise UserError(
+                f"no role is on placement.pools.{idle[0]}; this run has {', '.join(roles)}. "
+                f"Remove the pool, or set placement.roles.ROLE={idle[0]}"
+            )
+        if per_node and (total := sum(map(sum, pools.values()))) > per_node * trainer.nnodes:
+            raise UserError(
+                f"placement.pools ask for {total} devices, but trainer.nnodes={trainer.nnodes} x "
+                f"trainer.n_gpus_per_node={per_node} are {per_node * trainer.nnodes}"
+            )
+        return cls(pools, pool_of_role)
+
+    def size(self, role: str) -> int:
+        return sum(self.pools[self.pool_of_role[role]])
+
+    def is_shared(self, role: str) -> bool:
+        return list(self.pool_of_role.values()).count(self.pool_of_role[role]) > 1
+
+    def faults(self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> Iterator[str]:
+        if config.algorithm.one_step_off_policy and "rollout" in roles and self.is_shared("rollout"):
+            yield (
+                "algorithm.one_step_off_policy needs a pool for the rollout alone, "
+                "such as 'placement.pools={actor:4,rollout:4}'"
+            )
+        for spec in (spec for spec in roles.values() if isinstance(spec, FrozenModel)):
+            if (
+                spec.section != "ref"
+                or config.ref.megatron.transformer_kwargs != config.actor.megatron.transformer_kwargs
+            ):
+                yield from option_faults(f"{spec.section}.megatron", spec.megatron(config).transformer_kwargs)
+        yield from self.layout_faults(config, roles, specs)
+
+    def layout_faults(
+        self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]
+    ) -> Iterator[str]:
+        for role, pool in self.pool_of_role.items():
+            nodes, spec = self.pools[pool], roles[role]
+            if isinstance(spec, Engines):
+                tp = config.rollout.tensor_model_parallel_size
+                faults = list(RolloutLayout(sum(nodes), tp, config.rollout.expert_parallel_size).faults(specs[role]))
+                spans_evenly = len(set(nodes)) == 1 and tp % nodes[0] == 0
+                if not faults and not spans_evenly and any(count % tp for count in nodes):
+                    yield f"rollout.tensor_model_parallel_size={tp} should divide the nodes {nodes}, or span them"
+                yield from faults
+            elif isinstance(spec, FrozenModel) and (role != "ref" or not self._reference_follows_actor(config)):
+                yield from _megatron_faults(spec.megatron(config), f"{spec.section}.megatron", nodes, specs[role])
+
+    def _reference_follows_actor(self, config: Config) -> bool:
+        """Then its faults are the actor's over again."""
+        same_keys = all(
+            getattr(config.actor.megatron, key) == value for key, value in vars(config.ref.megatron).items()
+        )
+        return same_keys and self.pool_of_role["ref"] == self.pool_of_role.get("actor")
+
+
+def _smallest_world(config: Config, spec: RoleSpec) -> int:
+    if not isinstance(spec, FrozenModel):
+        return config.rollout.tensor_model_parallel_size if isinstance(spec, Engines) else 1
+    layout = TrainLayout.of(spec.megatron(config), world=1)
+    return math.lcm(layout.tp, layout.ep) * layout.pp
+
+
+def _nodes(name: str, size: Any, per_node: int) -> list[int]:
+    """A number of devices fills whole nodes, and then part of one. A list gives the devices on each node."""
+    counts = size if isinstance(size, list) else [size]
+    if not counts or not all(type(count) is int and 0 < count <= _MAX_DEVICES for count in counts):
+        raise UserError(f"placement.pools.{name}={size} should be a number of devices, or a list of them by node")
+    if isinstance(size, list) and per_node and max(counts) > per_node:
+        raise UserError(f"placement.pools.{name}={size} asks more of a node than its {per_node} devices")
+    if isinstance(size, list) or not per_node:
+        return counts
+    return [min(per_node, size - first) for first in range(0, size, per_node)]
+
+
+def _naming_faults(pools: dict[str, list[int]], given: dict[str, str], known: list[str]) -> Iterator[str]:
+    for role, pool in given.items():
+        if role not in known:
+            yield f"placement.roles.{role} is not a role; the roles are {', '.join(known)}"
+        elif pool not in pools:
+            yield f"placement.roles.{role}={pool} is not one of placement.pools ({', '.join(pools)})"
+
+
+def _megatron_faults(config: MegatronConfig, section: str, nodes: list[int], spec: ModelSpec) -> Iterator[str]:
+    layout = TrainLayout.of(config, sum(nodes))
+    faults = list(layout.faults(spec, section))
+    if not faults and any(count % layout.tp for count in nodes):
+        yield f"{section}.tensor_model_parallel_size={layout.tp} should divide the nodes {nodes}: TP stays in a node"
+    yield from faults
+    if config.context_parallel_size > 1:
+        yield f"{section}.context_parallel_size={config.context_parallel_size}: context parallelism is not supported"
+    if spec.experts and layout.tp > 1 and not config.sequence_parallel:
+        yield f"{section}.sequence_parallel must be on for a model with experts at TP above 1"
+    overrides = config.override_transformer_config
+    if overrides.recompute_granularity != "full" and (overrides.recompute_method or overrides.recompute_num_layers):
+        yield f"{section}: recompute_method and recompute_num_layers need recompute_granularity=full"

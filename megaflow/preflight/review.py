@@ -1,0 +1,146 @@
+"""Read and check all that can be known before Ray starts, and go on past a fault to find the others."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from megaflow.batch import Batch
+from megaflow.cluster.host_memory import host_memory
+from megaflow.config.schema import Config
+from megaflow.data.files import read_rows
+from megaflow.errors import UserError
+from megaflow.models.hub import Model
+from megaflow.models.spec import ModelSpec
+from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
+from megaflow.preflight.decisions import decided
+from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
+from megaflow.preflight.flow import Flow, load_flow
+from megaflow.preflight.host_needs import fullest_node, host_findings
+from megaflow.preflight.idle_keys import idle_keys
+from megaflow.preflight.inputs import Inputs, load_inputs, load_rules
+from megaflow.preflight.lengths import length_faults, sequence_faults
+from megaflow.preflight.memory import Budget, memory_findings
+from megaflow.preflight.models import find_models, load_tokenizers, with_pad_token
+from megaflow.preflight.placement import Placement
+from megaflow.rewards.function import RewardFunction
+from megaflow.roles.specs import RoleSpec
+from megaflow.tracking.outlets import outlet_faults
+from megaflow.user_code import choose, forget_user_files
+
+
+@dataclass
+class Review:
+    """What a fault or a missing file stood in the way of is left empty."""
+
+    config: Config
+    faults: list[str]
+    notes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    flow: Flow | None = None
+    roles: dict[str, RoleSpec] = field(default_factory=dict)
+    rules: dict[str, RewardFunction] = field(default_factory=dict)
+    metrics: list[Callable[[Batch], Mapping[str, float]]] = field(default_factory=list)
+    placement: Placement | None = None
+    models: dict[str, Model] = field(default_factory=dict)
+    tokenizers: dict[str, Any] = field(default_factory=dict)
+    inputs: Inputs | None = None
+    budget: Budget | None = None
+    has_valid_layouts: bool = False
+
+    @property
+    def specs(self) -> dict[str, ModelSpec]:
+        return {role: model.spec for role, model in self.models.items()}
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            self.faults += error.faults
+
+
+def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) -> Review:
+    """A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault."""
+    forget_user_files()
+    found = Review(config, list(faults))
+    with found.collecting():
+        flow = load_flow(config)
+        found.flow, found.roles = flow, flow.roles_for(config)
+    if found.flow is None:  # all else depends on it
+        return found
+    roles, device = found.roles, planned_device(config)
+    found.faults += [*config_faults(config, roles), *flow.faults(config), *outlet_faults(config.trainer)]
+    found.notes += [*idle_keys(config, flow, roles), *notices(config)]
+    with found.collecting():
+        found.rules = load_rules(config, flow)
+    with found.collecting():
+        found.metrics = [choose("algorithm.metrics", name, {}) for name in config.algorithm.metrics]
+    with found.collecting():
+        device = choose_device(config, samples="rollout" in roles, is_plan=is_plan)
+    with found.collecting():
+        found.placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
+    with found.collecting():
+        found.models = find_models(config, roles, needs_weights=not (is_plan or found.faults))
+    if found.placement and found.models:
+        found.faults += found.placement.faults(config, roles, found.specs)
+        found.has_valid_layouts = not any(found.placement.layout_faults(config, roles, found.specs))
+    if is_plan or not found.faults:
+        _read_inputs(found, flow, is_plan)
+    if found.placement:
+        found.config = decided(
+            config, device, roles, found.placement, len(found.inputs.train) if found.inputs else None
+        )
+    if found.models:
+        _check_sizes(found, flow, is_plan)
+    found.faults = list(dict.fromkeys(found.faults))
+    return found
+
+
+def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
+    config, models = found.config, found.models
+    if is_plan and models and not all(model.has_weights for model in models.values()):
+        found.skipped.append("the weights' names and shapes, since the weights are not here")
+    has_tokenizer = bool(models) and (not is_plan or any(models["actor"].folder.glob("tokenizer*")))
+    if has_tokenizer:
+        with found.collecting():
+            found.tokenizers = load_tokenizers(config, found.roles, models)
+            if models["actor"].spec.head == "value":
+                models["actor"] = with_pad_token(models["actor"], found.tokenizers["actor"])
+    if not config.data.train_files:
+        found.faults.remove(NO_TRAINING_DATA)
+        found.skipped.append("the data, its lengths and the reward's trial, since data.train_files is not set")
+    elif found.tokenizers:
+        with found.collecting():
+            found.inputs = load_inputs(config, flow, models["actor"], found.tokenizers["actor"], found.rules)
+    elif is_plan:
+        found.skipped.append("all but the first row of the data, and the reward's trial, since there is no tokenizer")
+        for key, files in {
+            "data.train_files": config.data.train_files,
+            "data.val_files": config.data.val_files,
+        }.items():
+            with found.collecting():
+                next(iter(read_rows(key, files) if files else ()), None)
+
+
+def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
+    config, data = found.config, found.config.data
+    if found.inputs:
+        longest = found.inputs.longest(config)
+        found.faults += length_faults(config, found.roles, found.specs, found.inputs)
+    else:  # the limits may be far above any row, so this proves nothing
+        longest = data.max_prompt_length + data.max_response_length if flow.data == "prompts" else data.max_length
+        sequence = f"the data's limits allow a sequence of {longest} tokens"
+        found.notes += [] if found.faults else sequence_faults(config, found.roles, found.specs, longest, sequence)
+    if found.placement:
+        found.budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
+    if found.budget and found.has_valid_layouts:
+        faults, warnings = memory_findings(found.budget)
+        found.faults += faults
+        found.notes += warnings
+        if runs_on_gpus_here(config):  # a cluster's nodes are checked once Ray has chosen them
+            faults, warnings = host_findings(config, fullest_node(found.budget), host_memory(), "this node")
+            found.faults += faults
+            found.notes += warnings

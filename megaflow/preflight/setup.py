@@ -1,0 +1,79 @@
+"""A run that has passed its checks, with all that it needs to start."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megaflow.batch import Batch
+from megaflow.config.schema import Config
+from megaflow.data.examples import Examples
+from megaflow.data.prompts import Prompts
+from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.errors import refuse
+from megaflow.models.hub import Model
+from megaflow.models.tokenizer import stop_tokens
+from megaflow.preflight.flow import Flow
+from megaflow.preflight.host_needs import HostNeed, needs_by_pool
+from megaflow.preflight.placement import Placement
+from megaflow.preflight.review import review
+from megaflow.rewards.function import RewardFunction
+from megaflow.roles.specs import RoleSpec
+from megaflow.tracking.console import notice
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config  # with every automatic value decided
+    flow: Flow
+    roles: dict[str, RoleSpec]
+    placement: Placement
+    models: dict[str, Model]  # by role
+    tokenizers: dict[str, Any]  # the actor's, and each scoring model's
+    rules: dict[str, RewardFunction]  # by the config's section
+    metrics: list[Callable[[Batch], Mapping[str, float]]]
+    train: Prompts | Examples
+    validation: Prompts | Examples | None
+    supervised: Examples | None
+    longest: int  # of any prompt with its response
+    host_needs: dict[str, list[HostNeed]]  # by pool and node, for a run on GPUs
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.tokenizers["actor"]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.model.dtype)
+
+    @property
+    def engine(self) -> EngineSettings:
+        """For a flow with a rollout."""
+        config, data = self.config, self.config.data
+        training = (data.gen_batch_size or data.train_batch_size) * config.rollout.n
+        return EngineSettings(
+            model=self.models["actor"],
+            config=config.rollout,
+            dtype=self.dtype,
+            device_type=config.trainer.device,
+            max_length=self.longest,
+            max_requests=max(training, len(self.validation or ()) * config.rollout.val_kwargs.n),
+            stop_tokens=stop_tokens(self.models["actor"], self.tokenizer),
+            seed=config.trainer.seed,
+        )
+
+
+def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = ()) -> Setup:
+    """`faults` and `notes` are those of reading the config."""
+    found = review(config, faults)
+    refuse(found.faults)
+    for line in *notes, *found.notes:
+        notice(line)
+    config, flow, placement, inputs = found.config, found.flow, found.placement, found.inputs
+    assert flow and placement and inputs and found.budget
+    data = inputs.train, inputs.validation, inputs.supervised, inputs.longest(config)
+    needs = needs_by_pool(found.budget) if config.trainer.device == "cuda" else {}
+    return Setup(
+        config, flow, found.roles, placement, found.models, found.tokenizers, found.rules, found.metrics, *data, needs
+    )

@@ -1,0 +1,127 @@
+"""Bring a run up on Ray, run its flow, and take it down again."""
+
+import itertools
+import signal
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from megaflow.cluster.group import WorkerSettings
+from megaflow.cluster.pools import Pools
+from megaflow.cluster.reservation import NoRoom
+from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.config.secrets import scrubbed
+from megaflow.engines.sglang.settings import nccl_environment
+from megaflow.errors import RunError, UserError, refuse
+from megaflow.preflight.host_needs import HostNeed, host_findings
+from megaflow.preflight.setup import Setup
+from megaflow.roles.role import Deployment, results
+from megaflow.run.loop import Run
+from megaflow.run.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
+from megaflow.run.resume import NothingToDo, find_start
+from megaflow.run.signals import StopRequest
+from megaflow.tracking.console import notice, say
+from megaflow.tracking.folder import RunFolder
+
+
+def train(setup: Setup, stop: StopRequest | None = None) -> bool:
+    """Whether the run was cut short at the request, and can be resumed."""
+    requeued, used = recorded_run(setup)
+    stop, setup = stop or StopRequest(), requeued or setup
+    config, has_started = setup.config, False
+    for restarts in itertools.count(used):
+        run = None
+        try:
+            with open_run(setup, stop, bool(requeued or restarts), restarts) as run:
+                stop.is_training = has_started = True
+                setup.flow(run)
+            return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
+        except NothingToDo as reason:
+            print(reason)
+            break
+        except RunError as error:
+            last = last_checkpoint(config)
+            kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
+            report = f"{scrubbed(str(error), config)}\n{kept}"
+            if isinstance(error, NoRoom) and has_started and can_requeue():
+                notice(f"{report}\nthe allocation has lost a node, so the restart needs another")
+                stop.signal = stop.signal or signal.SIGUSR1
+                return True
+            # With the model exported, a restart would train it again, or skip what failed.
+            may_restart = restarts < config.trainer.max_restarts and not (run and run.folder.final.exists())
+            saved_as_asked = run and run.is_stopped and last and last.name == f"global_step_{run.step}"
+            if stop() and (may_restart or saved_as_asked):
+                notice(report)  # the next start goes on from that checkpoint
+                # Or a save that always fails would requeue the job for ever.
+                record_run(config, restarts if saved_as_asked else restarts + 1)
+                return True
+            if not may_restart:
+                raise RunError(report) from None
+            stop.is_training = False
+            notice(f"{report}\nrestart {restarts + 1} of {config.trainer.max_restarts}")
+    return False
+
+
+@contextmanager
+def open_run(
+    setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False, restarts: int = 0
+) -> Iterator[Run]:
+    config, placement, trainer = setup.config, setup.placement, setup.config.trainer
+    pool_of_role = placement.pool_of_role
+    with closing(RunFolder(trainer.default_local_dir)) as folder:
+        resumed = find_start(continued(setup) if is_continued else setup, folder)
+        folder.save_config(config)
+        record_run(config, restarts)
+        devices = sum(map(sum, placement.pools.values()))
+        unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
+        say(f"starting {', '.join(pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
+        with (
+            ray_session() as environment,
+            closing(Pools(placement.pools, trainer.device, config.placement.timeout_s)) as pools,
+        ):
+            if not is_embedded():
+                _require_shared_folders(setup, folder, pools)
+                _require_host_memory(setup, pools)
+            if "rollout" in pool_of_role and pool_of_role["actor"] != pool_of_role["rollout"]:
+                environment = environment | nccl_environment(config.rollout)
+            worker_settings = WorkerSettings(trainer.device, environment, folder.logs, trainer.call_timeout_s)
+            deployment = Deployment(pools, pool_of_role, worker_settings, setup.dtype)
+            with closing(Run(setup, folder, deployment, resumed, should_stop)) as run:
+                yield run
+                run.finish_saving()
+                results([role.stop() for role in run.roles])
+
+
+def _require_host_memory(setup: Setup, pools: Pools) -> None:
+    needs: dict[tuple[str, int], list[HostNeed]] = defaultdict(list)
+    for pool, pool_needs in setup.host_needs.items():
+        for node, need in zip(pools[pool].nodes, pool_needs, strict=True):
+            needs[node.name, node.memory].append(need)
+    findings = [
+        host_findings(setup.config, HostNeed.of_all(parts), memory, f"the node {name}")
+        for (name, memory), parts in needs.items()
+    ]
+    # The nodes are mostly alike, so one line stands for all.
+    refuse([fault for faults, _ in findings for fault in faults][:1])
+    for warning in [warning for _, warnings in findings for warning in warnings][:1]:
+        notice(warning)
+
+
+def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:
+    """By a new file, because a node may have a folder of its own under the same name."""
+    if "working_dir_files" in folder.path.parts:
+        notice("the run folder is inside the Ray job's temporary folder; set an absolute trainer.default_local_dir")
+    with tempfile.NamedTemporaryFile(prefix=".probe-", dir=folder.path) as probe:
+        if nodes := pools.nodes_without(Path(probe.name)):
+            raise UserError(
+                f"the run folder {folder.path} cannot be seen from {', '.join(nodes)}; "
+                "set trainer.default_local_dir to a path on a file system that every node shares"
+            )
+    for model in {model.folder for model in setup.models.values()}:
+        if nodes := pools.nodes_without(model):
+            raise UserError(
+                f"the model in {model} cannot be seen from {', '.join(nodes)}; "
+                "put it, or HF_HOME, on a file system that every node shares"
+            )

@@ -1,0 +1,112 @@
+"""Decide where a run starts, and clear its folder of whatever lies beyond that point without losing any of it."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+
+from megaflow.checkpoint.manifest import read_manifest
+from megaflow.checkpoint.store import Checkpoint, Retention, Store
+from megaflow.config.saved import changes_since
+from megaflow.config.schema import Config
+from megaflow.errors import UserError, refuse
+from megaflow.models.hub import Model
+from megaflow.preflight.setup import Setup
+from megaflow.roles.specs import TrainedModel
+from megaflow.tracking.console import notice, say
+from megaflow.tracking.folder import CONFIG_FILE, RunFolder
+
+
+class NothingToDo(Exception):
+    """The run is already where it was asked to get to."""
+
+
+def retention(config: Config) -> Retention:
+    trainer = config.trainer
+    return Retention(trainer.max_actor_ckpt_to_keep, trainer.best_metric, trainer.best_mode == "max")
+
+
+def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
+    """The checkpoint to resume, or None to start from `model.path`."""
+    trainer, store = setup.config.trainer, Store(folder.path)
+    assert trainer.total_training_steps
+    checkpoint = None
+    if trainer.resume_mode == "resume_path":
+        assert trainer.resume_from_path
+        checkpoint = _open_step(Path(trainer.resume_from_path).expanduser().absolute())
+    elif trainer.resume_mode == "auto":
+        if folder.final.exists() and folder.last_step() >= trainer.total_training_steps:
+            raise NothingToDo(
+                f"this run is finished: its {folder.last_step()} steps are done, and the model is in {folder.final}"
+            )
+        checkpoint, skipped = store.latest()
+        for reason in skipped:
+            notice(f"skipped a checkpoint: {reason}")
+        store.remove_unfinished()
+        if checkpoint is None and (folder.last_step() or folder.final.exists() or store.folders()):
+            raise UserError(
+                f"{folder.path} already holds a run, with no checkpoint to resume. Choose another "
+                "trainer.default_local_dir, or set the old run aside and start afresh with trainer.resume_mode=disable"
+            )
+    if checkpoint is not None:
+        refuse(_mismatches(setup, checkpoint))
+        stop = trainer.stop_after_step or trainer.total_training_steps
+        if stop <= checkpoint.step and stop < trainer.total_training_steps:
+            raise NothingToDo(
+                f"this run is at step {checkpoint.step}; raise or remove trainer.stop_after_step to go on"
+            )
+        say(f"resuming after step {checkpoint.step}, from {checkpoint.folder}")
+        if changes := changes_since(checkpoint.folder.parent / CONFIG_FILE, setup.config):
+            notice(f"the weights and optimizer are the checkpoint's, but the config has changed: {'; '.join(changes)}")
+    _rewind(setup, folder, checkpoint)
+    return checkpoint
+
+
+def _open_step(path: Path) -> Checkpoint:
+    if not path.is_dir():
+        raise UserError(f"trainer.resume_from_path={path} is not a folder")
+    checkpoint = Checkpoint.open(path)
+    if "step" not in checkpoint.manifest:
+        raise UserError(
+            f"trainer.resume_from_path should be a global_step_N folder; to start from just the weights in {path}, "
+            "give it as model.path"
+        )
+    return checkpoint
+
+
+def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
+    config, folder = setup.config, checkpoint.folder
+    way_out = (
+        f"; to start from just its weights, set model.path={folder / 'actor'} and another trainer.default_local_dir"
+    )
+    if checkpoint.step > (config.trainer.total_training_steps or 0):
+        yield f"{folder} is past this run's {config.trainer.total_training_steps} steps"
+    if checkpoint.manifest["dtype"] != config.model.dtype:
+        yield f"{folder} was trained with model.dtype={checkpoint.manifest['dtype']}, not {config.model.dtype}{way_out}"
+    trained = [role for role, spec in setup.roles.items() if isinstance(spec, TrainedModel)]
+    for role in dict.fromkeys(trained + checkpoint.manifest["roles"]):
+        if (role in trained) != (role in checkpoint.manifest["roles"]):
+            yield f"either {folder} or this run has a {role}, but not both{way_out}"
+        else:
+            wanted = setup.models[role].spec
+            saved = Model.find(str(folder / role), read_manifest(folder / role)["head"], role).spec
+            if differing := [f.name for f in fields(saved) if getattr(saved, f.name) != getattr(wanted, f.name)]:
+                yield f"the {role} in {folder} is another model than this run's: they differ in {', '.join(differing)}"
+
+
+def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
+    """Leave in the folder only what leads up to the checkpoint."""
+    store = Store(folder.path)
+    store.remove_unfinished()
+    is_own = checkpoint is not None and any(map(checkpoint.folder.samefile, store.folders().values()))
+    step = checkpoint.step if checkpoint and is_own else -1
+    later = [path for number, path in store.folders().items() if number > step]
+    later += [folder.final] if folder.final.exists() else []
+    for path in *store.folders().values(), folder.final:
+        if any(model.folder.resolve().is_relative_to(path.resolve()) for model in setup.models.values()):
+            raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
+    if later or (not is_own and folder.last_step()):
+        notice(f"what this run replaces is now in {folder.set_aside(later)}")
+    folder.drop_after(step)
+    if checkpoint and is_own and folder.last_step() < step:  # it ended between the save and the line of metrics
+        folder.log(step, checkpoint.manifest["metrics"])
+    store.tidy(replace(retention(setup.config), last=None))  # nothing is pruned until there is a new save
