@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -106,6 +107,9 @@ class Batch:
     def only(self, *names: str) -> Batch:
         return Batch(**{name: self[name] for name in names})
 
+    def without(self, *names: str) -> Batch:
+        return Batch(**{name: column for name, column in self.columns.items() if name not in names})
+
     def tensors(self) -> Batch:
         """Without the columns of Python objects, which no model reads."""
         return Batch(**{name: column for name, column in self.columns.items() if not isinstance(column, list)})
@@ -146,8 +150,11 @@ class Batch:
 
     @staticmethod
     def concatenate(batches: Sequence[Batch]) -> Batch:
-        """The columns that all of them have."""
-        names = [name for name in batches[0].columns if all(name in batch for batch in batches)]
+        """Put the batches' rows end to end. Those that have rows must have the same columns."""
+        batches = [batch for batch in batches if len(batch)] or batches[:1]
+        names = dict.fromkeys(name for batch in batches for name in batch.columns)
+        if uneven := [name for name in names if not all(name in batch for batch in batches)]:
+            raise ValueError(f"only some of the batches have the column(s) {', '.join(uneven)}")
         return Batch(**{name: _concatenate([batch[name] for batch in batches]) for name in names})
 
 
@@ -157,17 +164,27 @@ def _on_device(column: Column, device: torch.device | str) -> Column:
     return moved(column, device) if isinstance(column, Tensor) else column
 
 
+class _Pickled(NamedTuple):
+    """A tensor or a ragged column as integers of its own width, since NumPy lacks dtypes such as bf16."""
+
+    bits: np.ndarray
+    dtype: torch.dtype
+    lengths: list[int] | None
+
+
 def _as_arrays(column: Column) -> Any:
-    if isinstance(column, Ragged):
-        return column.values.numpy(force=True), column.lengths
-    return column.numpy(force=True) if isinstance(column, Tensor) else column
+    if not isinstance(column, Ragged | Tensor):
+        return column
+    tensor = column.values if isinstance(column, Ragged) else column
+    bits = tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+    return _Pickled(bits.numpy(force=True), tensor.dtype, column.lengths if isinstance(column, Ragged) else None)
 
 
 def _from_arrays(column: Any) -> Column:
-    """Copies, because Ray hands out arrays that are read-only."""
-    if isinstance(column, tuple):
-        return Ragged(torch.tensor(column[0]), column[1])
-    return column if isinstance(column, list) else torch.tensor(column)
+    if not isinstance(column, _Pickled):
+        return column
+    tensor = torch.tensor(column.bits).view(column.dtype)  # a copy, because Ray's arrays are read-only
+    return tensor if column.lengths is None else Ragged(tensor, column.lengths)
 
 
 def _split(column: Column, parts: Sequence[Sequence[int]]) -> Iterator[Column]:

@@ -7,8 +7,7 @@ from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.group import Worker
 from megaflow.preflight.flow import flow
 from megaflow.roles.specs import ACTOR, CRITIC, REFERENCE, ROLLOUT, FrozenModel, Workers
-from megaflow.run.loop import Run
-from megaflow.run.sampling import sample
+from megaflow.run.loop import Run, sample
 
 __all__ = [
     "ACTOR",

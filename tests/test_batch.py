@@ -51,3 +51,19 @@ def test_join_waits_for_futures_and_refuses_other_lengths():
 
 def test_a_part_pickles_at_its_own_size():
     assert len(pickle.dumps(batch_of([[1] * 100] * 1000).select([3]))) < 3000
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.float64])
+def test_a_column_of_any_dtype_survives_pickling(dtype):
+    matrix = torch.arange(12.0).view(4, 3).to(dtype)
+    batch = Batch(by_row=matrix.T, by_token=Ragged(matrix[:, 1], [0, 1, 3]))
+    copy = pickle.loads(pickle.dumps(batch))
+    assert copy["by_row"].dtype == copy["by_token"].values.dtype == dtype
+    assert copy["by_row"].tolist() == matrix.T.tolist() and copy["by_token"].tolist() == batch["by_token"].tolist()
+
+
+def test_concatenating_never_drops_a_column():
+    plain = Batch(score=torch.zeros(2))
+    with pytest.raises(ValueError, match=r"only some of the batches have the column.* text"):
+        Batch.concatenate([plain, plain.join(text=["a", "b"])])
+    assert len(Batch.concatenate([Batch(), plain, plain])) == 4

@@ -24,13 +24,14 @@ def policy_loss(
     aggregate: Aggregation,
     surrogate: Surrogate = vanilla,
     sampler_is_old_policy: bool = False,
+    reports_gap: bool = False,
 ) -> Shares:
-    """The surrogate under any importance weights, less the entropy bonus, plus the KL term."""
-    mask, log_probs, entropy = batch["response_mask"], batch["log_probs"].values, batch["entropy"].values
-    metrics = {}
+    """Return the surrogate under any importance weights, less the entropy bonus, plus the KL term."""
+    mask = batch["response_mask"]
+    log_probs = batch["log_probs"].values
+    entropy = batch["entropy"].values
+    metrics = {LOGPROB_GAP: _rollout_gap(log_probs, batch, aggregate)} if reports_gap else {}
     if "old_log_probs" not in batch:
-        if "rollout_log_probs" in batch and "weights_version" not in batch:
-            metrics[LOGPROB_GAP] = _rollout_gap(log_probs, batch, aggregate)
         batch = batch.join(old_log_probs=mask.like(log_probs.detach()))  # a single on-policy update is its own
     if sampler_is_old_policy:
         batch = batch.join(old_log_probs=batch["rollout_log_probs"])
@@ -66,12 +67,7 @@ def with_supervised_term(batch: Batch, loss: Loss, coefficient: float, aggregate
 
 
 def old_policy_gap(batch: Batch) -> dict[str, float]:
-    """The gap metric, where the old log-probs have a pass of their own. Without one, `policy_loss` reports it.
-
-    Neither does for responses with a `weights_version`, which may be an older one.
-    """
-    if "old_log_probs" not in batch or "weights_version" in batch:
-        return {}
+    """Return the gap metric of rows whose `old_log_probs` and `rollout_log_probs` are of the same weights."""
     aggregate = Aggregation.over(batch["response_mask"])
     return {LOGPROB_GAP: float(_rollout_gap(batch["old_log_probs"].values, batch, aggregate))}
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from megaflow.atomic import write_atomically
 from megaflow.checkpoint.carried import CARRIED
-from megaflow.checkpoint.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest
+from megaflow.checkpoint.manifest import MANIFEST, DamagedCheckpoint, publish, read_manifest, verify
 
 LATEST = "latest_checkpointed_iteration.txt"
 BEST = "best_checkpointed_iteration.txt"
@@ -50,11 +50,16 @@ class Store:
         )
         return dict(sorted((int(match[1]), self._root / match[0]) for match in matches if match))
 
-    def latest(self) -> tuple[Checkpoint | None, list[str]]:
-        """The last whole checkpoint, and why each later folder is not one. The manifests decide, not `LATEST`."""
+    def latest(self, verified: bool = False) -> tuple[Checkpoint | None, list[str]]:
+        """Return the last whole checkpoint, and why each later folder is not one. The manifests decide, not `LATEST`.
+
+        Finding one that is `verified` reads all of its files.
+        """
         skipped: list[str] = []
         for folder in reversed(self.folders().values()):
             try:
+                if verified:
+                    verify(folder)
                 return Checkpoint.open(folder), skipped
             except DamagedCheckpoint as damage:
                 skipped.append(str(damage))

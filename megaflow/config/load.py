@@ -14,9 +14,11 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megaflow.config.effort import limited_effort
 from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, with_values
-from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe
+from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
 from megaflow.config.schema import Config
+from megaflow.config.spelling import as_typed
 from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate
 from megaflow.errors import UserError, refuse
 
@@ -43,16 +45,24 @@ def accepted(loaded: Loaded) -> Config:
 
 
 def read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
+    with limited_effort(f"the recipe {recipe}" if recipe else "the config"):
+        return _read_settings(recipe, overrides)
+
+
+def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
     path = None if recipe is None else find_recipe(recipe)
     choices = [text for text in overrides if chooses_from_group(text, path)]
-    settings, faults = list(flatten("", compose_recipe(path, choices))) if path else [], []
+    settings = list(as_typed(flatten("", compose_recipe(path, choices)), recipe_text(path))) if path else []
+    faults = []
     for text in (text for text in overrides if text not in choices):
         try:
-            settings += flatten(*_parse(text))
+            settings += as_typed(flatten(*_parse(text)), text)
         except UserError as error:
             faults.append(str(error))
 
-    tree, translation, foreign = _defaults(), Translation(), []
+    tree = _defaults()
+    translation = Translation()
+    foreign = []
     settings = list(renamed(settings, translation))
     for key, value in settings:
         if not is_foreign(key):
@@ -77,6 +87,8 @@ def read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
             values[key] = KEYS[key].convert(_resolve(tree, key))
         except OmegaConfBaseException as error:
             faults.append(f"{key}: {str(error).splitlines()[0]}")
+        except RecursionError:
+            faults.append(f"{key} contains itself")
         except ValueError as error:
             if key in dict(settings) or key not in SOURCES:  # an inherited fault is reported at its source
                 faults.append(f"{key}={_resolve(tree, key)} {error}")

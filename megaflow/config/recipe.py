@@ -8,7 +8,7 @@ import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.errors import UserError
@@ -39,15 +39,27 @@ def chooses_from_group(text: str, recipe: Path | None) -> bool:
     return option.replace("-", "_").isidentifier() and any((f / group / f"{option}.yaml").is_file() for f in folders)
 
 
+def recipe_text(path: Path) -> str:
+    """Return the text of a recipe that has been composed, after that of the user's files that it includes."""
+    content = OmegaConf.to_container(OmegaConf.load(path))
+    texts = []
+    for entry in content.get("defaults", ()) if isinstance(content, dict) else ():
+        names = [f"{group}/{option}" for group, option in entry.items()] if isinstance(entry, dict) else [entry]
+        files = [path.parent / f"{name.removesuffix('.yaml')}.yaml" for name in names if name not in VERL_BASES]
+        texts += [recipe_text(file) for file in files if file.is_file()]
+    return "\n".join([*texts, path.read_text(encoding="utf-8")])
+
+
 def compose_recipe(path: Path, choices: list[str]) -> Any:
     try:
         content = OmegaConf.load(path)
         if not isinstance(content, DictConfig):
             raise UserError(f"{path} should hold keys and values, not a list")
         content.pop("hydra", None)  # verl's recipes point it at verl's own files
-        for base in [
-            entry for entry in content.get("defaults") or () if isinstance(entry, str) and entry in VERL_BASES
-        ]:
+        defaults = content.get("defaults", [])
+        if not isinstance(defaults, ListConfig | list):
+            raise UserError(f"{path}: `defaults` should be a list, as in `defaults: [quickstart]`")
+        for base in [entry for entry in defaults if isinstance(entry, str) and entry in VERL_BASES]:
             content.defaults.remove(base)
             content.setdefault("flow", VERL_BASES[base])
         if "defaults" in content and "_self_" not in content.defaults:
@@ -57,6 +69,8 @@ def compose_recipe(path: Path, choices: list[str]) -> Any:
         with initialize_config_dir(str(path.parent), version_base="1.3"):
             composed = compose("_recipe_", ["hydra.searchpath=[pkg://megaflow.configs]", *choices])
         return OmegaConf.to_container(composed)
+    except RecursionError:
+        raise UserError(f"{path} includes itself, through a defaults list or a YAML alias") from None
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError) as error:

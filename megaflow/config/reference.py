@@ -20,7 +20,7 @@ def reference() -> str:
     for name, key in KEYS.items():
         section, parent = name.partition(".")[0], name.partition(".megatron.")[0]
         if section == "cost":
-            followers["reward"].append("`cost.*` has the keys of `reward.*`, for `flow=safe_rlhf`.")
+            followers["reward"].append("`cost.*` has the keys of `reward.*`, for a flow that scores by both.")
         elif ".megatron." in name and section != "actor":
             defaults = "follows them" if name in SOURCES else "their defaults"
             followers[section].append(

@@ -1,6 +1,7 @@
 """Read the rows of Parquet, JSONL and JSON files."""
 
 import glob
+import hashlib
 import json
 import os
 from collections.abc import Iterator
@@ -42,6 +43,16 @@ def find_files(key: str, patterns: Any) -> Iterator[Path]:
         if not matches:
             raise UserError(f"{key}: no file matches {pattern}")
         yield from matches
+
+
+def files_checksum(key: str, patterns: Any) -> str:
+    """Return one checksum of the files' contents and order, whatever their names."""
+    whole = hashlib.sha256()
+    for path in find_files(key, patterns):
+        if path.is_file():  # a pipe cannot be read again
+            with path.open("rb") as file:
+                whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
 
 
 def _parquet(path: Path) -> Iterator[tuple[str, Any]]:

@@ -3,10 +3,7 @@
 from functools import partial
 
 from megaflow.algorithms.supervised import dpo_loss
-from megaflow.batch import Batch
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR, REFERENCE
-from megaflow.run.loop import Run
+from megaflow.extend import ACTOR, REFERENCE, Batch, Run, flow
 
 
 @flow([ACTOR, REFERENCE], "pairs")

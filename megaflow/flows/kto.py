@@ -5,12 +5,9 @@ from functools import partial
 
 from megaflow.algorithms.aggregation import Shares
 from megaflow.algorithms.supervised import kto_loss, log_ratios
-from megaflow.batch import Batch
 from megaflow.config.schema import Config
 from megaflow.data.examples import mismatched
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR, REFERENCE
-from megaflow.run.loop import Run
+from megaflow.extend import ACTOR, REFERENCE, Batch, Run, flow
 
 
 def faults(config: Config) -> Iterator[str]:
@@ -20,13 +17,15 @@ def faults(config: Config) -> Iterator[str]:
 
 @flow([ACTOR, REFERENCE], "labelled", faults)
 def kto(run: Run) -> None:
-    actor, reference = run.actor, run["ref"]
+    actor = run.actor
+    reference = run["ref"]
 
     def with_loss(batch: Batch) -> tuple[Batch, Callable[..., Shares]]:
         # The reference point is the policy's KL from the reference, estimated on responses to other prompts.
         others = mismatched(batch, run.setup.longest)
-        of_batch, of_others, own = reference.log_probs(batch), reference.log_probs(others), actor.log_probs(others)
-        point = max(float(log_ratios(others.join(of_others, log_probs=own.result()["actor_log_probs"])).mean()), 0)
+        of_batch = reference.log_probs(batch)
+        others = others.join(reference.log_probs(others), actor.log_probs(others))
+        point = max(float(log_ratios(others.join(log_probs=others["actor_log_probs"])).mean()), 0)
         return batch.join(of_batch), partial(kto_loss, config=run.config.algorithm.kto, reference_point=point)
 
     for batch in run.steps(validate=lambda batch: actor.evaluate(*with_loss(batch))):

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-from megaflow.algorithms.losses import old_policy_gap
+from torch import Tensor
+
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.config.schema import Config
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR, ROLLOUT
-from megaflow.run.loop import Run
-from megaflow.run.sampling import sample
+from megaflow.extend import ACTOR, ROLLOUT, Run, flow, sample
 
 
 def faults(config: Config) -> Iterator[str]:
@@ -19,19 +17,26 @@ def faults(config: Config) -> Iterator[str]:
         yield f"algorithm.rest.thresholds={list(keys.thresholds)} are quantiles, so they should be from 0 to 1"
 
 
-@flow([ACTOR, ROLLOUT], faults=faults)
+@flow([ACTOR, ROLLOUT], faults=faults, uses_policy_loss=False)
 def rest(run: Run) -> None:
-    actor, keys = run.actor, run.config.algorithm.rest
+    keys = run.config.algorithm.rest
 
     for prompts in run.steps():
         batch, scores = sample(run, prompts)
-        probe = batch.select(range(0, len(batch), max(len(batch) // 8, 1)))  # enough to show an engine that is stale
-        run.log(old_policy_gap(probe.join(actor.old_log_probs(probe))))
         batch = batch.join(scores)
         run.log(batch)
         for index, threshold in enumerate(keys.thresholds):
-            least = batch["score"].quantile(threshold) if keys.threshold_kind == "quantile" else threshold
-            passed = batch.where(batch["score"] >= least).only("prompts", "responses", "response_mask", "group")
-            run.log({f"rest/threshold_{index}": float(least), f"rest/passed_{index}": len(passed) / len(batch)})
-            run.log(actor.train(passed, likelihood_loss, run.step) if passed else None)
-        run.log(run.rollout.load_weights(actor))
+            least, passes = passing(batch["score"], threshold, keys.threshold_kind)
+            passed = batch.where(passes).only("prompts", "responses", "response_mask", "group")
+            run.log({f"rest/threshold_{index}": least, f"rest/passed_{index}": len(passed) / len(batch)})
+            run.log(run.actor.train(passed, likelihood_loss, run.step) if passed else None)
+        run.log(run.rollout.load_weights(run.actor))
+
+
+def passing(scores: Tensor, threshold: float, kind: str) -> tuple[float, Tensor]:
+    """Return the least score that passes, and which rows do."""
+    if kind == "score":
+        return threshold, scores >= threshold
+    least = scores.quantile(threshold)
+    # Where most responses are wrong, a high quantile is still the score of a wrong one.
+    return float(least), (scores >= least) & (scores > scores.min())

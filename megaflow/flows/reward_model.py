@@ -4,9 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from megaflow.algorithms.supervised import bradley_terry_loss
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR
-from megaflow.run.loop import Run
+from megaflow.extend import ACTOR, Run, flow
 
 
 @flow([replace(ACTOR, head="value")], "pairs")

@@ -1,15 +1,28 @@
 """PPO, GRPO and their kin."""
 
-from megaflow.algorithms.advantages import estimate_advantages
-from megaflow.algorithms.correction import correct
-from megaflow.algorithms.kl import TokenRewards
-from megaflow.algorithms.losses import old_policy_gap
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS, estimator_of
+from megaflow.algorithms.correction import correction_faults
+from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.config.schema import Config
-from megaflow.preflight.checks import rl_faults
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR, CRITIC, REFERENCE, ROLLOUT, RoleSpec
-from megaflow.run.loop import Run
-from megaflow.run.sampling import greedy_scores, needs_old_policy, sample
+from megaflow.engines.sglang.settings import Sampling
+from megaflow.errors import UserError
+from megaflow.extend import (
+    ACTOR,
+    CRITIC,
+    REFERENCE,
+    ROLLOUT,
+    Batch,
+    Run,
+    TokenRewards,
+    estimate_advantages,
+    flow,
+    sample,
+)
+from megaflow.roles.role import when_done
+from megaflow.roles.specs import RoleSpec
 
 
 def roles(config: Config) -> list[RoleSpec]:
@@ -18,28 +31,51 @@ def roles(config: Config) -> list[RoleSpec]:
     return [ACTOR, *critic, *reference, ROLLOUT]
 
 
-@flow(roles, faults=rl_faults)
+def faults(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    for find in lambda: estimator_of(algorithm), lambda: surrogate_of(config.actor):
+        try:
+            find()
+        except UserError as error:
+            yield str(error)
+    if algorithm.adv_estimator in COMPARE_WITHIN_GROUPS and config.rollout.n < 2:
+        yield (
+            f"algorithm.adv_estimator={algorithm.adv_estimator} compares a prompt's responses, "
+            "so rollout.n should be at least 2"
+        )
+    if algorithm.adv_estimator == "remax" and algorithm.one_step_off_policy:
+        yield "algorithm.one_step_off_policy keeps the engines busy, so it cannot go with remax"
+    yield from correction_faults(algorithm.rollout_correction)
+
+
+@flow(roles, faults=faults)
 def rl(run: Run) -> None:
-    config, actor, critic, reference = run.config, run.actor, run.critic, run.reference
+    config = run.config
+    actor = run.actor
     token_rewards = TokenRewards(config.algorithm, run.state)
 
     for prompts in run.steps():
-        trains_actor = run.step >= config.trainer.critic_warmup
         batch, scores = sample(run, prompts)
         batch = batch.join(
             greedy_scores(run, batch) if config.algorithm.adv_estimator == "remax" else None,
-            actor.old_log_probs(batch) if needs_old_policy(config) or not trains_actor else None,
-            reference.log_probs(batch) if reference else None,
-            critic.values(batch) if critic else None,
+            actor.old_log_probs(batch) if actor.needs_old_log_probs else None,
+            run.reference.log_probs(batch) if run.reference else None,
+            run.critic.values(batch) if run.critic else None,
             scores,
         )
         rewards, kl_metrics = token_rewards(batch)
         batch = batch.join(rewards)
         batch = batch.join(estimate_advantages(batch, config.algorithm))
-        correction, correction_metrics = correct(batch, config.algorithm.rollout_correction)
-        run.log(batch, kl_metrics, correction_metrics, old_policy_gap(batch))
+        run.log(batch, kl_metrics)
         run.log(
-            critic.update(batch, run.step) if critic else None,
-            actor.update(batch.join(correction), run.step) if trains_actor else None,
+            run.critic.update(batch, run.step) if run.critic else None,
+            actor.update(batch, run.step) if run.step >= config.trainer.critic_warmup else None,
             run.rollout.load_weights(actor),
         )
+
+
+def greedy_scores(run: Run, batch: Batch) -> Future[Batch]:
+    """Return each row's `greedy_score`, which is that of the likeliest response to its prompt."""
+    greedy = Sampling(run.config.data.max_response_length, temperature=0)
+    sampled = run.rollout.generate(batch.where(batch["sample"] == 0), greedy, ("greedy", run.step), "gen_max")
+    return when_done(lambda scored: Batch(greedy_score=scored["score"][batch["group"]]), run.reward.score(sampled))

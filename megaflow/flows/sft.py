@@ -1,9 +1,7 @@
 """Supervised fine-tuning."""
 
 from megaflow.algorithms.supervised import likelihood_loss
-from megaflow.preflight.flow import flow
-from megaflow.roles.specs import ACTOR
-from megaflow.run.loop import Run
+from megaflow.extend import ACTOR, Run, flow
 
 
 @flow([ACTOR], "conversations")

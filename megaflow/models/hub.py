@@ -9,10 +9,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest
+from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.errors import UserError, refuse
 from megaflow.models.families import EMBEDDING, FAMILIES, LM_HEAD, VALUE_HEAD
-from megaflow.models.spec import Head, ModelSpec
+from megaflow.models.spec import Head, ModelSpec, size_faults
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -37,11 +37,13 @@ class Model:
                 folder = checkpoint / COMPANIONS
                 if read_manifest(checkpoint)["head"] == "value" != head:
                     raise UserError("this is a critic's checkpoint or a reward model's, which has no language head")
+                if needs_weights:
+                    verify(checkpoint)
             pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
             model = cls(folder, read_spec(folder, head), checkpoint, pad_token)
             if not checkpoint and (needs_weights or model.has_weights):
                 refuse(list(model._tensor_faults())[:8])
-        except (UserError, OSError, ValueError, KeyError) as error:
+        except (UserError, OSError, ValueError, KeyError, AttributeError) as error:
             raise UserError(f"{key}={name}: {error}") from None
         return model
 
@@ -78,10 +80,16 @@ class Model:
 def read_spec(folder: Path, head: Head) -> ModelSpec:
     from transformers import AutoConfig
 
-    family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+    stored = json.loads((folder / "config.json").read_bytes())
+    family = stored.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
-    return ModelSpec.of(AutoConfig.from_pretrained(folder), head)
+    refuse(size_faults(stored))
+    try:
+        config = AutoConfig.from_pretrained(folder)
+    except Exception as error:  # its validators raise classes of their own
+        raise UserError(f"transformers cannot read its config.json: {' '.join(str(error).split())}") from None
+    return ModelSpec.of(config, head)
 
 
 def weight_files(folder: Path) -> list[Path]:

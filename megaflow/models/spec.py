@@ -22,6 +22,19 @@ _REQUIRED: dict[str, Any] = {
     "decoder_sparse_step": 1,
     "norm_topk_prob": True,
 }
+_MOST = {
+    "num_hidden_layers": 1024,
+    "num_attention_heads": 4096,
+    "num_key_value_heads": 4096,
+    "head_dim": 4096,
+    "num_experts": 4096,
+    "num_local_experts": 4096,
+    "num_experts_per_tok": 4096,
+    "hidden_size": 1 << 20,
+    "intermediate_size": 1 << 22,
+    "moe_intermediate_size": 1 << 22,
+    "vocab_size": 1 << 24,
+}
 
 
 class Weight(NamedTuple):
@@ -77,7 +90,7 @@ class ModelSpec:
             head_size=head_size,
             vocab=config.vocab_size,
             tied=head == "language" and config.tie_word_embeddings,
-            experts=getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0),
+            experts=_experts(config),
             experts_per_token=getattr(config, "num_experts_per_tok", 0),
             norm_eps=config.rms_norm_eps,
             rope_frequencies=frequencies,
@@ -119,6 +132,14 @@ class ModelSpec:
             yield from (Weight(kind, layer, expert) for expert in range(self.experts) for kind in per_expert)
 
 
+def size_faults(stored: dict[str, Any]) -> Iterator[str]:
+    """Yield the sizes in a config.json that no model can have."""
+    for name, most in _MOST.items():
+        size = stored.get(name)
+        if size is not None and not (type(size) is int and 1 <= size <= most):
+            yield f"config.json has {name}={size!r:.40}, which should be a whole number from 1 to {most}"
+
+
 def _unsupported(config: Any) -> Iterator[str]:
     if config.model_type not in FAMILIES:
         yield f"the architecture {config.model_type} is not supported, only {', '.join(FAMILIES)}"
@@ -130,6 +151,14 @@ def _unsupported(config: Any) -> Iterator[str]:
         yield f"the model's RoPE type {rope_type} is not supported, only {', '.join(_ROPE_TYPES)}"
     if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
         yield "the model's partial_rotary_factor is not supported"
+    if config.num_attention_heads % config.num_key_value_heads:
+        yield "the model's num_key_value_heads should divide its num_attention_heads"
+    if getattr(config, "num_experts_per_tok", 0) > _experts(config):
+        yield f"the model's num_experts_per_tok={config.num_experts_per_tok} is over its {_experts(config)} experts"
+
+
+def _experts(config: Any) -> int:
+    return getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
 
 
 def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:

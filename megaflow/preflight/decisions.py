@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from megaflow.config.keys import with_values
-from megaflow.config.schema import Config
+from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.preflight.device import choose_dtype
 from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.placement import Placement
@@ -31,7 +31,7 @@ def decided(
     }
     if config.algorithm.one_step_off_policy and not config.algorithm.rollout_correction.is_on:
         values["algorithm.rollout_correction.bypass_mode"] = True  # stale responses need one correction or the other
-    for section in "reward", "cost":
+    for section in SCORE_SECTIONS:
         if f"{section}_model" in roles:
             values[f"{section}.reward_model.rule_weight"] = rule_weight(getattr(config, section))
     for role, spec in roles.items():

@@ -1,19 +1,23 @@
 """A flow is a driver program, together with what has to be known of it before it starts."""
 
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, get_args
 
-from megaflow.config.schema import Config
-from megaflow.errors import UserError
-from megaflow.roles.specs import RoleSpec, scoring_model
+from megaflow.config.schema import SCORE_SECTIONS, Config
+from megaflow.errors import UserError, refuse
+from megaflow.models.spec import Head
+from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, TrainedModel, scoring_model
 from megaflow.user_code import choose
 
 type Data = Literal["prompts", "conversations", "pairs", "labelled"]
 type Roles = Sequence[RoleSpec] | Callable[[Config], Sequence[RoleSpec]]
 
-BUILT_IN = ("rl", "sft", "reward_model", "dpo", "kto", "safe_rlhf", "rest")
+# Each file in `flows/` defines the flow of its own name.
+BUILT_IN = tuple(module.name for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "flows")]))
 
 
 @dataclass(frozen=True)
@@ -23,22 +27,34 @@ class Flow:
     data: Data
     faults: Callable[[Config], Iterable[str]]
     scores: Sequence[str]  # the config's sections by which it scores responses
+    examples_key: str | None  # the key that names files of supervised examples, beside the training data
+    uses_policy_loss: bool
 
     def __call__(self, run: Any) -> None:
         self.program(run)
 
     def roles_for(self, config: Config) -> dict[str, RoleSpec]:
-        specs = list(self.roles(config) if callable(self.roles) else self.roles)
-        specs += [scoring_model(section) for section in self.scores if getattr(config, section).reward_model.enable]
-        if not all(isinstance(spec, RoleSpec) for spec in specs) or len(roles := {s.name: s for s in specs}) < len(
-            specs
-        ):
+        declared = list(self.roles(config) if callable(self.roles) else self.roles)
+        roles = {spec.name: spec for spec in declared if isinstance(spec, RoleSpec)}
+        if len(roles) < len(declared):
             raise UserError(f"flow={config.flow} should list its roles as ACTOR, ROLLOUT and the like, each name once")
-        if "actor" not in roles:
-            raise UserError(f"flow={config.flow} should have ACTOR among its roles")
+        refuse(f"flow={config.flow} {fault}" for fault in self._role_faults(roles))
+        scorers = [scoring_model(section) for section in self.scores if getattr(config, section).reward_model.enable]
+        return roles | {spec.name: spec for spec in scorers}
+
+    def _role_faults(self, roles: dict[str, RoleSpec]) -> Iterator[str]:
+        if not isinstance(roles.get("actor"), TrainedModel):
+            yield "should have ACTOR among its roles"
         if "rollout" in roles and self.data != "prompts":
-            raise UserError(f"flow={config.flow} has ROLLOUT among its roles, so its data should be 'prompts'")
-        return roles
+            yield "has ROLLOUT among its roles, so its data should be 'prompts'"
+        taken = {name for section in self.scores for name in (section, scoring_model(section).name)}
+        for name, spec in roles.items():
+            if name in taken:
+                yield f"has a role named {name!r}, which is the name of its scorer; give the role another name"
+            if (name == "rollout") != isinstance(spec, Engines):
+                yield f"has a role named {name!r}, but only ROLLOUT can be named 'rollout', and it has to be"
+            if isinstance(spec, FrozenModel) and spec.head not in get_args(Head.__value__):
+                yield f"gives {name!r} the head {spec.head!r}, which should be 'language' or 'value'"
 
 
 def flow(
@@ -46,19 +62,26 @@ def flow(
     data: Data = "prompts",
     faults: Callable[[Config], Iterable[str]] = lambda config: (),
     scores: Sequence[str] | None = None,
+    examples_key: str | None = None,
+    uses_policy_loss: bool = True,
 ) -> Callable[[Callable[[Any], None]], Flow]:
-    if data not in Data.__value__.__args__:
-        raise ValueError(f"data={data!r} should be one of {', '.join(Data.__value__.__args__)}")
-    scores = (("reward",) if data == "prompts" else ()) if scores is None else scores
-    return lambda program: Flow(program, roles, data, faults, scores)
+    """Declare a driver program's roles and data. See `docs/extending.md`."""
+    if data not in get_args(Data.__value__):
+        raise ValueError(f"data={data!r} should be one of {', '.join(get_args(Data.__value__))}")
+    samples = data == "prompts"
+    if scores is None:
+        scores = ("reward",) if samples else ()
+    if not set(scores) <= set(SCORE_SECTIONS):
+        raise ValueError(f"scores={scores!r} should list some of {', '.join(SCORE_SECTIONS)}")
+    return lambda program: Flow(program, roles, data, faults, scores, examples_key, samples and uses_policy_loss)
 
 
 def load_flow(config: Config) -> Flow:
-    """A user's function that declares nothing gets the roles of `rl`."""
+    """Return the flow that the config names. A user's function that declares nothing gets the default flow's roles."""
     found = choose("flow", config.flow, {name: name for name in BUILT_IN})
     if isinstance(found, str):
         return _built_in(found)
-    return found if isinstance(found, Flow) else flow(_built_in("rl").roles)(found)
+    return found if isinstance(found, Flow) else flow(_built_in(Config().flow).roles)(found)
 
 
 def _built_in(name: str) -> Flow:

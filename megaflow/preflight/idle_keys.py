@@ -40,11 +40,11 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
         f"rollout. reward. algorithm.filter_groups algorithm.one_step trainer.max_logprob {_PROMPTS}",
         of_flow,
     )
-    yield is_sampled and "cost" not in flow.scores, _EXAMPLES, of_flow
-    yield config.flow not in ("rl", "safe_rlhf"), _POLICY_GRADIENT, of_flow
+    yield is_sampled and not flow.examples_key, _EXAMPLES, of_flow
+    yield not flow.uses_policy_loss, _POLICY_GRADIENT, of_flow
     yield flow.data in ("pairs", "labelled"), "actor.loss_", of_flow
     yield "cost" not in flow.scores, "cost.", of_flow
-    for name in "dpo", "kto", "reward_model", "safe_rlhf", "rest":
+    for name in BUILT_IN:
         yield config.flow != name, f"algorithm.{name}.", of_flow
     for role, starts in {
         "critic": "critic.",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.schema import Config
+from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.roles import ScoreConfig
 from megaflow.data import columns
 from megaflow.data.examples import ClassifierInput, Examples, load_examples
@@ -21,7 +21,7 @@ from megaflow.tracking.console import notice
 class Inputs:
     train: Prompts | Examples
     validation: Prompts | Examples | None
-    supervised: Examples | None  # for Safe RLHF's supervised term
+    supervised: Examples | None  # of the flow's `examples_key`
 
     def longest(self, config: Config) -> int:
         """Of any prompt with its response."""
@@ -65,11 +65,11 @@ def load_inputs(
         return rows
 
     load = prompts if flow.data == "prompts" else examples
-    ptx_files = config.algorithm.safe_rlhf.ptx_files if "cost" in flow.scores else None
+    example_files = value_of(config, flow.examples_key) if flow.examples_key else None
     inputs = Inputs(
         load("data.train_files", data.train_files),
         load("data.val_files", data.val_files) if data.val_files else None,
-        examples("algorithm.safe_rlhf.ptx_files", ptx_files, "conversations") if ptx_files else None,
+        examples(flow.examples_key, example_files, "conversations") if flow.examples_key and example_files else None,
     )
     for rows, kind in (inputs.train, "training"), (inputs.supervised, "supervised"):
         if rows and len(rows) < data.train_batch_size:

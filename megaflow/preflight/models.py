@@ -8,11 +8,11 @@ from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer
-from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, ScoringModel
+from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, ScoringModel, TrainedModel
 
 
 def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bool) -> dict[str, Model]:
-    """Empty, if a path is not set."""
+    """Return each role's model, or none at all if a path is not set."""
     if not all(
         spec.path(config) or spec.section == "critic" for spec in roles.values() if isinstance(spec, FrozenModel)
     ):
@@ -26,7 +26,8 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
             if (path, spec.head) not in found:
                 found[path, spec.head] = Model.find(path, spec.head, spec.path_key, needs_weights)
             models[name] = found[path, spec.head]
-            if isinstance(spec, ScoringModel) and models[name].has_weights and not models[name].has_value_head():
+            is_fixed_value_head = spec.head == "value" and not isinstance(spec, TrainedModel)
+            if is_fixed_value_head and models[name].has_weights and not models[name].has_value_head():
                 raise UserError(
                     f"{spec.path_key}={path} has no score.weight: it should be a sequence classifier with one label, "
                     "such as flow=reward_model makes"

@@ -9,6 +9,7 @@ import torch
 from megaflow.batch import Batch
 from megaflow.config.schema import Config
 from megaflow.data.examples import Examples
+from megaflow.data.files import files_checksum
 from megaflow.data.prompts import Prompts
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import refuse
@@ -34,6 +35,7 @@ class Setup:
     rules: dict[str, RewardFunction]  # by the config's section
     metrics: list[Callable[[Batch], Mapping[str, float]]]
     train: Prompts | Examples
+    train_checksum: str  # of the files
     validation: Prompts | Examples | None
     supervised: Examples | None
     longest: int  # of any prompt with its response
@@ -65,15 +67,26 @@ class Setup:
 
 
 def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = ()) -> Setup:
-    """`faults` and `notes` are those of reading the config."""
+    """Check a config, or refuse it. The `faults` and `notes` are those of reading it."""
     found = review(config, faults)
     refuse(found.faults)
     for line in *notes, *found.notes:
         notice(line)
-    config, flow, placement, inputs = found.config, found.flow, found.placement, found.inputs
-    assert flow and placement and inputs and found.budget
-    data = inputs.train, inputs.validation, inputs.supervised, inputs.longest(config)
-    needs = needs_by_pool(found.budget) if config.trainer.device == "cuda" else {}
+    config = found.config
+    assert found.flow and found.placement and found.inputs and found.budget
     return Setup(
-        config, flow, found.roles, placement, found.models, found.tokenizers, found.rules, found.metrics, *data, needs
+        config=config,
+        flow=found.flow,
+        roles=found.roles,
+        placement=found.placement,
+        models=found.models,
+        tokenizers=found.tokenizers,
+        rules=found.rules,
+        metrics=found.metrics,
+        train=found.inputs.train,
+        train_checksum=files_checksum("data.train_files", config.data.train_files),
+        validation=found.inputs.validation,
+        supervised=found.inputs.supervised,
+        longest=found.inputs.longest(config),
+        host_needs=needs_by_pool(found.budget) if config.trainer.device == "cuda" else {},
     )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import pickle
 import random
 import sys
@@ -30,7 +31,9 @@ class _ExtraInfo(dict[str, Any]):
 
 class Caller:
     def __init__(self, reward: RewardFunction, tokenizer: Any) -> None:
-        self._reward, self._loop = reward, asyncio.new_event_loop()
+        self._reward = reward
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
         asyncio.set_event_loop(self._loop)
         self._function = reward.load()
         self._whole_batch: Callable[[WholeBatch], Any] = self._call_with_lists
@@ -54,7 +57,8 @@ class Caller:
             try:
                 outcome = run(task)
             except BaseException as error:
-                outcome = _failure(error)
+                outcome = self._failure(error)
+            self._end_if_forked(0)
             ended = time.monotonic()
             outcomes.append(overdue(self._reward) if ended - began > self._reward.timeout_s else outcome)
             if (began := ended) > last_start:
@@ -95,7 +99,8 @@ class Caller:
             async with asyncio.timeout(self._reward.timeout_s):
                 outcome = to_verdict(await self._begin(call))
         except BaseException as error:
-            outcome = _failure(error)
+            outcome = self._failure(error)
+        self._end_if_forked(0)
         return overdue(self._reward) if time.monotonic() - began >= self._reward.timeout_s else outcome
 
     def _begin(self, call: Call) -> Any:
@@ -105,6 +110,16 @@ class Caller:
             source, response, _own(truth), _ExtraInfo(info) if type(info := _own(extra_info)) is dict else info
         )
 
+    def _failure(self, error: BaseException) -> Failure:
+        code = error.code if isinstance(error, SystemExit) else 1
+        self._end_if_forked(code if isinstance(code, int) else int(code is not None))
+        return Failure(TIMEOUT if isinstance(error, TimeoutError) else ERROR, traceback.format_exc().strip())
+
+    def _end_if_forked(self, status: int) -> None:
+        """A reward's forked child that comes back here would go on as a second worker, and never end."""
+        if os.getpid() != self._pid:
+            os._exit(status)
+
     def _settled(self, result: Any) -> Any:
         is_pending = type(result) is not float and inspect.isawaitable(result)
         return self._loop.run_until_complete(result) if is_pending else result
@@ -112,10 +127,6 @@ class Caller:
 
 def overdue(reward: RewardFunction) -> Failure:
     return Failure(TIMEOUT, f"it ran past {reward.section}.timeout_s={reward.timeout_s:g}")
-
-
-def _failure(error: BaseException) -> Failure:
-    return Failure(TIMEOUT if isinstance(error, TimeoutError) else ERROR, traceback.format_exc().strip())
 
 
 def _own(value: Any) -> Any:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import sys
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ from megaflow.errors import RunError
 from megaflow.rewards.caller import overdue
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.handle import Handle, Lost
+from megaflow.rewards.prints import Prints
 from megaflow.rewards.verdicts import ERROR, Failure
 from megaflow.rewards.worker import Surroundings
 
@@ -46,7 +46,9 @@ class _Closed(Exception):
 
 class RewardPool:
     def __init__(self, reward: RewardFunction, tokenizer: Any, environment: dict[str, str]) -> None:
-        self._reward, self._tokenizer = reward, tokenizer if reward.manager_source else None
+        self._reward = reward
+        self._tokenizer = tokenizer if reward.manager_source else None
+        self._prints = Prints(reward.section)
         inherited = {n: v for n, v in os.environ.items() if not n.startswith("RAY_") and "VISIBLE_DEVICES" not in n}
         self._surroundings = Surroundings(os.getcwd(), inherited, environment)
         cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
@@ -98,7 +100,7 @@ class RewardPool:
                 except Lost as loss:
                     self._replace(worker, number, chunk, loss)
                     continue
-                sys.stderr.write(printed)
+                self._prints.show(printed)
                 self._record(chunk, outcomes)
                 size = self._next_size(len(outcomes) if len(outcomes) < len(chunk) else max(len(chunk), size // 2))
         except _Closed:

@@ -15,6 +15,7 @@ import ray
 
 from megaflow.rewards.caller import SEVERAL, Caller
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.prints import MOST_CHARACTERS
 
 _MARK = struct.Struct("qq")  # a chunk's number, and the call in it that is running
 
@@ -67,7 +68,7 @@ class RewardWorker:
 
     def _take_printed(self) -> str:
         self._printed.seek(0)
-        printed = self._printed.read()
+        printed = self._printed.read(MOST_CHARACTERS + 1)  # one more, so that the driver sees that it is cut
         self._printed.truncate(0)
         return printed
 

@@ -6,32 +6,121 @@ from functools import partial
 import torch
 
 from megaflow.algorithms.aggregation import Aggregation, Loss
-from megaflow.algorithms.losses import policy_loss, value_loss, with_supervised_term
+from megaflow.algorithms.correction import correct
+from megaflow.algorithms.losses import old_policy_gap, policy_loss, value_loss, with_supervised_term
 from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.batch import Batch, Ragged
-from megaflow.roles.megatron import TrainedRole
-from megaflow.roles.role import Metrics
+from megaflow.errors import RunError, UserError
+from megaflow.roles.megatron import MegatronRole, TrainedRole
+from megaflow.roles.role import Metrics, when_done
+
+_CHECKED_ROWS = 8
+_SAMPLED_COLUMNS = "prompts", "responses", "rollout_log_probs"
 
 
 class Actor(TrainedRole):
+    """The policy. It computes what the config needs and checks its samples itself, so that every flow gets both."""
+
+    reference: MegatronRole | None = None
+    _unchecked: Batch | None = None  # samples of the present weights, whose gap has not been measured yet
+
+    @property
+    def needs_old_log_probs(self) -> bool:
+        """Say whether a step of the configured size needs them. A single on-policy update is its own old policy."""
+        config = self.config
+        return config.algorithm.use_kl_in_reward or self._needs_old_policy(config.data.train_batch_size)
+
     def old_log_probs(self, batch: Batch) -> Future[Batch]:
         max_tokens = self.config.rollout.log_prob_max_token_len_per_gpu
-        return self._column("old_log_prob", batch, max_tokens, "log_probs", "old_log_probs")
+        column = self._column("old_log_prob", batch, max_tokens, "log_probs", "old_log_probs")
+        if self._takes_over_the_check(batch):
+            self._reports.append(when_done(lambda own: old_policy_gap(batch.join(own)), column))
+        return column
 
     def update(self, batch: Batch, step: int, examples: Batch | None = None, weight: float = 0) -> Future[Metrics]:
-        """The policy loss, plus `weight` times the likelihood loss of as many `examples` as there are prompts."""
-        config = self.config
+        """Update on the policy loss, plus `weight` times the likelihood loss of `examples`, one for each prompt."""
+        correction = self.config.algorithm.rollout_correction
+        if "old_log_probs" not in batch:
+            self._require_recent(batch)
+        # The weights that sampled are gone, so the sampler's log-probs are the only record of the old policy.
+        has_lost_old_policy = self._is_outdated(batch) and "old_log_probs" not in batch and not correction.is_on
+        batch = self._with_needed_log_probs(batch, needs_old=not has_lost_old_policy)
+        corrected, correction_metrics = correct(batch, correction)
         loss = partial(
             policy_loss,
-            config=config.actor,
-            surrogate=surrogate_of(config.actor),
-            sampler_is_old_policy=config.algorithm.rollout_correction.bypass_mode,
+            config=self.config.actor,
+            surrogate=surrogate_of(self.config.actor),
+            sampler_is_old_policy=correction.bypass_mode or has_lost_old_policy,
+            reports_gap=self._takes_over_the_check(batch),
         )
-        mini_batches = self._mini_batches(batch, loss)
+        mini_batches = self._mini_batches(batch.join(corrected), loss)
         if examples is not None:
             parts = zip(mini_batches, self._mini_batches(examples, loss), strict=True)
             mini_batches = [_with_examples(rows, loss, examples, weight) for (rows, loss), (examples, _) in parts]
-        return self._optimize(mini_batches, step, self.name)
+        return self._optimize(mini_batches, step, self.name, correction_metrics)
+
+    def expect_log_probs(self, sampled: Batch) -> None:
+        """Take note of samples of the present weights. Their gap is measured before those weights change."""
+        self._unchecked = sampled
+
+    def staleness(self, batch: Batch) -> int:
+        """Count the earlier steps whose updates the weights of the oldest sample lacked."""
+        oldest = int(batch["weights_version"].min())
+        return len({step for step in self.update_steps if oldest < step < self.step})
+
+    def take_reports(self) -> list[Future[Metrics]]:
+        self._measure_gap()
+        return super().take_reports()
+
+    def _optimize(
+        self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
+    ) -> Future[Metrics]:
+        self._measure_gap()
+        return super()._optimize(mini_batches, step, prefix, known)
+
+    def _measure_gap(self) -> None:
+        """Where no pass has measured it along the way, a few of the samples get one of their own."""
+        if self._unchecked:
+            rows = len(self._unchecked)
+            self._unchecked = self._unchecked.select(range(0, rows, max(rows // _CHECKED_ROWS, 1)))
+            self.old_log_probs(self._unchecked)
+
+    def _takes_over_the_check(self, batch: Batch) -> bool:
+        """Say whether these are the unchecked samples, unchanged. If so, the caller has to measure their gap."""
+        sampled = self._unchecked
+        if sampled is None or any(batch.columns.get(name) is not sampled[name] for name in _SAMPLED_COLUMNS):
+            return False
+        self._unchecked = None
+        return True
+
+    def _is_outdated(self, batch: Batch) -> bool:
+        is_sampled = "weights_version" in batch and "rollout_log_probs" in batch
+        return is_sampled and int(batch["weights_version"].min()) < self.update_steps[-1]
+
+    def _require_recent(self, batch: Batch) -> None:
+        allowed = 1 if self.config.algorithm.one_step_off_policy else 0
+        if "weights_version" in batch and (staleness := self.staleness(batch)) > allowed:
+            raise RunError(
+                f"step {self.step}: the responses are {staleness} step(s) old, where {allowed} are allowed. "
+                "To train on older ones, keep with them the `old_log_probs` of the step that sampled them"
+            )
+
+    def _needs_old_policy(self, groups: int) -> bool:
+        keys = self.config.actor
+        correction = self.config.algorithm.rollout_correction
+        assert keys.ppo_mini_batch_size
+        is_one_update = keys.ppo_epochs == 1 and groups <= keys.ppo_mini_batch_size
+        return correction.is_on or not (is_one_update or correction.bypass_mode)
+
+    def _with_needed_log_probs(self, batch: Batch, needs_old: bool) -> Batch:
+        passes = []
+        if needs_old and "old_log_probs" not in batch and self._needs_old_policy(len(batch.rows_by("group"))):
+            passes.append(self.old_log_probs(batch))
+        if self.config.actor.use_kl_loss and "ref_log_probs" not in batch:
+            if self.reference is None:
+                raise UserError(f"actor.use_kl_loss needs REFERENCE among the roles of flow={self.config.flow}")
+            passes.append(self.reference.log_probs(batch))
+        return batch.join(*passes)
 
 
 class Critic(TrainedRole):
@@ -47,6 +136,7 @@ def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -
         for name, column in sampled.columns.items()
         if isinstance(column, Ragged)
     }
-    rows = Batch.concatenate([sampled, Batch(**zeros).join(examples)])
+    supervised = Batch(**zeros).join(examples.only("prompts", "responses", "response_mask", "group"))
+    rows = Batch.concatenate([sampled.only(*supervised.columns), supervised])
     rows = rows.join(is_supervised=torch.arange(len(rows)) >= len(sampled))
     return rows, partial(with_supervised_term, loss=loss, coefficient=weight, aggregate=Aggregation.over(mask))

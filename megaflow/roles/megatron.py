@@ -19,6 +19,7 @@ from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
 from megaflow.data.balance import PackLimits, rows_by_prompt
+from megaflow.errors import RunError, UserError
 from megaflow.models.flops import forward_flops
 from megaflow.models.hub import Model
 from megaflow.roles.role import Deployment, Metrics, Role
@@ -27,6 +28,11 @@ from megaflow.roles.trainer_worker import TrainerWorker
 from megaflow.weights.layout import TrainLayout
 
 _TOKENS = ("prompts", "responses", "response_mask")
+_MOST_SKIPS_IN_A_ROW = 3
+_WHY_SKIPPED = (
+    "because the gradient was not finite. Look for a reward or a loss that is NaN or beyond fp32's 3.4e38, "
+    "or for a learning rate that is too high"
+)
 
 
 class MegatronRole(Role):
@@ -48,16 +54,18 @@ class MegatronRole(Role):
     def reside(self, residence: Residence) -> None:
         self.group.call(TrainerWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
 
-    def export(self, target: Path) -> Future[Any]:
-        """Write the model in Hugging Face format."""
-        return self.submit("export", Residence.WEIGHTS, lambda: self.group.call(TrainerWorker.export, target).result())
-
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Of each response token, as the column `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
+        self._require_head("language", "log_probs")
         return self._column(self.name, batch, self.max_tokens, "log_probs", f"{self.name}_log_probs")
 
     def values(self, batch: Batch) -> Future[Batch]:
+        self._require_head("value", "values")
         return self._column("values", batch, self.max_tokens, "predictions", "values")
+
+    def _require_head(self, head: str, call: str) -> None:
+        if self.model.spec.head != head:
+            raise UserError(f"the {self.name} has a {self.model.spec.head} head, so it gives no {call}")
 
     def _column(self, phase: str, batch: Batch, max_tokens: int, output: str, column: str) -> Future[Batch]:
         return self.submit(phase, Residence.WEIGHTS, lambda: Batch(**{column: self._infer(batch, max_tokens)[output]}))
@@ -74,12 +82,45 @@ class TrainedRole(MegatronRole):
     def __init__(self, spec: TrainedModel, deployment: Deployment, config: Config, model: Model) -> None:
         super().__init__(spec, deployment, config, model)
         self._own: TrainedConfig = spec.keys(config)
+        # The step of each version of the weights: first of those that it starts with, then of each call that updates.
+        self.update_steps = [0]
+        self._reports: list[Future[Metrics]] = []
+        self._skips_in_a_row = 0
+        self._has_learned = False
+
+    @property
+    def version(self) -> int:
+        """The number of calls so far that update the weights, whether or not they have run yet."""
+        return len(self.update_steps) - 1
+
+    def take_reports(self) -> list[Future[Metrics]]:
+        """Hand over the work since the last call, so that the run sees its failures even if the flow does not look."""
+        reports = self._reports
+        self._reports = []
+        return reports
+
+    def require_progress(self) -> None:
+        """Refuse to finish a run that is too short for the limit on skipped updates, and has skipped them all."""
+        if self._skips_in_a_row and not self._has_learned and not self.update_steps[0]:
+            raise RunError(f"the {self.name} skipped all of its updates, {_WHY_SKIPPED}")
+
+    def export(self, target: Path) -> Future[Any]:
+        """Write the model in Hugging Face format."""
+
+        def export() -> None:
+            self._require_finite_weights()
+            self.group.call(TrainerWorker.export, target).result()
+
+        return self.submit("export", Residence.WEIGHTS, export)
 
     def begin_save(self, folder: Path) -> Future[Any]:
         """The future is done once the state is copied to the host. The ranks write it while they go on."""
-        return self.submit(
-            "save_checkpoint", Residence.ALL, lambda: self.group.call(TrainerWorker.begin_save, folder).result()
-        )
+
+        def copy_state() -> None:
+            self._require_finite_weights()
+            self.group.call(TrainerWorker.begin_save, folder).result()
+
+        return self.submit("save_checkpoint", Residence.ALL, copy_state)
 
     def check_save(self) -> None:
         self.group.call(TrainerWorker.check_save).result()
@@ -115,28 +156,52 @@ class TrainedRole(MegatronRole):
         ]
         return [(part, partial(loss, aggregate=self._aggregation(part))) for part in batch.tensors().split(parts)]
 
-    def _optimize(self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str) -> Future[Metrics]:
-        own, config = self._own, self.config
-        assert config.trainer.total_training_steps
-        limits = PackLimits(own.ppo_max_token_len_per_gpu, own.ppo_micro_batch_size_per_gpu, config.model.share_prompts)
-        lr = learning_rate(own.optim, step, config.trainer.total_training_steps)
+    def _optimize(
+        self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
+    ) -> Future[Metrics]:
+        """Queue the updates. Their metrics come with those that are `known` already."""
+        keys = self._own
+        assert self.config.trainer.total_training_steps
+        share_prompts = self.config.model.share_prompts
+        limits = PackLimits(keys.ppo_max_token_len_per_gpu, keys.ppo_micro_batch_size_per_gpu, share_prompts)
+        lr = learning_rate(keys.optim, step, self.config.trainer.total_training_steps)
 
         def update() -> Metrics:
-            history, norms, began = defaultdict(list), list[float](), time.perf_counter()
-            for rows, loss in mini_batches * own.ppo_epochs:
-                replicas = self.group.call(
-                    TrainerWorker.train, rows, loss, limits, lr, self._temperature(rows)
-                ).result()
+            history = defaultdict(list)
+            norms: list[float] = []
+            began = time.perf_counter()
+            for rows, loss in (mini_batch for _ in range(keys.ppo_epochs) for mini_batch in mini_batches):
+                temperature = self._temperature(rows)
+                replicas = self.group.call(TrainerWorker.train, rows, loss, limits, lr, temperature).result()
                 for name, total in _added(shares for shares, _ in replicas).items():
                     if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
                         history[name].append(total)
                 norms.append(replicas[0][1])
-            usage = self._usage([rows for rows, _ in mini_batches], (time.perf_counter() - began) / own.ppo_epochs)
+                self._count_skips(norms[-1], step)
+            usage = self._usage([rows for rows, _ in mini_batches], (time.perf_counter() - began) / keys.ppo_epochs)
             skipped = sum(not math.isfinite(norm) for norm in norms)
             means = {name: fmean(values) for name, values in history.items()}
-            return _prefixed(prefix, means | usage | {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped})
+            progress = {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped}
+            return _prefixed(prefix, means | usage | progress) | (known or {})
 
-        return self.submit(f"update_{self.name}", Residence.ALL, update)
+        self.update_steps.append(self.step)
+        self._reports.append(self.submit(f"update_{self.name}", Residence.ALL, update))
+        return self._reports[-1]
+
+    def _count_skips(self, gradient_norm: float, step: int) -> None:
+        if math.isfinite(gradient_norm):
+            self._has_learned = True
+            self._skips_in_a_row = 0
+            return
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+            raise RunError(
+                f"step {step}: the {self.name} skipped {self._skips_in_a_row} updates in a row, {_WHY_SKIPPED}"
+            )
+
+    def _require_finite_weights(self) -> None:
+        if not all(self.group.call(TrainerWorker.has_finite_weights).result()):
+            raise RunError(f"some of the {self.name}'s weights are not finite, so they are neither saved nor exported")
 
     def _usage(self, batches: list[Batch], seconds: float) -> Metrics:
         """The fullest device's memory, and the MFU of one pass over the batches, with each shared prompt once."""

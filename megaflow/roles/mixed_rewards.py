@@ -1,4 +1,4 @@
-"""Scorers that are made of others. Each scores as a `Reward` does."""
+"""A reward that mixes a model's score with a rule's. It scores as a `Reward` does."""
 
 from concurrent.futures import Future
 
@@ -17,7 +17,7 @@ class ModelReward:
     def __init__(self, model: Classifier, rule: Reward | None, config: ScoreConfig) -> None:
         self._model, self._rule, self._config = model, rule, config
 
-    def score(self, source: Batch | Future[Batch], phase: str = "reward") -> Future[Batch]:
+    def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
         by_rule = self._rule.score(source, phase) if self._rule else None
         by_model = self._model.score(source, "testing" if phase == "testing" else self._model.name)
         return when_done(self._mixed, source, by_model, by_rule)
@@ -42,17 +42,3 @@ class ModelReward:
             placed[torch.tensor(tokens.lengths).cumsum(0) - 1] += scores - rule_part
             scored = scored.join(token_scores=tokens.like(placed))
         return scored.join(score=scores, verdict=verdicts)
-
-
-class WithCost:
-    """A reward whose verdicts also have the `cost`."""
-
-    def __init__(self, reward: Reward | ModelReward, cost: Reward | ModelReward) -> None:
-        self._reward, self._cost = reward, cost
-
-    def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
-        def joined(rewards: Batch, costs: Batch) -> Batch:
-            pairs = zip(rewards["verdict"], costs["score"].tolist(), strict=True)
-            return rewards.join(verdict=[verdict | {"cost": cost} for verdict, cost in pairs])
-
-        return when_done(joined, self._reward.score(source, phase), self._cost.score(source, phase))

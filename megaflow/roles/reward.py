@@ -28,9 +28,9 @@ class Reward:
         self._pool.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def score(self, source: Batch | Future[Batch], phase: str = "reward") -> Future[Batch]:
+    def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
         """Each response's `score`, `text` and `verdict`, and `token_scores` if a manager gives them."""
-        return self._threads.submit(self._score, source, phase)
+        return self._threads.submit(self._score, source, phase or self._function.section)
 
     def _score(self, source: Batch | Future[Batch], phase: str) -> Batch:
         pieces: Iterable[tuple[list[int], Batch]]

@@ -59,9 +59,14 @@ class Role:
     started: Future[None]
 
     def __init__(self, name: str, worker_class: type[Worker], deployment: Deployment, span: int = 1) -> None:
-        self.name, self.deployment = name, deployment
+        self.name = name
+        self.deployment = deployment
+        self.step = 0
         self.pool: Pool = deployment.pools[deployment.pool_of_role[name]]
         self.group = WorkerGroup(name, worker_class, self.pool, deployment.worker_settings, span)
+
+    def begin_step(self, step: int) -> None:
+        self.step = step
 
     def reside(self, residence: Residence) -> None:
         raise NotImplementedError
@@ -72,6 +77,13 @@ class Role:
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
         return self.deployment.pools.submit(phase, {self: need}, work)
+
+
+def finished[Result](result: Result) -> Future[Result]:
+    """Return a future that is done already."""
+    future: Future[Result] = Future()
+    future.set_result(result)
+    return future
 
 
 def when_done[Result](function: Callable[..., Result], *arguments: Any) -> Future[Result]:

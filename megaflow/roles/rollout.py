@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,7 +14,7 @@ from megaflow.cluster.pools import Residence
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
 from megaflow.roles.generation import Generation
-from megaflow.roles.megatron import MegatronRole
+from megaflow.roles.megatron import TrainedRole
 from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sync import WeightSync
@@ -33,9 +34,12 @@ class Rollout(Role):
         self.settings = replace(settings, replicas=self.layout.replicas)
         leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
-        self._source: MegatronRole | None = None
+        self._source: TrainedRole | None = None
         self._sync: WeightSync | None = None
-        self._has_weights, self.syncs = settings.reads_weights, 0
+        self._has_weights = settings.reads_weights
+        # Versions of the source's weights: the last that was sent, and the oldest that this step may sample with.
+        self._sent_version = 0
+        self._least_version = 0
 
         def start() -> None:
             self.group.wait_until_up()
@@ -48,6 +52,15 @@ class Rollout(Role):
 
         self.started = self.submit("start", Residence.ALL, start)
 
+    @property
+    def is_up_to_date(self) -> bool:
+        """Say whether a sync has followed the source's last update."""
+        return self._source is None or self._sent_version == self._source.version
+
+    def begin_step(self, step: int) -> None:
+        super().begin_step(step)
+        self._least_version = self._source.version if self._source else 0
+
     def reside(self, residence: Residence) -> None:
         if self.settings.config.free_cache_engine:
             self._has_weights &= residence >= Residence.WEIGHTS
@@ -58,15 +71,17 @@ class Rollout(Role):
         samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
         batch = batch.join(seed=torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples]))
         generation = Generation(batch)
+        with_versions = partial(self._with_versions, step=self.step, least=self._least_version)
 
         def generate() -> Batch:
             requests = batch.only("prompts", "seed").join(position=torch.arange(len(batch)))
             self.group.call(RolloutWorker.begin, requests, sampling).result()
             pieces: list[Batch] = []
-            parts, left = [], len(batch)
+            parts = []
+            left = len(batch)
             while left or not pieces:
                 for piece in self.group.call(RolloutWorker.finished).result():
-                    pieces.append(piece.only(*(name for name in piece.columns if name != "position")))
+                    pieces.append(with_versions(piece.without("position")))
                     parts.append(piece["position"].tolist())
                     left -= len(piece)
                     if len(piece):
@@ -80,11 +95,11 @@ class Rollout(Role):
         """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
         return self._serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
 
-    def load_weights(self, source: MegatronRole) -> Future[Metrics]:
+    def load_weights(self, source: TrainedRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""
         assert self._source in (None, source), "a rollout serves one model"
         self._source = source
-        self.syncs += 1
+        version = self._sent_version = source.version
 
         def sync() -> Metrics:
             self._has_weights = False
@@ -93,13 +108,28 @@ class Rollout(Role):
                 bucket = int(megabytes * 2**20) // self.deployment.dtype.itemsize
                 plan = Plan(source.model.spec, source.layout, self.layout, source.pool is self.pool, bucket)
                 self._sync = WeightSync(source, self.group, plan)
-            metrics = self._sync.run()
+            metrics = self._sync.run(version)
             self._has_weights = True
             return metrics
 
         return self.deployment.pools.submit(
             "update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync
         )
+
+    def _with_versions(self, responses: Batch, step: int, least: int) -> Batch:
+        """Check the version that the engines report, and give it to the flow as the step that made those weights."""
+        versions = responses["engine_version"]
+        responses = responses.without("engine_version")
+        if self._source is None:
+            return responses
+        update_steps = self._source.update_steps
+        if len(versions) and (oldest := int(versions.min())) < least:
+            raise RunError(
+                f"step {step}: the engines have stale weights, without an update of step {update_steps[oldest + 1]}. "
+                "A flow has to call run.rollout.load_weights(run.actor) between a step's updates and the next sampling"
+            )
+        steps = [update_steps[version] for version in versions.tolist()]
+        return responses.join(weights_version=torch.tensor(steps, dtype=torch.long))
 
     def _serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE

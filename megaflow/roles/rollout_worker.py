@@ -79,9 +79,9 @@ class RolloutWorker(MeetingWorker):
             self.engine.in_schedulers("load", round_)
 
     @remote()
-    def end_sync(self) -> None:
+    def end_sync(self, version: int) -> None:
         if self.leads:
-            self.engine.end_update()
+            self.engine.end_update(version)
 
     @remote()
     def verify(self, model: Path) -> None:

@@ -4,7 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.schema import Config
+from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.models.spec import Head
 
@@ -42,8 +42,7 @@ class FrozenModel(RoleSpec):
     section: str = "ref"
 
     def path(self, config: Config) -> str | None:
-        section, _, name = self.path_key.partition(".")
-        path = config.custom.get(name) if section == "custom" else operator.attrgetter(self.path_key)(config)
+        path = value_of(config, self.path_key)
         return None if path is None else str(path)
 
     def keys(self, config: Config) -> Any:
@@ -81,6 +80,6 @@ ROLLOUT = Engines("rollout", "it samples the responses")
 
 
 def scoring_model(section: str) -> ScoringModel:
-    """`section` is `reward` or `cost`."""
+    """Return the role of the reward model of a section such as `reward`."""
     keys = f"{section}.reward_model"
     return ScoringModel(f"{section}_model", f"{keys}.enable is on", f"{keys}.model_path", section=keys)

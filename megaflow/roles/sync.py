@@ -20,8 +20,11 @@ class WeightSync:
         received = int(plan.traffic()[1].sum()) * source.deployment.dtype.itemsize
         self._metrics: Metrics = {"perf/sync_bytes_sent": sum(sent), "perf/sync_bytes_received": received}
 
-    def run(self) -> Metrics:
-        trainers, engines, rounds = self._trainers, self._engines, range(len(self.plan.rounds))
+    def run(self, version: int) -> Metrics:
+        """Send the weights. Once the engines have all of them, they report `version` with each response."""
+        trainers = self._trainers
+        engines = self._engines
+        rounds = range(len(self.plan.rounds))
         engines.call(RolloutWorker.begin_sync, trainers.call(TrainerWorker.begin_sync).result()).result()
         # On a shared pool the engines read one round from the inbox while the trainers exchange the next.
         lag = int(self.plan.shared)
@@ -29,6 +32,6 @@ class WeightSync:
             exchange = [trainers.call(TrainerWorker.exchange, tick)] if tick in rounds else []
             load = [engines.call(RolloutWorker.load, tick - lag)] if tick - lag in rounds else []
             gather(*exchange, *load)
-        engines.call(RolloutWorker.end_sync).result()
+        engines.call(RolloutWorker.end_sync, version).result()
         trainers.call(TrainerWorker.end_sync).result()
         return self._metrics

@@ -78,6 +78,10 @@ class TrainerWorker(MeetingWorker):
         return peak_rate(self.engine.device), memory_gauges(self.engine.device)
 
     @remote()
+    def has_finite_weights(self) -> bool:
+        return self.engine.has_finite_weights()
+
+    @remote()
     def begin_save(self, folder: Path) -> None:
         self.engine.begin_save(folder)
 

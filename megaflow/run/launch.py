@@ -17,7 +17,8 @@ from megaflow.engines.sglang.settings import nccl_environment
 from megaflow.errors import RunError, UserError, refuse
 from megaflow.preflight.host_needs import HostNeed, host_findings
 from megaflow.preflight.setup import Setup
-from megaflow.roles.role import Deployment, results
+from megaflow.roles.role import Deployment
+from megaflow.run.disk import full_disk_fault
 from megaflow.run.loop import Run
 from megaflow.run.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
 from megaflow.run.resume import NothingToDo, find_start
@@ -27,10 +28,12 @@ from megaflow.tracking.folder import RunFolder
 
 
 def train(setup: Setup, stop: StopRequest | None = None) -> bool:
-    """Whether the run was cut short at the request, and can be resumed."""
+    """Run the flow, with its restarts. Return whether it was cut short at the request, and can be resumed."""
     requeued, used = recorded_run(setup)
-    stop, setup = stop or StopRequest(), requeued or setup
-    config, has_started = setup.config, False
+    stop = stop or StopRequest()
+    setup = requeued or setup
+    config = setup.config
+    has_started = False
     for restarts in itertools.count(used):
         run = None
         try:
@@ -41,10 +44,15 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
         except NothingToDo as reason:
             print(reason)
             break
-        except RunError as error:
+        except (RunError, OSError) as error:
+            full_disk = full_disk_fault(error, Path(config.trainer.default_local_dir).expanduser().absolute())
+            if not (full_disk or isinstance(error, RunError)):
+                raise
             last = last_checkpoint(config)
             kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
-            report = f"{scrubbed(str(error), config)}\n{kept}"
+            report = f"{full_disk or scrubbed(str(error), config)}\n{kept}"
+            if full_disk:  # a restart would meet the same disk
+                raise RunError(report) from None
             if isinstance(error, NoRoom) and has_started and can_requeue():
                 notice(f"{report}\nthe allocation has lost a node, so the restart needs another")
                 stop.signal = stop.signal or signal.SIGUSR1
@@ -68,7 +76,9 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
 def open_run(
     setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False, restarts: int = 0
 ) -> Iterator[Run]:
-    config, placement, trainer = setup.config, setup.placement, setup.config.trainer
+    config = setup.config
+    placement = setup.placement
+    trainer = config.trainer
     pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
         resumed = find_start(continued(setup) if is_continued else setup, folder)
@@ -90,8 +100,7 @@ def open_run(
             deployment = Deployment(pools, pool_of_role, worker_settings, setup.dtype)
             with closing(Run(setup, folder, deployment, resumed, should_stop)) as run:
                 yield run
-                run.finish_saving()
-                results([role.stop() for role in run.roles])
+                run.finish()
 
 
 def _require_host_memory(setup: Setup, pools: Pools) -> None:

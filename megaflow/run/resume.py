@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
-from megaflow.checkpoint.manifest import read_manifest
+from megaflow.checkpoint.manifest import read_manifest, verify
 from megaflow.checkpoint.store import Checkpoint, Retention, Store
 from megaflow.config.saved import changes_since
 from megaflow.config.schema import Config
@@ -38,7 +38,7 @@ def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
             raise NothingToDo(
                 f"this run is finished: its {folder.last_step()} steps are done, and the model is in {folder.final}"
             )
-        checkpoint, skipped = store.latest()
+        checkpoint, skipped = store.latest(verified=True)
         for reason in skipped:
             notice(f"skipped a checkpoint: {reason}")
         store.remove_unfinished()
@@ -70,6 +70,7 @@ def _open_step(path: Path) -> Checkpoint:
             f"trainer.resume_from_path should be a global_step_N folder; to start from just the weights in {path}, "
             "give it as model.path"
         )
+    verify(path)
     return checkpoint
 
 
@@ -88,7 +89,7 @@ def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
             yield f"either {folder} or this run has a {role}, but not both{way_out}"
         else:
             wanted = setup.models[role].spec
-            saved = Model.find(str(folder / role), read_manifest(folder / role)["head"], role).spec
+            saved = Model.find(str(folder / role), read_manifest(folder / role)["head"], role, needs_weights=False).spec
             if differing := [f.name for f in fields(saved) if getattr(saved, f.name) != getattr(wanted, f.name)]:
                 yield f"the {role} in {folder} is another model than this run's: they differ in {', '.join(differing)}"
 

@@ -26,6 +26,7 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
     optimizers = [role.resume_optimizer() for role in by_name.values() if resumed and isinstance(role, TrainedRole)]
     if "rollout" in setup.roles:
         by_name["rollout"] = Rollout(deployment, replace(setup.engine, first_step=resumed.step if resumed else 0))
+    by_name["actor"].reference = by_name.get("ref")
     started = [role.started for role in by_name.values()]
     for section in setup.flow.scores:
         rule = Reward(setup.rules[section], setup.tokenizer, deployment) if section in setup.rules else None

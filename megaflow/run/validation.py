@@ -1,27 +1,39 @@
-"""Sample and score the held-out prompts."""
+"""Measure the model on the held-out rows."""
 
 from collections import defaultdict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
-from megaflow.data.prompts import Prompts
+from megaflow.batch import Batch
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.preflight.setup import Setup
 from megaflow.rewards.tally import Tally
 from megaflow.rewards.verdicts import ERROR, TIMEOUT, Verdict
-from megaflow.roles.reward import Reward
 from megaflow.roles.role import Metrics
-from megaflow.roles.rollout import Rollout
+
+type Validator = Callable[[Batch], Mapping[str, float] | Future[Metrics]]
 
 
-def validate(setup: Setup, rollout: Rollout, reward: Reward, step: int) -> tuple[Metrics, list[dict[str, Any]]]:
-    """The metrics, and a record of each sample."""
-    assert isinstance(setup.validation, Prompts)
+def validate(
+    setup: Setup, role_named: Callable[[str], Any], own: Validator | None, step: int
+) -> tuple[Metrics, list[dict[str, Any]]]:
+    """Return the metrics, and a record of each sample. A flow's `own` way of validating takes the place of sampling."""
+    assert setup.validation
+    rows = setup.validation.batch(range(len(setup.validation)))
+    if own:
+        measured = own(rows)
+        return dict(measured.result() if isinstance(measured, Future) else measured), []
+
     how = setup.config.rollout.val_kwargs
     sampling = Sampling(setup.config.data.max_response_length, how.temperature, how.top_p, how.top_k)
-    prompts = setup.validation.batch(range(len(setup.validation))).repeat(how.n)
-    sampled = rollout.generate(prompts, sampling, ("validation", step), phase="testing")
-    scores = reward.score(sampled, phase="testing")
+    sampled = role_named("rollout").generate(rows.repeat(how.n), sampling, ("validation", step), phase="testing")
+    scores = role_named("reward").score(sampled, "testing")
+    others = {name: role_named(name).score(sampled, "testing") for name in setup.flow.scores if name != "reward"}
     batch = sampled.result().join(scores)
+    for name, other in others.items():
+        pairs = zip(batch["verdict"], other.result()["score"].tolist(), strict=True)
+        batch = batch.join(verdict=[verdict | {name: score} for verdict, score in pairs])
     columns = {
         "data_source": batch["data_source"],
         "question": batch["question"],
@@ -38,7 +50,7 @@ def validate(setup: Setup, rollout: Rollout, reward: Reward, step: int) -> tuple
 
 
 def validation_metrics(sources: list[str], verdicts: list[Verdict], n: int) -> Metrics:
-    """Of `n` responses a prompt. The core variable is `acc` where the reward reports one, and otherwise the reward."""
+    """Sum up `n` responses a prompt. The core variable is `acc` if the reward reports one, and else the reward."""
     tallies: dict[str, Tally] = defaultdict(Tally)
     for first in range(0, len(verdicts), n):
         tallies[sources[first]].add(verdicts[first : first + n])

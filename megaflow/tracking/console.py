@@ -1,5 +1,6 @@
 """What a person watching the run sees: plain lines, which read as well in a Slurm log as in a terminal."""
 
+import fnmatch
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from typing import Any
 _COLUMNS = {
     "critic/score/mean": "reward {:.3f}",
     "cost/score/mean": "cost {:.3f}",
-    "safe_rlhf/lambda": "lambda {:.3g}",
+    "*/lambda": "lambda {:.3g}",
     "train/loss": "loss {:.4g}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad {:.3g}",
@@ -72,7 +73,11 @@ class Console:
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         self._durations = [*self._durations[-9:], metrics["timing_s/step"]]
         parts = [f"step {step:>{len(str(self._total))}}/{self._total}"]
-        parts += [form.format(metrics[name]) for name, form in _COLUMNS.items() if name in metrics]
+        parts += [
+            form.format(metrics[name])
+            for pattern, form in _COLUMNS.items()
+            for name in fnmatch.filter(metrics, pattern)
+        ]
         parts.append(duration(metrics["timing_s/step"]))
         if step < self._total:
             parts.append(f"{duration(fmean(self._durations) * (self._total - step))} left")

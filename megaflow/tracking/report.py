@@ -19,7 +19,7 @@ _CURVES = {
     "Validation": "val-core/* val/loss val/accuracy",
     "Reward": "critic/score/mean",
     "Cost": "cost/score/mean",
-    "Lagrange multiplier": "safe_rlhf/lambda",
+    "Lagrange multiplier": "*/lambda",
     "Loss": "train/loss actor/pg_loss",
     "Accuracy": "train/accuracy",
     "Response length": "response_length/mean response_length/max",

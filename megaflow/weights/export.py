@@ -22,8 +22,11 @@ def write_model(
 ) -> None:
     """`shards` yields `count` times. Config and tokenizer come from `source`. `target` appears whole or not at all."""
     with staged(target) as partial:
-        _write_shards(partial, shards, count)
-        write_companions(partial, source, dtype)
+        try:
+            _write_shards(partial, shards, count)
+            write_companions(partial, source, dtype)
+        except OSError as error:  # that of a failed write names no file
+            raise OSError(error.errno, error.strerror or str(error), error.filename or str(partial)) from error
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from megaflow.algorithms.advantages import ESTIMATORS, estimate_advantages
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.correction import correct, correction_faults
 from megaflow.algorithms.kl import TokenRewards
-from megaflow.algorithms.lagrange import Multiplier, constrained_advantages
 from megaflow.algorithms.losses import policy_loss, value_loss, with_supervised_term
 from megaflow.algorithms.supervised import bradley_terry_loss, dpo_loss, kto_loss, likelihood_loss
 from megaflow.algorithms.surrogates import SURROGATES
@@ -21,6 +20,7 @@ from megaflow.config.schema.algorithm import AlgorithmConfig, CorrectionConfig, 
 from megaflow.config.schema.megatron import AGGREGATION_MODES
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 from megaflow.data.balance import PackLimits, balance, pack
+from megaflow.flows.safe_rlhf import Multiplier, constrained_advantages
 
 MASKS = [[1], [1, 0, 1], [1] * 6, [1, 1], [0, 1, 1, 1], [1] * 5, [1, 1, 1], [1]]
 COLUMNS = "log_probs old_log_probs ref_log_probs rollout_log_probs entropy advantages predictions values returns"

@@ -78,7 +78,8 @@ def test_a_run_that_ends_during_a_write_still_gets_that_checkpoint(held_run, tmp
                 raise failure("a worker of another role died")
     except RunError as error:
         assert "another role" in str(error)
-    assert list(Store(tmp_path / "run").folders()) == [4] and latest(tmp_path) == 4
+    last = 4 if failure else 5  # the step in which a flow returns is its last, and is saved too
+    assert list(Store(tmp_path / "run").folders()) == [last] and latest(tmp_path) == last
 
 
 def hang_while_the_disk_is_slow(worker, gate):

@@ -122,6 +122,9 @@ def test_a_bad_override_is_explained(override, cause):
         (b"- a", "not a list"),
         (b"rollout:\n  n: 2\nrollout:\n  n: 3", "duplicate key"),
         (b"defaults: [absent]", "absent"),
+        (b"defaults: quickstart", "should be a list"),
+        (b"defaults: [bad]", "includes itself"),
+        (b"custom: &all {inner: *all}", "includes itself"),
         (b"rolout:\n  n: 2", "did you mean rollout.n?"),
         ("a: b".encode("utf-16"), "UTF-8"),
         (b"#" * 2_000_000, "too large"),
@@ -135,3 +138,30 @@ def test_a_bad_recipe_is_explained(tmp_path, content, cause):
 
 def test_an_unknown_recipe_lists_the_shipped_ones():
     assert "quickstart" in refusal(recipe="quick")
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("first", "level"),
+    [("a0: &a0 [x]", "a{n}: &a{n} [" + "*a{m}," * 9 + "]"), ("a0: x", 'a{n}: "' + "${{.a{m}}}" * 9 + '"')],
+    ids=["aliases", "interpolations"],
+)
+def test_a_recipe_that_expands_without_end_is_refused_even_when_included(tmp_path, monkeypatch, first, level):
+    monkeypatch.setattr("megaflow.config.effort._MOST_CPU_S", 1)
+    lines = ["custom:", first, *(level.format(n=n, m=n - 1) for n in range(1, 12))]
+    (tmp_path / "base.yaml").write_text("\n  ".join(lines))
+    (tmp_path / "mine.yaml").write_text("defaults: [base]")
+    assert "expand to too much" in refusal(recipe=str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize("name", ["1.10", "1e-4", "010", "1_000", "2.0", "+5"])
+def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, name):
+    (tmp_path / "base.yaml").write_text(f"trainer:\n  experiment_name: {name}  # not experiment_name: 7")
+    (tmp_path / "mine.yaml").write_text("defaults: [base]")
+    configs = [
+        load_config(None, [f"trainer.experiment_name={name}"]),
+        load_config(None, [f"trainer={{experiment_name:{name},seed:1}}"]),
+        load_config(str(tmp_path / "base.yaml")),
+        load_config(str(tmp_path / "mine.yaml")),
+    ]
+    assert {config.trainer.default_local_dir for config in configs} == {f"checkpoints/megaflow/{name}"}

@@ -214,5 +214,5 @@ def test_no_key_goes_unread():
             unread.append(key)
     roles = [specs.ACTOR, specs.CRITIC, specs.REFERENCE, specs.scoring_model("reward")]
     by_their_whole_names = {key for role in roles for key in (role.path_key, role.budget_key)}
-    by_their_whole_names |= {f"reward.max_{kind}_share" for kind in (TIMEOUT, ERROR)}
+    by_their_whole_names |= {f"reward.max_{kind}_share" for kind in (TIMEOUT, ERROR)} | {"custom"}
     assert set(unread) - by_their_whole_names == {SOURCES["actor.clip_ratio_low"]}

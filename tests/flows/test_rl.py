@@ -9,7 +9,7 @@ from megaflow.errors import RunError
 from megaflow.flows.rl import rl
 from tests.flows import ppo_oracle
 from tests.support import oracle
-from tests.support.runs import megatron, read_metrics, tiny_run, train, write_rows
+from tests.support.runs import megatron, on_workers, read_metrics, tiny_run, train, write_rows
 from tests.surface.metrics import assert_has_released_metrics
 
 GAP = "training/rollout_logprob_gap"
@@ -127,11 +127,17 @@ def test_bfloat16_trains_within_its_gap_limit(shells, tiny, tmp_path):
     assert json.loads((tmp_path / "run/final/config.json").read_text())["dtype"] == "bfloat16"
 
 
+def ignore_what_arrives(worker):
+    """The engine then reports each new version, and keeps its old weights."""
+    in_schedulers = worker.engine.in_schedulers
+    worker.engine.in_schedulers = lambda method, *rest: method == "load" or in_schedulers(method, *rest)
+
+
 @pytest.mark.parametrize("updates", ["actor.ppo_epochs=1", "actor.ppo_epochs=2"])
-def test_a_skipped_sync_stops_the_run(shells, tiny, tmp_path, updates):
+def test_a_sync_that_delivers_nothing_stops_the_run(shells, tiny, tmp_path, updates):
     with pytest.raises(RunError, match=r"step 2: .* differ by(.|\n)*stale weights"):
         with tiny_run(shells, tiny(), tmp_path, updates) as run:
-            run.rollout.load_weights = lambda actor: None
+            on_workers(run.rollout, ignore_what_arrives)
             rl(run)
     first, second = read_metrics(tmp_path / "run")
     assert first[GAP] < 1e-4 and second[GAP] > 1e-3

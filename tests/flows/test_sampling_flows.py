@@ -27,6 +27,9 @@ def early_capitals(data_source, solution_str, ground_truth):
 def only_some_prompts_tell(data_source, solution_str, ground_truth):
     return sum(map(ord, solution_str)) / 100 if int(ground_truth) % 2 else 0
 
+def rarely(data_source, solution_str, ground_truth):
+    return float(solution_str[:1] in "ABCDEFG" and len(solution_str) > 0)
+
 def nothing(data_source, solution_str, ground_truth):
     return 0
 """
@@ -49,6 +52,11 @@ def recorded(owner, method):
     calls, original = [], getattr(owner, method)
     setattr(owner, method, lambda *arguments: calls.append(arguments) or original(*arguments))
     return calls
+
+
+def importance_weights(optimization):
+    """Of all mini-batches in a recorded call of `_optimize`."""
+    return torch.cat([rows["importance_weights"].values for rows, _ in optimization[0]])
 
 
 def first_and_last(rows, name):
@@ -84,6 +92,14 @@ def test_rest_learns_from_what_passes(shells, tiny, tmp_path):
         texts = tiny_tokenizer().batch_decode(rounds[index][0]["responses"].tolist(), skip_special_tokens=True)
         assert min(sum(map(str.isupper, text)) / 4 for text in texts) >= rows[0][f"rest/threshold_{index}"]
         assert len(texts) == 32 * rows[0][f"rest/passed_{index}"]
+
+
+def test_rest_by_quantile_leaves_out_the_ties_at_the_lowest_score(shells, tiny, tmp_path):
+    keys = ["algorithm.rest={thresholds:[0.5],threshold_kind:quantile}", "trainer.total_training_steps=2"]
+    rows = train_recipe(
+        shells, "rest", tiny(), tmp_path, *task(tmp_path, "rarely"), *keys, "rollout.deterministic=true"
+    )
+    assert rows[0]["rest/threshold_0"] == 0 < rows[0][SCORE] == rows[0]["rest/passed_0"]
 
 
 @pytest.mark.slow
@@ -148,12 +164,13 @@ def test_dynamic_sampling_trains_only_on_prompts_that_tell_and_gives_up(shells, 
         shells, recipe_setup("quickstart", tiny(), tmp_path, *task(tmp_path, "only_some_prompts_tell"), *keys)
     ) as run:
         updates = recorded(run.actor, "update")
+        optimizations = recorded(run.actor, "_optimize")
         run.setup.flow(run)
-    for batch, _ in updates:
+    for (batch, _), optimization in zip(updates, optimizations, strict=True):
         assert batch["group"].tolist() == [group for group in range(4) for _ in range(8)]
         assert all(int(truth) % 2 for truth in batch["ground_truth"])
         torch.testing.assert_close(
-            batch["importance_weights"].values, torch.ones(len(batch["responses"].values)), rtol=0, atol=1e-4
+            importance_weights(optimization), torch.ones(len(batch["responses"].values)), rtol=0, atol=1e-4
         )
     assert not set(updates[0][0]["row"].tolist()) & set(updates[1][0]["row"].tolist())
     rows = read_metrics(tmp_path / "run")

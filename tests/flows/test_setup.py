@@ -1,6 +1,7 @@
 """What is refused or decided before Ray starts."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["trainer.max_actor_ckpt_to_keep=1"], "set trainer.save_freq"),
         (["reward.scorer=last_number"], "both set"),
         (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
-        (["flow=ppo"], "one of rl, sft"),
+        (["flow=ppo"], "one of dpo, kto"),
         (["flow=absent.py:mine"], "absent.py is not a Python file"),
         (["algorithm.metrics=[entropy]"], "should be FILE.py:NAME"),
         (["actor.policy_loss.loss_mode=best"], "one of vanilla, gspo"),
@@ -81,7 +82,14 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["reward.reward_model.enable=true"], "reward.reward_model.model_path is not set"),
         (["reward.reward_model={enable:true,model_path:'${model.path}'}"], "has no score.weight"),
         (["data.gen_batch_size=8"], "for dynamic sampling"),
-        (["algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:0.5_2}"], "such as 0.5_2.0"),
+        (["algorithm.rollout_correction={rollout_is:token,rollout_is_threshold:0.52}"], "such as 0.5_2.0"),
+        (["rollout.n=1000000000"], "rollout.n=1000000000 should be at most"),
+        (["rollout.n=60000", "data.train_batch_size=100"], "6000000 responses at once"),
+        (["actor.megatron.transformer_kwargs.moe_expert_capacity_factor=1.0"], "capacity_factor=1.0 is refused"),
+        (["actor.megatron.override_transformer_config.moe_token_dropping=true"], "dropping=True is refused"),
+        (["actor.megatron.override_transformer_config.moe_input_jitter_eps=0.1"], "jitter_eps=0.1 is refused"),
+        (["actor.megatron.override_transformer_config.softmax_type=off-by-one"], "off-by-one is refused"),
+        (["actor.megatron.override_transformer_config.attn_logit_softcapping=30"], "softcapping=30 is refused"),
         (["algorithm.one_step_off_policy=true"], "a pool for the rollout alone"),
         (["trainer.default_local_dir=/proc/run"], "cannot write"),
     ],
@@ -170,3 +178,28 @@ def test_editing_an_estimators_file_changes_the_next_run_and_not_this_one(tiny, 
     assert estimator_of(algorithm)(None, None) == "as it began"
     tiny_setup(tiny(), tmp_path, f"algorithm.adv_estimator={file}:estimate")
     assert estimator_of(algorithm)(None, None) == "edited"
+
+
+def test_megatrons_options_pass_at_their_defaults_or_if_they_only_tune(tiny, tmp_path):
+    options = "{softmax_type:vanilla,moe_token_dropping:false,moe_input_jitter_eps:null,batch_p2p_comm:false}"
+    setup = tiny_setup(tiny(), tmp_path, f"actor.megatron.override_transformer_config={options}")
+    assert len(setup.config.actor.megatron.transformer_kwargs) >= 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_size": 30}, "hidden size|implies"),
+        ({"num_attention_heads": 0}, "num_attention_heads=0"),
+        ({"num_key_value_heads": 3}, "should divide"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers=1000000000"),
+        ({"num_hidden_layers": 5}, "layers.4.* is missing"),
+        ({"vocab_size": "101"}, "vocab_size='101'"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+    ],
+    ids=str,
+)
+def test_a_config_json_that_contradicts_its_weights_is_refused(refusal, tiny, tmp_path, changes, cause):
+    model = shutil.copytree(tiny(), tmp_path / "model")
+    (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
+    assert re.search(cause, refusal(model=model))

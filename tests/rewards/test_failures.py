@@ -110,3 +110,26 @@ def compute_score(data_source, solution_str, ground_truth):
 def test_a_worker_outlives_sigterm_but_its_children_do_not(function, start):
     reward = start(function(ENDS_ITS_CHILDREN, "reward.timeout_s=5"))
     assert reward.score(responses("a")).result()["score"].tolist() == [1.0]
+
+
+FORKING = """
+import os, sys
+def compute_score(data_source, solution_str, ground_truth):
+    if not (child := os.fork()):
+        sys.exit(len(solution_str))
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+"""
+
+
+@pytest.mark.parametrize("source", [FORKING, FORKING.replace("def ", "async def ")], ids=["plain", "async"])
+def test_a_forked_child_that_exits_ends_there(function, start, source):
+    reward = start(function(source, "reward={num_workers:1,timeout_s:3}"))
+    assert reward.score(responses("a", "bcd", "ef")).result()["score"].tolist() == [1, 3, 2]
+
+
+def test_what_a_reward_prints_is_escaped_and_capped(function, start, capsys):
+    source = "compute_score = lambda **_: print(chr(27) + '[2J' + 'x' * 10**6) or 1"
+    start(function(source)).score(responses(*"abcd")).result()
+    shown = capsys.readouterr().err
+    assert "\x1b" not in shown and shown.startswith(r"\x1b[2Jxxx") and len(shown) < 25_000
+    assert shown.count("the rest is not shown") == 1

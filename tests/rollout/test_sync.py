@@ -192,3 +192,13 @@ def test_a_dead_engine_is_named_with_its_log(shells, tiny, tmp_path):
                 on_workers(run.rollout, lambda worker: worker.engine.server.get_all_child_pids())[0][0]
             ).kill()
             run.rollout.generate(prompts([5]), Sampling(6), 1).result()
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_mixture_of_experts_with_tied_embeddings_samples_from_its_embedding(shells, tiny, tmp_path, family):
+    model = tiny(family, tie_word_embeddings=True)
+    with tiny_run(shells, model, tmp_path) as run:
+        run.rollout.group.call(RolloutWorker.verify, model).result()
+        batch = run.rollout.generate(prompts([5, 6, 7], n=4), Sampling(6), 1).result()
+    expected = oracle_log_probs(oracle.load(model), batch)
+    torch.testing.assert_close(batch["rollout_log_probs"].values, expected, rtol=0, atol=1e-4)

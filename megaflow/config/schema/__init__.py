@@ -1,5 +1,6 @@
 """Every config key, with its default and its meaning. `docs/keys.md` is generated from this."""
 
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +32,14 @@ class Config:
     trainer: TrainerConfig = TrainerConfig()
     custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
 
+
+def value_of(config: Config, key: str) -> Any:
+    """Return the value of a dotted key. One under `custom` that is not set is None."""
+    section, _, name = key.partition(".")
+    return config.custom.get(name) if section == "custom" else operator.attrgetter(key)(config)
+
+
+SCORE_SECTIONS = "reward", "cost"
 
 # A key on the left, or each key below it, follows the one on the right unless it is set itself.
 INHERITED = {

@@ -5,10 +5,12 @@ from typing import Any
 
 from megaflow.config.schema.key import count, key
 
+_MOST_SAMPLES = 1 << 16
+
 
 @dataclass(frozen=True)
 class ValidationSampling:
-    n: int = count(1, "Responses a validation prompt")
+    n: int = count(1, "Responses a validation prompt", most=_MOST_SAMPLES)
     temperature: float = key(0.0, "0 is greedy", least=0)
     top_p: float = key(1.0, "For validation", above=0, most=1)
     top_k: int = key(-1, "For validation", least=-1)
@@ -22,7 +24,7 @@ class SyncConfig:
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    n: int = count(1, "Responses a prompt")
+    n: int = count(1, "Responses a prompt", most=_MOST_SAMPLES)
     temperature: float = key(
         1.0, "At least 0.01 in training; in `generate`, 0 is greedy. The model's own defaults are never used", least=0
     )

@@ -13,7 +13,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch.distributed import checkpoint
 
+from megaflow.checkpoint.manifest import checksum
 from megaflow.weights.rendezvous import peer_timeout
+
+type WhenWritten = Callable[[dict[Path, str]], None]  # it gets the checksums of the ranks' files
 
 
 class BackgroundWriter:
@@ -24,7 +27,7 @@ class BackgroundWriter:
         self._group: Any = None
         self._writing: Future[None] | None = None
 
-    def begin(self, entries: dict[str, Any], folder: Path, when_written: Callable[[], None]) -> None:
+    def begin(self, entries: dict[str, Any], folder: Path, when_written: WhenWritten) -> None:
         """Return once the entries' tensors may change. The first rank calls `when_written` when all have written."""
         self.finish()
         if self._group is None:  # the thread's collectives must not mix with those of the training
@@ -44,7 +47,7 @@ class BackgroundWriter:
         if self._writing is not None:
             self._writing.result()
 
-    def _write(self, copies: dict[str, Any], folder: Path, when_written: Callable[[], None]) -> None:
+    def _write(self, copies: dict[str, Any], folder: Path, when_written: WhenWritten) -> None:
         # Copying ahead would open a CUDA context from this thread, on the node's first GPU.
         writer = checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0)
         planner = strategies.MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -55,8 +58,12 @@ class BackgroundWriter:
             raise OSError(f"rank {rank} could not write to {folder}: {cause}") from cause
         finally:
             copies.clear()
+        # Each rank reads back its own files, which are still in its node's cache.
+        own = {path: checksum(path) for path in folder.glob(f"__{self._group.rank()}_*.distcp")}
+        by_rank: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(by_rank, own, self._group)
         if self._group.rank() == 0:
-            when_written()
+            when_written({path: digest for files in by_rank for path, digest in files.items()})
 
 
 class _HostCopier(strategies.TorchDistSaveShardedStrategy):

@@ -128,15 +128,22 @@ class Engine:
         numbers = torch.stack([moved(total, self.device).reshape(()) for total in totals.values()])
         return dict(zip(totals, numbers.double().tolist(), strict=True))
 
+    @torch.no_grad()
+    def has_finite_weights(self) -> bool:
+        """A NaN anywhere shows in a tensor's extremes, which take one pass and no memory."""
+        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        extremes = [extreme.float() for parameter in parameters for extreme in parameter.aminmax()]
+        return bool(torch.stack(extremes).isfinite().all())
+
     def begin_save(self, folder: Path) -> None:
         """Copy the state to the host. `writer` then writes this role's folder of a checkpoint, its manifest last."""
         assert self.optimizer is not None
         dtype = str(self.dtype).removeprefix("torch.")
         facts = {"head": self.model.spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates}
 
-        def complete() -> None:
+        def complete(checksums: dict[Path, str]) -> None:
             write_companions(folder / COMPANIONS, self.model, self.dtype)
-            publish(folder, facts)
+            publish(folder, facts, checksums)
 
         self.writer.begin(checkpoint.entries_to_save(self.chunks, self.optimizer), folder / TENSORS, complete)
 

@@ -72,7 +72,10 @@ class Replica:
     """This node's part of one SGLang replica: it samples responses, and takes new weights."""
 
     def __init__(self, settings: EngineSettings, place: ReplicaPlace) -> None:
-        self._settings, self._is_updating, self._released = settings, False, set[str]()
+        self._settings = settings
+        self._is_updating = False
+        self._released: set[str] = set()
+        self._weights_version = 0
         os.environ.update(
             MEGAFLOW_THREADS=str(place.threads),
             SGLANG_HOST_IP=place.host,  # or it asks a public DNS server for the way out
@@ -126,6 +129,7 @@ class Replica:
             # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
             truncated=torch.tensor([row[-1][1] not in self._settings.stop_tokens for row in sampled], dtype=torch.bool),
             cached_tokens=torch.tensor([fact["cached_tokens"] for fact in facts], dtype=torch.long),
+            engine_version=torch.full((len(replies),), self._weights_version),
         )
 
     def log_probs(self, batch: Batch) -> Batch:
@@ -152,13 +156,14 @@ class Replica:
             self._is_updating = True
         self.in_schedulers("begin", handles)
 
-    def end_update(self) -> None:
+    def end_update(self, version: int) -> None:
         self.in_schedulers("end")
         _require(*self.server.end_weight_update())
         self._is_updating = False
         _require(
             self.server.flush_cache().success, "it refused to flush its prefix cache, which holds old weights' keys"
         )
+        self._weights_version = version
 
     def reside(self, weights: bool, cache: bool) -> None:
         """Released weights are lost: they come back empty, for a sync to fill."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest
+from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import UserError
 from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
@@ -23,9 +23,13 @@ class SourceModel(NamedTuple):
 
 
 def open_source(folder: Path, hf_config: Path | None, say: Callable[[str], None]) -> SourceModel:
-    role = _role_of(_step_of(folder, say))
-    if (role / MANIFEST).exists():
-        read_manifest(role)
+    step = _step_of(folder, say)
+    role = _role_of(step)
+    is_verified = step != folder  # choosing among a run's steps has read their files
+    if (role / MANIFEST).exists() and not is_verified:
+        verify(role)
+    elif role.name == TENSORS and (role.parent / MANIFEST).exists():
+        verify(role.parent)
     if (role / "lora_train_meta.json").exists():
         raise UserError(f"{role} is from a LoRA run, and adapters are not merged")
     # verl's newer layout has in `model/` what the older one has in the role's folder.
@@ -66,14 +70,15 @@ def _step_of(folder: Path, say: Callable[[str], None]) -> Path:
     store = Store(folder)
     steps = list(store.folders().values())
     if any(map(_is_ours, steps)):
-        checkpoint, skipped = store.latest()
+        if _has_weights(folder / "final"):  # a run that starts again sets it aside, so no step is newer
+            say("Taking final, since the run has finished")
+            return folder / "final"
+        checkpoint, skipped = store.latest(verified=True)
         for reason in skipped:
             say(f"Skipping a step: {reason}")
         if checkpoint is None:
             raise UserError(f"{folder} has no complete step")
         say(f"Taking {checkpoint.folder.name}, the run's last complete step")
-        if _has_weights(folder / "final"):
-            say(f"The run has finished; its last model is in {folder / 'final'}")
         return checkpoint.folder
     if (folder / LATEST).exists():
         with parsing(folder / LATEST):

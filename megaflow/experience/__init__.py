@@ -1,0 +1,1 @@
+"""What a flow learns from: the rows that it draws, and the responses that are sampled for them."""

@@ -1,0 +1,147 @@
+"""The feed decides which responses a step gets: when they are sampled, and which of them are kept.
+
+- A step's first attempt is sampled during the step, or one step ahead under `algorithm.one_step_off_policy`.
+- Under dynamic sampling, further attempts with the current weights fill what the first one leaves.
+- Prompts that are sampled ahead are only peeked at. So a checkpoint needs just the data's position and those responses.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import NamedTuple
+
+from megaflow.algorithms.losses import old_policy_gap
+from megaflow.batch import Batch, Ragged
+from megaflow.checkpoint.carried import load_carried
+from megaflow.engines.sglang.settings import Sampling
+from megaflow.experience.informative import InformativeGroups
+from megaflow.experience.rows import RowStream
+from megaflow.roles.actor_critic import Actor
+from megaflow.roles.role import Metrics, finished, when_done
+from megaflow.roles.rollout import Rollout
+from megaflow.tracking.console import notice
+
+type Scorer = Callable[[Batch | Future[Batch]], Future[Batch]]
+
+_CHECKED_TOKENS = 32
+
+
+class _Ahead(NamedTuple):
+    """The first attempt of a later step."""
+
+    step: int
+    sampled: Future[Batch]
+    scores: Future[Batch] | None = None
+
+
+class Feed:
+    def __init__(self, rows: RowStream, actor: Actor, rollout: Rollout, score: Scorer) -> None:
+        self._config = actor.config
+        self._rows = rows
+        self._actor = actor
+        self._rollout = rollout
+        self._score = score
+        self._ahead: _Ahead | None = None
+        self._reports: list[Future[Metrics]] = []
+
+    def sample(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch] | None]:
+        """Return the responses, and their scores to `join`, which may still be on their way."""
+        algorithm = self._config.algorithm
+        if algorithm.filter_groups.enable:
+            prompts = self._without_own_columns(prompts)
+        batch, pending_scores = self._first_attempt(prompts, step)
+        scores: Future[Batch] | None = pending_scores
+        if algorithm.filter_groups.enable:
+            batch = self._fill(batch.join(pending_scores), len(prompts), step)
+            scores = None
+        if algorithm.one_step_off_policy:
+            self._reports.append(self._gap_on_a_few(batch))
+            self._reports.append(finished({"training/off_policy/staleness": self._actor.staleness(batch)}))
+            self._sample_ahead(step + 1)
+        elif self._rollout.is_up_to_date:
+            self._actor.expect_log_probs(batch)
+        return batch, scores
+
+    def take_reports(self) -> list[Future[Metrics]]:
+        """Hand over the metrics since the last call, some of which may still be on their way."""
+        reports = self._reports
+        self._reports = []
+        return reports
+
+    def carried(self) -> Batch | None:
+        """Wait for the responses that were sampled ahead, which a checkpoint has to keep."""
+        return self._ahead.sampled.result() if self._ahead else None
+
+    def restore(self, checkpoint: Path, step: int) -> None:
+        carried = load_carried(checkpoint)
+        if carried is not None and self._config.algorithm.one_step_off_policy:
+            self._ahead = _Ahead(step + 1, finished(carried))
+
+    def _first_attempt(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch]]:
+        if self._config.algorithm.filter_groups.enable:
+            prompts = self._with_further_draws(prompts)
+        ahead = self._ahead
+        if ahead and ahead.step <= step:
+            self._ahead = None
+            requests = prompts.repeat(self._config.rollout.n)
+            sampled = ahead.sampled.result()
+            if sampled["prompts"].tolist() == requests["prompts"].tolist():
+                batch = sampled.join(requests)
+                return batch, ahead.scores or self._score(batch)
+            notice(f"step {step} has other prompts than those that were sampled ahead, so it samples anew")
+        generation = self._generate(prompts, step)
+        scores = self._score(generation)
+        return generation.result(), scores
+
+    def _without_own_columns(self, prompts: Batch) -> Batch:
+        """Rows that are drawn in the place of these could not have the columns that the flow has added."""
+        drawn = self._rows.columns
+        if added := [name for name in prompts.columns if name not in drawn]:
+            notice(f"dynamic sampling draws further prompts, so it drops the flow's own columns {', '.join(added)}")
+        return prompts.only(*drawn)
+
+    def _with_further_draws(self, prompts: Batch) -> Batch:
+        """Make up an attempt of `data.gen_batch_size` prompts."""
+        further = [self._rows.draw() for _ in range(self._draws_an_attempt - 1)]
+        return Batch.concatenate([prompts, *further])
+
+    def _fill(self, first_attempt: Batch, wanted: int, step: int) -> Batch:
+        groups = InformativeGroups(self._config, wanted)
+        groups.add(first_attempt)
+        while groups.needs_more:
+            generation = self._generate(self._with_further_draws(self._rows.draw()), (step, groups.attempts))
+            scores = self._score(generation)
+            groups.add(generation.result().join(scores))
+        batch = groups.batch(step)
+        self._reports.append(finished(groups.metrics()))
+        return batch
+
+    def _sample_ahead(self, step: int) -> None:
+        """The next weight sync waits for these responses."""
+        assert self._config.trainer.total_training_steps
+        if self._ahead or step > self._config.trainer.total_training_steps:
+            return
+        generation = self._generate(self._rows.peek(self._draws_an_attempt), step)
+        # A reward model would hold its pool until the responses are there.
+        scores = None if self._config.reward.reward_model.enable else self._score(generation)
+        self._ahead = _Ahead(step, generation, scores)
+
+    @property
+    def _draws_an_attempt(self) -> int:
+        data = self._config.data
+        return (data.gen_batch_size or data.train_batch_size) // data.train_batch_size
+
+    def _generate(self, prompts: Batch, occasion: object) -> Future[Batch]:
+        """Sample `rollout.n` responses to each prompt. Their seeds follow from the `occasion`."""
+        keys = self._config.rollout
+        sampling = Sampling(self._config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
+        return self._rollout.generate(prompts.repeat(keys.n), sampling, occasion)
+
+    def _gap_on_a_few(self, batch: Batch) -> Future[Metrics]:
+        """The responses are from older weights, so both sides score some anew to show that they agree."""
+        few = batch.select(range(max(len(batch) // 16, 1)))
+        tokens = Ragged.of([response[:_CHECKED_TOKENS] for response in few["responses"].tolist()])
+        few = few.only("prompts").join(responses=tokens, response_mask=tokens.like(tokens.values >= 0))
+        by_rollout = self._rollout.log_probs(few)
+        by_actor = self._actor.old_log_probs(few)
+        return when_done(lambda *columns: old_policy_gap(few.join(*columns)), by_rollout, by_actor)
