@@ -6,21 +6,8 @@ import math
 import sys
 from contextlib import redirect_stdout
 
-from megaflow.cli.words import FILE_KEYS, add_words, load_words
+from megaflow.cli.words import add_words, load_words
 from megaflow.tracking.console import say
-
-_KEYS = (
-    *FILE_KEYS,
-    "model.path",
-    "model.trust_remote_code",
-    *(
-        f"reward.{name}"
-        for name in (
-            "scorer custom_reward_function reward_manager reward_kwargs num_workers max_concurrent timeout_s "
-            "max_timeout_share max_error_share failure_score reward_model.enable"
-        ).split()
-    ),
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_words(arguments, "eval", _KEYS)
+    config = load_words(arguments, "eval")
 
     from megaflow.offline.evaluate import Evaluation
 

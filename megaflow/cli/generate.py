@@ -2,22 +2,7 @@
 
 import argparse
 
-from megaflow.cli.words import FILE_KEYS, add_words, load_words
-
-_KEYS = (
-    *FILE_KEYS,
-    *(f"data.{name}" for name in "train_files max_prompt_length filter_overlong_prompts truncation".split()),
-    *(f"model.{name}" for name in "path dtype trust_remote_code".split()),
-    *(f"trainer.{name}" for name in "device nnodes n_gpus_per_node seed call_timeout_s".split()),
-    "placement.timeout_s",
-    *(
-        f"rollout.{name}"
-        for name in (
-            "n temperature top_p top_k deterministic tensor_model_parallel_size expert_parallel_size "
-            "gpu_memory_utilization max_num_seqs engine_kwargs"
-        ).split()
-    ),
-)
+from megaflow.cli.words import add_words, load_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = load_words(arguments, "generate", _KEYS)
+    config = load_words(arguments, "generate")
 
     from megaflow.offline.generate import generate
 

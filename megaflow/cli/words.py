@@ -2,20 +2,10 @@
 
 import argparse
 import os
-from collections.abc import Sequence
 
 from megaflow.cli.recipe import add_recipe, read_config
 from megaflow.config.schema import Config
 from megaflow.errors import refuse
-
-# What both `generate` and `eval` read.
-FILE_KEYS = tuple(
-    f"data.{name}"
-    for name in (
-        "path output_path prompt_key response_key reward_fn_key data_source_key reward_model_key ground_truth_key "
-        "text_as_chat apply_chat_template_kwargs max_response_length"
-    ).split()
-)
 
 
 def add_words(parser: argparse.ArgumentParser) -> None:
@@ -23,12 +13,13 @@ def add_words(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace data.output_path, once the new one is whole")
 
 
-def load_words(arguments: argparse.Namespace, command: str, keys: Sequence[str]) -> Config:
-    """A recipe may be one for training, but an override must be among `keys` or below one of them."""
-    from megaflow.config.keys import VERL_PREFIX
+def load_words(arguments: argparse.Namespace, command: str) -> Config:
+    """Read the config. A recipe may be one for training, but an override must be one that the command reads."""
+    from megaflow.config.keys import VERL_PREFIX, keys_read_by
     from megaflow.config.verl.translate import is_foreign, todays_name
 
     config = read_config(arguments)
+    keys = keys_read_by(command)
     overrides = [word for word in arguments.words if "=" in word and not os.path.isfile(word)]
     names = [todays_name(text.lstrip("+").partition("=")[0].removeprefix(VERL_PREFIX)) for text in overrides]
     refuse(

@@ -13,7 +13,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
-from unittest.mock import patch
 
 import psutil
 
@@ -28,8 +27,6 @@ _START_DEADLINE_S = 240
 _START_TRIES = 4
 _END_DEADLINE_S = 60
 _PR_SET_CHILD_SUBREAPER = 36
-# Only a dashboard reads these, and the head would grow by a record for each call.
-_WITHOUT_RECORDS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 
 def member_environment(token: str) -> dict[str, str]:
@@ -128,21 +125,9 @@ def _serve(options: dict[str, Any], scratch: str) -> None:
         files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # the usual 1,024 are too few for Ray
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most_files, 65536)), most_files))
 
-        from ray._private.node import Node
-        from ray._private.parameter import RayParams
+        from megaflow.cluster.ray_internals import start_node  # only this child needs Ray
 
-        is_head = options["gcs_address"] is None
-        parameters = RayParams(
-            **options,
-            temp_dir=scratch,
-            include_log_monitor=False,
-            no_monitor=True,
-            dashboard_agent_listen_port=0,
-            _system_config=_WITHOUT_RECORDS if is_head else None,
-        )
-        # Even with the dashboard off, its server would open a port, probe for clouds and report to Ray's makers.
-        with patch.object(Node, "start_api_server"):
-            node = Node(parameters, head=is_head, shutdown_at_exit=False)
+        node = start_node(options, scratch)
         os.write(answer, f"{node.address}\n".encode())
         select.select([sys.stdin], [], [])
     except BaseException as error:

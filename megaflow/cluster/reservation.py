@@ -3,9 +3,9 @@
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from megaflow.cluster.ray_internals import free_resources
 from megaflow.errors import RunError
 
 type Bundle = dict[str, Any]
@@ -26,7 +26,7 @@ def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
         if group.wait(1):
             return group
     remove_placement_group(group)
-    free = available_resources_per_node()
+    free = free_resources()
     present = [
         f"{node_name(node)} has {_amounts(node['Resources'])}, with {_amounts(free.get(node['NodeID'], {}))} free"
         for node in _alive()

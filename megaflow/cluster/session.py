@@ -6,14 +6,13 @@ import secrets
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import ray
-from ray._private import ray_constants
-from ray._private.authentication_test_utils import reset_auth_token_state
 
 from megaflow.cluster.network import LOOPBACK
 from megaflow.cluster.node import member_environment, ray_node
+from megaflow.cluster.ray_internals import as_member_of_own_cluster
+from megaflow.environment import changed_environment
 from megaflow.errors import UserError
 
 
@@ -30,12 +29,11 @@ def ray_session() -> Iterator[dict[str, str]]:
         member = member_environment(secrets.token_hex(32))
         with (
             ray_node(LOOPBACK, member | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}) as head,
-            patch.dict(os.environ, member),
-            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+            changed_environment(member),
+            as_member_of_own_cluster(),
+            _connected(head),
         ):
-            reset_auth_token_state()  # Ray read these variables when it was imported
-            with _connected(head):
-                yield {}
+            yield {}
     else:
         with _connected(os.environ["RAY_ADDRESS"]):
             yield {}

@@ -1,23 +1,23 @@
 """The schema as a flat table of dotted keys, and the conversion of values to each key's type."""
 
 import dataclasses
-import math
-import operator
 import typing
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from megaflow.config.schema import INHERITED, Config
 
 VERL_PREFIX = "actor_rollout_ref."
-_BOUNDS = {
-    "least": (operator.ge, "at least"),
-    "most": (operator.le, "at most"),
-    "above": (operator.gt, "above"),
-    "below": (operator.lt, "below"),
+# Each rule of a key, with pydantic's name for it. In messages, our words take the place of its longer ones.
+_BOUNDS = {"least": "ge", "most": "le", "above": "gt", "below": "lt"}
+_WORDS = {
+    "greater than or equal to": "at least",
+    "less than or equal to": "at most",
+    "greater than": "above",
+    "less than": "below",
 }
 
 
@@ -42,23 +42,29 @@ class Key(NamedTuple):
             value = [value]
         try:
             value = _adapter(self.type).validate_python(value)
+            for item in value if isinstance(value, tuple) else [value]:
+                self._check(item)
         except ValidationError as error:
-            raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
-        for item in value if isinstance(value, tuple) else [] if value is None else [value]:
-            self._check(item)
+            message = error.errors()[0]["msg"].removeprefix("Input ")
+            for long, short in _WORDS.items():
+                message = message.replace(long, short)
+            raise ValueError(message) from None
         return value
 
     def _check(self, value: Any) -> None:
-        if isinstance(value, float) and not math.isfinite(value):
-            raise ValueError("should be finite")
-        if "among" in self.rules and value not in self.rules["among"]:
+        if type(value) in (int, float):
+            bounds = {_BOUNDS[rule]: bound for rule, bound in self.rules.items() if rule in _BOUNDS}
+            _range_adapter(type(value), **bounds).validate_python(value)
+        if value is not None and "among" in self.rules and value not in self.rules["among"]:
             raise ValueError(f"should be one of {', '.join(self.rules['among'])}")
-        for rule, (holds, words) in _BOUNDS.items():
-            if rule in self.rules and not holds(value, self.rules[rule]):
-                raise ValueError(f"should be {words} {self.rules[rule]}")
 
 
 _adapter = cache(TypeAdapter)
+
+
+@cache
+def _range_adapter(number: type, **bounds: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(Annotated[FiniteFloat if number is float else int, Field(**bounds)])
 
 
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
@@ -72,6 +78,13 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
 
 KEYS = dict(_walk(Config()))
 _MAPPINGS = tuple(f"{name}." for name, key in KEYS.items() if key.is_mapping)
+
+
+def keys_read_by(command: str) -> list[str]:
+    """Return the keys of `generate` or `eval`. Those under `cost` only share the declarations of `reward`."""
+    return [
+        name for name, key in KEYS.items() if command in key.rules.get("read_by", ()) and not name.startswith("cost.")
+    ]
 
 
 def is_known(key: str) -> bool:

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.errors import UserError, refuse
-from megaflow.models.families import EMBEDDING, FAMILIES, LM_HEAD, VALUE_HEAD
+from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
+from megaflow.models.families import FAMILIES
 from megaflow.models.spec import Head, ModelSpec, size_faults
 
 INDEX_FILE = "model.safetensors.index.json"

@@ -7,20 +7,19 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from megaflow.errors import refuse
-from megaflow.models.families import FAMILIES, LM_HEAD, VALUE_HEAD, Kind
+from megaflow.models.architecture import Architecture, Kind
+from megaflow.models.blocks import LM_HEAD, VALUE_HEAD
+from megaflow.models.families import FAMILIES
 
 type Head = Literal["language", "value"]
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-# Settings that change the computation, with the one value of each that is implemented.
+# Settings that change any family's computation, with the one value of each that is implemented.
 _REQUIRED: dict[str, Any] = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
     "quantization_config": None,
-    "mlp_only_layers": [],
-    "decoder_sparse_step": 1,
-    "norm_topk_prob": True,
 }
 _MOST = {
     "num_hidden_layers": 1024,
@@ -100,6 +99,16 @@ class ModelSpec:
         )
 
     @property
+    def architecture(self) -> Architecture:
+        return FAMILIES[self.family]
+
+    @cached_property
+    def weights_a_token_meets(self) -> int:
+        """Count the elements of one layer's matrices by which a token is multiplied."""
+        matrices = [kind for kind in self.kinds if kind.in_layer and len(kind.shape) == 2]
+        return sum(math.prod(self.shape(kind)) * (self.experts_per_token if kind.in_expert else 1) for kind in matrices)
+
+    @property
     def query_size(self) -> int:
         return self.heads * self.head_size
 
@@ -110,7 +119,7 @@ class ModelSpec:
     @cached_property
     def kinds(self) -> tuple[Kind, ...]:
         head = (VALUE_HEAD,) if self.head == "value" else () if self.tied else (LM_HEAD,)
-        return FAMILIES[self.family] + head
+        return self.architecture.kinds + head
 
     def shape(self, kind: Kind) -> tuple[int, ...]:
         return tuple(getattr(self, size) for size in kind.shape)
@@ -144,7 +153,7 @@ def _unsupported(config: Any) -> Iterator[str]:
     if config.model_type not in FAMILIES:
         yield f"the architecture {config.model_type} is not supported, only {', '.join(FAMILIES)}"
         return
-    for setting, value in _REQUIRED.items():
+    for setting, value in (_REQUIRED | dict(FAMILIES[config.model_type].required)).items():
         if getattr(config, setting, value) != value:
             yield f"the model's {setting}={getattr(config, setting)} is not supported, only {value}"
     if (rope_type := config.rope_parameters["rope_type"]) not in _ROPE_TYPES:

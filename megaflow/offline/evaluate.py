@@ -18,9 +18,10 @@ from megaflow.data.templating import check_template_arguments, tokenize, tokeniz
 from megaflow.errors import UserError
 from megaflow.rewards.load import load_reward
 from megaflow.rewards.pool import RewardPool
+from megaflow.rewards.requests import ManagerRow, request_for
 from megaflow.rewards.scoring import Scoring
 from megaflow.rewards.tally import Tally
-from megaflow.rewards.verdicts import ERROR, TIMEOUT, Call, Verdict, WholeBatch
+from megaflow.rewards.verdicts import ERROR, TIMEOUT, Call, Verdict
 from megaflow.tracking.console import Progress, notice
 
 _LARGEST_BLOCK = 1024  # rows
@@ -95,7 +96,7 @@ class Evaluation:
             origins += [row.origin] * len(responses)
             counts.append(len(responses))
         tokens = self._response_tokens([call[1] for call in calls], origins) if self._tokenizer is not None else []
-        wait = scoring.submit(self._work(calls, tokens, rows, counts), origins)
+        wait = scoring.submit(request_for(self._reward, calls, self._manager_rows(rows, counts, tokens)), origins)
 
         def scored() -> _Scored:
             verdicts = wait()
@@ -112,16 +113,11 @@ class Evaluation:
         limit, end = self._data.max_response_length, self._tokenizer.eos_token_id or 0
         return [ids if len(ids) >= limit else [*ids, end] for ids in tokenize(texts, origins, self._tokenizer)]
 
-    def _work(
-        self, calls: list[Call], tokens: list[list[int]], rows: Sequence[Row], counts: list[int]
-    ) -> list[Call] | WholeBatch:
-        if not self._reward.manager_source:
-            return WholeBatch(calls, [], [], []) if self._reward.takes_whole_batch else calls
-        whole = WholeBatch(calls, [], tokens, [])
+    def _manager_rows(self, rows: Sequence[Row], counts: list[int], tokens: list[list[int]]) -> Iterator[ManagerRow]:
+        responses = iter(tokens)
         for row, prompt, count in zip(rows, tokenize_prompts(rows, self._tokenizer, self._data), counts, strict=True):
-            whole.prompts.extend([prompt] * count)
-            whole.columns.extend([row.columns | {"raw_prompt": prompt_of(row, self._data), "uid": row.origin}] * count)
-        return whole
+            for response in itertools.islice(responses, count):
+                yield ManagerRow(prompt, response, row.columns, prompt_of(row, self._data), row.origin)
 
     def _with_scores(self, row: Row, verdicts: list[Verdict]) -> dict[str, Any]:
         assert self._output

@@ -9,11 +9,11 @@ from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from megaflow.cluster.pools import Residence
 from megaflow.config.keys import with_values
 from megaflow.config.load import load_config
+from megaflow.environment import changed_environment
 from megaflow.errors import RunError
 from megaflow.preflight.setup import prepare
 from megaflow.roles.rollout_worker import RolloutWorker
@@ -44,7 +44,7 @@ def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
     observed = TinyRun(folder)
     began = time.monotonic()
     output = io.StringIO()
-    with redirect_stdout(output), redirect_stderr(output), patch.dict(os.environ):
+    with redirect_stdout(output), redirect_stderr(output), changed_environment({}):
         os.environ.pop("RAY_ADDRESS", None)  # the question is about this node, not a cluster that it may be in
         try:
             _train(observed, overrides)

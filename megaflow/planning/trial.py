@@ -9,6 +9,7 @@ from megaflow.data.prompts import Prompt, Prompts
 from megaflow.preflight.review import Review
 from megaflow.rewards.caller import Caller
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.requests import ManagerRow, request_for
 from megaflow.rewards.verdicts import Call, Failure, WholeBatch
 
 _ROWS = 3
@@ -57,14 +58,21 @@ def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]
     os.dup2(2, 1)  # what it prints is no part of the plan
     caller = Caller(rule, tokenizer)
     calls: list[Call] = [(row.data_source, text, row.ground_truth, row.extra_info, 0) for row, text in cases]
-    if not rule.takes_whole_batch:
-        writer.send([caller.run([call], lambda index: None)[0] for call in calls])
-        return
-    responses = tokenizer([text for _, text in cases], add_special_tokens=False)["input_ids"]
-    columns = [row.columns | {"raw_prompt": row.raw_prompt, "uid": row.origin} for row, _ in cases]
-    (outcome,) = caller.run(
-        [WholeBatch(calls, [row.tokens.tolist() for row, _ in cases], responses, columns)], lambda index: None
+    rows = (
+        ManagerRow(
+            row.tokens.tolist(),
+            tokenizer.encode(text, add_special_tokens=False),
+            row.columns,
+            row.raw_prompt,
+            row.origin,
+        )
+        for row, text in cases
     )
+    request = request_for(rule, calls, rows)
+    if not isinstance(request, WholeBatch):
+        writer.send([caller.run([call], lambda index: None)[0] for call in request])
+        return
+    (outcome,) = caller.run([request], lambda index: None)
     writer.send([outcome] * len(cases) if isinstance(outcome, Failure) else outcome)
 
 

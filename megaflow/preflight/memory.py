@@ -11,7 +11,7 @@ from typing import NamedTuple
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.engines.sglang.settings import requests_a_replica
-from megaflow.models.families import EMBEDDING
+from megaflow.models.blocks import EMBEDDING
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.placement import Placement
 from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, TrainedModel

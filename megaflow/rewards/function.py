@@ -10,8 +10,8 @@ from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
 from megaflow.errors import UserError
 from megaflow.rewards.overlong import overlong_penalty
 from megaflow.rewards.scorers import SCORERS, scorer_of
-from megaflow.rewards.source import RewardFile
 from megaflow.rewards.verdicts import Verdict
+from megaflow.user_code import UserFile
 
 if TYPE_CHECKING:  # workers import no torch
     from megaflow.data.prompts import Prompt
@@ -29,9 +29,9 @@ class RewardFunction:
         self.config: RewardConfig = getattr(whole, section)
         self._check_keys()
         custom, manager = self.config.custom_reward_function, self.config.reward_manager
-        self.source = RewardFile(f"{section}.custom_reward_function.path", custom.path) if custom.path else None
+        self.source = UserFile(f"{section}.custom_reward_function.path", custom.path, "reward") if custom.path else None
         path = manager.module.path
-        self.manager_source = RewardFile(f"{section}.reward_manager.module.path", path) if path else None
+        self.manager_source = UserFile(f"{section}.reward_manager.module.path", path, "reward") if path else None
         self.takes_whole_batch = bool(path) or manager.name == "batch"
         self.timeout_s = self.config.timeout_s or (1800.0 if self.takes_whole_batch else 60.0)
         # A manager's arguments are its own, and so is any penalty that they describe.

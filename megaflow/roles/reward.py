@@ -1,7 +1,7 @@
 """The reward role: a pool of Ray workers that hold no devices, and score responses as they finish."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.pool import RewardPool
+from megaflow.rewards.requests import ManagerRow, request_for
 from megaflow.rewards.scoring import Scoring
-from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict, WholeBatch
+from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict
 from megaflow.roles.generation import Generation
 from megaflow.roles.role import Deployment
 from megaflow.tracking.console import notice
@@ -49,7 +50,8 @@ class Reward:
                 (prompts["data_source"][r], texts[r], prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
                 for r in rows
             ]
-            waits.append((rows, scoring.submit(self._work(calls, piece), [prompts["origin"][row] for row in rows])))
+            request = request_for(self._function, calls, _manager_rows(piece))
+            waits.append((rows, scoring.submit(request, [prompts["origin"][row] for row in rows])))
         with self._pools.timed(phase):  # only what generation does not hide
             found = {row: verdict for rows, wait in waits for row, verdict in zip(rows, wait(), strict=True)}
         for line in scoring.notices():
@@ -62,16 +64,6 @@ class Reward:
         samples = batch["seed"].tolist() if "seed" in batch else range(len(batch))
         digests = (hashlib.blake2b(f"{self._function.section} {seed}".encode(), digest_size=7) for seed in samples)
         return [int.from_bytes(digest.digest()) for digest in digests]
-
-    def _work(self, calls: list[Call], batch: Batch) -> list[Call] | WholeBatch:
-        if not self._function.manager_source:
-            return WholeBatch(calls, [], [], []) if self._function.takes_whole_batch else calls
-        groups = batch["group"].tolist() if "group" in batch else range(len(batch))
-        columns = [
-            columns | {"raw_prompt": prompt, "uid": str(group)}
-            for columns, prompt, group in zip(batch["columns"], batch["raw_prompt"], groups, strict=True)
-        ]
-        return WholeBatch(calls, batch["prompts"].tolist(), batch["responses"].tolist(), columns)
 
     def _columns(self, batch: Batch, verdicts: list[Verdict]) -> Batch:
         truncated_score, lengths = self._function.config.truncated_score, batch["responses"].lengths
@@ -94,3 +86,9 @@ class Reward:
         earlier = [(given or [0.0] * length)[:-1] for given, length in zip(by_token, lengths, strict=True)]
         rows = [[*tokens, score - sum(tokens)] for tokens, score in zip(earlier, scores, strict=True)]
         return columns.join(token_scores=Ragged.of(rows, torch.float32))
+
+
+def _manager_rows(batch: Batch) -> Iterator[ManagerRow]:
+    groups = batch["group"].tolist() if "group" in batch else range(len(batch))
+    columns = batch["prompts"].tolist(), batch["responses"].tolist(), batch["columns"], batch["raw_prompt"]
+    yield from map(ManagerRow, *columns, map(str, groups))

@@ -134,13 +134,12 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bo
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
     config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-    if source.spec.family == "qwen3_moe":
-        config["num_experts"] = source.spec.experts
+    config |= {key: getattr(source.spec, size) for key, size in source.spec.architecture.exported_sizes.items()}
     task = "CausalLM"
     if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
         task = "TokenClassification" if head_bias else "SequenceClassification"
         config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
         if source.pad_token is not None:
             config["pad_token_id"] = source.pad_token
-    config["architectures"] = [f"{type(loaded).__name__.removesuffix('Config')}For{task}"]
+    config["architectures"] = [f"{source.spec.architecture.name}For{task}"]
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megaflow.models.families import EMBEDDING, Kind
+from megaflow.models.architecture import Kind
+from megaflow.models.blocks import EMBEDDING
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.shards import Piece, megatron_pieces, sglang_experts, sglang_pieces

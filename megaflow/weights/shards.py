@@ -6,7 +6,7 @@ Both engines divide a tensor along the same one axis, so a shard is an interval.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from megaflow.models.families import Kind
+from megaflow.models.architecture import Kind
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import RolloutLayout
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from megaflow.models.families import VALUE_HEAD
+from megaflow.models.blocks import VALUE_HEAD
 from megaflow.models.hub import Model
 from megaflow.models.spec import Weight
 from megaflow.weights.shards import Piece

@@ -10,7 +10,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from megaflow.models.families import EMBEDDING
+from megaflow.models.blocks import EMBEDDING
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan

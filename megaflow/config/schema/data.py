@@ -8,27 +8,46 @@ from megaflow.config.schema.key import count, key
 
 @dataclass(frozen=True)
 class DataConfig:
-    train_files: Any = key(None, "A path, glob or list")
+    train_files: Any = key(None, "A path, glob or list", read_by=["generate"])
     val_files: Any = key(None, "Likewise. Without validation files there is no validation")
-    path: Any = key(None, "The input of [`generate` and `eval`](generate-and-eval.md): a path, glob or list")
-    output_path: str | None = key(None, "The file that `generate` or `eval` writes")
-    prompt_key: str = key("prompt", "The prompt's [column](data.md#columns)")
-    reward_fn_key: str = key("data_source", "The data source's column")
-    data_source_key: str | None = key(None, "The same, as verl's evaluation spells it", unset="`data.reward_fn_key`")
-    reward_model_key: str = key("reward_model", "The struct column that holds `ground_truth`")
-    ground_truth_key: str | None = key(None, "The ground truth's column", unset="inside `data.reward_model_key`")
+    path: Any = key(
+        None,
+        "The input of [`generate` and `eval`](generate-and-eval.md): a path, glob or list",
+        read_by=["generate", "eval"],
+    )
+    output_path: str | None = key(None, "The file that `generate` or `eval` writes", read_by=["generate", "eval"])
+    prompt_key: str = key("prompt", "The prompt's [column](data.md#columns)", read_by=["generate", "eval"])
+    reward_fn_key: str = key("data_source", "The data source's column", read_by=["generate", "eval"])
+    data_source_key: str | None = key(
+        None, "The same, as verl's evaluation spells it", unset="`data.reward_fn_key`", read_by=["generate", "eval"]
+    )
+    reward_model_key: str = key(
+        "reward_model", "The struct column that holds `ground_truth`", read_by=["generate", "eval"]
+    )
+    ground_truth_key: str | None = key(
+        None, "The ground truth's column", unset="inside `data.reward_model_key`", read_by=["generate", "eval"]
+    )
     train_batch_size: int = count(1024, "Prompts or examples a step. An epoch's incomplete last batch is dropped")
     gen_batch_size: int | None = count(
         None, "Prompts an attempt of dynamic sampling; a multiple of the batch", unset="`data.train_batch_size`"
     )
-    max_prompt_length: int = count(512, "In tokens, after templating")
-    max_response_length: int = count(512, "The most tokens to sample")
-    filter_overlong_prompts: bool = key(False, "Drop and count overlong rows, instead of refusing the file")
-    truncation: str = key("error", "Where to cut an overlong row", among=("error", "left", "right", "middle"))
+    max_prompt_length: int = count(512, "In tokens, after templating", read_by=["generate"])
+    max_response_length: int = count(512, "The most tokens to sample", read_by=["generate", "eval"])
+    filter_overlong_prompts: bool = key(
+        False, "Drop and count overlong rows, instead of refusing the file", read_by=["generate"]
+    )
+    truncation: str = key(
+        "error", "Where to cut an overlong row", among=("error", "left", "right", "middle"), read_by=["generate"]
+    )
     shuffle: bool = key(True, "A new order each epoch, from `trainer.seed`")
-    apply_chat_template_kwargs: dict[str, Any] = key({}, "Arguments of the chat template, such as `enable_thinking`")
+    apply_chat_template_kwargs: dict[str, Any] = key(
+        {}, "Arguments of the chat template, such as `enable_thinking`", read_by=["generate", "eval"]
+    )
     response_key: str | None = key(
-        None, "The response's column", unset="`responses`; in training `completion`, `response` or `answer`"
+        None,
+        "The response's column",
+        unset="`responses`; in training `completion`, `response` or `answer`",
+        read_by=["generate", "eval"],
     )
     messages_key: str = key("messages", "The column of a whole conversation, for `sft`")
     prompt_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's prompt inside a struct column")
@@ -37,5 +56,6 @@ class DataConfig:
         None,
         "Put a plain-text prompt, and an example's response, through the chat template",
         unset="only in `sft`, unless the response's column is `completion`",
+        read_by=["generate", "eval"],
     )
     max_length: int = count(1024, "Tokens of an example, prompt and response together, in flows that do not sample")

@@ -6,7 +6,11 @@ from typing import Any
 
 
 def key(default: Any, doc: str, **rules: Any) -> Any:
-    """`rules` are `least`, `most`, `above`, `below` and `among`, and `unset`: in words, what None stands for."""
+    """Declare a key.
+
+    Its values are limited by the rules `least`, `most`, `above`, `below` and `among`. `unset` says in words what None
+    stands for, and `read_by` lists which of the commands `generate` and `eval` read the key.
+    """
     metadata = rules | {"doc": doc}
     if isinstance(default, dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)

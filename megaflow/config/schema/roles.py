@@ -10,14 +10,19 @@ from megaflow.config.schema.reward import RewardConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
-    path: str | None = key(None, "A Hugging Face name, a folder with safetensors, or a checkpoint's folder")
+    path: str | None = key(
+        None, "A Hugging Face name, a folder with safetensors, or a checkpoint's folder", read_by=["generate", "eval"]
+    )
     dtype: str = key(
         "auto",
         "`auto` is bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
         among=("auto", "float32", "bfloat16", "fp32", "bf16"),
+        read_by=["generate"],
     )
     share_prompts: bool = key(True, "Compute a group's prompt once. It changes speed only")
-    trust_remote_code: bool = key(False, "Let a tokenizer run code from its model's folder")
+    trust_remote_code: bool = key(
+        False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
+    )
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,7 @@ class ReferenceConfig:
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    enable: bool = key(False, "Score with a frozen model")
+    enable: bool = key(False, "Score with a frozen model", read_by=["eval"])
     model_path: str | None = key(None, "A sequence classifier with one label, of a supported family")
     weight: float = key(1.0, "The weight of its score")
     rule_weight: float | None = key(None, "The weight of the rule's score", unset="1 if a rule is named, else 0")

@@ -11,7 +11,11 @@ class PlacementConfig:
     pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
     roles: dict[str, Any] = key({}, "Each role's pool")
     timeout_s: float | None = key(
-        None, "How long to wait for the devices", above=0, unset="120, or 10 if the cluster has too few"
+        None,
+        "How long to wait for the devices",
+        above=0,
+        unset="120, or 10 if the cluster has too few",
+        read_by=["generate"],
     )
 
 
@@ -27,15 +31,26 @@ class TrainerConfig:
     )
     rollout_data_dir: str | None = key(None, "A folder for every step's training samples, as `<step>.jsonl`")
     validation_data_dir: str | None = key(None, "Likewise for a copy of the validation samples")
-    device: str = key("auto", "`auto` is `cuda` where the driver sees a GPU", among=("auto", "cuda", "cpu"))
-    nnodes: int = count(1, "Nodes")
+    device: str = key(
+        "auto", "`auto` is `cuda` where the driver sees a GPU", among=("auto", "cuda", "cpu"), read_by=["generate"]
+    )
+    nnodes: int = count(1, "Nodes", read_by=["generate"])
     n_gpus_per_node: int | None = count(
-        None, "On a CPU it counts ranks, whatever the cores", unset="all GPUs here, or the fewest ranks that fit"
+        None,
+        "On a CPU it counts ranks, whatever the cores",
+        unset="all GPUs here, or the fewest ranks that fit",
+        read_by=["generate"],
     )
     gpu_memory_gb: float | None = key(
         None, "A card's memory in GiB, for the [plan](planning.md)", above=0, unset="that of the GPUs here, or 80"
     )
-    seed: int = key(0, "Of the data's order, the sampling, and `random`, NumPy and torch", least=0, below=2**31)
+    seed: int = key(
+        0,
+        "Of the data's order, the sampling, and `random`, NumPy and torch",
+        least=0,
+        below=2**31,
+        read_by=["generate"],
+    )
     total_epochs: int = count(30, "Passes over the training data")
     total_training_steps: int | None = count(None, "Overrides the epochs")
     critic_warmup: int = key(0, "The first step in which the actor trains; steps count from 1", least=0)
@@ -51,7 +66,9 @@ class TrainerConfig:
     best_metric: str | None = key(None, "Also keep the checkpoint with the best of this validation metric")
     best_mode: str = key("max", "Which end is best", among=("max", "min"))
     max_restarts: int = key(0, "How often a run may [restart itself](clusters.md#faults) after a failure", least=0)
-    call_timeout_s: float = key(3600.0, "The limit for one call to a role's workers, such as an update", above=0)
+    call_timeout_s: float = key(
+        3600.0, "The limit for one call to a role's workers, such as an update", above=0, read_by=["generate"]
+    )
     max_logprob_gap: float | None = key(
         None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
     )

@@ -18,6 +18,7 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megaflow.engines.megatron.optimizer import Optimizer, Shard
+from megaflow.weights.transformer_engine_names import with_fused_norms
 
 
 def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -69,7 +70,7 @@ def _describe(chunks: list[Any]) -> dict[Tensor, Any]:
     entries = nested_values([o.sharded_state_dict(c, metadata=metadata) for o, c in zip(owners, chunks, strict=True)])
     by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
     for entry in by_id.values():  # before experts, only the layers without TE give the norm its fused name
-        entry.key = entry.key.replace("pre_mlp_layernorm.weight", "mlp.linear_fc1.layer_norm_weight")
+        entry.key = with_fused_norms(entry.key)
     return {parameter: by_id[id(parameter)] for chunk in chunks for parameter in chunk.parameters()}
 
 

@@ -19,7 +19,6 @@ from megaflow.engines.megatron.experts import ExpertLayer
 from megaflow.engines.megatron.kernels.norm import rms_norm
 from megaflow.engines.megatron.kernels.swiglu import swiglu
 from megaflow.engines.megatron.on_gpu import show_deep_ep
-from megaflow.models.families import QK_NORM, QKV_BIAS
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.shards import megatron_vocab
@@ -53,8 +52,6 @@ def transformer_config(
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
-        add_qkv_bias=QKV_BIAS[0] in spec.kinds,
-        qk_layernorm=QK_NORM[0] in spec.kinds,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         perform_initialization=False,
@@ -79,7 +76,7 @@ def transformer_config(
         batch_p2p_sync=False,  # a wait for the whole device after each message, against a race in old versions of torch
         **(experts if spec.experts else {}),
     )
-    return TransformerConfig(**arguments | config.transformer_kwargs)
+    return TransformerConfig(**arguments | spec.architecture.megatron_options | config.transformer_kwargs)
 
 
 def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device) -> list[GPTModel]:

@@ -8,23 +8,16 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megaflow.models.families import EMBEDDING, LM_HEAD
+from megaflow.models.blocks import EMBEDDING, LM_HEAD
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.shards import megatron_pieces
 from megaflow.weights.slices import Slices
-
-# Transformer Engine fuses each norm into the layer after it, and all experts into one module.
-_FROM_TRANSFORMER_ENGINE = {
-    r"self_attention\.linear_qkv\.layer_norm_weight": "input_layernorm.weight",
-    r"mlp\.linear_fc1\.layer_norm_weight": "pre_mlp_layernorm.weight",
-    r"experts\.(linear_fc\d)\.weight(\d+)": r"experts.local_experts.\2.\1.weight",
-}
+from megaflow.weights.transformer_engine_names import plain_name
 
 
 def parse_name(name: str) -> tuple[str, int | None, int | None]:
     """A parameter's name as the weight map spells it, with its layer and expert as counted on this rank."""
-    for pattern, replacement in _FROM_TRANSFORMER_ENGINE.items():
-        name = re.sub(pattern, replacement, name)
+    name = plain_name(name)
     layer, expert, *_ = [int(index) for index in re.findall(r"\.(\d+)\.", name)] + [None, None]
     return re.sub(r"\.\d+\.", ".{expert}.", re.sub(r"\.\d+\.", ".{layer}.", name, count=1)), layer, expert
 

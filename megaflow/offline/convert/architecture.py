@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from megaflow.errors import UserError, refuse
-from megaflow.models.families import EMBEDDING, LM_HEAD, VALUE_HEAD
+from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
 from megaflow.models.hub import Model, read_spec, tensor_faults
 from megaflow.models.spec import ModelSpec
 from megaflow.offline.convert.megatron_keys import from_megatron

@@ -7,17 +7,14 @@ import re
 from collections.abc import Iterator
 
 from megaflow.errors import UserError
-from megaflow.models.families import LM_HEAD, Kind
+from megaflow.models.architecture import Kind
+from megaflow.models.blocks import LM_HEAD
 from megaflow.models.spec import ModelSpec
 from megaflow.offline.convert.tiles import Shape, Tiled, put
 from megaflow.offline.convert.torch_dist import Chunk
 from megaflow.weights.shards import megatron_pieces, megatron_vocab
+from megaflow.weights.transformer_engine_names import plain_name, with_fused_norms
 
-# A checkpoint names a norm after the layer into which Transformer Engine fuses it.
-_FUSED_NORMS = {
-    "input_layernorm.weight": "self_attention.linear_qkv.layer_norm_weight",
-    "pre_mlp_layernorm.weight": "mlp.linear_fc1.layer_norm_weight",
-}
 _STACKS = {r"^decoder\.layers\.(?!\d)": "decoder.layers.{}.", r"experts\.experts\.(?!\d)": "experts.local_experts.{}."}
 
 
@@ -66,10 +63,7 @@ def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
 
 
 def _key(kind: Kind) -> str:
-    key = kind.megatron.replace("{layer}.", "").replace("local_experts.{expert}", "experts")
-    for plain, fused in _FUSED_NORMS.items():
-        key = key.replace(plain, fused)
-    return key
+    return with_fused_norms(kind.megatron.replace("{layer}.", "").replace("local_experts.{expert}", "experts"))
 
 
 def _unstack(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:
@@ -78,6 +72,4 @@ def _unstack(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:
             for number, row in enumerate(tensor.unbind()):
                 yield from _unstack(re.sub(pattern, numbered.format(number), key), row)
             return
-    for plain, fused in _FUSED_NORMS.items():
-        key = key.replace(fused, plain)
-    yield key, tensor
+    yield plain_name(key), tensor

@@ -1,12 +1,10 @@
-"""SGLang's own classes for the families in the weight map."""
+"""SGLang's own class for each family, under the name that the family's config.json gives."""
 
+import importlib
 from typing import Any
 
-from sglang.srt.models import mixtral, qwen3_moe
-from sglang.srt.models.llama import LlamaForCausalLM
-from sglang.srt.models.mistral import MistralForCausalLM
-from sglang.srt.models.qwen2 import Qwen2ForCausalLM
-from sglang.srt.models.qwen3 import Qwen3ForCausalLM
+from megaflow.models.architecture import Architecture
+from megaflow.models.families import FAMILIES
 
 
 class _TiesItsHead:
@@ -20,20 +18,10 @@ class _TiesItsHead:
             self.lm_head = self.model.embed_tokens
 
 
-# SGLang finds a class by its name.
-class MixtralForCausalLM(_TiesItsHead, mixtral.MixtralForCausalLM):
-    pass
+def _model_class(architecture: Architecture) -> type:
+    module, _, name = architecture.sglang_class.partition(":")
+    base = getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
+    return type(f"{architecture.name}ForCausalLM", (_TiesItsHead, base), {})
 
 
-class Qwen3MoeForCausalLM(_TiesItsHead, qwen3_moe.Qwen3MoeForCausalLM):
-    pass
-
-
-EntryClass = [
-    LlamaForCausalLM,
-    MistralForCausalLM,
-    MixtralForCausalLM,
-    Qwen2ForCausalLM,
-    Qwen3ForCausalLM,
-    Qwen3MoeForCausalLM,
-]
+EntryClass = [_model_class(architecture) for architecture in FAMILIES.values()]
