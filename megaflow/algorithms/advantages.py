@@ -39,7 +39,8 @@ def rloo(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 def opo(batch: Batch, config: AlgorithmConfig) -> Batch:
     """Against the group's mean, weighted by length."""
-    groups, lengths = Groups(batch), batch["response_mask"].sum().double()
+    groups = Groups(batch)
+    lengths = batch["response_mask"].sum().double()
     return _on_tokens(batch, groups.centred - groups.sum(groups.centred * lengths) / groups.sum(lengths).clamp(min=1))
 
 
@@ -87,7 +88,8 @@ def estimate_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 def lambda_returns(rewards: Ragged, values: Ragged | None, mask: Ragged, gamma: float, lam: float) -> Tensor:
     """For each token, in double. Masked tokens are skipped, and get 0."""
-    live, reward = mask.padded(), rewards.padded().double()
+    live = mask.padded()
+    reward = rewards.padded().double()
     value = torch.zeros_like(reward) if values is None else values.padded().double()
     advantages = torch.zeros_like(reward)
     next_value = running = reward.new_zeros(len(mask))

@@ -25,7 +25,8 @@ class Aggregation:
     @classmethod
     def over(cls, mask: Ragged, mode: str = "token-mean", scale: int | None = None) -> "Aggregation":
         """`mask` is that of the whole mini-batch; `scale` is the divisor of the `-norm` mode."""
-        tokens, sequences = int(mask.values.sum()), int((mask.sum() > 0).sum())
+        tokens = int(mask.values.sum())
+        sequences = int((mask.sum() > 0).sum())
         return cls(mode, max(tokens, 1), max(sequences, 1), scale or max(mask.lengths))
 
     def loss(self, per_token: Tensor, mask: Ragged) -> Tensor:

@@ -23,7 +23,8 @@ def correct(batch: Batch, config: CorrectionConfig) -> tuple[Batch | None, dict[
     def mean(values: Tensor) -> float:
         return float(values[mask.values].float().mean())
 
-    columns, metrics = {}, {"kl": mean(-log_ratio), "k3_kl": mean(log_ratio.exp() - log_ratio - 1)}
+    columns = {}
+    metrics = {"kl": mean(-log_ratio), "k3_kl": mean(log_ratio.exp() - log_ratio - 1)}
     if config.rollout_is:
         lower, upper = _bounds(config.rollout_is_threshold)
         level = log_ratio if config.rollout_is == "token" else mask.spread(mask.like(log_ratio).sum())

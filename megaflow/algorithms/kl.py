@@ -41,7 +41,8 @@ class TokenRewards:
 
     def __init__(self, config: AlgorithmConfig, state: dict[str, Any] | None = None) -> None:
         """An adaptive coefficient is kept in `state`."""
-        self.config, self._state = config, {} if state is None else state
+        self.config = config
+        self._state = {} if state is None else state
 
     @property
     def coefficient(self) -> float:

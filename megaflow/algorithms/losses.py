@@ -79,7 +79,9 @@ def _rollout_gap(log_probs: Tensor, batch: Batch, aggregate: Aggregation) -> Ten
 
 def value_loss(batch: Batch, config: CriticConfig, aggregate: Aggregation) -> Shares:
     """Half the larger of the plain and the clipped squared errors."""
-    mask, new, old = batch["response_mask"], batch["predictions"].values, batch["values"].values
+    mask = batch["response_mask"]
+    new = batch["predictions"].values
+    old = batch["values"].values
     plain = (new - batch["returns"].values).square()
     clipped = (new.clamp(old - config.cliprange_value, old + config.cliprange_value) - batch["returns"].values).square()
     loss = aggregate.loss(torch.maximum(plain, clipped) / 2, mask)

@@ -27,13 +27,15 @@ def bradley_terry_loss(batch: Batch, aggregate: Aggregation, centring: float = 0
 def dpo_loss(batch: Batch, aggregate: Aggregation, config: DPOConfig) -> Shares:
     """Rafailov et al. 2023, equation 7."""
     chosen, rejected = (config.beta * log_ratios(batch)).view(-1, 2).unbind(1)
-    margin, noise = chosen - rejected, config.label_smoothing
+    margin = chosen - rejected
+    noise = config.label_smoothing
     return _over_pairs(-(1 - noise) * logsigmoid(margin) - noise * logsigmoid(-margin), chosen, rejected, aggregate)
 
 
 def kto_loss(batch: Batch, aggregate: Aggregation, config: KTOConfig, reference_point: float) -> Shares:
     """Ethayarajh et al. 2024, equation 8. The reference point is a constant, estimated over the whole batch."""
-    is_desirable, reward = batch["label"], config.beta * log_ratios(batch)
+    is_desirable = batch["label"]
+    reward = config.beta * log_ratios(batch)
     gain = torch.where(is_desirable, 1, -1) * (reward - config.beta * reference_point)
     losses = torch.where(is_desirable, config.desirable_weight, config.undesirable_weight) * torch.sigmoid(-gain)
     per_row = {"loss": losses, "accuracy": gain > 0, "kl": torch.full_like(losses, reference_point)}

@@ -51,8 +51,11 @@ def sapo(batch: Batch, config: ActorConfig) -> PerToken:
 
 def geo_mean(batch: Batch, config: ActorConfig) -> PerToken:
     """GMPO: the geometric mean of the tokens' ratios, which are clipped as logarithms."""
-    mask, advantages, plain = batch["response_mask"], batch["advantages"].values, log_ratio(batch)
-    sign, bounded = advantages.sign(), plain.clamp(-config.clip_ratio_low, config.clip_ratio_high)
+    mask = batch["response_mask"]
+    advantages = batch["advantages"].values
+    plain = log_ratio(batch)
+    sign = advantages.sign()
+    bounded = plain.clamp(-config.clip_ratio_low, config.clip_ratio_high)
     ratio = sequence_mean(sign * torch.minimum(sign * plain, sign * bounded), mask).exp()
     metrics = {"pg_clipfrac": (bounded != plain) & (sign > 0), "pg_clipfrac_lower": (bounded != plain) & (sign < 0)}
     return -sequence_mean(advantages, mask) * ratio, metrics

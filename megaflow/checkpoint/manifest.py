@@ -64,7 +64,8 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """Return a folder's manifest, once every file that it lists is known to be there at its full size."""
     try:
         manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
-        version, files = int(manifest["format_version"]), dict(manifest["files"])
+        version = int(manifest["format_version"])
+        files = dict(manifest["files"])
     except FileNotFoundError:
         raise DamagedCheckpoint(f"{folder} has no {MANIFEST}, so its save did not finish") from None
     except (ValueError, KeyError, TypeError):

@@ -80,7 +80,8 @@ class Store:
         """Point at the latest and the best checkpoints, and only then remove those that are not kept."""
         whole = list(self._whole())
         kept = whole[-retention.last :] if retention.last else list(whole)
-        sign, metric = 1 if retention.best_is_highest else -1, retention.best_metric
+        sign = 1 if retention.best_is_highest else -1
+        metric = retention.best_metric
         scored = [each for each in whole if each.manifest["metrics"].get(metric) is not None]
         best = max(scored, key=lambda each: sign * each.manifest["metrics"][metric], default=None)
         for name, target in (LATEST, whole[-1] if whole else None), (BEST, best):

@@ -33,12 +33,14 @@ def read_words(arguments: argparse.Namespace) -> "Loaded":
     from megaflow.config.load import read_settings
     from megaflow.config.recipe import VERL_BASES
 
-    recipe, overrides = arguments.config_path, arguments.words
+    recipe = arguments.config_path
+    overrides = arguments.words
     if arguments.config_name:
         stem = arguments.config_name.removesuffix(".yaml")
         recipe = os.path.join(recipe or "", f"{stem}.yaml")
         if stem in VERL_BASES:
-            recipe, overrides = None, [f"flow={VERL_BASES[stem]}", *overrides]
+            recipe = None
+            overrides = [f"flow={VERL_BASES[stem]}", *overrides]
     if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):
         if recipe:
             raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from megaflow.tracking.report import report
 
-    page, target = report(arguments.folder), arguments.output or arguments.folder / "report.html"
+    page = report(arguments.folder)
+    target = arguments.output or arguments.folder / "report.html"
     if target.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {target} should end in .html")
     try:

@@ -50,7 +50,10 @@ class Call:
     def __init__(
         self, group: "WorkerGroup", name: str, refs: list[Any], collect: Callable[[list[Any]], Any] = list
     ) -> None:
-        self.group, self.name, self.refs, self.collect = group, name, refs, collect
+        self.group = group
+        self.name = name
+        self.refs = refs
+        self.collect = collect
 
     def result(self) -> Any:
         return gather(self)[0]
@@ -74,14 +77,17 @@ class WorkerGroup:
     def __init__(
         self, name: str, worker_class: type[Worker], pool: Pool, settings: WorkerSettings, span: int = 1
     ) -> None:
-        self.name, self.settings = name, settings
+        self.name = name
+        self.settings = settings
         self.places: list[Place] = []
         self.members: list[Member] = []
-        self._shells, self._starts = [], []
+        self._shells = []
+        self._starts = []
         for node, place in _places(pool, span, settings.device_type):
             own = {"CUDA_VISIBLE_DEVICES": node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(settings.call_timeout_s)}
             shell = spawn(worker_class, node)
-            title, log = f"{name} worker {place.index} on {node.name}", settings.logs / f"{name}-{place.index}.log"
+            title = f"{name} worker {place.index} on {node.name}"
+            log = settings.logs / f"{name}-{place.index}.log"
             entered = shell.enter.remote(settings.environment | own, log, title)
             self.members.append(Member(title, log, pool, node))
             self._starts.append((entered, shell.create.remote(worker_class, place)))
@@ -128,4 +134,5 @@ def _places(pool: Pool, span: int, device_type: str) -> Iterator[tuple[Node, Pla
         devices = min(span, node.devices)
         for local in range(0, node.devices, devices):
             yield node, Place(index, rank, local, devices, device_type, node.host, node.threads)
-            index, rank = index + 1, rank + devices
+            index = index + 1
+            rank = rank + devices

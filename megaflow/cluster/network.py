@@ -25,7 +25,8 @@ def address_towards(host: str) -> str:
     try:
         targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     except OSError as error:
-        targets, failure = [], error
+        targets = []
+        failure = error
     for family, kind, _, _, target in targets:
         try:
             with socket.socket(family, kind) as route:

@@ -81,7 +81,8 @@ def _keeper(options: dict[str, Any], environment: dict[str, str]) -> Iterator[tu
 
 def allotment(environment: Mapping[str, str]) -> dict[str, Any]:
     """What Slurm gave this node. Left to itself, Ray would count the whole machine."""
-    cpus, gpus = environment.get("SLURM_CPUS_ON_NODE"), environment.get("SLURM_GPUS_ON_NODE")
+    cpus = environment.get("SLURM_CPUS_ON_NODE")
+    gpus = environment.get("SLURM_GPUS_ON_NODE")
     if cpus is None:
         return {}
     share: dict[str, Any] = {"node_name": environment.get("SLURMD_NODENAME"), "num_cpus": int(cpus)}

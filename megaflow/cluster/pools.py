@@ -57,7 +57,8 @@ class Node:
 class Pool:
     def __init__(self, name: str, nodes: list[Node]) -> None:
         self.nodes = nodes
-        self.size, self.is_closed = sum(node.devices for node in nodes), False
+        self.size = sum(node.devices for node in nodes)
+        self.is_closed = False
         self.queue = ThreadPoolExecutor(1, f"pool-{name}")
         self.residences: dict[Resident, Residence] = {}  # as they will be once the queue has run
 
@@ -146,7 +147,8 @@ class Pools:
             ray.remote(describe).options(num_cpus=0, num_gpus=bundle.get("GPU", 0), scheduling_strategy=on).remote()
             for bundle, on in zip(bundles, strategies, strict=True)
         ]
-        names, hosts = list(map(node_name, members)), [member["NodeManagerAddress"] for member in members]
+        names = list(map(node_name, members))
+        hosts = [member["NodeManagerAddress"] for member in members]
         for index, (gpus, cores, memory) in enumerate(_answers(surveys, names)):
             on_host = sum(count for count, host in zip(counts, hosts, strict=True) if host == hosts[index])
             threads = max(min(cores, int(members[index]["Resources"].get("CPU", cores))) // on_host, 1)

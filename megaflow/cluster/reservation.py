@@ -39,7 +39,8 @@ def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
 
 
 def node_name(node: dict[str, Any]) -> str:
-    name, address = node["NodeName"], node["NodeManagerAddress"]
+    name = node["NodeName"]
+    address = node["NodeManagerAddress"]
     return str(address) if name in ("", address) else f"{name} ({address})"
 
 

@@ -55,7 +55,8 @@ def watch(
             break
         is_late = time.monotonic() - began > timeout_s
         if is_late or time.monotonic() - inspected > _INSPECT_EVERY_S:
-            before, stopped = stopped, _in_state(members.values(), psutil.STATUS_STOPPED)
+            before = stopped
+            stopped = _in_state(members.values(), psutil.STATUS_STOPPED)
             inspected = time.monotonic()
             for member, processes in stopped.items():
                 if is_late or set(processes) & set(before.get(member, ())):

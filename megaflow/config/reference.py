@@ -18,7 +18,8 @@ def reference() -> str:
     tables: dict[str, list[str]] = defaultdict(list)
     followers: dict[str, list[str]] = defaultdict(list)
     for name, key in KEYS.items():
-        section, parent = name.partition(".")[0], name.partition(".megatron.")[0]
+        section = name.partition(".")[0]
+        parent = name.partition(".megatron.")[0]
         if section == "cost":
             followers["reward"].append("`cost.*` has the keys of `reward.*`, for a flow that scores by both.")
         elif ".megatron." in name and section != "actor":

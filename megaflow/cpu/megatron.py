@@ -112,7 +112,8 @@ def _with_onednn(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _share_lone_groups(parallel_state: Any) -> None:
     """Each gloo group has a thread that polls even when idle, and most of Megatron's two dozen have a single rank."""
-    create_group, initialize = parallel_state.create_group, parallel_state.initialize_model_parallel
+    create_group = parallel_state.create_group
+    initialize = parallel_state.initialize_model_parallel
     lone: dict[int, Any] = {}
 
     def create_once(ranks: list[int], *args: Any, **kwargs: Any) -> Any:
@@ -128,7 +129,8 @@ def _share_lone_groups(parallel_state: Any) -> None:
         finally:
             lone.clear()
 
-    parallel_state.create_group, parallel_state.initialize_model_parallel = create_once, initialize_and_forget
+    parallel_state.create_group = create_once
+    parallel_state.initialize_model_parallel = initialize_and_forget
 
 
 def _already_on_cpu(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:

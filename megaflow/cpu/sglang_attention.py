@@ -27,7 +27,8 @@ class BatchedDecode(TorchNativeAttnBackend):
         self, query: Tensor, output: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any, scaling: float, **__: Any
     ) -> Tensor:
         """Sliding windows need no handling: a run whose sequences could outgrow one is refused."""
-        requests, kv_heads = len(query), key_cache.shape[1]
+        requests = len(query)
+        kv_heads = key_cache.shape[1]
         key, value = (
             cache.index_select(0, self._slots).unflatten(0, (requests, -1)).transpose(1, 2)
             for cache in (key_cache, value_cache)

@@ -50,7 +50,8 @@ def balance(batch: Batch, parts: int, share_prompts: bool = True) -> list[list[i
 
 def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]:
     """As few even micro-batches as keep within the limits, and no fewer than `at_least`."""
-    max_tokens, max_rows = limits.max_tokens, limits.max_rows or len(batch) + 1
+    max_tokens = limits.max_tokens
+    max_rows = limits.max_rows or len(batch) + 1
     groups = list(_groups(batch, limits.share_prompts, max_tokens, max_rows))
     if (longest := max((group.tokens for group in groups), default=0)) > max_tokens:
         raise ValueError(f"a sequence of {longest} tokens is over the budget of {max_tokens} for a micro-batch")

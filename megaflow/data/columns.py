@@ -27,7 +27,8 @@ def conversations(row: Columns, renderer: Renderer, config: DataConfig) -> Itera
     if config.response_key is None and row.get(config.messages_key) is not None:
         messages = _messages(config.messages_key, row[config.messages_key])
     else:
-        prompt, (name, response) = _prompt(row, config), _response(row, config)
+        prompt = _prompt(row, config)
+        (name, response) = _response(row, config)
         as_chat = config.text_as_chat
         if as_chat is None:
             as_chat = name != "completion" and renderer.has_template
@@ -53,7 +54,9 @@ def pairs(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draf
             raise UserError(
                 f"'chosen' and 'rejected' start with no common prompt, and no {config.prompt_key!r} applies"
             )
-        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        prompt = chosen[:shared]
+        chosen = chosen[shared:]
+        rejected = rejected[shared:]
     else:
         prompt = _prompt(row, config)
     yield Draft([_answer(prompt, reply, row, renderer, config) for reply in (chosen, rejected)], is_pair=True)

@@ -25,7 +25,8 @@ class Tokens(NamedTuple):
 
 class Renderer:
     def __init__(self, tokenizer: Any, template_arguments: Mapping[str, Any]) -> None:
-        self.tokenizer, self._arguments = tokenizer, template_arguments
+        self.tokenizer = tokenizer
+        self._arguments = template_arguments
         self._bos = leading_bos(tokenizer)
 
     @property
@@ -40,7 +41,8 @@ class Renderer:
 
     def reply(self, prompt: Sequence[Message], reply: Sequence[Message], **arguments: Any) -> Text:
         """All that follows the prompt and the template's opening of a turn."""
-        before, text = self._render(prompt, True, arguments), self._render([*prompt, *reply], False, arguments)
+        before = self._render(prompt, True, arguments)
+        text = self._render([*prompt, *reply], False, arguments)
         return Text(text, [(common_length(before, text), len(text))], is_templated=True)
 
     def assistant_turns(self, messages: Sequence[Message], **arguments: Any) -> list[Text]:
@@ -64,7 +66,8 @@ class Renderer:
         )
         for text, ids, offsets in zip(texts, encoded["input_ids"], encoded["offset_mapping"], strict=True):
             if not text.is_templated and ids[: len(self._bos)] != self._bos:  # a template writes its own
-                ids, offsets = self._bos + ids, [(0, 0), *offsets]
+                ids = self._bos + ids
+                offsets = [(0, 0), *offsets]
             starts, ends = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
             is_trained = np.zeros(len(ids), dtype=bool)
             for start, end in text.spans:

@@ -101,7 +101,8 @@ def load_examples(
     classifier: ClassifierInput | None = None,
 ) -> Examples:
     check_template_arguments(tokenizer, config)
-    examples, renderer = Examples(), Renderer(tokenizer, config.apply_chat_template_kwargs)
+    examples = Examples()
+    renderer = Renderer(tokenizer, config.apply_chat_template_kwargs)
     for drafts in itertools.batched(_drafts(key, patterns, reader, renderer, config), 1024):
         tokenized = renderer.tokenize([text for _, draft in drafts for text in draft.texts])
         for origin, draft in drafts:
@@ -163,7 +164,8 @@ def _truncated(replies: list[Reply], config: DataConfig) -> list[Reply]:
 
 def mismatched(batch: Batch, max_length: int) -> Batch:
     """Each prompt with the response of the next row that has another prompt, if any has, cut to fit."""
-    prompts, count = batch["prompts"].tolist(), len(batch)
+    prompts = batch["prompts"].tolist()
+    count = len(batch)
     laters = [(later % count for later in range(row + 1, row + count)) for row in range(count)]
     others = batch.select(
         next((o for o in later if prompts[o] != prompts[row]), row) for row, later in enumerate(laters)

@@ -66,7 +66,8 @@ class Journal:
 
     def _read(self, settings: dict[str, Any]) -> None:
         self._file.seek(0)
-        header, first = self._file.readline(), self._file.readline()
+        header = self._file.readline()
+        first = self._file.readline()
         if not first.endswith(b"\n"):  # nothing was sampled, so any settings will do
             self._file.truncate(0)
             self._file.write(json.dumps(settings).encode() + b"\n")

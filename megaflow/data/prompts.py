@@ -41,14 +41,17 @@ class Prompts:
         self.dropped = self.truncated = 0
         self._config = config
         # Each row's tokens, and its pickled columns, end to end.
-        self._tokens, self._token_starts = array("i"), array("q", [0])
-        self._rows, self._row_starts = bytearray(), array("q", [0])
+        self._tokens = array("i")
+        self._token_starts = array("q", [0])
+        self._rows = bytearray()
+        self._row_starts = array("q", [0])
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
 
     def __getitem__(self, index: int) -> Prompt:
-        row, config = self.row(index), self._config
+        row = self.row(index)
+        config = self._config
         prompt = prompt_of(row, config)
         return Prompt(
             tokens=np.array(self._tokens[self._token_starts[index] : self._token_starts[index + 1]]),

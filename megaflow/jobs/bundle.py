@@ -28,7 +28,8 @@ def write_bundle(config: Config, folder: Path) -> None:
 
 class _Bundle:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._bytes = folder, 0
+        self._folder = folder
+        self._bytes = 0
         self._homes: dict[Path, Path] = {}  # of the folders that shipped files are from
 
     def relocated(self, key: str, value: Any) -> Any:

@@ -26,7 +26,8 @@ def network(peer: str) -> tuple[str, dict[str, str]]:
 
 class _Task:
     def __init__(self, words: list[str]) -> None:
-        self._words, self._name = words, os.environ["SLURMD_NODENAME"]
+        self._words = words
+        self._name = os.environ["SLURMD_NODENAME"]
         self._is_first = os.environ["SLURM_PROCID"] == "0"
         self._environment = dict(os.environ)
         self._driver: subprocess.Popen[bytes] | None = None

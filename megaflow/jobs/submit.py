@@ -101,7 +101,8 @@ def _follow(client: JobSubmissionClient, job: str) -> int:
     async def stream() -> None:
         """A quiet job and a broken connection look alike, so it also asks after the job."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
-        printing, has_ended = asyncio.create_task(print_log()), False
+        printing = asyncio.create_task(print_log())
+        has_ended = False
         while not (await asyncio.wait([printing], timeout=_CHECK_EVERY_S))[0]:
             if has_ended:
                 return

@@ -6,7 +6,8 @@ from megaflow.models.architecture import Block, Kind
 
 
 def _layer(*kinds: Kind) -> tuple[Kind, ...]:
-    hf, megatron = "model.layers.{layer}.", "decoder.layers.{layer}."
+    hf = "model.layers.{layer}."
+    megatron = "decoder.layers.{layer}."
     return tuple(replace(k, name=hf + k.name, megatron=megatron + k.megatron, sglang=hf + k.sglang) for k in kinds)
 
 

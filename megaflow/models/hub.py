@@ -31,7 +31,8 @@ class Model:
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
         """Without `needs_weights`, none are fetched, and those that are here are still checked."""
-        folder, checkpoint = find_folder(name, key, needs_weights), None
+        folder = find_folder(name, key, needs_weights)
+        checkpoint = None
         try:
             if (folder / MANIFEST).exists() or (folder / TENSORS).exists():
                 checkpoint = folder / "actor" if (folder / "actor").is_dir() else folder

@@ -176,7 +176,8 @@ def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
 
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
-        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+        frequencies = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size)
+        scale = 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     return tuple(frequencies.tolist()), scale

@@ -41,7 +41,8 @@ class Evaluation:
             raise UserError("megaflow eval scores by rules and starts no model; set reward.reward_model.enable=false")
         if config.reward.truncated_score is not None:
             notice("reward.truncated_score does not apply: a file does not say which responses were cut off")
-        self._data, self._reward = config.data, load_reward(config)
+        self._data = config.data
+        self._reward = load_reward(config)
         self._tokenizer: Any = _tokenizer(config) if self._reward.manager_source or self._reward.overlong else None
         self._rows = self._responses = 0
         for row in read_rows("data.path", self._data.path):
@@ -57,7 +58,8 @@ class Evaluation:
     def run(self) -> dict[str, float]:
         tallies: dict[str, Tally] = defaultdict(Tally)
         with ray_session() as environment, closing(RewardPool(self._reward, self._tokenizer, environment)) as pool:
-            scoring, progress = Scoring(self._reward, pool, self._responses), Progress("scored", self._rows)
+            scoring = Scoring(self._reward, pool, self._responses)
+            progress = Progress("scored", self._rows)
 
             def tallied() -> Iterator[tuple[Row, list[Verdict]]]:
                 for block in self._score(scoring, pool.most_workers):
@@ -88,9 +90,12 @@ class Evaluation:
 
     def _submit(self, rows: Sequence[Row], scoring: Scoring) -> Callable[[], _Scored]:
         calls: list[Call] = []
-        origins, counts = [], []
+        origins = []
+        counts = []
         for row in rows:
-            source, truth, extra_info = source_of(row, self._data), truth_of(row, self._data), extra_info_of(row)
+            source = source_of(row, self._data)
+            truth = truth_of(row, self._data)
+            extra_info = extra_info_of(row)
             responses = responses_of(row, self._data)
             calls += [(source, response, truth, extra_info, None) for response in responses]
             origins += [row.origin] * len(responses)
@@ -110,7 +115,8 @@ class Evaluation:
 
     def _response_tokens(self, texts: list[str], origins: list[str]) -> list[list[int]]:
         """With the end token, as sampling gives them, unless they have reached the length limit."""
-        limit, end = self._data.max_response_length, self._tokenizer.eos_token_id or 0
+        limit = self._data.max_response_length
+        end = self._tokenizer.eos_token_id or 0
         return [ids if len(ids) >= limit else [*ids, end] for ids in tokenize(texts, origins, self._tokenizer)]
 
     def _manager_rows(self, rows: Sequence[Row], counts: list[int], tokens: list[list[int]]) -> Iterator[ManagerRow]:

@@ -41,8 +41,11 @@ def generate(config: Config, overwrite: bool = False) -> None:
     config = with_values(config, {"data.path": path, "placement.pools": {}, "placement.roles": {}})
     refuse(_faults(config))
     assert config.model.path
-    data, column, device = config.data, response_column(config.data), choose_device(config)
-    model, roles = Model.find(config.model.path), {"rollout": ROLLOUT}
+    data = config.data
+    column = response_column(config.data)
+    device = choose_device(config)
+    model = Model.find(config.model.path)
+    roles = {"rollout": ROLLOUT}
     placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
     if set("[*?") & set(str(model.folder)):  # SGLang takes the folder for a glob, and finds no weights
         raise UserError(f"SGLang cannot read a model whose path has [, * or ?: rename {model.folder}, or link to it")
@@ -75,16 +78,19 @@ def generate(config: Config, overwrite: bool = False) -> None:
 
 
 def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, journal: Journal) -> None:
-    how, missing = config.rollout, journal.missing()
+    how = config.rollout
+    missing = journal.missing()
     sampling = Sampling(config.data.max_response_length, how.temperature, how.top_p, how.top_k)
     block = math.ceil(_FILLS_A_BLOCK * how.max_num_seqs * rollout.layout.replicas / how.n)
-    progress, cut_off = Progress("generated", len(prompts), len(prompts) - len(missing)), 0
+    progress = Progress("generated", len(prompts), len(prompts) - len(missing))
+    cut_off = 0
     for first in range(0, len(missing), block):
         batch = prompts.batch(missing[first : first + block].tolist()).only("prompts", "row").repeat(how.n)
         samples = list(zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True))
         unfinished: dict[int, dict[int, str]] = defaultdict(dict)
         for positions, piece in rollout.generate(batch, sampling, "generate").arrivals():
-            texts, finished = tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True), {}
+            texts = tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
+            finished = {}
             for position, text in zip(positions, texts, strict=True):
                 row, sample = samples[position]
                 unfinished[row][sample] = text
@@ -99,7 +105,8 @@ def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, 
 
 @contextmanager
 def _rollout(config: Config, settings: EngineSettings, placement: Placement, logs: Path) -> Iterator[Rollout]:
-    device, replicas = settings.device_type, placement.size("rollout") // config.rollout.tensor_model_parallel_size
+    device = settings.device_type
+    replicas = placement.size("rollout") // config.rollout.tensor_model_parallel_size
     say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
     with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
         if not is_embedded() and (nodes := pools.nodes_without(settings.model.folder)):
@@ -124,7 +131,8 @@ def _faults(config: Config) -> Iterator[str]:
 
 
 def _prompts(config: Config, model: Model, tokenizer: Any) -> Prompts:
-    prompts, column = load_prompts("data.path", config.data.path, tokenizer, config.data), response_column(config.data)
+    prompts = load_prompts("data.path", config.data.path, tokenizer, config.data)
+    column = response_column(config.data)
     for line in prompts.notices("data.path"):
         notice(line)
     if (length := prompts.longest + config.data.max_response_length) > model.spec.max_length:

@@ -31,7 +31,8 @@ _WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks 
 
 
 def facts_of(review: Review) -> Facts:
-    budget, facts = review.budget, {"flow": review.config.flow, "device": review.config.trainer.device}
+    budget = review.budget
+    facts = {"flow": review.config.flow, "device": review.config.trainer.device}
     sections: Facts = {"batch": _batch(review)} if review.placement else {}
     if budget and review.has_valid_layouts:
         sections |= {
@@ -55,10 +56,13 @@ def facts_of(review: Review) -> Facts:
 
 
 def _role(budget: Budget, name: str) -> Facts:
-    role, config, devices = budget.roles[name], budget.config, budget.placement.size(name)
+    role = budget.roles[name]
+    config = budget.config
+    devices = budget.placement.size(name)
     facts: Facts = {"why": role.why, "pool": budget.placement.pool_of_role[name], "devices": devices}
     if isinstance(role, FrozenModel):
-        layout, spec = TrainLayout.of(role.megatron(config), devices), budget.specs[name]
+        layout = TrainLayout.of(role.megatron(config), devices)
+        spec = budget.specs[name]
         facts["layout"] = (
             {"TP": layout.tp, "PP": layout.pp} | ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
         )
@@ -94,7 +98,9 @@ def _devices(budget: Budget) -> Iterator[Facts]:
 
 def _batch(review: Review) -> str:
     config = review.config
-    size, mini, epochs = config.data.train_batch_size, config.actor.ppo_mini_batch_size or 1, config.actor.ppo_epochs
+    size = config.data.train_batch_size
+    mini = config.actor.ppo_mini_batch_size or 1
+    epochs = config.actor.ppo_epochs
     samples = config.rollout.n if "rollout" in review.roles else 1
     noun = "pairs" if review.flow and review.flow.data == "pairs" else "examples"
     start = (
@@ -130,7 +136,10 @@ def _memory(budget: Budget) -> Facts:
 
 
 def _sync(budget: Budget) -> Facts:
-    config, placement, keys, size = budget.config, budget.placement, budget.config.rollout, item_size(budget.config)
+    config = budget.config
+    placement = budget.placement
+    keys = budget.config.rollout
+    size = item_size(budget.config)
     engines = RolloutLayout(
         placement.size("rollout"), keys.tensor_model_parallel_size, keys.expert_parallel_size, sends_whole_tensors(keys)
     )
@@ -168,7 +177,8 @@ def _pace(budget: Budget, role: TrainedModel) -> Facts:
 
 def _data(review: Review) -> Facts:
     assert review.inputs
-    train, first = review.inputs.train, review.inputs.train.batch([0])
+    train = review.inputs.train
+    first = review.inputs.train.batch([0])
     tokens = first["prompts"].tolist()[0] + (first["responses"].tolist()[0] if "responses" in first else [])
     percentiles = np.percentile(train.lengths, [0, 50, 90, 99, 100], method="higher").tolist()
     return {

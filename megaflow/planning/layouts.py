@@ -87,7 +87,10 @@ def _fits(budget: Budget, name: str) -> bool:
 
 def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
     """Each with its cost, as a factor on the time."""
-    role, config, spec, devices = budget.roles[name], budget.config, budget.specs.get(name), budget.placement.size(name)
+    role = budget.roles[name]
+    config = budget.config
+    spec = budget.specs.get(name)
+    devices = budget.placement.size(name)
     if spec is None:
         return
     tps = [tp for tp in range(1, spec.heads + 1) if spec.heads % tp == 0 == devices % tp]
@@ -100,7 +103,9 @@ def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
             values |= {"rollout.gpu_memory_utilization": share} if share != now else {}
             yield (1 + 0.05 * math.log2(tp)) * (1.2 if share != now else 1), values
     elif isinstance(role, FrozenModel):
-        megatron, section, tokens = role.megatron(config), f"{role.section}.megatron", role.max_tokens(config)
+        megatron = role.megatron(config)
+        section = f"{role.section}.megatron"
+        tokens = role.max_tokens(config)
         overrides = f"{section}.override_transformer_config"
         resets = {f"{section}.virtual_pipeline_model_parallel_size": megatron.virtual_pipeline_model_parallel_size} | {
             f"{overrides}.{key}": value

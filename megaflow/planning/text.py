@@ -71,7 +71,8 @@ def _roles(facts: Facts) -> Iterator[str]:
 
 
 def _memory(facts: Facts) -> Iterator[str]:
-    card, phases = facts["memory"]["card_bytes"], facts["memory"]["phases"]
+    card = facts["memory"]["card_bytes"]
+    phases = facts["memory"]["phases"]
     yield from ["", "Memory of the fullest device" + (f", which has {_size(card)}" if card else "")]
     rows = [
         [phase["pool"], f"{phase['role']}: {phase['phase']}"]
@@ -129,7 +130,8 @@ def _pace(paces: Facts) -> Iterator[str]:
 
 
 def _data(facts: Facts) -> Iterator[str]:
-    data, text = facts["data"], facts["data"]["first_row"]
+    data = facts["data"]
+    text = facts["data"]["first_row"]
     if len(text) > _SHOWN_CHARACTERS:
         text = f"{text[: _SHOWN_CHARACTERS // 2]} ... {text[-_SHOWN_CHARACTERS // 2 :]}"
     yield from ["", "Data"]

@@ -18,7 +18,8 @@ def decided(
     config: Config, device: str, roles: Mapping[str, RoleSpec], placement: Placement, train_rows: int | None
 ) -> Config:
     dtype = choose_dtype(config, device)
-    trainer, batch_size = config.trainer, config.data.train_batch_size
+    trainer = config.trainer
+    batch_size = config.data.train_batch_size
     values: dict[str, Any] = {
         "model.dtype": dtype,
         "trainer.device": device,

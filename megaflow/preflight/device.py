@@ -12,9 +12,12 @@ from megaflow.tracking.gpus import survey_gpus
 
 def choose_device(config: Config, samples: bool = True, is_plan: bool = False) -> str:
     """On a cluster the driver's own node may have no GPU, so what is here proves nothing."""
-    asked, is_here, on_cluster = config.trainer.device, torch.cuda.is_available(), bool(os.environ.get("RAY_ADDRESS"))
+    asked = config.trainer.device
+    is_here = torch.cuda.is_available()
+    on_cluster = bool(os.environ.get("RAY_ADDRESS"))
     if is_plan:
-        asked, on_cluster = planned_device(config), True
+        asked = planned_device(config)
+        on_cluster = True
     if asked == "cuda" and not is_here:
         if not on_cluster:
             raise UserError(

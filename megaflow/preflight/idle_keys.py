@@ -21,7 +21,8 @@ _POLICY_GRADIENT = (
 
 def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
     """A line for each reason. A user's own flow may read anything."""
-    rules, found = list(_rules(config, flow, roles)) if config.flow in BUILT_IN else [], defaultdict(list)
+    rules = list(_rules(config, flow, roles)) if config.flow in BUILT_IN else []
+    found = defaultdict(list)
     for key in (key for key in KEYS if _is_set(config, key)):
         reasons = (reason for is_idle, starts, reason in rules if is_idle and key.startswith(tuple(starts.split())))
         if reason := next(reasons, None):
@@ -31,7 +32,9 @@ def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iter
 
 def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[tuple[Any, str, str]]:
     """Whether some keys are idle, how their names start, and why."""
-    actor, algorithm, is_sampled = config.actor, config.algorithm, flow.data == "prompts"
+    actor = config.actor
+    algorithm = config.algorithm
+    is_sampled = flow.data == "prompts"
     of_flow = f"flow={config.flow} does not read them"
     yield True, "data.path data.output_path", "they are for megaflow generate and eval"
     yield True, "custom", "only a flow of your own reads them"

@@ -13,7 +13,8 @@ from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel
 def length_faults(
     config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], inputs: Inputs
 ) -> Iterator[str]:
-    length, sampled = inputs.longest(config), config.data.max_response_length
+    length = inputs.longest(config)
+    sampled = config.data.max_response_length
     sequence = f"the longest example has {length} tokens"
     if "rollout" in roles and not (inputs.supervised and inputs.supervised.longest == length):
         prompt = length - sampled

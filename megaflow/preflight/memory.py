@@ -22,10 +22,12 @@ GIB = 2**30
 _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
 _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
 # What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
-_ENGINE_WORK_SHARE, _MOST_ENGINE_WORK_BYTES = 0.15, 13 * GIB
+_ENGINE_WORK_SHARE = 0.15
+_MOST_ENGINE_WORK_BYTES = 13 * GIB
 # Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
 _LOGITS_COPIES_UNDER_TP = 3.25
-_HEAD_CHUNK_TOKENS, _GPU_TRAINING_HEAD_CHUNK_TOKENS = 1024, 4096
+_HEAD_CHUNK_TOKENS = 1024
+_GPU_TRAINING_HEAD_CHUNK_TOKENS = 4096
 
 
 class Holdings(NamedTuple):
@@ -54,7 +56,8 @@ def item_size(config: Config) -> int:
 
 def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> list[Holdings]:
     """By pipeline stage."""
-    megatron, size = role.megatron(config), item_size(config)
+    megatron = role.megatron(config)
+    size = item_size(config)
     layout = TrainLayout.of(megatron, world)
     counts: Counter[str] = Counter()
     for kind in spec.kinds:
@@ -71,7 +74,8 @@ def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> 
     stages = []
     for stage, layers in enumerate(layout.stage_layers(spec.layers) or ()):
         ends = counts["first"] * (stage == 0) + counts["last"] * (stage == layout.pp - 1)
-        dense, experts = (layers * counts["layer"] + ends) // layout.tp, layers * counts["experts"]
+        dense = (layers * counts["layer"] + ends) // layout.tp
+        experts = layers * counts["experts"]
         state: float = dense + experts
         if getattr(megatron, "use_distributed_optimizer", False):
             state = dense / layout.dp + experts / (layout.stage_size // layout.ep)
@@ -126,7 +130,8 @@ class Budget(NamedTuple):
 
     def phases(self, only: str | None = None) -> Iterator[Phase]:
         """Each with what the other roles on its pool leave there."""
-        pool_of, config = self.placement.pool_of_role, self.config
+        pool_of = self.placement.pool_of_role
+        config = self.config
         for name, role in self.roles.items():
             if only not in (None, name) or not isinstance(role, FrozenModel | Engines):
                 continue
@@ -145,7 +150,8 @@ class Budget(NamedTuple):
 
     def cache(self) -> float:
         """SGLang's, on a rank. It is never less than one sequence, without which nothing runs."""
-        config, spec = self.config, self.specs["rollout"]
+        config = self.config
+        spec = self.specs["rollout"]
         sequence = cache_bytes_per_token(config, spec) * self.longest
         if self.card is None:
             return max(min(sequence * config.data.train_batch_size * config.rollout.n, 2 * GIB), sequence)
@@ -182,7 +188,8 @@ class Budget(NamedTuple):
         return requests * self.specs["rollout"].vocab * 4 * (_LOGITS_COPIES_UNDER_TP if tp > 1 else 1)
 
     def _resting(self, name: str, with_weights: bool = False) -> float:
-        role, config = self.roles[name], self.config
+        role = self.roles[name]
+        config = self.config
         if isinstance(role, Engines):
             return 0 if config.rollout.free_cache_engine else engine_weights(config, self.specs[name])
         if not isinstance(role, FrozenModel):
@@ -200,9 +207,13 @@ class Budget(NamedTuple):
 
     def _at_work(self, role: FrozenModel) -> tuple[float, float]:
         """On the stage that needs the most."""
-        config, spec, world = self.config, self.specs[role.name], self.placement.size(role.name)
-        megatron, size = role.megatron(config), item_size(config)
-        layout, is_trained = TrainLayout.of(megatron, world), isinstance(role, TrainedModel)
+        config = self.config
+        spec = self.specs[role.name]
+        world = self.placement.size(role.name)
+        megatron = role.megatron(config)
+        size = item_size(config)
+        layout = TrainLayout.of(megatron, world)
+        is_trained = isinstance(role, TrainedModel)
         rows = self.rows(config.data.train_batch_size)
         tokens = min(role.max_tokens(config), math.ceil(rows / layout.dp) * self.longest)
         layer, between = (elements * tokens * size for elements in _kept_per_token(spec, layout, megatron))
@@ -233,7 +244,8 @@ def _kept_per_token(spec: ModelSpec, layout: TrainLayout, megatron: MegatronConf
 
 def memory_findings(budget: Budget) -> tuple[list[str], list[str]]:
     """Faults, where the exact bytes alone are over the card, and warnings, where the estimates take them over."""
-    faults, warnings = list[str](), list[str]()
+    faults = list[str]()
+    warnings = list[str]()
     for phase in (phase for phase in budget.phases() if not budget.fits(phase)):
         assert budget.card
         is_certain = phase.exact > budget.card

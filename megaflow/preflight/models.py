@@ -37,7 +37,8 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
 
 def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mapping[str, Model]) -> dict[str, Any]:
     """The actor's, and those of the models that read text. All others have to read the actor's token ids."""
-    trust, actor = config.model.trust_remote_code, models["actor"]
+    trust = config.model.trust_remote_code
+    actor = models["actor"]
     tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
     for name, spec in roles.items():
         if isinstance(spec, ScoringModel):

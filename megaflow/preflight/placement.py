@@ -25,7 +25,9 @@ class Placement:
     @classmethod
     def of(cls, config: Config, roles: Mapping[str, RoleSpec], gpus_here: int) -> "Placement":
         """Without `trainer.n_gpus_per_node`, a node has all the GPUs here, or on a CPU as many ranks as are needed."""
-        trainer, named, known = config.trainer, config.placement, list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
+        trainer = config.trainer
+        named = config.placement
+        known = list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
         per_node = trainer.n_gpus_per_node or gpus_here
         if not named.pools:
             if named.roles:
@@ -79,7 +81,8 @@ class Placement:
         self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]
     ) -> Iterator[str]:
         for role, pool in self.pool_of_role.items():
-            nodes, spec = self.pools[pool], roles[role]
+            nodes = self.pools[pool]
+            spec = roles[role]
             if isinstance(spec, Engines):
                 tp = config.rollout.tensor_model_parallel_size
                 faults = list(RolloutLayout(sum(nodes), tp, config.rollout.expert_parallel_size).faults(specs[role]))

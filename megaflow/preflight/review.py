@@ -68,10 +68,12 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
     found = Review(config, list(faults))
     with found.collecting():
         flow = load_flow(config)
-        found.flow, found.roles = flow, flow.roles_for(config)
+        found.flow = flow
+        found.roles = flow.roles_for(config)
     if found.flow is None:  # all else depends on it
         return found
-    roles, device = found.roles, planned_device(config)
+    roles = found.roles
+    device = planned_device(config)
     found.faults += [*config_faults(config, roles), *flow.faults(config), *outlet_faults(config.trainer)]
     found.notes += [*idle_keys(config, flow, roles), *notices(config)]
     with found.collecting():
@@ -100,7 +102,8 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
 
 
 def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
-    config, models = found.config, found.models
+    config = found.config
+    models = found.models
     if is_plan and models and not all(model.has_weights for model in models.values()):
         found.skipped.append("the weights' names and shapes, since the weights are not here")
     has_tokenizer = bool(models) and (not is_plan or any(models["actor"].folder.glob("tokenizer*")))
@@ -126,7 +129,8 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
 
 
 def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
-    config, data = found.config, found.config.data
+    config = found.config
+    data = found.config.data
     if found.inputs:
         longest = found.inputs.longest(config)
         found.faults += length_faults(config, found.roles, found.specs, found.inputs)

@@ -52,7 +52,8 @@ class Setup:
     @property
     def engine(self) -> EngineSettings:
         """For a flow with a rollout."""
-        config, data = self.config, self.config.data
+        config = self.config
+        data = self.config.data
         training = (data.gen_batch_size or data.train_batch_size) * config.rollout.n
         return EngineSettings(
             model=self.models["actor"],

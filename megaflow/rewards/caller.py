@@ -50,7 +50,8 @@ class Caller:
         if self._reward.is_async and not self._reward.takes_whole_batch:
             return self._loop.run_until_complete(self._score_together(tasks, mark))
         run = self._score_batch if self._reward.takes_whole_batch else self._score_one
-        outcomes, began = [], time.monotonic()
+        outcomes = []
+        began = time.monotonic()
         last_start = began + SLICE_S
         for index, task in enumerate(tasks):
             mark(index)

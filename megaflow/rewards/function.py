@@ -25,10 +25,12 @@ class RewardFunction:
     """A reward's settings and files. Make one with `load_reward`, which also runs and checks the user's code."""
 
     def __init__(self, whole: Config, section: str = "reward") -> None:
-        self.whole, self.section = whole, section
+        self.whole = whole
+        self.section = section
         self.config: RewardConfig = getattr(whole, section)
         self._check_keys()
-        custom, manager = self.config.custom_reward_function, self.config.reward_manager
+        custom = self.config.custom_reward_function
+        manager = self.config.reward_manager
         self.source = UserFile(f"{section}.custom_reward_function.path", custom.path, "reward") if custom.path else None
         path = manager.module.path
         self.manager_source = UserFile(f"{section}.reward_manager.module.path", path, "reward") if path else None
@@ -60,7 +62,8 @@ class RewardFunction:
         """A function of the data source, response, ground truth and extra_info, or under `batch` of their lists."""
         if not self.source:
             return self.built_in
-        custom, key = self.config.custom_reward_function, f"{self.section}.custom_reward_function"
+        custom = self.config.custom_reward_function
+        key = f"{self.section}.custom_reward_function"
         function = getattr(self.source.load(), custom.name, None)
         if not callable(function):
             raise UserError(f"{self.source.path} has no function {custom.name!r}; name yours with {key}.name")
@@ -102,9 +105,12 @@ class RewardFunction:
         return name
 
     def _check_keys(self) -> None:
-        config, section = self.config, self.section
-        custom, custom_key = config.custom_reward_function, f"{section}.custom_reward_function"
-        manager, manager_key = config.reward_manager, f"{section}.reward_manager"
+        config = self.config
+        section = self.section
+        custom = config.custom_reward_function
+        custom_key = f"{section}.custom_reward_function"
+        manager = config.reward_manager
+        manager_key = f"{section}.reward_manager"
         if config.scorer is not None and config.scorer not in SCORERS:
             raise UserError(f"{section}.scorer={config.scorer} should be one of {', '.join(SCORERS)}")
         if config.scorer and custom.path:

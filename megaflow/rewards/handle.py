@@ -28,7 +28,8 @@ class Lost(Exception):
 
 class Handle:
     def __init__(self, reward: RewardFunction, while_waiting: Callable[[], None]) -> None:
-        self._reward, self._while_waiting = reward, while_waiting
+        self._reward = reward
+        self._while_waiting = while_waiting
         self._actor: Any = None
         self._scheduling: Any = "SPREAD"
         self._name = self._predecessor = ""
@@ -68,7 +69,8 @@ class Handle:
             self._actor = None
 
     def _call(self, method: str, deadline_s: float, *arguments: Any) -> Any:
-        reply, sent = getattr(self._actor, method).remote(*arguments), time.monotonic()
+        reply = getattr(self._actor, method).remote(*arguments)
+        sent = time.monotonic()
         while True:
             self._while_waiting()
             is_overdue = time.monotonic() - sent > deadline_s  # before the last look, in case the driver was paused

@@ -20,7 +20,8 @@ def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer
     """Its constructor, given whichever of verl's arguments it takes."""
     assert reward.manager_source
     built_in = partial(_built_in_score, reward)  # not a closure, since a manager may pickle it for a process pool
-    module, name = reward.manager_source.load(verl_names(built_in)), reward.config.reward_manager.name
+    module = reward.manager_source.load(verl_names(built_in))
+    name = reward.config.reward_manager.name
     classes = [c for c in vars(module).values() if isinstance(c, type) and _is_manager(c)]
     own = [c for c in classes if c.__module__ == module.__name__]
     found = [c for c in classes if name in (c.__name__, vars(c).get("registered_name"))] if name else own
@@ -29,7 +30,8 @@ def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer
             f"{reward.section}.reward_manager.name should name one class with __call__(data) or run_single(data) in "
             f"{reward.manager_source.path}, which has {', '.join(c.__name__ for c in own) or 'none'}"
         )
-    manager, data = found[0], reward.whole.data
+    manager = found[0]
+    data = reward.whole.data
     config = OmegaConf.create(dataclasses.asdict(reward.whole), flags={"allow_objects": True})
     offered = {
         "config": config,
@@ -66,7 +68,8 @@ class Manager:
 
     def __call__(self, whole: WholeBatch) -> list[Verdict | Failure] | Failure:
         asyncio.set_event_loop(self._loop)  # a manager's own asyncio.run leaves the thread without one
-        data, run = DataProto.of(whole, self._pad, self._source_key), self._loop.run_until_complete
+        data = DataProto.of(whole, self._pad, self._source_key)
+        run = self._loop.run_until_complete
         if not callable(self._manager):
             results = run(asyncio.gather(*(self._manager.run_single(data[row : row + 1]) for row in range(len(data)))))
             return [to_verdict(dict(r.get("reward_extra_info", {})) | {"score": r["reward_score"]}) for r in results]
@@ -90,7 +93,8 @@ class _Tolerant:
     """The function as managers expect it: taking extra_info, and giving its result at once unless they await it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._takes_extra_info = function, takes(inspect.signature(function), "extra_info")
+        self._function = function
+        self._takes_extra_info = takes(inspect.signature(function), "extra_info")
 
     def __call__(self, *values: Any, **named: Any) -> Any:
         result = self._function(
@@ -109,7 +113,8 @@ def _tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
 def _verdicts(result: Any, whole: WholeBatch) -> list[Verdict | Failure] | Failure:
     extras = (result.get("reward_extra_info") or {}) if isinstance(result, Mapping) else {}
     given = result.get("reward_tensor") if isinstance(result, Mapping) else result
-    rows, width = len(whole.responses), max(map(len, whole.responses))
+    rows = len(whole.responses)
+    width = max(map(len, whole.responses))
     try:
         scores = torch.as_tensor(given).detach().cpu().double()
     except (TypeError, ValueError, RuntimeError):

@@ -58,7 +58,8 @@ class RewardPool:
         self._suspects: deque[_Entry] = deque()  # sent one at a time, so that the next loss has an owner
         self._jobs: set[_Job] = set()
         self._threads: list[threading.Thread] = []
-        self._is_up, self._waiting_since = False, time.monotonic()
+        self._is_up = False
+        self._waiting_since = time.monotonic()
         self._ended: BaseException | None = None
         with self._changed:
             self._add_workers(reward.config.num_workers or 1)
@@ -117,7 +118,8 @@ class RewardPool:
 
     def _start(self, worker: Handle) -> None:
         worker.start(self._tokenizer, self._surroundings)
-        self._is_up, self._waiting_since = True, time.monotonic()
+        self._is_up = True
+        self._waiting_since = time.monotonic()
 
     def _replace(self, worker: Handle, number: int, chunk: list[_Entry], loss: Lost) -> None:
         self._start(worker)

@@ -66,7 +66,9 @@ class AbstractRewardManager:
 
 class RewardManagerBase:
     def __init__(self, config: Any, tokenizer: Any, compute_score: Callable[..., Any] | None = None) -> None:
-        self.config, self.tokenizer, self.compute_score = config, tokenizer, compute_score
+        self.config = config
+        self.tokenizer = tokenizer
+        self.compute_score = compute_score
         self.loop = asyncio.get_event_loop()
 
 

@@ -84,7 +84,8 @@ def math(response: str, ground_truth: Any) -> Judgement:
 
     text = _true_text(ground_truth)
     try:
-        truths, answers = _parsed_truth(text), _parsed(response)
+        truths = _parsed_truth(text)
+        answers = _parsed(response)
         is_right = any(_are_equal(*pair) for pair in itertools.product(truths, answers))
     except TimeoutException:
         raise TimeoutError(f"math-verify gave up after {_MATH_TIMEOUT_S} s") from None

@@ -16,7 +16,9 @@ _VERBS = {TIMEOUT: "timed out", ERROR: "failed"}
 
 class Scoring:
     def __init__(self, reward: RewardFunction, pool: RewardPool, responses: int) -> None:
-        self._reward, self._pool, self._responses = reward, pool, responses
+        self._reward = reward
+        self._pool = pool
+        self._responses = responses
         self.failures: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
         self._stop: RunError | None = None

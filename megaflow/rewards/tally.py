@@ -22,7 +22,10 @@ class Tally:
         self._has_votes = False
 
     def add(self, verdicts: list[Verdict]) -> None:
-        weight, right, sums, weights = 1 / len(verdicts), 0, self._sums, self._weights
+        weight = 1 / len(verdicts)
+        right = 0
+        sums = self._sums
+        weights = self._weights
         votes: dict[str, list[bool]] = {}
         for verdict in verdicts:
             for name, value in verdict.items():

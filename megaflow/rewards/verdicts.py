@@ -9,7 +9,9 @@ type Call = tuple[str, str, Any, Any, int | None]
 # The `score`, and whatever else the reward reports.
 type Verdict = dict[str, Any]
 
-TIMEOUT, ERROR, INVALID = "timeout", "error", "invalid"
+TIMEOUT = "timeout"
+ERROR = "error"
+INVALID = "invalid"
 FAILURE = "reward_failure"  # in a verdict: TIMEOUT or ERROR
 TOKEN_SCORES = "token_scores"  # in a manager's verdict: a score for each token of the response
 

@@ -38,7 +38,9 @@ _WHY_SKIPPED = (
 class MegatronRole(Role):
     def __init__(self, spec: FrozenModel, deployment: Deployment, config: Config, model: Model) -> None:
         super().__init__(spec.name, TrainerWorker, deployment)
-        self.config, self.model, self.max_tokens = config, model, spec.max_tokens(config)
+        self.config = config
+        self.model = model
+        self.max_tokens = spec.max_tokens(config)
         megatron = spec.megatron(config)
         optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
         self.layout = layout = TrainLayout.of(megatron, self.pool.size)
@@ -149,7 +151,8 @@ class TrainedRole(MegatronRole):
 
     def _mini_batches(self, batch: Batch, loss: Callable[..., Shares]) -> list[tuple[Batch, Loss]]:
         """They are cut in the sampler's order, before any balancing, so no layout can change them."""
-        groups, size = batch.rows_by("group"), self._own.ppo_mini_batch_size
+        groups = batch.rows_by("group")
+        size = self._own.ppo_mini_batch_size
         assert size
         parts = [
             [row for rows in groups[first : first + size] for row in rows] for first in range(0, len(groups), size)
@@ -209,11 +212,9 @@ class TrainedRole(MegatronRole):
         usage = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
         flops = 0.0
         for batch in batches:
-            prompts, responses, trained = (
-                batch["prompts"].lengths,
-                batch["responses"].lengths,
-                batch["response_mask"].sum(),
-            )
+            prompts = batch["prompts"].lengths
+            responses = batch["responses"].lengths
+            trained = batch["response_mask"].sum()
             for rows in rows_by_prompt(batch, self.config.model.share_prompts):
                 flops += 3 * forward_flops(
                     self.model.spec, prompts[rows[0]], [responses[row] for row in rows], float(trained[rows].sum())

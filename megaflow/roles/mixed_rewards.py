@@ -15,7 +15,9 @@ class ModelReward:
     """A model, alone or with a rule. The verdict has the parts as `model_score` and `rule_score`."""
 
     def __init__(self, model: Classifier, rule: Reward | None, config: ScoreConfig) -> None:
-        self._model, self._rule, self._config = model, rule, config
+        self._model = model
+        self._rule = rule
+        self._config = config
 
     def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
         by_rule = self._rule.score(source, phase) if self._rule else None
@@ -23,7 +25,8 @@ class ModelReward:
         return when_done(self._mixed, source, by_model, by_rule)
 
     def _mixed(self, batch: Batch, by_model: Batch, by_rule: Batch | None) -> Batch:
-        keys, truncated_score = self._config.reward_model, self._config.truncated_score
+        keys = self._config.reward_model
+        truncated_score = self._config.truncated_score
         scored = by_rule or Batch(score=torch.zeros(len(batch)), text=by_model["text"], verdict=[{}] * len(batch))
         rule_part = (keys.rule_weight or 0) * scored["score"]
         scores = rule_part + keys.weight * by_model["score"]

@@ -20,7 +20,9 @@ from megaflow.tracking.console import notice
 
 class Reward:
     def __init__(self, function: RewardFunction, tokenizer: Any, deployment: Deployment) -> None:
-        self._function, self._tokenizer, self._pools = function, tokenizer, deployment.pools
+        self._function = function
+        self._tokenizer = tokenizer
+        self._pools = deployment.pools
         self._pool = RewardPool(function, tokenizer, deployment.worker_settings.environment)
         self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
 
@@ -36,12 +38,15 @@ class Reward:
     def _score(self, source: Batch | Future[Batch], phase: str) -> Batch:
         pieces: Iterable[tuple[list[int], Batch]]
         if isinstance(source, Generation) and not self._function.takes_whole_batch:
-            prompts, pieces = source.prompts, source.arrivals()
+            prompts = source.prompts
+            pieces = source.arrivals()
         else:
             prompts = source.result() if isinstance(source, Future) else source
             pieces = [(list(range(len(prompts))), prompts)] if len(prompts) else []
-        scoring, seeds = Scoring(self._function, self._pool, len(prompts)), self._seeds(prompts)
-        texts, waits = [""] * len(prompts), []
+        scoring = Scoring(self._function, self._pool, len(prompts))
+        seeds = self._seeds(prompts)
+        texts = [""] * len(prompts)
+        waits = []
         for rows, piece in pieces:
             decoded = self._tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
             for row, text in zip(rows, decoded, strict=True):
@@ -66,7 +71,8 @@ class Reward:
         return [int.from_bytes(digest.digest()) for digest in digests]
 
     def _columns(self, batch: Batch, verdicts: list[Verdict]) -> Batch:
-        truncated_score, lengths = self._function.config.truncated_score, batch["responses"].lengths
+        truncated_score = self._function.config.truncated_score
+        lengths = batch["responses"].lengths
         by_token = [verdict.pop(TOKEN_SCORES, None) for verdict in verdicts]
         has_accuracy = any("acc" in verdict for verdict in verdicts)
         for row, verdict in enumerate(verdicts):
@@ -74,7 +80,8 @@ class Reward:
                 self._function.overlong.apply(verdict, lengths[row])
             is_cut_off = truncated_score is not None and bool(batch["truncated"][row])
             if is_cut_off:
-                verdict["score"], by_token[row] = truncated_score, None
+                verdict["score"] = truncated_score
+                by_token[row] = None
                 if "pred" in verdict:
                     verdict["pred"] = None
             if has_accuracy and (is_cut_off or FAILURE in verdict):  # neither is a right answer

@@ -29,12 +29,15 @@ class RolloutWorker(MeetingWorker):
     def start(self, settings: EngineSettings, rendezvous: list[str]) -> None:
         from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
-        place, tp = self.place, settings.config.tensor_model_parallel_size
-        replica, node = place.first_rank // tp, place.first_rank % tp // place.devices
+        place = self.place
+        tp = settings.config.tensor_model_parallel_size
+        replica = place.first_rank // tp
+        node = place.first_rank % tp // place.devices
         replica_place = ReplicaPlace(
             replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
-        self.engine, self.leads = Replica(settings, replica_place), node == 0
+        self.engine = Replica(settings, replica_place)
+        self.leads = node == 0
 
     @remote()
     def warm_up(self) -> None:

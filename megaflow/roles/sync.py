@@ -10,7 +10,9 @@ from megaflow.weights.plan import Plan
 
 class WeightSync:
     def __init__(self, source: MegatronRole, engines: WorkerGroup, plan: Plan) -> None:
-        self._trainers, self._engines, self.plan = source.group, engines, plan
+        self._trainers = source.group
+        self._engines = engines
+        self.plan = plan
         # On a shared pool the trainer's own ranks carry everything: NCCL takes no device twice in one communicator.
         url = None if plan.shared else source.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
         sent, _ = gather(

@@ -53,7 +53,8 @@ class TrainerWorker(MeetingWorker):
             torch.cuda.set_device(self.place.first_local)
         else:
             use_cores(self.place.threads)
-        backend, timeout = "nccl" if on_gpu else "gloo", peer_timeout()
+        backend = "nccl" if on_gpu else "gloo"
+        timeout = peer_timeout()
         dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=timeout)
         self.engine = Engine(model, config, dtype, optim)
 
@@ -104,7 +105,8 @@ class TrainerWorker(MeetingWorker):
     @remote()
     def connect(self, plan: Plan, url: str | None) -> int:
         """Returns the bytes that this rank sends to other devices in each sync."""
-        device, rank = self.engine.device, self.place.index
+        device = self.engine.device
+        rank = self.place.index
         if url is None:
             link = Link.of_world(device)
         else:
@@ -129,7 +131,8 @@ class TrainerWorker(MeetingWorker):
     @remote()
     def export(self, target: Path) -> None:
         """A transfer like any other: to one receiver of whole tensors, which writes each round as a shard."""
-        engine, spec = self.engine, self.engine.model.spec
+        engine = self.engine
+        spec = self.engine.model.spec
         bucket = _EXPORT_BUCKET_BYTES // engine.dtype.itemsize
         plan = Plan(spec, engine.layout, RolloutLayout(whole=True), shared=True, bucket=bucket)
         sender = Sender(plan, self.place.index, engine.slices, Link.of_world(engine.device), engine.dtype)

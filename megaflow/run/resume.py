@@ -27,7 +27,8 @@ def retention(config: Config) -> Retention:
 
 def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
     """The checkpoint to resume, or None to start from `model.path`."""
-    trainer, store = setup.config.trainer, Store(folder.path)
+    trainer = setup.config.trainer
+    store = Store(folder.path)
     assert trainer.total_training_steps
     checkpoint = None
     if trainer.resume_mode == "resume_path":
@@ -75,7 +76,8 @@ def _open_step(path: Path) -> Checkpoint:
 
 
 def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
-    config, folder = setup.config, checkpoint.folder
+    config = setup.config
+    folder = checkpoint.folder
     way_out = (
         f"; to start from just its weights, set model.path={folder / 'actor'} and another trainer.default_local_dir"
     )

@@ -17,7 +17,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self.is_training = False  # until then there is nothing to save
-        self._was_interrupted, self._last_interrupt = False, -math.inf
+        self._was_interrupted = False
+        self._last_interrupt = -math.inf
 
     def __call__(self) -> bool:
         return self.signal is not None
@@ -34,7 +35,8 @@ class StopRequest:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if number == signal.SIGINT or self.signal is None:
-            self.signal, self._was_interrupted = number, number == signal.SIGINT
+            self.signal = number
+            self._was_interrupted = number == signal.SIGINT
             hurry = "; Ctrl-C again stops at once" if self._was_interrupted else ""
             # Not print, which the signal may have interrupted.
             os.write(2, f"note: {signal.Signals(number).name}: saving and stopping after this step{hurry}\n".encode())

@@ -27,7 +27,8 @@ def curves(rows: Rows, names: Sequence[str], size: tuple[float, float] = (4.2, 2
 def stack(rows: Rows, names: Sequence[str]) -> Any:
     axes = _axes((9, 2.6))
     layers = [_thinned([(row["step"], row.get(name) or 0) for row in rows]) for name in names]
-    steps, floor = layers[0][0], [0.0] * len(layers[0][0])
+    steps = layers[0][0]
+    floor = [0.0] * len(layers[0][0])
     width = 0.8 if len(steps) < 2 else (steps[-1] - steps[0]) / (len(steps) - 1) * (0.8 if len(steps) < 60 else 1)
     for index, (_, values) in enumerate(layers):
         axes.bar(steps, values, width, floor, color=COLOURS[index % len(COLOURS)])

@@ -43,7 +43,8 @@ def notice(line: str) -> None:
 def duration(seconds: float) -> str:
     if seconds < 60:
         return f"{seconds:.1f} s"
-    minutes, hours = int(seconds // 60), int(seconds // 3600)
+    minutes = int(seconds // 60)
+    hours = int(seconds // 3600)
     return f"{hours} h {minutes % 60} min" if hours else f"{minutes} min {int(seconds % 60)} s"
 
 
@@ -51,14 +52,18 @@ class Progress:
     """A line on stderr every few seconds, and one at the end."""
 
     def __init__(self, verb: str, total: int, done: int = 0) -> None:
-        self._verb, self._total, self._done, self._done_before = verb, total, done, done
+        self._verb = verb
+        self._total = total
+        self._done = done
+        self._done_before = done
         self._began = self._shown = time.monotonic()
 
     def add(self, rows: int) -> None:
         self._done += rows
         now = time.monotonic()
         if rows and (self._done == self._total or now - self._shown > _PROGRESS_EVERY_S):
-            self._shown, taken = now, now - self._began
+            self._shown = now
+            taken = now - self._began
             left = taken * (self._total - self._done) / (self._done - self._done_before)
             parts = [f"{self._verb} {self._done}/{self._total} rows", duration(taken)]
             print(*parts, *[f"{duration(left)} left"] if left else [], sep=" | ", file=sys.stderr, flush=True)
@@ -92,7 +97,8 @@ class Console:
                 self._first_scores.setdefault(name, value)
         for sample in samples[:: max(len(samples) // _SHOWN_ANSWERS, 1)][:_SHOWN_ANSWERS]:
             # As a repr, so that a model's control characters cannot drive the terminal.
-            question, answer = _shortened(sample["question"]), _shortened(sample["output"])
+            question = _shortened(sample["question"])
+            answer = _shortened(sample["output"])
             say(f"    {question!r} -> {answer!r}  score {sample['score']:g}")
 
 

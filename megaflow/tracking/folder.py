@@ -15,7 +15,8 @@ from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import notice
 
-CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
+CONFIG_FILE = "config.yaml"
+METRICS_FILE = "metrics.jsonl"
 
 
 def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -50,8 +51,10 @@ class RunFolder:
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.logs, self.final = self.path / "logs", self.path / "final"
-        self._config, self._metrics = self.path / CONFIG_FILE, self.path / METRICS_FILE
+        self.logs = self.path / "logs"
+        self.final = self.path / "final"
+        self._config = self.path / CONFIG_FILE
+        self._metrics = self.path / METRICS_FILE
         self._samples = self.path / "samples"
         try:
             self.path.mkdir(parents=True, exist_ok=True)

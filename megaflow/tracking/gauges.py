@@ -29,7 +29,8 @@ def peak_rate(device: torch.device) -> float | None:
     """FLOP/s: a known GPU's by its data sheet, and on a CPU the best of a few fp32 products."""
     if device.type == "cuda":
         return peak_flops(torch.cuda.get_device_name(device))
-    matrix, times = torch.ones(768, 768), []
+    matrix = torch.ones(768, 768)
+    times = []
     for _ in range(4):
         began = time.perf_counter()
         linear(matrix, matrix)

@@ -27,7 +27,8 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
     metrics["response_length/clip_ratio"] = float(batch["truncated"].float().mean())
     metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(mask)
     if "values" in batch:
-        returns, values = batch["returns"].values[mask], batch["values"].values[mask]
+        returns = batch["returns"].values[mask]
+        values = batch["values"].values[mask]
         metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
     return metrics | verdict_metrics(batch["verdict"])
 

@@ -19,7 +19,9 @@ _KEPT_SAMPLES = 16
 class Tracker:
     def __init__(self, config: Config, folder: RunFolder, tokenizer: Any, closing: ExitStack) -> None:
         trainer = self._trainer = config.trainer
-        self._folder, self._tokenizer, self._symptoms = folder, tokenizer, Symptoms()
+        self._folder = folder
+        self._tokenizer = tokenizer
+        self._symptoms = Symptoms()
         self._console = Console(trainer.total_training_steps or 0) if "console" in trainer.logger else None
         for key, path in {"rollout": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}.items():
             try:

@@ -97,7 +97,8 @@ def _stream_shard(path: Path, outline: dict[str, Tensor], read: Callable[[str], 
     end = 0
     for name in names:
         tensor = outline[name]
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         header[name] = {"dtype": SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

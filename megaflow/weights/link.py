@@ -20,7 +20,8 @@ _SHARED_SETTINGS = ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE", "NCCL_ALGO", "NCCL_
 
 class Link:
     def __init__(self, backend: Any, device: torch.device) -> None:
-        self._backend, self.device = backend, device
+        self._backend = backend
+        self.device = device
         self._probe()
 
     @classmethod

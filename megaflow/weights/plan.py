@@ -68,7 +68,10 @@ class Plan:
     """With `shared`, engine rank i is on the device of trainer rank i. Sizes are in elements."""
 
     def __init__(self, spec: ModelSpec, trainer: TrainLayout, engine: RolloutLayout, shared: bool, bucket: int) -> None:
-        self.spec, self.trainer, self.engine, self.shared = spec, trainer, engine, shared
+        self.spec = spec
+        self.trainer = trainer
+        self.engine = engine
+        self.shared = shared
         self._stage_of_layer = trainer.stage_of_layer(spec.layers)
         self._cuts = {kind: list(self._cut(kind)) for kind in spec.kinds}
         experts_of_shard = [sglang_experts(spec, engine, shard) for shard in range(engine.tp)]
@@ -106,7 +109,8 @@ class Plan:
 
     def traffic(self) -> tuple[np.ndarray, np.ndarray]:
         """What each trainer rank sends to other devices, and what each engine rank receives from anywhere."""
-        sent, received = np.zeros(self.trainer.world), np.zeros(self.engine.tp)
+        sent = np.zeros(self.trainer.world)
+        received = np.zeros(self.engine.tp)
         devices = np.arange(self.engine.world).reshape(-1, self.engine.tp).T
         lengths = {kind: self._lengths(kind) for kind in self._cuts}
         for owners, lot in (item for lots in self.rounds for item in lots.items()):
@@ -130,17 +134,20 @@ class Plan:
         return int(lengths.sum(1).max()), int(lengths.sum(0).max())
 
     def _cut(self, kind: Kind) -> Iterator[Cut]:
-        spec, whole = self.spec, [Piece(0, self.spec.length(kind), 0)]
+        spec = self.spec
+        whole = [Piece(0, self.spec.length(kind), 0)]
         for source in range(self.trainer.tp if _is_split_in_trainer(kind) else 1):
             if held := megatron_pieces(spec, kind, self.trainer.tp, source):
                 for shard in range(self.engine.tp):
                     for kept in whole if self.engine.whole else sglang_pieces(spec, kind, self.engine, shard):
-                        start, stop = max(held[0].start, kept.start), min(held[-1].stop, kept.stop)
+                        start = max(held[0].start, kept.start)
+                        stop = min(held[-1].stop, kept.stop)
                         if start < stop:
                             yield Cut(source, shard, start, stop)
 
     def _owners(self, weight: Weight) -> Owners:
-        kind, trainer = weight.kind, self.trainer
+        kind = weight.kind
+        trainer = self.trainer
         if weight.layer is not None:
             stages: tuple[int, ...] = (self._stage_of_layer[weight.layer],)
         elif kind == EMBEDDING:
@@ -156,7 +163,8 @@ class Plan:
         heaviest = {kind: self._heaviest(kind) for kind in self._cuts}
         queues: dict[tuple[int, int], list[tuple[Owners, Part]]] = defaultdict(list)
         for weight in self.spec.weights():
-            owners, width = self._owners(weight), self.spec.width(weight.kind)
+            owners = self._owners(weight)
+            width = self.spec.width(weight.kind)
             strip = width if self.engine.whole else max(limit // max(heaviest[weight.kind]), 1)
             queue = queues[owners.stages[0], -1 if weight.expert is None else owners.phase]
             queue += [(owners, Part(weight, low, min(low + strip, width))) for low in range(0, width, strip)]
@@ -171,7 +179,8 @@ class Plan:
                 readers = None if part.weight.expert is None else self._keeps[part.weight.expert].index(True)
                 if load.add(owners, readers, sent, received) > limit and lots:
                     yield lots
-                    lots, load = {}, _Load()
+                    lots = {}
+                    load = _Load()
                     load.add(owners, readers, sent, received)
                 if owners not in lots:
                     lots[owners] = Lot(turns[owners])
@@ -195,11 +204,14 @@ class Plan:
 
     def _sender(self, owners: Owners, lot: Lot, source: Any, shard: Any, replica: Any) -> Any:
         """The holders of a slice take turns, unless one is on the receiver's device or in its TP or EP group."""
-        stage_size, phase = self.trainer.stage_size, owners.phase + source
+        stage_size = self.trainer.stage_size
+        phase = owners.phase + source
         readers = sum(self._keeps[lot.parts[0].weight.expert])
         fan_out = readers if self.engine.whole else max(readers // owners.sources, 1)
         ticket = (lot.turn * self.engine.replicas + replica) * fan_out + shard % fan_out
-        copies, first, last = stage_size // owners.period, owners.stages[0], owners.stages[-1]
+        copies = stage_size // owners.period
+        first = owners.stages[0]
+        last = owners.stages[-1]
         sender = (first + ticket // copies % 2 * (last - first)) * stage_size + ticket % copies * owners.period + phase
         if not self.shared:
             return sender

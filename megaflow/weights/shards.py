@@ -26,7 +26,8 @@ def megatron_vocab(spec: ModelSpec, tp: int) -> int:
 def megatron_pieces(spec: ModelSpec, kind: Kind, tp: int, rank: int) -> list[Piece]:
     """The pieces are consecutive in the tensor. A rank may hold none."""
     if kind.split is None or kind.in_expert:
-        tp, rank = 1, 0
+        tp = 1
+        rank = 0
     if kind.split == "vocab":
         return _vocab_pieces(spec, megatron_vocab(spec, tp) // tp, rank)
     fused = [other for other in spec.kinds if other.megatron == kind.megatron]
@@ -39,11 +40,13 @@ def megatron_pieces(spec: ModelSpec, kind: Kind, tp: int, rank: int) -> list[Pie
 def _interleaved_pieces(spec: ModelSpec, kind: Kind, fused: list[Kind], tp: int, rank: int) -> Iterator[Piece]:
     """Megatron orders the fused rows q..., k, v for each KV head in turn, then cuts them into `tp` equal runs."""
     sizes = [spec.length(other) // spec.kv_heads for other in fused]
-    size, before = sizes[fused.index(kind)], sum(sizes[: fused.index(kind)])
+    size = sizes[fused.index(kind)]
+    before = sum(sizes[: fused.index(kind)])
     run = sum(sizes) * spec.kv_heads // tp
     for head in range(spec.kv_heads):
         at = head * sum(sizes) + before
-        low, high = max(at, rank * run), min(at + size, (rank + 1) * run)
+        low = max(at, rank * run)
+        high = min(at + size, (rank + 1) * run)
         if low < high:
             yield Piece(head * size + low - at, head * size + high - at, low - rank * run)
 

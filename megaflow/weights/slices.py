@@ -27,7 +27,8 @@ class Box(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        along, across = self.stop - self.start, self.high - self.low
+        along = self.stop - self.start
+        across = self.high - self.low
         return (across, along) if self.weight.kind.axis else (along, across)
 
 
@@ -71,11 +72,13 @@ class Slices:
     def _pairs(self, boxes: Iterable[Box], flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         position = 0
         for box in boxes:
-            axis, covered = box.weight.kind.axis, 0
+            axis = box.weight.kind.axis
+            covered = 0
             packed = flat[position : position + box.size].view(box.shape)
             position += box.size
             for start, view in self._views[box.weight]:
-                first, last = max(start, box.start), min(start + view.shape[axis], box.stop)
+                first = max(start, box.start)
+                last = min(start + view.shape[axis], box.stop)
                 if first < last:
                     own = view.narrow(axis, first - start, last - first).narrow(1 - axis, box.low, box.high - box.low)
                     yield own, packed.narrow(axis, first - box.start, last - first)

@@ -23,7 +23,10 @@ class Sender:
     """
 
     def __init__(self, plan: Plan, rank: int, slices: Slices, link: Link, dtype: torch.dtype) -> None:
-        self._rank, self._slices, self._link, self._dtype = rank, slices, link, dtype
+        self._rank = rank
+        self._slices = slices
+        self._link = link
+        self._dtype = dtype
         own, first_peer = (rank, 0) if plan.shared else (None, plan.trainer.world)
         self._sends = [
             [m._replace(peers=[first_peer + p for p in m.peers if p != own]) for m in messages if m.peers != [own]]
@@ -46,7 +49,8 @@ class Sender:
     def begin(self, hand_over: bool) -> Handle | None:
         """With `hand_over`, returns a handle of the inbox. CUDA then keeps the memory until someone opens it."""
         if not len(self._outbox):
-            device, inbox_size = self._link.device, 2 * _largest(self._receives)
+            device = self._link.device
+            inbox_size = 2 * _largest(self._receives)
             self._outbox = torch.empty(2 * _largest(self._sends), dtype=self._dtype, device=device)
             if hand_over:
                 self._inbox, self._handle = shared_buffer(inbox_size, self._dtype, device)
@@ -72,7 +76,9 @@ class Sender:
     def end(self) -> None:
         # A GPU needs the memory back. On a CPU the buffers stay, because fresh pages cost more than the copy.
         if self._link.device.type == "cuda":
-            self._handle, self._outbox, self._inbox = None, torch.empty(0), torch.empty(0)
+            self._handle = None
+            self._outbox = torch.empty(0)
+            self._inbox = torch.empty(0)
             torch.cuda.ipc_collect()
 
     def _pack(self, round_: int) -> None:
@@ -84,7 +90,9 @@ class Receiver:
     """An engine rank's side. With a link it receives for itself; without one, it reads its trainer rank's inbox."""
 
     def __init__(self, plan: Plan, rank: int, link: Link | None, dtype: torch.dtype) -> None:
-        self._receives, self._link, self._dtype = plan.receives(rank), link, dtype
+        self._receives = plan.receives(rank)
+        self._link = link
+        self._dtype = dtype
         self._inbox = torch.empty(0)
 
     def begin(self, handle: Handle | None) -> None:

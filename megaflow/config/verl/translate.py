@@ -18,7 +18,8 @@ _SGLANG = "rollout.engine_kwargs.sglang"
 _OTHER_ENGINES = ("rollout.engine_kwargs.vllm", "rollout.engine_kwargs.trtllm")
 _OF_RL = ("rollout.", "algorithm.adv_estimator", "reward.", "critic.")
 _LENGTHS = {"rollout.prompt_length": "data.max_prompt_length", "rollout.response_length": "data.max_response_length"}
-_OVERRIDE, _KWARGS = ".megatron.override_transformer_config.", ".megatron.transformer_kwargs."
+_OVERRIDE = ".megatron.override_transformer_config."
+_KWARGS = ".megatron.transformer_kwargs."
 _ENGINES = ("model_engine", "*.strategy", "rollout.name")
 _WHEN_FALSE: dict[str, Setting] = {
     "rollout.val_kwargs.do_sample": ("rollout.val_kwargs.temperature", 0),
@@ -101,7 +102,9 @@ def translate(keys: Iterable[str], read: Callable[[str], Any], result: Translati
 
 
 def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
-    value, role, name = read(key), "critic" if key.startswith("critic.") else "actor", key.rpartition(".")[2]
+    value = read(key)
+    role = "critic" if key.startswith("critic.") else "actor"
+    name = key.rpartition(".")[2]
     if _matches(key, _ENGINES):
         if value not in (None, "megatron", "sglang"):
             result.replaced.append(f"{key}={value}")

@@ -110,7 +110,10 @@ class Bucketed:
 
         self.shapes: list[tuple[int, int, int]] = []
         self.masks: list[Tensor | None] = []
-        queries, keys, places, filled = [], [], {}, 0
+        queries = []
+        keys = []
+        places = {}
+        filled = 0
         for (prefix, _), members in buckets.items():
             length = max(segment.length for segment in members)
             for segment in members:

@@ -52,7 +52,9 @@ class Engine:
     def __init__(
         self, model: Model, config: MegatronConfig, dtype: torch.dtype, optim: OptimConfig | None = None
     ) -> None:
-        self.model, self.dtype, self._config = model, dtype, config
+        self.model = model
+        self.dtype = dtype
+        self._config = config
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         )

@@ -16,7 +16,8 @@ def apply_head(
     model: GPTModel, spec: ModelSpec, hidden: Tensor, pack: Pack, temperatures: Tensor
 ) -> tuple[Tensor, ...]:
     """`hidden` is [tokens, 1, size], or this rank's share of the tokens under sequence parallelism."""
-    is_language, is_scattered = spec.head == "language", model.config.sequence_parallel
+    is_language = spec.head == "language"
+    is_scattered = model.config.sequence_parallel
     if is_scattered:
         # Each rank has a part of the language head's gradient, but the whole of the value head's.
         hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=is_language)

@@ -27,7 +27,8 @@ from megaflow.weights.shards import megatron_vocab
 def transformer_config(
     spec: ModelSpec, layout: TrainLayout, config: MegatronConfig, dtype: torch.dtype, device: torch.device
 ) -> TransformerConfig:
-    overrides, on_gpu = config.override_transformer_config, device.type == "cuda"
+    overrides = config.override_transformer_config
+    on_gpu = device.type == "cuda"
     is_full_recompute = overrides.recompute_granularity == "full"
     experts = {
         "num_moe_experts": spec.experts,

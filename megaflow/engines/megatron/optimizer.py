@@ -52,7 +52,9 @@ class Optimizer:
             ),
             self.wrapped,
         )
-        self._clip, self._is_distributed, self.updates = config.clip_grad, distributed, 0
+        self._clip = config.clip_grad
+        self._is_distributed = distributed
+        self.updates = 0
         for adam in self.adams():
             for group in adam.param_groups:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]  # none for norms and biases

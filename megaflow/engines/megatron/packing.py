@@ -31,7 +31,8 @@ class Pack:
     @classmethod
     def of(cls, batch: Batch, share_prompts: bool, multiple: int) -> "Pack":
         """A response's last token predicts nothing, so it stays out. Filler brings the length to a `multiple`."""
-        prompts, responses = batch["prompts"].rows(), batch["responses"].rows()
+        prompts = batch["prompts"].rows()
+        responses = batch["responses"].rows()
         runs: list[Tensor] = []
         segments: list[Segment] = []
         predictors = [torch.empty(0, dtype=torch.long)] * len(batch)
@@ -44,7 +45,8 @@ class Pack:
             return start
 
         for rows in rows_by_prompt(batch, share_prompts):
-            prompt, is_alone = prompts[rows[0]], len(rows) == 1
+            prompt = prompts[rows[0]]
+            is_alone = len(rows) == 1
             start = append(torch.cat([prompt, responses[rows[0]][:-1]]) if is_alone else prompt)
             for row in rows:
                 own = start + len(prompt) if is_alone else append(responses[row][:-1], start, len(prompt))

@@ -29,7 +29,8 @@ def slices_of(chunks: Iterable[GPTModel], spec: ModelSpec, of: Callable[[Tensor]
         kinds[kind.megatron].append(kind)
     if spec.tied:  # the last stage has its own copy
         kinds[LM_HEAD.megatron] = [EMBEDDING]
-    tp, ep = parallel_state.get_tensor_model_parallel_group(), parallel_state.get_expert_model_parallel_group()
+    tp = parallel_state.get_tensor_model_parallel_group()
+    ep = parallel_state.get_expert_model_parallel_group()
     pieces = {kind: megatron_pieces(spec, kind, tp.size(), tp.rank()) for kind in spec.kinds}
 
     slices = Slices()

@@ -28,7 +28,8 @@ def encode_call(method: str, *arguments: Any) -> str:
 class Loader:
     def handle(self, scheduler: Any, call: str) -> None:
         """SGLang reports only its first rank's outcome, so every rank raises any rank's error."""
-        self._model, self._group = scheduler.tp_worker.model_runner.model, scheduler.tp_group.cpu_group
+        self._model = scheduler.tp_worker.model_runner.model
+        self._group = scheduler.tp_group.cpu_group
         failure = None
         try:
             method, arguments = pickle.loads(base64.b64decode(call))
@@ -42,7 +43,8 @@ class Loader:
             raise RuntimeError(next(filter(None, failures)))
 
     def connect(self, plan: Plan, first_rank: int, url: str | None, dtype: torch.dtype) -> None:
-        self._plan, self._rank = plan, first_rank + self._group.rank()
+        self._plan = plan
+        self._rank = first_rank + self._group.rank()
         self._device = next(self._model.parameters()).device
         link = None
         if url is not None:
@@ -82,14 +84,14 @@ class Loader:
 
     def _own_slices(self) -> Slices:
         """Made anew for each sync, because SGLang may replace a parameter after loading it."""
-        spec, layout, rank = self._plan.spec, self._plan.engine, self._group.rank()
+        spec = self._plan.spec
+        layout = self._plan.engine
+        rank = self._group.rank()
         parameters = dict(self._model.named_parameters())
         pieces = {kind: sglang_pieces(spec, kind, layout, rank) for kind in spec.kinds}
-        experts, slices, unwritten = (
-            sglang_experts(spec, layout, rank),
-            Slices(),
-            {n: p.numel() for n, p in parameters.items()},
-        )
+        experts = sglang_experts(spec, layout, rank)
+        slices = Slices()
+        unwritten = {n: p.numel() for n, p in parameters.items()}
         for weight in spec.weights():
             if weight.expert is None or weight.expert in experts:
                 name = weight.kind.sglang.format(layer=weight.layer)

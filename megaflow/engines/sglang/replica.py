@@ -106,7 +106,8 @@ class Replica:
 
     def begin(self, batch: Batch, sampling: Sampling) -> None:
         """Request one response for each row's `prompts` and `seed`. `finished` hands them out."""
-        prompts, self._positions = batch["prompts"].tolist(), batch["position"].tolist()
+        prompts = batch["prompts"].tolist()
+        self._positions = batch["position"].tolist()
         self._prefill([prompts[rows[0]] for rows in rows_by_prompt(batch) if len(rows) > 1])
         # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
         requests = [self._parameters(sampling) | {"sampling_seed": seed} for seed in batch["seed"].tolist()]
@@ -134,7 +135,9 @@ class Replica:
 
     def log_probs(self, batch: Batch) -> Batch:
         """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
-        prompts, responses, replies = batch["prompts"].tolist(), batch["responses"].tolist(), []
+        prompts = batch["prompts"].tolist()
+        responses = batch["responses"].tolist()
+        replies = []
         if prompts:
             replies = self.server.generate(
                 input_ids=[prompt + response for prompt, response in zip(prompts, responses, strict=True)],

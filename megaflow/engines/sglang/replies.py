@@ -16,7 +16,8 @@ class Replies:
     def take(self) -> list[dict[str, Any]]:
         """Those that have finished since the last call, each with its request's `index`."""
         self._loop.run_until_complete(self._wait())
-        finished, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         return finished
 
     async def _wait(self) -> None:

@@ -55,8 +55,10 @@ class EngineSettings:
     replicas: int = 1
 
     def arguments(self) -> dict[str, Any]:
-        config, spec = self.config, self.model.spec
-        context, requests = self.max_length + _CONTEXT_MARGIN, min(config.max_num_seqs, self.max_requests)
+        config = self.config
+        spec = self.model.spec
+        context = self.max_length + _CONTEXT_MARGIN
+        requests = min(config.max_num_seqs, self.max_requests)
         # The driver has its own deadline, and can tell a hang from a kernel that is being compiled.
         timeout_s = math.ceil(peer_timeout().total_seconds())
         arguments = {

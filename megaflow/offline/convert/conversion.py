@@ -48,7 +48,8 @@ def convert(
             (_write_hf if to == "hf" else _write_megatron)(partial, opened, dtype)
     except OSError as error:
         raise UserError(f"could not convert {source} to {target}: {error}") from None
-    spec, size = opened.model.spec, sum(tensor.size for tensor in opened.tensors.values())
+    spec = opened.model.spec
+    size = sum(tensor.size for tensor in opened.tensors.values())
     print(f"Wrote {target}: {spec.family} with a {spec.head} head, {size:,} parameters")
 
 
@@ -75,7 +76,8 @@ def _write_hf(folder: Path, source: SourceModel, dtype: torch.dtype | None) -> N
 
 
 def _write_megatron(folder: Path, source: SourceModel, dtype: torch.dtype | None) -> None:
-    spec, main = source.model.spec, dtype or _main_dtype(source)
+    spec = source.model.spec
+    main = dtype or _main_dtype(source)
     write_companions(folder / COMPANIONS, source.model, main)
     chunks = list(to_megatron(source.tensors, spec))
     with _reader([chunk.data for chunk in chunks], dtype) as read:

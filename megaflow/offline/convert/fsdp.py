@@ -83,12 +83,15 @@ def _join(name: str, parts: list[_Part]) -> Tiled:
     mesh = [max(along) + 1 for along in zip(*(part.coordinate for part in parts), strict=True)]
     by_corner: dict[Shape, Tiled] = {}
     for part in parts:
-        corner, shape = (0,) * len(part.shape), part.shape
+        corner = (0,) * len(part.shape)
+        shape = part.shape
         for axis, index, count in zip(part.axes, part.coordinate, mesh, strict=True):
             if axis is not None:  # as torch.chunk cuts: the last ranks get less, or nothing
                 step = -(-shape[axis] // count)
-                start, stop = min(index * step, shape[axis]), min((index + 1) * step, shape[axis])
-                corner, shape = put(corner, axis, corner[axis] + start), put(shape, axis, stop - start)
+                start = min(index * step, shape[axis])
+                stop = min((index + 1) * step, shape[axis])
+                corner = put(corner, axis, corner[axis] + start)
+                shape = put(shape, axis, stop - start)
         if all(shape):
             if part.local.shape != shape:
                 raise UserError(f"{name} in {part.path} has the shape {part.local.shape}, but its placement {shape}")

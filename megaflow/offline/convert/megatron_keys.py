@@ -22,9 +22,11 @@ def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]
     """What the map does not know keeps its name, for the check to report."""
     parameters = dict(item for key, tensor in stored.items() for item in _unstack(key, tensor))
     pieces = {kind: megatron_pieces(spec, kind, 1, 0) for kind in spec.kinds}
-    tensors, unknown = {}, dict(parameters)
+    tensors = {}
+    unknown = dict(parameters)
     for weight in spec.weights():
-        kind, name = weight.kind, weight.kind.megatron.format(layer=weight.layer, expert=weight.expert)
+        kind = weight.kind
+        name = weight.kind.megatron.format(layer=weight.layer, expert=weight.expert)
         if (parameter := parameters.get(name)) is None:
             continue
         unknown.pop(name, None)
@@ -45,7 +47,8 @@ def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]
 def to_megatron(tensors: dict[str, Tiled], spec: ModelSpec) -> Iterator[Chunk]:
     """Each piece is a chunk of its own, so that nothing has to be fused in memory."""
     for weight in spec.weights():
-        kind, tensor = weight.kind, tensors[weight.name]
+        kind = weight.kind
+        tensor = tensors[weight.name]
         stack = (spec.layers,) * kind.in_layer + (spec.experts,) * kind.in_expert
         index = tuple(number for number in (weight.layer, weight.expert) if number is not None)
         shape = _fused_shape(spec, kind)

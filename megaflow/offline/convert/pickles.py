@@ -93,7 +93,8 @@ class Archive:
         if kind_of(record) != "_rebuild_tensor_v2" or record.arguments[0][1].__name__ not in _STORAGES:
             raise UserError(f"{name} in {self._path} is not a tensor of 16-, 32- or 64-bit floats")
         (_, storage, key, *_), offset, shape, strides, *_ = record.arguments
-        dtype, (position, size) = _STORAGES[storage.__name__], self._storages[key]
+        dtype = _STORAGES[storage.__name__]
+        (position, size) = self._storages[key]
         tensor = Tiled.at(self._path, position + offset * dtype.itemsize, tuple(shape), dtype, tuple(strides))
         if min(offset, 0, *shape, *strides) < 0 or any((offset + t.span) * dtype.itemsize > size for t in tensor.tiles):
             raise ValueError(f"{name} reaches beyond its data")
@@ -104,7 +105,10 @@ class _Window(io.RawIOBase):
     """A stretch of a file as a file of its own, since a zip archive is read from its end."""
 
     def __init__(self, file: IO[bytes], start: int, length: int) -> None:
-        self._file, self._start, self._length, self._position = file, start, length, 0
+        self._file = file
+        self._start = start
+        self._length = length
+        self._position = 0
 
     def seekable(self) -> bool:
         return True

@@ -66,10 +66,12 @@ class Tiled(NamedTuple):
         tiles = []
         for tile in self.tiles:
             first = tile.corner[axis]
-            low, high = max(start, first), min(start + length, first + tile.shape[axis])
+            low = max(start, first)
+            high = min(start + length, first + tile.shape[axis])
             if low < high:
                 position = tile.position + (low - first) * tile.strides[axis] * self.dtype.itemsize
-                shape, corner = put(tile.shape, axis, high - low), put(tile.corner, axis, low - start)
+                shape = put(tile.shape, axis, high - low)
+                corner = put(tile.corner, axis, low - start)
                 tiles.append(Tile(tile.path, position, shape, tile.strides, corner))
         return Tiled(put(self.shape, axis, length), self.dtype, tuple(tiles))
 

@@ -15,7 +15,9 @@ from megaflow.errors import UserError
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing, unpickle
 from megaflow.offline.convert.tiles import Shape, Tiled
 
-_INDEX, _BACKEND, _DATA = ".metadata", "metadata.json", "__0_0.distcp"
+_INDEX = ".metadata"
+_BACKEND = "metadata.json"
+_DATA = "__0_0.distcp"
 _COMMON_STATE = "common_state/shard_0_1"
 _NOT_WEIGHTS = re.compile(r"^(chained_\d+\.)*optimizer\.|^rng_state|^rerun_state_machine|\._extra_state")
 
