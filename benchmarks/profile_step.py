@@ -19,8 +19,10 @@ from megaflow.batch import Batch
 from megaflow.config.load import load_config
 from megaflow.cpu.process import use_cores
 from megaflow.data.balance import PackLimits
+from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.preflight.setup import prepare
+from megaflow.roles.generation import response_columns
 from megaflow.weights.rendezvous import Rendezvous
 
 KINDS = {
@@ -57,18 +59,19 @@ def sample() -> tuple[Path, Batch]:
     replica_place = ReplicaPlace(0, 0, 1, 0, "127.0.0.1", rendezvous.url, torch.get_num_threads())
     engine, config = Replica(replace(setup.engine, reads_weights=True), replica_place), setup.config
     batch = setup.train.batch(range(config.data.train_batch_size)).repeat(config.rollout.n)
-    batch = batch.join(seed=torch.arange(len(batch)), position=torch.arange(len(batch)))
+    sampling = Sampling(config.data.max_response_length)
+    requests = {row: Request(prompt.numpy(), sampling, row) for row, prompt in enumerate(batch["prompts"].rows())}
     for is_timed in False, True:
         engine.server.flush_cache()
         if is_timed:
             engine.in_schedulers("begin_profile")
-        engine.begin(batch, Sampling(config.data.max_response_length))
-        pieces: list[Batch] = []
-        while sum(map(len, pieces)) < len(batch):
-            pieces.append(engine.finished())
+        engine.begin(requests)
+        responses: dict[int, Response] = {}
+        while len(responses) < len(batch):
+            responses |= engine.finished()
     engine.in_schedulers("end_profile", "sampling")
-    engine.server.shutdown()
-    return setup.models["actor"].folder, batch.join(Batch.merge(pieces, [p["position"].tolist() for p in pieces]))
+    engine.shutdown()
+    return setup.models["actor"].folder, batch.join(response_columns([responses[row] for row in requests]))
 
 
 def update(model: Path, batch: Batch) -> None:

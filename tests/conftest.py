@@ -2,6 +2,7 @@ import importlib.util
 import json
 import os
 import re
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,20 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     if not asks_for_gpu(config.getoption("markexpr")):  # the exact comparisons are for fp32 on a CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+# Tests here are `quick`, unless they ask for Ray or are marked otherwise.
+QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
+QUICK += "checkpoint/test_store.py flows/test_setup.py".split()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    places = [Path(__file__).parent / name for name in QUICK]
+    for item in items:
+        is_heavy = "ray_cluster" in item.fixturenames or any(map(item.get_closest_marker, ("slow", "gpu")))
+        if not is_heavy and any(map(item.path.is_relative_to, places)):
+            item.add_marker("quick")
 
 
 def asks_for_gpu(markers):

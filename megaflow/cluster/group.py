@@ -44,31 +44,28 @@ class Replicas:
     output_workers: Sequence[int]
 
 
+@dataclass(frozen=True)
 class Call:
     """A call in flight."""
 
-    def __init__(
-        self, group: "WorkerGroup", name: str, refs: list[Any], collect: Callable[[list[Any]], Any] = list
-    ) -> None:
-        self.group = group
-        self.name = name
-        self.refs = refs
-        self.collect = collect
+    name: str
+    members: dict[Any, Member]  # by Ray's reference to each one's answer
+    timeout_s: float
+    collect: Callable[[list[Any]], Any] = list
 
     def result(self) -> Any:
         return gather(self)[0]
 
     def wait(self, is_needless: Callable[[], bool]) -> None:
         """Wait for the answers as `result` does, but only until `is_needless`."""
-        members = dict(zip(self.refs, self.group.members, strict=True))
-        watch(members, self.name, self.group.settings.call_timeout_s, is_needless)
+        watch(self.members, self.name, self.timeout_s, is_needless)
 
 
 def gather(*calls: Call) -> list[Any]:
-    """Raises soon after the first failure, because the other ranks may be waiting on the failed one for ever."""
-    members = {ref: member for call in calls for ref, member in zip(call.refs, call.group.members, strict=True)}
-    results = watch(members, calls[0].name, calls[0].group.settings.call_timeout_s) if calls else {}
-    return [call.collect([results[ref] for ref in call.refs]) for call in calls]
+    """Return each call's result, or raise soon after the first failure: other ranks may wait on that one for ever."""
+    members = {ref: member for call in calls for ref, member in call.members.items()}
+    results = watch(members, calls[0].name, calls[0].timeout_s) if calls else {}
+    return [call.collect([results[ref] for ref in call.members]) for call in calls]
 
 
 class WorkerGroup:
@@ -98,12 +95,17 @@ class WorkerGroup:
     def wait_until_up(self) -> None:
         """Workers import their engines in the background from the moment that the group is made."""
         entered, created = map(list, zip(*self._starts, strict=True))
-        for member, pid in zip(self.members, Call(self, "start", entered).result(), strict=True):
+        for member, pid in zip(self.members, self._in_flight("start", entered, self.members).result(), strict=True):
             member.pid = pid
-        Call(self, "start", created).result()
+        self._in_flight("start", created, self.members).result()
 
-    def call(self, method: Any, *arguments: Any) -> Call:
-        """Start a method of the worker class, declared with `@remote`."""
+    def members_of(self, replica: int) -> list[Member]:
+        return [self.members[worker] for worker in self._workers_of(replica)]
+
+    def call(self, method: Any, *arguments: Any, replica: int | None = None) -> Call:
+        """Start a method of the worker class, declared with `@remote`, on every worker or on those of one `replica`."""
+        if replica is not None:
+            return self._call_replica(replica, method, arguments)
         replicas = self.replicas
         parts: list[list[int]] = []
         if method.dispatch is Dispatch.SPLIT:
@@ -120,7 +122,22 @@ class WorkerGroup:
 
         workers = zip(self._shells, replicas.of_worker, strict=True)
         refs = [shell.call.remote(method.__name__, payloads[replica]) for shell, replica in workers]
-        return Call(self, method.__name__, refs, collect)
+        return self._in_flight(method.__name__, refs, self.members, collect)
+
+    def _call_replica(self, replica: int, method: Any, arguments: tuple[Any, ...]) -> Call:
+        """The result is a list that holds this replica's output alone."""
+        workers = self._workers_of(replica)
+        output = workers.index(self.replicas.output_workers[replica])
+        refs = [self._shells[worker].call.remote(method.__name__, arguments) for worker in workers]
+        return self._in_flight(method.__name__, refs, self.members_of(replica), lambda results: [results[output]])
+
+    def _workers_of(self, replica: int) -> list[int]:
+        return [worker for worker, its in enumerate(self.replicas.of_worker) if its == replica]
+
+    def _in_flight(
+        self, name: str, refs: list[Any], members: list[Member], collect: Callable[[list[Any]], Any] = list
+    ) -> Call:
+        return Call(name, dict(zip(refs, members, strict=True)), self.settings.call_timeout_s, collect)
 
 
 def spawn(worker_class: type[Worker], node: Node) -> Any:

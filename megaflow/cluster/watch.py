@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,13 +36,36 @@ class Member:
     pid: int | None = None  # until it has started
 
 
+class Deadline:
+    """The time that some workers have for a piece of work. Meanwhile, it looks for frozen processes among them."""
+
+    def __init__(self, members: Collection[Member], call: str, timeout_s: float) -> None:
+        self._members = members
+        self._call = call
+        self._timeout_s = timeout_s
+        self._began = self._inspected = time.monotonic()
+        self._stopped: dict[Member, list[str]] = {}
+
+    def check(self, silent: Collection[Member] = ()) -> None:
+        """Raise if a worker is frozen, or the time is over. Then the `silent` ones are blamed, or else all."""
+        is_late = time.monotonic() - self._began > self._timeout_s
+        if is_late or time.monotonic() - self._inspected > _INSPECT_EVERY_S:
+            before = self._stopped
+            self._stopped = _in_state(self._members, psutil.STATUS_STOPPED)
+            self._inspected = time.monotonic()
+            for member, processes in self._stopped.items():
+                if is_late or set(processes) & set(before.get(member, ())):
+                    raise RunError(f"{member.title} is frozen: its process {processes[0]} is stopped. {_log(member)}")
+        if is_late:
+            raise RunError(_lateness(list(silent or self._members), self._call, self._timeout_s))
+
+
 def watch(
     members: Mapping[Any, Member], call: str, timeout_s: float, is_needless: Callable[[], bool] = lambda: False
 ) -> dict[Any, Any]:
     """Return the result of each of Ray's references, or those that have come by the time that `is_needless`."""
-    began = inspected = time.monotonic()
+    deadline = Deadline(members.values(), call, timeout_s)
     results: dict[Any, Any] = {}
-    stopped: dict[Member, list[str]] = {}
     while pending := [ref for ref in members if ref not in results]:
         arrived = _arrivals(pending, 0.5)
         results |= arrived
@@ -53,16 +76,7 @@ def watch(
             raise RunError(_cause({member: results.get(ref) for ref, member in members.items()}))
         if len(arrived) == len(pending) or is_needless():
             break
-        is_late = time.monotonic() - began > timeout_s
-        if is_late or time.monotonic() - inspected > _INSPECT_EVERY_S:
-            before = stopped
-            stopped = _in_state(members.values(), psutil.STATUS_STOPPED)
-            inspected = time.monotonic()
-            for member, processes in stopped.items():
-                if is_late or set(processes) & set(before.get(member, ())):
-                    raise RunError(f"{member.title} is frozen: its process {processes[0]} is stopped. {_log(member)}")
-        if is_late:
-            raise RunError(_lateness([members[ref] for ref in pending if ref not in arrived], call, timeout_s))
+        deadline.check([members[ref] for ref in pending if ref not in arrived])
     return results
 
 

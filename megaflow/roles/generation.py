@@ -1,12 +1,55 @@
-"""The future of a batch's responses, which can also be read as they finish."""
+"""A batch of prompts as a generator's requests, and the future of its responses, which can be read as they finish."""
 
 import itertools
+import math
+import queue
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
 
-from megaflow.batch import Batch
+import numpy as np
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.data.balance import rows_by_prompt
+from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
+from megaflow.roles.generator import Generator
+
+
+def responses_to(
+    batch: Batch, sampling: Sampling, generator: Generator, replicas: int
+) -> Iterator[tuple[list[int], list[Response]]]:
+    """Request a response for each row's `prompts` and `seed`. Yield rows with their responses, as those finish."""
+    prompts = batch["prompts"].rows()
+    seeds = batch["seed"].tolist()
+    fair_share = math.ceil(len(batch) / replicas)  # a larger group is divided, or some replica would get nothing
+    groups = [part for rows in rows_by_prompt(batch) for part in itertools.batched(rows, fair_share)]
+    futures = generator.submit(
+        [[Request(prompts[row].numpy(), sampling, seeds[row]) for row in rows] for rows in groups]
+    )
+    row_of = dict(zip(futures, itertools.chain(*groups), strict=True))
+    done: queue.SimpleQueue[Future[Response]] = queue.SimpleQueue()
+    for future in futures:
+        future.add_done_callback(done.put)
+    while row_of:
+        finished = [done.get()]
+        finished += [done.get() for _ in range(done.qsize())]
+        yield [row_of.pop(future) for future in finished], [future.result() for future in finished]
+
+
+def response_columns(responses: Sequence[Response]) -> Batch:
+    lengths = [len(response.tokens) for response in responses]
+    tokens = np.concatenate([np.empty(0, np.int32), *(response.tokens for response in responses)])
+    log_probs = np.concatenate([np.empty(0, np.float32), *(response.log_probs for response in responses)])
+    return Batch(
+        responses=Ragged(torch.from_numpy(tokens), lengths),
+        response_mask=Ragged(torch.ones(len(tokens), dtype=torch.bool), lengths),
+        rollout_log_probs=Ragged(torch.from_numpy(log_probs), lengths),
+        truncated=torch.tensor([response.is_truncated for response in responses], dtype=torch.bool),
+        cached_tokens=torch.tensor([response.cached_tokens for response in responses], dtype=torch.long),
+    )
 
 
 class Generation(Future[Batch]):

@@ -4,16 +4,17 @@ import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
 
 import torch
 
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
+from megaflow.engines.sglang.messages import Response
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
-from megaflow.roles.generation import Generation
+from megaflow.roles.generation import Generation, response_columns, responses_to
+from megaflow.roles.generator import Generator
 from megaflow.roles.megatron import TrainedRole
 from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.rollout_worker import RolloutWorker
@@ -34,6 +35,7 @@ class Rollout(Role):
         self.settings = replace(settings, replicas=self.layout.replicas)
         leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
+        self.generator = Generator(self.group, config.max_num_seqs)
         self._source: TrainedRole | None = None
         self._sync: WeightSync | None = None
         self._has_weights = settings.reads_weights
@@ -67,25 +69,20 @@ class Rollout(Role):
             self.group.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Generation:
-        """The batch with a response to each row. Seeds come from the row and the `occasion`, such as the step."""
+        """Return the batch with a response to each row. Seeds come from the row and the `occasion`, such as a step."""
         samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
         batch = batch.join(seed=torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples]))
         generation = Generation(batch)
-        with_versions = partial(self._with_versions, step=self.step, least=self._least_version)
+        step = self.step
+        least_version = self._least_version
 
         def generate() -> Batch:
-            requests = batch.only("prompts", "seed").join(position=torch.arange(len(batch)))
-            self.group.call(RolloutWorker.begin, requests, sampling).result()
-            pieces: list[Batch] = []
-            parts = []
-            left = len(batch)
-            while left or not pieces:
-                for piece in self.group.call(RolloutWorker.finished).result():
-                    pieces.append(with_versions(piece.without("position")))
-                    parts.append(piece["position"].tolist())
-                    left -= len(piece)
-                    if len(piece):
-                        generation.add(parts[-1], pieces[-1])
+            parts: list[list[int]] = [[]]
+            pieces = [self._columns([], step, least_version)]  # so that a batch without rows has the columns too
+            for rows, responses in responses_to(batch, sampling, self.generator, self.layout.replicas):
+                parts.append(rows)
+                pieces.append(self._columns(responses, step, least_version))
+                generation.add(rows, pieces[-1])
             return batch.join(Batch.merge(pieces, parts))
 
         self._serve(phase, generate).add_done_callback(generation.end_with)
@@ -116,20 +113,19 @@ class Rollout(Role):
             "update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync
         )
 
-    def _with_versions(self, responses: Batch, step: int, least: int) -> Batch:
+    def _columns(self, responses: list[Response], step: int, least_version: int) -> Batch:
         """Check the version that the engines report, and give it to the flow as the step that made those weights."""
-        versions = responses["engine_version"]
-        responses = responses.without("engine_version")
         if self._source is None:
-            return responses
+            return response_columns(responses)
         update_steps = self._source.update_steps
-        if len(versions) and (oldest := int(versions.min())) < least:
+        oldest = min((response.weights_version for response in responses), default=least_version)
+        if oldest < least_version:
             raise RunError(
                 f"step {step}: the engines have stale weights, without an update of step {update_steps[oldest + 1]}. "
                 "A flow has to call run.rollout.load_weights(run.actor) between a step's updates and the next sampling"
             )
-        steps = [update_steps[version] for version in versions.tolist()]
-        return responses.join(weights_version=torch.tensor(steps, dtype=torch.long))
+        steps = [update_steps[response.weights_version] for response in responses]
+        return response_columns(responses).join(weights_version=torch.tensor(steps, dtype=torch.long))
 
     def _serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE

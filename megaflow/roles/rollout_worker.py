@@ -7,7 +7,8 @@ import torch
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.toolkit import export_toolkit
-from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gpus import name_gpus_by_index
 from megaflow.weights.handover import Handle
@@ -46,15 +47,15 @@ class RolloutWorker(MeetingWorker):
 
     @remote()
     def stop(self) -> None:
-        self.engine.server.shutdown()
+        self.engine.shutdown()
 
-    @remote(Dispatch.SPLIT)
-    def begin(self, batch: Batch, sampling: Sampling) -> None:
+    @remote()
+    def begin(self, requests: dict[int, Request]) -> None:
         if self.leads:
-            self.engine.begin(batch, sampling)
+            self.engine.begin(requests)
 
-    @remote(collect=Collect.REPLICAS)
-    def finished(self) -> Batch | None:
+    @remote()
+    def finished(self) -> dict[int, Response] | None:
         return self.engine.finished() if self.leads else None
 
     @remote(Dispatch.SPLIT, Collect.ROWS)

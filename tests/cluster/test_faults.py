@@ -59,7 +59,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
         worker.send_signal(blow)
         victims.append(worker)
 
-    def strike_then_call(group, method, *arguments):
+    def strike_then_call(group, method, *arguments, **options):
         if method.__name__ == "begin" and runs[-1].step == len(FAULTS) + 2:
             strike_the_reward_worker(signal.SIGKILL)
         if method.__name__ == "begin" and runs[-1].step == len(FAULTS) + 3:
@@ -74,7 +74,7 @@ def test_a_run_recovers_from_each_fault_and_ends_as_the_unbroken_one(ray_cluster
                     victim = schedulers(victim)[1]
                 victim.send_signal(blow)
                 victims.append(victim), struck.append(time.monotonic())
-        return call(group, method, *arguments)
+        return call(group, method, *arguments, **options)
 
     def note(report):
         reports.append((report, time.monotonic() - struck[-1]))

@@ -2,19 +2,23 @@
 
 import asyncio
 import os
+import queue
+import time
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
-from megaflow.data.balance import rows_by_prompt
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
+from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
-from megaflow.engines.sglang.replies import Replies
+from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.weights.handover import Handle
 
@@ -34,6 +38,8 @@ from sglang.srt.entrypoints.engine import Engine as SGLangEngine
 from sglang.srt.managers import detokenizer_manager, load_snapshot, scheduler
 
 import megaflow.engines.sglang.models.supported  # noqa: F401
+
+_POLL_S = 0.1
 
 
 class ReplicaPlace(NamedTuple):
@@ -76,6 +82,8 @@ class Replica:
         self._is_updating = False
         self._released: set[str] = set()
         self._weights_version = 0
+        self._open = 0  # requests whose responses have not been handed out
+        self._outcomes: queue.SimpleQueue[tuple[int, Response | Exception]] = queue.SimpleQueue()
         os.environ.update(
             MEGAFLOW_THREADS=str(place.threads),
             SGLANG_HOST_IP=place.host,  # or it asks a public DNS server for the way out
@@ -96,6 +104,7 @@ class Replica:
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
         self.server = _Server(**arguments | settings.arguments())
+        self.server.loop = RunningLoop(self.server.loop)
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
 
@@ -104,33 +113,55 @@ class Replica:
         for sampling in self._settings.warm_up_samplings():
             self.server.generate(input_ids=[[0, 0]], sampling_params=self._parameters(sampling), return_logprob=True)
 
-    def begin(self, batch: Batch, sampling: Sampling) -> None:
-        """Request one response for each row's `prompts` and `seed`. `finished` hands them out."""
-        prompts = batch["prompts"].tolist()
-        self._positions = batch["position"].tolist()
-        self._prefill([prompts[rows[0]] for rows in rows_by_prompt(batch) if len(rows) > 1])
-        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
-        requests = [self._parameters(sampling) | {"sampling_seed": seed} for seed in batch["seed"].tolist()]
-        self._replies = Replies(self.server, prompts, requests)
+    def shutdown(self) -> None:
+        self.server.loop.stop()
+        self.server.shutdown()
 
-    def finished(self) -> Batch:
-        """The next responses, each with its row's `position`. It waits for at least one, if any is left."""
-        replies = self._replies.take()
-        facts = [reply["meta_info"] for reply in replies]
-        for reason in (fact["finish_reason"] for fact in facts):
-            if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
-                raise RuntimeError(f"SGLang gave up on a request: {reason}")
-        sampled = [fact["output_token_logprobs"] for fact in facts]
-        responses = Ragged.of([[token for _, token, _ in row] for row in sampled])
-        return Batch(
-            position=torch.tensor([self._positions[reply["index"]] for reply in replies], dtype=torch.long),
-            responses=responses,
-            response_mask=responses.like(torch.ones(len(responses.values), dtype=torch.bool)),
-            rollout_log_probs=Ragged.of([[log_prob for log_prob, _, _ in row] for row in sampled], torch.float32),
+    def begin(self, requests: dict[int, Request]) -> None:
+        """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
+        prompts = [request.prompt.tolist() for request in requests.values()]
+        self._prefill([list(prompt) for prompt, count in Counter(map(tuple, prompts)).items() if count > 1])
+        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
+        parameters = [self._parameters(each.sampling) | {"sampling_seed": each.seed} for each in requests.values()]
+        self._open += len(requests)
+        self.server.loop.submit(self._sample(list(requests), prompts, parameters))
+
+    def finished(self) -> dict[int, Response]:
+        """Return the responses since the last call. It waits only briefly, so that further requests can be sent."""
+        responses: dict[int, Response] = {}
+        end = time.monotonic() + _POLL_S
+        while self._open:
+            try:
+                number, outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
+            except queue.Empty:
+                break
+            if isinstance(outcome, Exception):
+                raise outcome
+            responses[number] = outcome
+            self._open -= 1
+        return responses
+
+    async def _sample(self, numbers: list[int], prompts: list[list[int]], parameters: list[dict[str, Any]]) -> None:
+        try:
+            arguments = {"input_ids": prompts, "sampling_params": parameters, "return_logprob": True}
+            async for reply in await self.server.async_generate(**arguments, stream=True):
+                if reply["meta_info"]["finish_reason"]:
+                    self._outcomes.put((numbers[reply["index"]], self._response(reply["meta_info"])))
+        except Exception as error:
+            self._outcomes.put((numbers[0], error))
+
+    def _response(self, facts: dict[str, Any]) -> Response:
+        reason = facts["finish_reason"]
+        if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
+            raise RuntimeError(f"SGLang gave up on a request: {reason}")
+        log_probs, tokens, _ = zip(*facts["output_token_logprobs"], strict=True)
+        return Response(
+            tokens=np.array(tokens, np.int32),
+            log_probs=np.array(log_probs, np.float32),
             # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
-            truncated=torch.tensor([row[-1][1] not in self._settings.stop_tokens for row in sampled], dtype=torch.bool),
-            cached_tokens=torch.tensor([fact["cached_tokens"] for fact in facts], dtype=torch.long),
-            engine_version=torch.full((len(replies),), self._weights_version),
+            is_truncated=tokens[-1] not in self._settings.stop_tokens,
+            cached_tokens=facts["cached_tokens"],
+            weights_version=self._weights_version,
         )
 
     def log_probs(self, batch: Batch) -> Batch:
@@ -151,7 +182,7 @@ class Replica:
     def in_schedulers(self, method: str, *arguments: Any) -> None:
         """Call a method of `Loader` on every TP rank."""
         rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))
-        self.server.loop.run_until_complete(rpc)  # SGLang acts on a scheduler's death only while its loop runs
+        self.server.loop.run_until_complete(rpc)  # this thread stays free for the signal of a scheduler's death
 
     def begin_update(self, handles: list[Handle | None]) -> None:
         if not self._is_updating:  # a failed sync leaves SGLang's session open

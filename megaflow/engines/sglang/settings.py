@@ -27,7 +27,7 @@ _RESERVED = frozenset(
 # An argument with one of these in its name may change how SGLang stores its parameters.
 _LAYOUT_WORDS = ("quant", "torchao", "moe_", "eplb", "expert", "dp_", "lm_head", "lora", "model_impl", "offload")
 _FP32_HEAD = "enable_fp32_lm_head"  # it changes only the type of the head's result
-_UNEVEN_SHARE = 1.25  # requests are dealt by their prompts' lengths, so a replica may get more than its share
+_UNEVEN_SHARE = 1.25  # requests are dealt in whole groups, so a replica may get more than its share
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,32 @@
+"""Keep SGLang's event loop running, so that requests go on between the driver's calls."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import Future
+
+
+class RunningLoop:
+    """Runs a loop in a thread. It takes that loop's place in SGLang's engine, whose methods block on it."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._thread = threading.Thread(target=self._run, name="sglang-loop", daemon=True)
+        self._thread.start()
+
+    def submit[Result](self, work: Awaitable[Result]) -> Future[Result]:
+        async def coroutine() -> Result:
+            return await work
+
+        return asyncio.run_coroutine_threadsafe(coroutine(), self._loop)
+
+    def run_until_complete[Result](self, work: Awaitable[Result]) -> Result:
+        return self.submit(work).result()
+
+    def stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+
+    def _run(self) -> None:
+        asyncio.set_event_loop(self._loop)
+        self._loop.run_forever()

@@ -1,0 +1,21 @@
+"""What a replica is asked for, and what it answers. Tokens are arrays, since millions of them are pickled."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from megaflow.engines.sglang.settings import Sampling
+
+
+class Request(NamedTuple):
+    prompt: np.ndarray
+    sampling: Sampling
+    seed: int
+
+
+class Response(NamedTuple):
+    tokens: np.ndarray
+    log_probs: np.ndarray  # of each token, as it was sampled
+    is_truncated: bool
+    cached_tokens: int  # of the prompt, which were not computed again
+    weights_version: int

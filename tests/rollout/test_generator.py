@@ -1,0 +1,64 @@
+"""Single requests on the real SGLang: none waits for another, and work goes to the replica that has room."""
+
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from megaflow.cluster import watch
+from megaflow.engines.sglang.messages import Request
+from megaflow.engines.sglang.settings import Sampling
+from megaflow.errors import RunError
+from tests.cluster.processes import wait_for
+from tests.support.runs import on_workers, tiny_run
+
+
+def request(token, seed=0):
+    return Request(np.array([5, token], np.int32), Sampling(6), seed)
+
+
+def scheduler_of(run, replica):
+    return psutil.Process(on_workers(run.rollout, lambda worker: worker.engine.server.get_all_child_pids())[replica][0])
+
+
+def test_a_free_replica_takes_the_work_that_a_stalled_one_has_no_room_for(shells, tiny, tmp_path):
+    groups = [[request(token)] for token in range(10, 22)]
+    with tiny_run(shells, tiny(), tmp_path, "trainer.n_gpus_per_node=2", "rollout.max_num_seqs=1") as run:
+        expected = [future.result().tokens.tolist() for future in run.rollout.generator.submit(groups)]
+        stalled = scheduler_of(run, 0)
+        stalled.suspend()
+        try:
+            futures = run.rollout.generator.submit(groups)
+            wait_for(lambda: sum(future.done() for future in futures) == 10, 14)
+            assert [row for row, future in enumerate(futures) if not future.done()] == [0, 2]
+        finally:
+            stalled.resume()
+        assert [future.result(60).tokens.tolist() for future in futures] == expected
+
+
+def test_sampling_goes_on_while_the_worker_is_not_being_called(shells, tiny, tmp_path):
+    def begin_and_idle(worker):
+        worker.engine.begin({7: request(9)})
+        end = time.monotonic() + 60
+        while worker.engine._outcomes.empty() and time.monotonic() < end:
+            time.sleep(0.05)
+        return not worker.engine._outcomes.empty(), list(worker.engine.finished())
+
+    with tiny_run(shells, tiny(), tmp_path) as run:
+        assert on_workers(run.rollout, begin_and_idle) == [(True, [7])]
+
+
+def test_a_frozen_scheduler_fails_its_requests_and_all_later_ones(shells, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_INSPECT_EVERY_S", 0.3)
+    with tiny_run(shells, tiny(), tmp_path) as run:
+        frozen = scheduler_of(run, 0)
+        frozen.suspend()
+        try:
+            (future,) = run.rollout.generator.submit([[request(9)]])
+            with pytest.raises(RunError, match=rf"rollout worker 0 .* is frozen: its process {frozen.pid} "):
+                future.result(60)
+            with pytest.raises(RunError, match="is frozen"):
+                run.rollout.generator.submit([[request(9)]])
+        finally:
+            frozen.resume()
