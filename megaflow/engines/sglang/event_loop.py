@@ -7,10 +7,10 @@ from concurrent.futures import Future
 
 
 class RunningLoop:
-    """Runs a loop in a thread. It takes that loop's place in SGLang's engine, whose methods block on it."""
+    """A loop that runs in a thread. It takes the place of the one on which the methods of SGLang's engine block."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="sglang-loop", daemon=True)
         self._thread.start()
 

@@ -104,7 +104,7 @@ class Replica:
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
         self.server = _Server(**arguments | settings.arguments())
-        self.server.loop = RunningLoop(self.server.loop)
+        self.server.loop = RunningLoop()
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
 
