@@ -7,7 +7,7 @@ from typing import Any
 from ray._private import ray_constants, state
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 # Only a dashboard reads these, and the head would grow by a record for each call.
 _WITHOUT_RECORDS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}

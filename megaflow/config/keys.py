@@ -54,7 +54,7 @@ class Key(NamedTuple):
     def _check(self, value: Any) -> None:
         if type(value) in (int, float):
             bounds = {_BOUNDS[rule]: bound for rule, bound in self.rules.items() if rule in _BOUNDS}
-            _range_adapter(type(value), **bounds).validate_python(value)
+            _range_adapter(isinstance(value, float), **bounds).validate_python(value)
         if value is not None and "among" in self.rules and value not in self.rules["among"]:
             raise ValueError(f"should be one of {', '.join(self.rules['among'])}")
 
@@ -63,8 +63,9 @@ _adapter = cache(TypeAdapter)
 
 
 @cache
-def _range_adapter(number: type, **bounds: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(Annotated[FiniteFloat if number is float else int, Field(**bounds)])
+def _range_adapter(is_float: bool, **bounds: Any) -> TypeAdapter[Any]:
+    bounded: Any = Annotated[FiniteFloat if is_float else int, Field(**bounds)]
+    return TypeAdapter(bounded)
 
 
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
