@@ -41,11 +41,11 @@ class Ragged:
         return [row.tolist() for row in self.rows()]
 
     def like(self, values: Tensor) -> Ragged:
-        """Other values in rows of the same lengths."""
+        """Return other values in rows of the same lengths."""
         return Ragged(values, self.lengths)
 
     def spread(self, per_row: Tensor) -> Tensor:
-        """Each row's value, repeated for each of its tokens."""
+        """Return each row's value, repeated for each of its tokens."""
         counts = moved(torch.tensor(self.lengths, dtype=torch.long), per_row.device)
         return per_row.repeat_interleave(counts, output_size=len(self.values))
 
@@ -55,11 +55,11 @@ class Ragged:
         return values.new_zeros(len(self)).index_add(0, row_of_token, values)
 
     def padded(self) -> Tensor:
-        """A matrix, with zeros on the right."""
+        """Return a matrix, with zeros on the right."""
         return torch.nn.utils.rnn.pad_sequence(list(self.rows()), batch_first=True)
 
     def unpadded(self, matrix: Tensor) -> Ragged:
-        """The inverse of `padded`."""
+        """Take a matrix's values back into rows of these lengths, which undoes `padded`."""
         return self.like(matrix[torch.arange(matrix.shape[1]) < torch.tensor(self.lengths)[:, None]])
 
     def to(self, device: torch.device | str) -> Ragged:
@@ -90,7 +90,7 @@ class Batch:
         return self.columns[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        """As arrays: a tensor pickled where Megatron is loaded can be unpickled only by importing Megatron."""
+        """Pickle the columns as arrays. Unpickling a tensor from a process with Megatron would import Megatron."""
         return {name: _as_arrays(column) for name, column in self.columns.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -108,7 +108,7 @@ class Batch:
         return Batch(**{name: self[name] for name in names})
 
     def tensors(self) -> Batch:
-        """Without the columns of Python objects, which no model reads."""
+        """Return the batch without its columns of Python objects, which no model reads."""
         return Batch(**{name: column for name, column in self.columns.items() if not isinstance(column, list)})
 
     def select(self, rows: Iterable[int]) -> Batch:
@@ -118,19 +118,19 @@ class Batch:
         return self.select(is_kept.nonzero()[:, 0].tolist())
 
     def rows_by(self, name: str) -> list[list[int]]:
-        """The rows with each value of a column, in the order in which the values first appear."""
+        """Return the rows with each value of a column, in the order in which the values first appear."""
         found: dict[Any, list[int]] = {}
         for row, value in enumerate(self[name].tolist()):
             found.setdefault(value, []).append(row)
         return list(found.values())
 
     def split(self, parts: Sequence[Sequence[int]]) -> list[Batch]:
-        """A batch for each list of rows. Each owns its storage, so it pickles at its own size."""
+        """Return a batch for each list of rows. Each owns its storage, so it pickles at its own size."""
         pieces = {name: list(_split(column, parts)) for name, column in self.columns.items()}
         return [Batch(**{name: piece[part] for name, piece in pieces.items()}) for part in range(len(parts))]
 
     def repeat(self, times: int) -> Batch:
-        """Each row `times` times over, with the original's index in `group` and the copy's in `sample`."""
+        """Return each row `times` times over, with the original's index in `group` and the copy's in `sample`."""
         group = torch.arange(len(self)).repeat_interleave(times)
         return self.select(group.tolist()).join(group=group, sample=torch.arange(times).repeat(len(self)))
 
@@ -139,7 +139,7 @@ class Batch:
 
     @staticmethod
     def merge(batches: Sequence[Batch], parts: Sequence[Sequence[int]]) -> Batch:
-        """The inverse of `split`. Batches of empty parts are ignored."""
+        """Put the rows back in the order that they had before `split`. Batches of empty parts are ignored."""
         filled = [batch for batch, part in zip(batches, parts, strict=True) if part] or batches[:1]
         return Batch.concatenate(filled).select(
             torch.tensor([row for part in parts for row in part]).argsort().tolist()

@@ -21,7 +21,7 @@ class RunError(Exception):
 
 
 def ray_reason(error: Exception) -> str:
-    """It is the last line, except of a kill for want of memory, which ends in advice."""
+    """Return the cause in Ray's message. That is its last line, except in a kill for want of memory."""
     lines = str(error).strip().splitlines()
     return next((line for line in lines if "low on memory" in line), lines[-1])
 

@@ -22,7 +22,7 @@ def grpo(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 
 def grpo_passk(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """Only a group's best response gains, by its lead over the second (Tang et al. 2025)."""
+    """Give only a group's best response an advantage, which is its lead over the second (Tang et al. 2025)."""
     groups = Groups(batch)
     best = groups.max(groups.scores)
     is_best = groups.scores == best
@@ -32,13 +32,13 @@ def grpo_passk(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 
 def rloo(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """Against the mean of the group's other responses."""
+    """Compare each response with the mean of its group's other responses."""
     groups = Groups(batch)
     return _on_tokens(batch, groups.centred * groups.size / (groups.size - 1).clamp(min=1))
 
 
 def opo(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """Against the group's mean, weighted by length."""
+    """Compare each response with its group's mean, weighted by length."""
     groups = Groups(batch)
     lengths = batch["response_mask"].sum().double()
     return _on_tokens(batch, groups.centred - groups.sum(groups.centred * lengths) / groups.sum(lengths).clamp(min=1))
@@ -56,7 +56,7 @@ def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 
 def remax(batch: Batch, config: AlgorithmConfig) -> Batch:
-    """Against the `greedy_score` of the same prompt."""
+    """Compare each response with the `greedy_score` of the same prompt."""
     mask: Ragged = batch["response_mask"]
     returns = lambda_returns(batch["rewards"], None, mask, 1, 1).float()
     advantages = (returns - mask.spread(batch["greedy_score"])) * mask.values
@@ -87,7 +87,7 @@ def estimate_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 
 def lambda_returns(rewards: Ragged, values: Ragged | None, mask: Ragged, gamma: float, lam: float) -> Tensor:
-    """For each token, in double. Masked tokens are skipped, and get 0."""
+    """Return each token's lambda-return, in double. Masked tokens are skipped, and get 0."""
     live = mask.padded()
     reward = rewards.padded().double()
     value = torch.zeros_like(reward) if values is None else values.padded().double()

@@ -28,7 +28,7 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
 
 
 def token_scores(batch: Batch) -> Tensor:
-    """Each `score` on its response's last trained token, unless the reward has placed it itself."""
+    """Return each `score` on its response's last trained token, unless the reward has placed it itself."""
     if "token_scores" in batch:
         return batch["token_scores"].values
     mask: Ragged = batch["response_mask"]

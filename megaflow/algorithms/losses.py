@@ -73,7 +73,7 @@ def old_policy_gap(batch: Batch) -> dict[str, float]:
 
 
 def _rollout_gap(log_probs: Tensor, batch: Batch, aggregate: Aggregation) -> Tensor:
-    """The mean absolute gap between the trainer's log-probs and those that the tokens were sampled with."""
+    """Return the mean absolute gap between the trainer's log-probs and those that the tokens were sampled with."""
     return aggregate.token_mean((log_probs - batch["rollout_log_probs"].values).abs(), batch["response_mask"])
 
 

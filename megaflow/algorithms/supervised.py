@@ -44,7 +44,7 @@ def kto_loss(batch: Batch, aggregate: Aggregation, config: KTOConfig, reference_
 
 
 def log_ratios(batch: Batch) -> Tensor:
-    """For each response, its log-prob less the reference's."""
+    """Return each response's log-prob, less the reference's."""
     mask = batch["response_mask"]
     return mask.like(torch.where(mask.values, batch["log_probs"].values - batch["ref_log_probs"].values, 0)).sum()
 

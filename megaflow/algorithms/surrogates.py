@@ -26,7 +26,10 @@ def vanilla(batch: Batch, config: ActorConfig) -> PerToken:
 
 
 def gspo(batch: Batch, config: ActorConfig) -> PerToken:
-    """The ratio is the geometric mean over the response, and each token carries its own gradient of it."""
+    """Return GSPO's loss.
+
+    The ratio is the geometric mean over the response, and each token carries its own gradient of it.
+    """
     log_probs = batch["log_probs"].values
     of_sequence = sequence_mean(log_ratio(batch), batch["response_mask"]).detach().clamp(max=10)
     loss, is_clipped = _clipped(
@@ -36,14 +39,14 @@ def gspo(batch: Batch, config: ActorConfig) -> PerToken:
 
 
 def cispo(batch: Batch, config: ActorConfig) -> PerToken:
-    """The clipped ratio is a constant weight, so that no token loses its gradient."""
+    """Return CISPO's loss. The clipped ratio is a constant weight, so that no token loses its gradient."""
     ratio = log_ratio(batch).detach().exp()
     weight = ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high)
     return -weight * batch["advantages"].values * batch["log_probs"].values, {"pg_clipfrac": weight != ratio}
 
 
 def sapo(batch: Batch, config: ActorConfig) -> PerToken:
-    """A sigmoid gate in place of the clip."""
+    """Put a sigmoid gate in the place of the clip."""
     advantages = batch["advantages"].values
     tau = torch.where(advantages > 0, config.tau_pos, config.tau_neg)
     return -advantages * 4 / tau * torch.sigmoid(tau * (log_ratio(batch).exp() - 1)), {}
@@ -74,7 +77,7 @@ def log_ratio(batch: Batch) -> Tensor:
 
 
 def sequence_mean(values: Tensor, mask: Ragged) -> Tensor:
-    """For each token, the mean over its response's unmasked ones."""
+    """Give each token the mean over its response's unmasked tokens."""
     return mask.spread(mask.like(torch.where(mask.values, values, 0)).sum() / mask.sum().clamp(min=1))
 
 

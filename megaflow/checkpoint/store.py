@@ -44,7 +44,7 @@ class Store:
         self._root = run_folder
 
     def folders(self) -> dict[int, Path]:
-        """Every folder named as a step, whole or not, in order of step."""
+        """Return every folder named as a step, whole or not, in order of step."""
         matches = (
             re.fullmatch(r"global_step_(0|[1-9]\d*)", path.name) for path in self._root.iterdir() if path.is_dir()
         )
@@ -95,7 +95,10 @@ class Store:
         self.remove_unfinished()
 
     def remove_unfinished(self) -> None:
-        """Only what megaflow wrote goes. Anything else in a step's folder stays, and the folder with it."""
+        """Remove what megaflow wrote of unfinished steps.
+
+        Anything else in a step's folder stays, and the folder with it.
+        """
         for folder in (folder for folder in self.folders().values() if not folder.is_symlink()):
             mark = folder / _UNFINISHED
             if mark.exists() and not (folder / MANIFEST).exists():

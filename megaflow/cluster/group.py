@@ -125,7 +125,7 @@ class WorkerGroup:
         return self._in_flight(method.__name__, refs, self.members, collect)
 
     def _call_replica(self, replica: int, method: Any, arguments: tuple[Any, ...]) -> Call:
-        """The result is a list that holds this replica's output alone."""
+        """Call one replica's workers. The result is a list that holds this replica's output alone."""
         workers = self._workers_of(replica)
         output = workers.index(self.replicas.output_workers[replica])
         refs = [self._shells[worker].call.remote(method.__name__, arguments) for worker in workers]

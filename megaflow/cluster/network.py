@@ -20,7 +20,7 @@ def address_on(interface: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """The address by which this machine would reach a host. No packet goes to it."""
+    """Return the address by which this machine would reach a host. No packet goes to it."""
     failure = None
     try:
         targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
@@ -49,7 +49,7 @@ def interface_with(host: str) -> str | None:
 
 
 def _addresses() -> dict[str, list[str]]:
-    """By interface. Link-local IPv6 addresses, which carry a %scope, mean nothing to another node."""
+    """Return the addresses by interface, without the link-local IPv6 ones, which mean nothing to another node."""
     return {
         name: [
             entry.address

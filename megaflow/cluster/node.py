@@ -30,7 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def member_environment(token: str) -> dict[str, str]:
-    """For the nodes and the driver of a cluster of our own."""
+    """Return the variables for the nodes and the driver of a cluster of our own."""
     return {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": token,
@@ -41,7 +41,7 @@ def member_environment(token: str) -> dict[str, str]:
 
 @contextmanager
 def ray_node(address: str, environment: Mapping[str, str], head: str | None = None) -> Iterator[str]:
-    """Joins `head`, or is the head. Yields the head's address once this node takes work. The kernel picks all ports."""
+    """Join `head`, or be the head. Yield the head's address once this node takes work. The kernel picks all ports."""
     options = {"node_ip_address": address, "gcs_address": head} | allotment(os.environ)
     inherited = {name: value for name, value in os.environ.items() if name not in OTHER_GPU_VARIABLES}
     for tries_left in reversed(range(_START_TRIES)):
@@ -60,7 +60,7 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
 
 @contextmanager
 def _keeper(options: dict[str, Any], environment: dict[str, str]) -> Iterator[tuple[IO[str], IO[str]]]:
-    """Yields its output, where it gives the head's address, and its log."""
+    """Start the keeper. Yield its output, where it gives the head's address, and its log."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         keeper = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__, json.dumps(options)],
@@ -80,7 +80,7 @@ def _keeper(options: dict[str, Any], environment: dict[str, str]) -> Iterator[tu
 
 
 def allotment(environment: Mapping[str, str]) -> dict[str, Any]:
-    """What Slurm gave this node. Left to itself, Ray would count the whole machine."""
+    """Return what Slurm gave this node. Left to itself, Ray would count the whole machine."""
     cpus = environment.get("SLURM_CPUS_ON_NODE")
     gpus = environment.get("SLURM_GPUS_ON_NODE")
     if cpus is None:
@@ -110,7 +110,7 @@ def _keep(options: dict[str, Any]) -> None:
 
 
 def _kill(process: psutil.Process) -> bool:
-    """Whether it was still alive."""
+    """Kill a process, and say whether it was still alive."""
     with suppress(psutil.NoSuchProcess):
         process.kill()
         return bool(process.status() != psutil.STATUS_ZOMBIE)
@@ -118,7 +118,7 @@ def _kill(process: psutil.Process) -> bool:
 
 
 def _serve(options: dict[str, Any], scratch: str) -> None:
-    """Never returns, since the folder is the keeper's to remove."""
+    """Run the node. This never returns, since the folder is the keeper's to remove."""
     try:
         answer = os.dup(1)
         os.dup2(2, 1)

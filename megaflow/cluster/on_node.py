@@ -24,7 +24,7 @@ def describe() -> tuple[str, int, int]:
 
 
 def sees(path: Path) -> bool:
-    """A network file system may take a moment to show a new file."""
+    """Say whether this node sees a path. A network file system may take a moment to show a new file."""
     deadline = time.monotonic() + _APPEARS_WITHIN_S
     while not os.path.exists(path) and time.monotonic() < deadline:
         with suppress(OSError):
@@ -35,7 +35,7 @@ def sees(path: Path) -> bool:
 
 class Inspector:
     def in_state(self, pid: int, state: str) -> list[str]:
-        """Which of a worker's processes, such as SGLang's schedulers, are in one of psutil's states."""
+        """Return which of a worker's processes, such as SGLang's schedulers, are in one of psutil's states."""
         found = []
         with suppress(psutil.NoSuchProcess):
             worker = psutil.Process(pid)

@@ -63,7 +63,10 @@ class Pool:
         self.residences: dict[Resident, Residence] = {}  # as they will be once the queue has run
 
     def make_room(self, needs: Mapping[Resident, Residence]) -> list[tuple[Resident, Residence]]:
-        """The moves that meet the needs, those that free memory first. A new resident arrives with all it has."""
+        """Return the moves that meet the needs, those that free memory first.
+
+        A new resident arrives with all it has.
+        """
         needs = {resident: need for resident, need in needs.items() if resident.pool is self}
         before = dict.fromkeys(needs, Residence.ALL) | self.residences
         if len(needs) == 1:  # with the pool to itself, a resident keeps what it has there
@@ -94,7 +97,7 @@ class Pools:
         return self._pools[name]
 
     def nodes_without(self, path: Path) -> list[str]:
-        """The names of the nodes that cannot see a file or folder."""
+        """Return the names of the nodes that cannot see a file or folder."""
         nodes = {node.name: node for pool in self._pools.values() for node in pool.nodes}
         look = ray.remote(sees)
         looks = [look.options(num_cpus=0, scheduling_strategy=node.scheduling).remote(path) for node in nodes.values()]
@@ -157,7 +160,7 @@ class Pools:
 
 
 def _answers(tasks: list[Any], nodes: list[str]) -> Iterator[Any]:
-    """Of one task on each node."""
+    """Yield the answer of one task on each node."""
     deadline = time.monotonic() + _ANSWER_DEADLINE_S
     for task, node in zip(tasks, nodes, strict=True):
         try:

@@ -19,7 +19,7 @@ class NoRoom(RunError):
 
 
 def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
-    """A placement group. Without a timeout, only devices that other jobs hold are worth a long wait."""
+    """Return a placement group. Without a timeout, only devices that other jobs hold are worth a long wait."""
     wait_s = timeout_s or (_WAIT_IF_TOO_SMALL_S if _is_too_small(bundles) else _WAIT_S)
     group = placement_group(bundles, strategy="SPREAD")
     for _ in range(max(round(wait_s), 1)):  # by the second, since Ray takes no signal while it waits

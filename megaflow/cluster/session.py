@@ -22,7 +22,7 @@ def is_embedded() -> bool:
 
 @contextmanager
 def ray_session() -> Iterator[dict[str, str]]:
-    """Yields the environment variables that workers need in this session."""
+    """Connect to Ray, and yield the environment variables that workers need in this session."""
     if ray.is_initialized():  # the caller's own session
         yield {}
     elif is_embedded():

@@ -41,7 +41,7 @@ class WorkerFailure:
 
 class Shell:
     def enter(self, environment: dict[str, str], log: Path, title: str) -> int:
-        """Returns the process id."""
+        """Set up this process for its worker, and return its id."""
         os.environ.update(environment)
         for name in OTHER_GPU_VARIABLES:
             os.environ.pop(name, None)

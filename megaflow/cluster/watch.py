@@ -92,7 +92,7 @@ def _arrivals(refs: list[Any], timeout_s: float) -> dict[Any, Any]:
 
 
 def _cause(results: Mapping[Member, Any]) -> str:
-    """A death, or else the earliest exception."""
+    """Return a death, or else the earliest exception."""
     dead = {member: error for member, error in results.items() if isinstance(error, ray.exceptions.RayError)}
     if not dead:
         failures = {member: result for member, result in results.items() if isinstance(result, WorkerFailure)}
@@ -121,7 +121,7 @@ def _in_state(members: Iterable[Member], state: str) -> dict[Member, list[str]]:
 
 
 def _inspect(members: Iterable[Member], ask: Callable[[Member], Any]) -> dict[Member, list[str]]:
-    """The answers that are not empty. A node that gives none is left to Ray, which soon declares it dead."""
+    """Return the answers that are not empty. A node that gives none is left to Ray, which soon declares it dead."""
     asked = {ask(member): member for member in members if member.pid}
     answers = _arrivals(list(asked), _INSPECTION_DEADLINE_S)
     return {asked[ref]: answer for ref, answer in answers.items() if isinstance(answer, list) and answer}
@@ -133,7 +133,7 @@ def _titles(members: list[Member]) -> str:
 
 
 def _log(member: Member) -> str:
-    """The first error since the worker started, and the end."""
+    """Return the first error since the worker started, and the end."""
     lines = []
     with suppress(OSError):
         lines = member.log.read_text(errors="replace").rpartition(f"{member.title}\n")[2].splitlines()

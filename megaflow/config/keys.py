@@ -28,11 +28,11 @@ class Key(NamedTuple):
 
     @property
     def is_mapping(self) -> bool:
-        """Whether users name the keys below this one themselves."""
+        """Say whether users name the keys below this one themselves."""
         return typing.get_origin(self.type) is dict
 
     def convert(self, value: Any) -> Any:
-        """The value in this key's type. Raises ValueError with the rule that it breaks."""
+        """Return the value in this key's type. Raises ValueError with the rule that it breaks."""
         types = typing.get_args(self.type) or (self.type,)
         if isinstance(value, bool) and (int in types or float in types):
             raise ValueError("should be a number")
@@ -112,7 +112,7 @@ SOURCES = {key: source for key in KEYS if (source := _source_of(key))}
 
 
 def with_values[Section](section: Section, values: Mapping[str, Any]) -> Section:
-    """A copy of a frozen config, with the values of some dotted keys replaced."""
+    """Return a copy of a frozen config, with the values of some dotted keys replaced."""
     changes: dict[str, Any] = {}
     for key, value in values.items():
         name, _, rest = key.partition(".")

@@ -74,7 +74,7 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
                 OmegaConf.update(tree, key, value, merge=False)
 
     def read(key: str) -> Any:
-        """What cannot be resolved rests on verl's own defaults, and counts as unset."""
+        """Return a key's value. What cannot be resolved rests on verl's own defaults, and counts as unset."""
         with suppress(OmegaConfBaseException, AttributeError):
             return _resolve(tree, key)
         return None

@@ -33,7 +33,7 @@ def find_recipe(recipe: str) -> Path:
 
 
 def chooses_from_group(text: str, recipe: Path | None) -> bool:
-    """Whether an override such as `data=addition` names an option of a Hydra config group."""
+    """Say whether an override such as `data=addition` names an option of a Hydra config group."""
     group, _, option = text.lstrip("+").partition("=")
     folders = [RECIPES, recipe.parent] if recipe else []
     return option.replace("-", "_").isidentifier() and any((f / group / f"{option}.yaml").is_file() for f in folders)

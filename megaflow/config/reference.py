@@ -14,7 +14,7 @@ Generated from the schema by `python -m megaflow.config.reference > docs/keys.md
 
 
 def reference() -> str:
-    """A table for each section. Sections that repeat another are only named."""
+    """Return a table for each section. Sections that repeat another are only named."""
     tables: dict[str, list[str]] = defaultdict(list)
     followers: dict[str, list[str]] = defaultdict(list)
     for name, key in KEYS.items():

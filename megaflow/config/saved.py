@@ -14,14 +14,14 @@ from megaflow.config.secrets import secret_variables, secrets_in
 
 
 def to_yaml(config: Config, keep_secrets: bool = False) -> str:
-    """The config as a recipe that gives the same config again."""
+    """Return the config as a recipe that gives the same config again."""
     tree = _each_text(dataclasses.asdict(config), _escaped)
     tree = tree if keep_secrets else _each_text(tree, _without_secrets)
     return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def changes_since(saved: Path, config: Config) -> list[str]:
-    """How a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
+    """Return how a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
     try:
         before = dict(flatten("", _each_text(yaml.safe_load(saved.read_bytes()), _without_secrets)))
     except (OSError, yaml.YAMLError):
@@ -47,7 +47,7 @@ def _escaped(name: str, text: str) -> str:
 
 
 def _without_secrets(name: str, text: str) -> str:
-    """One from the environment is read from there again. For any other, `???` makes loading ask for it."""
+    """Hide a text's secrets. One from the environment is read from there again; for any other, `???` asks for it."""
     for secret in secrets_in(name, text) if "${oc.env:" not in text else ():
         variables = {value: name for name, value in os.environ.items()} | secret_variables()
         if secret not in variables:

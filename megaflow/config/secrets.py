@@ -30,13 +30,13 @@ def is_secret(name: str, text: str) -> bool:
 
 
 def secret_variables() -> dict[str, str]:
-    """The environment variables that hold secrets, by value."""
+    """Return the environment variables that hold secrets, by value."""
     long_enough = ((name, value) for name, value in os.environ.items() if len(value) >= _SHORTEST_SEARCHED)
     return {value: name for name, value in long_enough if is_secret(name, value)}
 
 
 def secrets_in(name: str, text: str) -> list[str]:
-    """Of a value under that name."""
+    """Find the secrets in a value that has this name."""
     found = [value for value in secret_variables() if value in text]
     in_url = _URL_PASSWORD.findall(text) + [
         value for key, value in _URL_PARAMETER.findall(text) if is_secret(key, value)

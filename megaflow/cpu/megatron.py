@@ -111,7 +111,10 @@ def _with_onednn(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _share_lone_groups(parallel_state: Any) -> None:
-    """Each gloo group has a thread that polls even when idle, and most of Megatron's two dozen have a single rank."""
+    """Let the groups of one rank share one gloo group.
+
+    Each gloo group has a thread that polls even when idle, and most of Megatron's two dozen have a single rank.
+    """
     create_group = parallel_state.create_group
     initialize = parallel_state.initialize_model_parallel
     lone: dict[int, Any] = {}

@@ -11,7 +11,7 @@ _M_MMAP_MAX = -4
 
 
 def use_cores(threads: int) -> None:
-    """Also has freed memory kept for reuse, as on a GPU: faulting pages in anew can cost as much as the arithmetic."""
+    """Set the threads, and keep freed memory for reuse: faulting pages in anew can cost as much as the arithmetic."""
     torch.set_num_threads(threads)
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)

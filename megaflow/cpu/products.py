@@ -8,7 +8,7 @@ _USUAL_ROWS = 32  # a hint for the layout; any number works
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Without autograd, on any device."""
+    """Multiply by a weight without autograd, on any device."""
     if not _suits_onednn(inputs):
         return torch.nn.functional.linear(inputs, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")

@@ -73,7 +73,10 @@ def _apply_head(processor: Any, hidden: Tensor, head: Any, *args: Any, **kwargs:
 
 
 def _forgetting_packed(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
-    """Every change of weights ends in a flush, since the prefix cache goes stale in the same way."""
+    """Drop the packed weights at each flush.
+
+    Every change of weights ends in a flush, since the prefix cache goes stale in the same way.
+    """
     _PACKED.forget()
     return original(*args, **kwargs)
 

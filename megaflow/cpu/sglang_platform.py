@@ -13,7 +13,7 @@ class PlainCpu(CpuSRTPlatform):
         return "torch_native"
 
     def empty_cache(self) -> None:
-        """The stock one runs a full garbage collection, half a second at each flush."""
+        """Do nothing. The stock one runs a full garbage collection, half a second at each flush."""
 
     def get_dispatch_key_name(self) -> str:
         return "native"

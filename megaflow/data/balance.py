@@ -39,7 +39,10 @@ def rows_by_prompt(batch: Batch, share_prompts: bool = True) -> list[list[int]]:
 
 
 def balance(batch: Batch, parts: int, share_prompts: bool = True) -> list[list[int]]:
-    """Exactly `parts` lists of rows, some empty if rows are few. A group splits only where that evens the load."""
+    """Return exactly `parts` lists of rows, some empty if rows are few.
+
+    A group splits only where that evens the load.
+    """
     if parts == 1:
         return [list(range(len(batch)))]
     whole = list(_groups(batch, share_prompts))
@@ -49,7 +52,7 @@ def balance(batch: Batch, parts: int, share_prompts: bool = True) -> list[list[i
 
 
 def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]:
-    """As few even micro-batches as keep within the limits, and no fewer than `at_least`."""
+    """Return as few even micro-batches as keep within the limits, and no fewer than `at_least`."""
     max_tokens = limits.max_tokens
     max_rows = limits.max_rows or len(batch) + 1
     groups = list(_groups(batch, limits.share_prompts, max_tokens, max_rows))
@@ -66,7 +69,7 @@ def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]
 def _groups(
     batch: Batch, share: bool, max_tokens: float = math.inf, max_rows: float = math.inf, pieces_of: float = math.inf
 ) -> Iterator[Group]:
-    """A group ends before it would pass a maximum, or once it has reached `pieces_of` tokens."""
+    """Yield groups of rows. A group ends before it would pass a maximum, or once it has reached `pieces_of` tokens."""
     prompts = batch["prompts"].lengths
     responses = batch["responses"].lengths if "responses" in batch else prompts  # before generation, a guess
     size = 2 if "is_chosen" in batch else 1  # a pair's loss needs both of its rows

@@ -43,7 +43,7 @@ def conversations(row: Columns, renderer: Renderer, config: DataConfig) -> Itera
 
 
 def pairs(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draft]:
-    """With a prompt column, or with the prompt at the start of both `chosen` and `rejected`."""
+    """Read a pair, which has a prompt column, or the prompt at the start of both `chosen` and `rejected`."""
     chosen, rejected = (_content(name, _column(row, [name])[1]) for name in ("chosen", "rejected"))
     if type(chosen) is not type(rejected):
         raise UserError("columns 'chosen' and 'rejected' should both be text, or both be lists of messages")
@@ -63,7 +63,7 @@ def pairs(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draf
 
 
 def labelled(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draft]:
-    """A response with a `label`. A pair counts as two of them."""
+    """Read a response with a `label`. A pair counts as two of them."""
     if row.get("label") is None and row.get("chosen") is not None:
         for text, label in zip(next(pairs(row, renderer, config)).texts, (True, False), strict=True):
             yield Draft([text], label=label)
@@ -111,7 +111,7 @@ def _column(row: Columns, names: list[str], key: str = "", inside: Sequence[str]
 
 
 def _content(name: str, value: Any) -> str | list[Message]:
-    """A spreadsheet's answer may have become a number."""
+    """Return a value as text. A spreadsheet's answer may have become a number."""
     return str(value) if type(value) in (str, int, float) else _messages(name, value)
 
 
@@ -126,7 +126,7 @@ def _turns(content: str | list[Message], role: str) -> list[Message]:
 
 
 def _template(row: Columns) -> dict[str, Any]:
-    """The row's own arguments of the chat template."""
+    """Return the row's own arguments of the chat template."""
     arguments = {name: row[name] for name in ("tools", "enable_thinking") if row.get(name) is not None}
     if isinstance(arguments.get("tools"), str):  # Parquet has no type for a JSON schema, so data sets keep it as text
         try:

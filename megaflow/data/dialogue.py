@@ -34,19 +34,19 @@ class Renderer:
         return bool(self._arguments.get("chat_template") or self.tokenizer.chat_template)
 
     def plain(self, prompt: str, response: str) -> Text:
-        """The two as they are, and then the end token."""
+        """Render the prompt and the response as they are, and then the end token."""
         end = self.tokenizer.eos_token or ""
         text = prompt + response.removesuffix(end) + end
         return Text(text, [(len(prompt), len(text))], is_templated=False)
 
     def reply(self, prompt: Sequence[Message], reply: Sequence[Message], **arguments: Any) -> Text:
-        """All that follows the prompt and the template's opening of a turn."""
+        """Render a reply, which is all that follows the prompt and the template's opening of a turn."""
         before = self._render(prompt, True, arguments)
         text = self._render([*prompt, *reply], False, arguments)
         return Text(text, [(common_length(before, text), len(text))], is_templated=True)
 
     def assistant_turns(self, messages: Sequence[Message], **arguments: Any) -> list[Text]:
-        """One text, unless the template rewrites earlier turns, as Qwen3's does by dropping their reasoning.
+        """Render one text, unless the template rewrites earlier turns, as Qwen3's does by dropping their reasoning.
 
         Then each turn is in a text of its own, with the context that the model would have when it writes that turn.
         """
@@ -60,7 +60,10 @@ class Renderer:
         return texts
 
     def tokenize(self, texts: Sequence[Text]) -> Iterator[Tokens]:
-        """Each text is tokenised whole. A token that reaches into a span is trained."""
+        """Return the texts' ids and masks.
+
+        Each text is tokenised whole. A token that reaches into a span is trained.
+        """
         encoded = self.tokenizer(
             [text.text for text in texts], add_special_tokens=False, return_offsets_mapping=True, verbose=False
         )
@@ -93,13 +96,13 @@ def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def shared_start(sequences: Sequence[np.ndarray], at_most: int) -> int:
-    """How many tokens all of them begin with."""
+    """Return how many tokens all of them begin with."""
     starts = np.stack([sequence[:at_most] for sequence in sequences])
     return int((starts == starts[0]).all(0).cumprod().sum())
 
 
 def for_classifier(ids: np.ndarray, pad_token: int | None) -> Tokens:
-    """A sequence classifier reads the last token that is not padding, even where padding is also the end token.
+    """Mark the last token that is not padding, which a classifier reads even where padding is also the end token.
 
     The engine gives each marked token the output of the position before it, so a marked filler follows that one.
     """

@@ -56,7 +56,7 @@ class Examples:
         return max(self.lengths)
 
     def largest_unit(self, share_prompts: bool) -> int:
-        """The most tokens that one micro-batch has to hold, which for pairs is both responses."""
+        """Return the most tokens that one micro-batch has to hold, which for pairs is both responses."""
         pairs = (row.replies for row in self.rows if row.is_pair)
         sizes = (len(a.prompt) * (1 if share_prompts else 2) + len(a.response) + len(b.response) for a, b in pairs)
         return max(sizes, default=self.longest)
@@ -67,7 +67,7 @@ class Examples:
                 raise UserError(f"{row.origin} has a token that the tokenizer knows but the model does not")
 
     def batch(self, indices: Iterable[int]) -> Batch:
-        """An example's rows are consecutive, and share a `group`."""
+        """Return the examples as a batch. An example's rows are consecutive, and share a `group`."""
         chosen = [self.rows[index] for index in indices]
         batch = replies_batch([reply for example in chosen for reply in example.replies]).join(
             group=torch.tensor([group for group, example in enumerate(chosen) for _ in example.replies])
@@ -86,7 +86,10 @@ def replies_batch(replies: Sequence[Reply]) -> Batch:
 
 
 def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
-    """The prompt is what all of them start with, up to the first trained token."""
+    """Split sequences into one prompt and their responses.
+
+    The prompt is what all of them start with, up to the first trained token.
+    """
     first_trained = min(int(tokens.is_trained.argmax()) for tokens in sequences)
     start = shared_start([tokens.ids for tokens in sequences], first_trained)
     return [Reply(sequences[0].ids[:start], tokens.ids[start:], tokens.is_trained[start:]) for tokens in sequences]
@@ -163,7 +166,7 @@ def _truncated(replies: list[Reply], config: DataConfig) -> list[Reply]:
 
 
 def mismatched(batch: Batch, max_length: int) -> Batch:
-    """Each prompt with the response of the next row that has another prompt, if any has, cut to fit."""
+    """Pair each prompt with the response of the next row that has another prompt, if any has, cut to fit."""
     prompts = batch["prompts"].tolist()
     count = len(batch)
     laters = [(later % count for later in range(row + 1, row + count)) for row in range(count)]

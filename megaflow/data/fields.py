@@ -58,7 +58,7 @@ def response_column(config: DataConfig) -> str:
 
 
 def responses_of(row: Row, config: DataConfig) -> list[str]:
-    """A list of texts, one text, or the text in each column that a pattern such as `*.solution` matches."""
+    """Return a list of texts, one text, or the text in each column that a pattern such as `*.solution` matches."""
     name = response_column(config)
     matched = _matches(row.columns, name.split(".")) if "*" in name else []
     responses = matched or _required(row, name, "name the responses' column with data.response_key")
@@ -70,7 +70,10 @@ def responses_of(row: Row, config: DataConfig) -> list[str]:
 
 
 def _required(row: Row, name: str, remedy: str) -> Any:
-    """A name that is not a column's may be a path into a struct, such as `extra_info.question`."""
+    """Return a column's value.
+
+    A name that is not a column's may be a path into a struct, such as `extra_info.question`.
+    """
     if name in row.columns:
         return row.columns[name]
     value: Any = row.columns
@@ -91,7 +94,7 @@ def _matches(value: Any, pattern: list[str]) -> list[Any]:
 
 
 def as_message(item: Any) -> dict[str, Any]:
-    """Empty unless it is a message. Parquet gives each message every field of any other, as null."""
+    """Return a message's fields, or none if it is no message. Parquet gives it every field of any other, as null."""
     if not isinstance(item, dict) or not isinstance(item.get("role"), str):
         return {}
     message = {name: value for name, value in item.items() if value is not None}

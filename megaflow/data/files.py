@@ -62,7 +62,7 @@ def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """One array or one object a line, under either suffix: `datasets` writes lines to .json."""
+    """Read one array, or one object a line, under either suffix: `datasets` writes lines to .json."""
     with path.open(encoding="utf-8-sig") as lines:
         is_first = True
         for number, line in enumerate(lines, 1):

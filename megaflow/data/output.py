@@ -94,7 +94,7 @@ def _parquet_schema(inputs: list[Path], added: dict[str, pyarrow.DataType]) -> p
 
 
 def _columns(path: Path) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
-    """Each column's type, or in a JSON file its values, a group of rows at a time."""
+    """Yield each column's type, or in a JSON file its values, a group of rows at a time."""
     if path.suffix.lower() == ".parquet":
         yield from ((field.name, field.type) for field in pyarrow.parquet.read_schema(path))
         return

@@ -79,7 +79,7 @@ class Prompts:
         return Row(*pickle.loads(self._rows[self._row_starts[index] : self._row_starts[index + 1]]))
 
     def digest(self) -> str:
-        """Of the prompts' tokens and their order."""
+        """Return a checksum of the prompts' tokens and their order."""
         digest = hashlib.blake2b(self._tokens, digest_size=16)
         digest.update(self._token_starts)
         return digest.hexdigest()
@@ -128,7 +128,7 @@ def load_prompts(key: str, patterns: Any, tokenizer: Any, config: DataConfig) ->
 
 
 def _pack(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[_Packed | None]:
-    """None for a row that is dropped."""
+    """Tokenise and pack a row, or return None if it is dropped."""
     packed: list[_Packed | None] = []
     for row, tokens in zip(rows, tokenize_prompts(rows, tokenizer, config), strict=True):
         source_of(row, config), truth_of(row, config)  # so that a bad column is refused now

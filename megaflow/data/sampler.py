@@ -22,7 +22,7 @@ class Sampler:
 
     @property
     def epoch(self) -> int:
-        """That of the last batch drawn, from 0."""
+        """Return the epoch of the last batch drawn, from 0."""
         return max(self.drawn - 1, 0) // self.batches_per_epoch
 
     def state(self) -> dict[str, int]:
@@ -30,7 +30,7 @@ class Sampler:
         return {"epoch": epoch, "rows_used": index * self.batch_size, "rows": self.rows}
 
     def restore(self, state: dict[str, int]) -> None:
-        """With another batch size, go on from the first batch that holds no used row."""
+        """Go on from a saved position. With another batch size, that is the first batch that holds no used row."""
         index = min(math.ceil(state["rows_used"] / self.batch_size), self.batches_per_epoch)
         self.drawn = state["epoch"] * self.batches_per_epoch + index
 

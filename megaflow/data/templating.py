@@ -26,7 +26,7 @@ def check_template_arguments(tokenizer: Any, config: DataConfig) -> None:
 
 
 def leading_bos(tokenizer: Any) -> list[int]:
-    """The BOS that the tokenizer puts before plain text, if it puts one."""
+    """Return the BOS that the tokenizer puts before plain text, if it puts one."""
     return [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
 
@@ -42,7 +42,7 @@ def tokenize_prompts(rows: Sequence[Row], tokenizer: Any, config: DataConfig) ->
 
 
 def tokenize(texts: list[str], origins: Sequence[str], tokenizer: Any) -> list[list[int]]:
-    """Without special tokens."""
+    """Return the texts' ids, without special tokens."""
     for text, origin in zip(texts, origins, strict=True):
         try:
             text.encode()

@@ -94,7 +94,10 @@ class Feed:
         return generation.result(), scores
 
     def _without_own_columns(self, prompts: Batch) -> Batch:
-        """Rows that are drawn in the place of these could not have the columns that the flow has added."""
+        """Drop the columns that the flow has added.
+
+        Rows that are drawn in the place of these could not have the columns that the flow has added.
+        """
         drawn = self._rows.columns
         if added := [name for name in prompts.columns if name not in drawn]:
             notice(f"dynamic sampling draws further prompts, so it drops the flow's own columns {', '.join(added)}")
@@ -117,7 +120,7 @@ class Feed:
         return batch
 
     def _sample_ahead(self, step: int) -> None:
-        """The next weight sync waits for these responses."""
+        """Start a later step's first attempt. The next weight sync waits for these responses."""
         assert self._config.trainer.total_training_steps
         if self._ahead or step > self._config.trainer.total_training_steps:
             return
@@ -138,7 +141,10 @@ class Feed:
         return self._rollout.generate(prompts.repeat(keys.n), sampling, occasion)
 
     def _gap_on_a_few(self, batch: Batch) -> Future[Metrics]:
-        """The responses are from older weights, so both sides score some anew to show that they agree."""
+        """Measure the log-prob gap.
+
+        The responses are from older weights, so both sides score some anew to show that they agree.
+        """
         few = batch.select(range(max(len(batch) // 16, 1)))
         tokens = Ragged.of([response[:_CHECKED_TOKENS] for response in few["responses"].tolist()])
         few = few.only("prompts").join(responses=tokens, response_mask=tokens.like(tokens.values >= 0))

@@ -20,7 +20,10 @@ _CODE = re.compile(r"(.+\.py)(:\w+)?", re.DOTALL)
 
 
 def write_bundle(config: Config, folder: Path) -> None:
-    """The job runs in a temporary copy of the folder, so a relative path is either shipped or made absolute."""
+    """Write a job's files.
+
+    The job runs in a temporary copy of the folder, so a relative path is either shipped or made absolute.
+    """
     bundle = _Bundle(folder)
     values = {key: bundle.relocated(key, operator.attrgetter(key)(config)) for key in KEYS}
     (folder / RECIPE).write_text(to_yaml(with_values(config, values), keep_secrets=True), encoding="utf-8")
@@ -86,7 +89,7 @@ class _Bundle:
 
 
 def _importable(folder: Path) -> Iterator[Path]:
-    """The modules and packages in a folder, which a file in it may import."""
+    """Return the modules and packages in a folder, which a file in it may import."""
     packages = (marker.parent for marker in folder.glob("*/__init__.py"))
     modules = [*folder.glob("*.py"), *(module for package in packages for module in package.rglob("*.py"))]
     return filter(Path.is_file, modules)

@@ -58,7 +58,10 @@ def main(words: list[str]) -> int:
 
 
 def with_nodes(words: list[str], nodes: int) -> list[str]:
-    """The allocation's size holds over the recipe's, but not over the command line's."""
+    """Fit the config to the allocation.
+
+    The allocation's size holds over the recipe's, but not over the command line's.
+    """
     is_given = any(re.match(r"\+*trainer(\.|=\{.*\b)nnodes\b", word) for word in words)
     if nodes == 1 or is_given or words[0] not in ("train", "generate"):
         return words
@@ -92,7 +95,7 @@ class _Crew:
             self._order(f"signal {signal.SIGUSR1.value}")
 
     def run(self, command: list[str], environment: dict[str, str], nodes: list[str]) -> int:
-        """The driver's status, or srun's if it never got that far."""
+        """Return the driver's status, or srun's if it never got that far."""
         self._srun = subprocess.Popen(
             command, env=environment, stdin=self._orders_out, stdout=subprocess.PIPE, start_new_session=True
         )
@@ -137,7 +140,7 @@ class _Crew:
 
 
 def _slurm(*command: str) -> str:
-    """A busy controller turns a request away now and then."""
+    """Run a command of Slurm's. A busy controller turns a request away now and then."""
     deadline = time.monotonic() + _SLURM_DEADLINE_S
     while True:
         try:
@@ -149,7 +152,7 @@ def _slurm(*command: str) -> str:
 
 
 def _field(description: str, name: str) -> str:
-    """Of what scontrol shows. Its first line is left out, since a job's name there may be any text."""
+    """Return a field of what scontrol shows, whose first line is left out, since a job's name there may be any text."""
     found = re.search(rf"^ +(?:\w+=\S* )*?{name}=(\S*)", description, re.MULTILINE)
     return found[1] if found else ""
 

@@ -15,7 +15,7 @@ from megaflow.jobs.slurm import REPORT, SIGNALS
 
 
 def network(peer: str) -> tuple[str, dict[str, str]]:
-    """This node's address for Ray, and the variables that put gloo and NCCL on the same interface."""
+    """Return this node's address for Ray, and the variables that put gloo and NCCL on the same interface."""
     chosen = os.environ.get("MEGAFLOW_INTERFACE")
     address = address_on(chosen) if chosen else address_towards(peer)
     if not (interface := chosen or interface_with(address)):

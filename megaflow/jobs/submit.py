@@ -35,7 +35,7 @@ class _Client(JobSubmissionClient):
 
 
 def submit(config: Config, address: str) -> int:
-    """The driver's exit status."""
+    """Return the driver's exit status."""
     logging.getLogger("ray").setLevel(logging.ERROR)
     job = f"megaflow-{secrets.token_hex(6)}"
     with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +99,7 @@ def _follow(client: JobSubmissionClient, job: str) -> int:
             print(text, end="", flush=True)
 
     async def stream() -> None:
-        """A quiet job and a broken connection look alike, so it also asks after the job."""
+        """Show the job's log. A quiet job and a broken connection look alike, so it also asks after the job."""
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop)
         printing = asyncio.create_task(print_log())
         has_ended = False

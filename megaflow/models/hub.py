@@ -30,7 +30,10 @@ class Model:
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
-        """Without `needs_weights`, none are fetched, and those that are here are still checked."""
+        """Find and check a model.
+
+        Without `needs_weights`, none are fetched, and those that are here are still checked.
+        """
         folder = find_folder(name, key, needs_weights)
         checkpoint = None
         try:
@@ -113,7 +116,7 @@ def open_weights(path: Path) -> Any:
 
 
 def tensor_faults(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
-    """How the stored tensors differ from the architecture's own list."""
+    """Yield how the stored tensors differ from the architecture's own list."""
     expected = {weight.name: spec.shape(weight.kind) for weight in spec.weights()}
     for name, shape in expected.items():
         if name not in shapes:

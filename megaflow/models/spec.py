@@ -71,7 +71,7 @@ class ModelSpec:
 
     @classmethod
     def of(cls, config: Any, head: Head = "language") -> "ModelSpec":
-        """From a transformers config. What the engines would compute differently is refused by name."""
+        """Read a transformers config. What the engines would compute differently is refused by name."""
         refuse(_unsupported(config))
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         frequencies, scale = _rope(config, head_size)
@@ -125,11 +125,11 @@ class ModelSpec:
         return tuple(getattr(self, size) for size in kind.shape)
 
     def length(self, kind: Kind) -> int:
-        """The size along the axis that tensor parallelism may divide."""
+        """Return the size along the axis that tensor parallelism may divide."""
         return self.shape(kind)[kind.axis]
 
     def width(self, kind: Kind) -> int:
-        """The size along the other axis, which is 1 for a vector."""
+        """Return the size along the other axis, which is 1 for a vector."""
         return math.prod(self.shape(kind)) // self.length(kind)
 
     def weights(self) -> Iterator[Weight]:

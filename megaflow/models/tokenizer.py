@@ -19,7 +19,7 @@ def load_tokenizer(model: Model, key: str, trust_remote_code: bool) -> Any:
 
 
 def stop_tokens(model: Model, tokenizer: Any) -> tuple[int, ...]:
-    """Every id that the tokenizer or either config calls the end."""
+    """Return every id that the tokenizer or either config calls the end."""
     files = [path for name in ("config.json", "generation_config.json") if (path := model.folder / name).exists()]
     declared = [tokenizer.eos_token_id, *(json.loads(path.read_bytes()).get("eos_token_id") for path in files)]
     return tuple(

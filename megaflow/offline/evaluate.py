@@ -114,7 +114,7 @@ class Evaluation:
         return scored
 
     def _response_tokens(self, texts: list[str], origins: list[str]) -> list[list[int]]:
-        """With the end token, as sampling gives them, unless they have reached the length limit."""
+        """Tokenise responses. As in sampling, each gets the end token, unless it has reached the length limit."""
         limit = self._data.max_response_length
         end = self._tokenizer.eos_token_id or 0
         return [ids if len(ids) >= limit else [*ids, end] for ids in tokenize(texts, origins, self._tokenizer)]

@@ -86,7 +86,7 @@ def _fits(budget: Budget, name: str) -> bool:
 
 
 def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
-    """Each with its cost, as a factor on the time."""
+    """Yield each candidate with its cost, as a factor on the time."""
     role = budget.roles[name]
     config = budget.config
     spec = budget.specs.get(name)

@@ -23,7 +23,7 @@ class Pace(NamedTuple):
 
     @property
     def slowdown(self) -> float:
-        """The factor by which the host stretches the GPU's time."""
+        """Return the factor by which the host stretches the GPU's time."""
         return max(self.host_s / self.gpu_s, 1)
 
 

@@ -55,7 +55,7 @@ def rehearse(folder: Path) -> Iterator[Finding]:
 
 
 def _runs(work: Path, gpus: int) -> Iterator[Finding]:
-    """The run on separate pools also resumes the first, which spares a start."""
+    """Yield the findings of the tiny runs. The run on separate pools also resumes the first, which spares a start."""
     devices = min(gpus, 2) or 2  # on a CPU, a device is a process
     where = f"{devices} of {gpus} GPU(s)" if gpus else f"{devices} CPU ranks"
     common = [*_RECIPE, f"trainer={{device:{'cuda' if gpus else 'cpu'},n_gpus_per_node:{devices}}}"]
@@ -127,7 +127,7 @@ def _training_fault(run: TinyRun) -> str:
 
 
 def _metric(run: TinyRun, name: str) -> list[float]:
-    """A value that was not finite is logged as null."""
+    """Return a metric's value in each step. A value that was not finite is logged as null."""
     return [math.inf if step.get(name) is None else step[name] for step in run.steps]
 
 
@@ -142,5 +142,5 @@ def _tensors(model: Path) -> dict[str, torch.Tensor]:
 
 
 def _quoted(path: Path) -> str:
-    """As a value in Hydra's grammar."""
+    """Quote a path as a value in Hydra's grammar."""
     return "'" + str(path).replace("'", "\\'") + "'"

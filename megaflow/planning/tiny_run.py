@@ -40,7 +40,7 @@ class TinyRun:
 
 
 def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
-    """A failure is recorded, not raised. What the run prints goes to a file in its folder."""
+    """Train the tiny task. A failure is recorded, not raised. What the run prints goes to a file in its folder."""
     observed = TinyRun(folder)
     began = time.monotonic()
     output = io.StringIO()
@@ -83,6 +83,6 @@ def _verify_sync(run: Run, exported: Path) -> None:
 
 
 def _in_one_line(error: Exception) -> str:
-    """The first line of a worker's failure says who failed, and the last says why."""
+    """Shorten a failure to one line. The first line of a worker's failure says who failed, and the last says why."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " ".join(dict.fromkeys([lines[0], lines[-1].strip()]))

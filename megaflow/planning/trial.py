@@ -17,7 +17,7 @@ _LONGEST_WAIT_S = 60
 
 
 def try_rewards(review: Review) -> list[dict[str, Any]]:
-    """A rule that fails on every one adds a fault to the review."""
+    """Return the outcome of each trial. A rule that fails on every one adds a fault to the review."""
     if not (review.inputs and isinstance(train := review.inputs.train, Prompts)):
         return []
     rows = [train[index] for index in range(min(len(train), _ROWS))]

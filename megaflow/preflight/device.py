@@ -11,7 +11,10 @@ from megaflow.tracking.gpus import survey_gpus
 
 
 def choose_device(config: Config, samples: bool = True, is_plan: bool = False) -> str:
-    """On a cluster the driver's own node may have no GPU, so what is here proves nothing."""
+    """Return the device that the run uses.
+
+    On a cluster the driver's own node may have no GPU, so what is here proves nothing.
+    """
     asked = config.trainer.device
     is_here = torch.cuda.is_available()
     on_cluster = bool(os.environ.get("RAY_ADDRESS"))
@@ -35,7 +38,10 @@ def choose_device(config: Config, samples: bool = True, is_plan: bool = False) -
 
 
 def planned_device(config: Config) -> str:
-    """On a login node, a config that counts or sizes its GPUs is taken to be for GPUs."""
+    """Return the device that a plan is for.
+
+    On a login node, a config that counts or sizes its GPUs is taken to be for GPUs.
+    """
     trainer = config.trainer
     if trainer.device != "auto":
         return trainer.device
@@ -43,13 +49,13 @@ def planned_device(config: Config) -> str:
 
 
 def runs_on_gpus_here(config: Config) -> bool:
-    """Whether a decided config is for this one machine's GPUs."""
+    """Say whether a decided config is for this one machine's GPUs."""
     is_one_node = config.trainer.nnodes == 1 and not os.environ.get("RAY_ADDRESS")
     return config.trainer.device == "cuda" and is_one_node and torch.cuda.is_available()
 
 
 def card_bytes(config: Config, is_plan: bool) -> float | None:
-    """None on a CPU, and for a run whose GPUs are elsewhere and of no stated size."""
+    """Return a card's memory. It is None on a CPU, and for a run whose GPUs are elsewhere and of no stated size."""
     if config.trainer.device != "cuda":
         return None
     if config.trainer.gpu_memory_gb:

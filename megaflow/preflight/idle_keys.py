@@ -20,7 +20,7 @@ _POLICY_GRADIENT = (
 
 
 def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
-    """A line for each reason. A user's own flow may read anything."""
+    """Yield a line for each reason. A user's own flow may read anything."""
     rules = list(_rules(config, flow, roles)) if config.flow in BUILT_IN else []
     found = defaultdict(list)
     for key in (key for key in KEYS if _is_set(config, key)):
@@ -31,7 +31,7 @@ def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iter
 
 
 def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[tuple[Any, str, str]]:
-    """Whether some keys are idle, how their names start, and why."""
+    """Yield whether some keys are idle, how their names start, and why."""
     actor = config.actor
     algorithm = config.algorithm
     is_sampled = flow.data == "prompts"

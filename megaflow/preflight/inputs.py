@@ -24,7 +24,7 @@ class Inputs:
     supervised: Examples | None  # of the flow's `examples_key`
 
     def longest(self, config: Config) -> int:
-        """Of any prompt with its response."""
+        """Return the most tokens of any prompt with its response."""
         loaded = [rows for rows in (self.train, self.validation, self.supervised) if rows]
         return max(rows.longest + config.data.max_response_length * isinstance(rows, Prompts) for rows in loaded)
 

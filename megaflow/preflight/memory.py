@@ -55,7 +55,7 @@ def item_size(config: Config) -> int:
 
 
 def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> list[Holdings]:
-    """By pipeline stage."""
+    """Return what a rank of the role holds, by pipeline stage."""
     megatron = role.megatron(config)
     size = item_size(config)
     layout = TrainLayout.of(megatron, world)
@@ -96,7 +96,7 @@ def parameter_count(spec: ModelSpec) -> int:
 
 
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
-    """Of one trained role: its weights and its optimizer's state."""
+    """Return the size of one trained role's weights and optimizer state."""
     return parameter_count(spec) * (item_size(config) + state_size(config))
 
 
@@ -129,7 +129,7 @@ class Budget(NamedTuple):
     card: float | None
 
     def phases(self, only: str | None = None) -> Iterator[Phase]:
-        """Each with what the other roles on its pool leave there."""
+        """List a step's phases, each with what the other roles on its pool leave there."""
         pool_of = self.placement.pool_of_role
         config = self.config
         for name, role in self.roles.items():
@@ -206,7 +206,7 @@ class Budget(NamedTuple):
         return max((sum(size for size, stay in zip(held, stays, strict=True) if stay) for held in stages), default=0)
 
     def _at_work(self, role: FrozenModel) -> tuple[float, float]:
-        """On the stage that needs the most."""
+        """Return a working role's bytes on the stage that needs the most."""
         config = self.config
         spec = self.specs[role.name]
         world = self.placement.size(role.name)

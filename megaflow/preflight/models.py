@@ -36,7 +36,7 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
 
 
 def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mapping[str, Model]) -> dict[str, Any]:
-    """The actor's, and those of the models that read text. All others have to read the actor's token ids."""
+    """Load the actor's tokenizer, and those of the models that read text. All others must read the actor's ids."""
     trust = config.model.trust_remote_code
     actor = models["actor"]
     tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
@@ -57,5 +57,8 @@ def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mappi
 
 
 def with_pad_token(model: Model, tokenizer: Any) -> Model:
-    """Without one in its config, transformers would refuse to run the exported classifier on a batch."""
+    """Give a model its tokenizer's padding token.
+
+    Without one in its config, transformers would refuse to run the exported classifier on a batch.
+    """
     return replace(model, pad_token=tokenizer.pad_token_id) if model.pad_token is None else model

@@ -24,7 +24,10 @@ class Placement:
 
     @classmethod
     def of(cls, config: Config, roles: Mapping[str, RoleSpec], gpus_here: int) -> "Placement":
-        """Without `trainer.n_gpus_per_node`, a node has all the GPUs here, or on a CPU as many ranks as are needed."""
+        """Place the roles.
+
+        Without `trainer.n_gpus_per_node`, a node has all the GPUs here, or on a CPU as many ranks as are needed.
+        """
         trainer = config.trainer
         named = config.placement
         known = list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
@@ -109,7 +112,10 @@ def _smallest_world(config: Config, spec: RoleSpec) -> int:
 
 
 def _nodes(name: str, size: Any, per_node: int) -> list[int]:
-    """A number of devices fills whole nodes, and then part of one. A list gives the devices on each node."""
+    """Return a pool's devices by node.
+
+    A number of devices fills whole nodes, and then part of one. A list gives the devices on each node.
+    """
     counts = size if isinstance(size, list) else [size]
     if not counts or not all(type(count) is int and 0 < count <= _MAX_DEVICES for count in counts):
         raise UserError(f"placement.pools.{name}={size} should be a number of devices, or a list of them by node")

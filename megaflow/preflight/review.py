@@ -63,7 +63,10 @@ class Review:
 
 
 def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) -> Review:
-    """A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault."""
+    """Read and check a config's inputs.
+
+    A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault.
+    """
     forget_user_files()
     found = Review(config, list(faults))
     with found.collecting():

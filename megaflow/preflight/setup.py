@@ -51,7 +51,7 @@ class Setup:
 
     @property
     def engine(self) -> EngineSettings:
-        """For a flow with a rollout."""
+        """Return SGLang's settings, for a flow with a rollout."""
         config = self.config
         data = self.config.data
         training = (data.gen_batch_size or data.train_batch_size) * config.rollout.n

@@ -46,7 +46,7 @@ class Caller:
                 SCORERS[name].judge(r"\boxed{\frac{1}{2}}", 1)
 
     def run(self, tasks: list[Any], mark: Callable[[int], object]) -> list[Any]:
-        """The outcomes of as many tasks as begin within the slice. `mark` is told which one is running."""
+        """Return the outcomes of as many tasks as begin within the slice. `mark` is told which one is running."""
         if self._reward.is_async and not self._reward.takes_whole_batch:
             return self._loop.run_until_complete(self._score_together(tasks, mark))
         run = self._score_batch if self._reward.takes_whole_batch else self._score_one
@@ -117,7 +117,10 @@ class Caller:
         return Failure(TIMEOUT if isinstance(error, TimeoutError) else ERROR, traceback.format_exc().strip())
 
     def _end_if_forked(self, status: int) -> None:
-        """A reward's forked child that comes back here would go on as a second worker, and never end."""
+        """End this process if it is a reward's forked child.
+
+        A reward's forked child that comes back here would go on as a second worker, and never end.
+        """
         if os.getpid() != self._pid:
             os._exit(status)
 
@@ -131,7 +134,7 @@ def overdue(reward: RewardFunction) -> Failure:
 
 
 def _own(value: Any) -> Any:
-    """A copy, because a group's responses share their row's objects and a function may change them."""
+    """Copy a value, because a group's responses share their row's objects and a function may change them."""
     return value if type(value) in _IMMUTABLE else pickle.loads(pickle.dumps(value))
 
 

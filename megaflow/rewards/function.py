@@ -59,7 +59,7 @@ class RewardFunction:
             self.scorers.add(name)
 
     def load(self) -> Callable[..., Any]:
-        """A function of the data source, response, ground truth and extra_info, or under `batch` of their lists."""
+        """Return a function of the data source, response, ground truth and extra_info, or of lists of them."""
         if not self.source:
             return self.built_in
         custom = self.config.custom_reward_function

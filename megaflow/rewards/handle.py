@@ -35,7 +35,7 @@ class Handle:
         self._name = self._predecessor = ""
 
     def start(self, tokenizer: Any, surroundings: Surroundings) -> None:
-        """In place of the worker before, if any, and on its node."""
+        """Start a worker in the place of the one before, if any, and on its node."""
         self._predecessor = self._name
         for _ in range(_START_ATTEMPTS):
             self.kill()
@@ -56,7 +56,7 @@ class Handle:
         return outcomes, printed
 
     def call_lost_in(self, chunk: int) -> int | None:
-        """Which of the chunk's calls the worker before this one was running, if that is known."""
+        """Return which of the chunk's calls the worker before this one was running, if that is known."""
         try:
             index: int | None = self._call("running_call", _START_DEADLINE_S, self._predecessor, chunk)
         except Lost:  # the next chunk will find that out again

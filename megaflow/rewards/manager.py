@@ -17,7 +17,7 @@ from megaflow.rewards.verdicts import INVALID, TOKEN_SCORES, Failure, Verdict, W
 
 
 def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> Callable[[], Any]:
-    """Its constructor, given whichever of verl's arguments it takes."""
+    """Return its constructor, given whichever of verl's arguments it takes."""
     assert reward.manager_source
     built_in = partial(_built_in_score, reward)  # not a closure, since a manager may pickle it for a process pool
     module = reward.manager_source.load(verl_names(built_in))

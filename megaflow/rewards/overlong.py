@@ -26,7 +26,7 @@ class OverlongPenalty:
 
 
 def overlong_penalty(key: str, arguments: dict[str, Any], max_response_length: int) -> OverlongPenalty | None:
-    """From `arguments`, the value of `key`."""
+    """Read the penalty from `arguments`, which are the value of `key`."""
     given = arguments.get(_BUFFER) or {"enable": False}
     if set(arguments) - {"max_resp_len", _BUFFER} or not isinstance(given, dict) or set(given) - set(_BUFFER_DEFAULTS):
         raise UserError(

@@ -65,7 +65,7 @@ class RewardPool:
             self._add_workers(reward.config.num_workers or 1)
 
     def submit(self, tasks: Sequence[Any], on_failure: Callable[[int, Failure], None]) -> Future[list[Any]]:
-        """Each task's outcome. `on_failure` hears of a failed one at once, and ends the job by raising."""
+        """Return each task's outcome. `on_failure` hears of a failed one at once, and ends the job by raising."""
         job = _Job(tasks, on_failure, [None] * len(tasks), len(tasks))
         with self._changed:
             if self._ended:
@@ -89,7 +89,7 @@ class RewardPool:
             self._threads[-1].start()
 
     def _serve(self) -> None:
-        """A thread for each worker, and for its successors."""
+        """Feed one worker and its successors, in a thread of their own."""
         worker = Handle(self._reward, self._look_around)
         try:
             self._start(worker)

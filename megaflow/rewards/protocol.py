@@ -73,7 +73,7 @@ class RewardManagerBase:
 
 
 def verl_names(default_compute_score: Callable[..., Any]) -> dict[str, Any]:
-    """What a manager's file used to import from verl."""
+    """Return what a manager's file used to import from verl."""
     return {
         "DataProto": DataProto,
         "DataProtoItem": DataProto,

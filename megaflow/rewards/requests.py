@@ -18,7 +18,10 @@ class ManagerRow(NamedTuple):
 
 
 def request_for(reward: RewardFunction, calls: list[Call], rows: Iterable[ManagerRow]) -> list[Call] | WholeBatch:
-    """Only a manager reads the `rows`, so a generator of them costs other rewards nothing."""
+    """Return the request for these calls.
+
+    Only a manager reads the `rows`, so a generator of them costs other rewards nothing.
+    """
     if not reward.takes_whole_batch:
         return calls
     whole = WholeBatch(calls, [], [], [])

@@ -29,7 +29,7 @@ def _numbers(text: str) -> list[str]:
 
 
 def _spelt(number: str) -> str:
-    """One spelling for each value."""
+    """Give each value one spelling."""
     if number.isascii() and number.isdigit():
         return number.lstrip("0") or "0"
     value = Decimal(number.replace("$", "").replace(",", ""))
@@ -68,7 +68,7 @@ def last_number(response: str, ground_truth: Any) -> Judgement:
 
 
 def gsm8k(response: str, ground_truth: Any) -> Judgement:
-    """The number after the last "####", which is how GSM8K's solutions end."""
+    """Find the number after the last "####", which is how GSM8K's solutions end."""
     _, marker, answer = response.rpartition("####")
     return _judge_number(_numbers(answer) if marker else [], ground_truth)
 

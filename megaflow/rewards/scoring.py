@@ -50,7 +50,7 @@ class Scoring:
         return {"score": self._reward.config.failure_score, FAILURE: failure.kind}
 
     def _count(self, failure: Failure, place: str, responses: int) -> None:
-        """In the pool's threads, one at a time."""
+        """Count a failure. The pool's threads call this, one at a time."""
         if failure.kind == INVALID:
             self._stop = self._stop or self._invalid(failure, place)
         else:

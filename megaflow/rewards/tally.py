@@ -51,14 +51,14 @@ class Tally:
             self._majorities += sum(tied) / (most * len(tied))
 
     def means(self) -> dict[str, float]:
-        """Each number, over the verdicts that have it. A failed call counts as a wrong answer in `acc`."""
+        """Return each number, over the verdicts that have it. A failed call counts as a wrong answer in `acc`."""
         return {
             name: round(total / (self._weights[name] + (self._failed_weight if name == "acc" else 0)), 12)
             for name, total in self._sums.items()
         }
 
     def passes(self) -> dict[int, float]:
-        """The chance that k of a prompt's responses hold a right one, for powers of 2 and the most that all have."""
+        """Return the chance that k responses hold a right one, for powers of 2 and the most that all prompts have."""
         most = min(responses for responses, _ in self._outcomes)
         return {
             k: sum(
@@ -69,6 +69,9 @@ class Tally:
         }
 
     def majority(self) -> tuple[int, float] | None:
-        """The most responses that a prompt has, and how often the commonest `pred` is right. Ties share the credit."""
+        """Return the most responses that a prompt has, and how often the commonest `pred` is right.
+
+        Ties share the credit.
+        """
         most = max(responses for responses, _ in self._outcomes)
         return (most, self._majorities / self.prompts) if self._has_votes and most > 1 else None

@@ -33,7 +33,7 @@ class Failure(NamedTuple):
 
 
 def to_verdict(result: Any) -> Verdict | Failure:
-    """A bare number is recorded as `acc` too."""
+    """Turn a reward's result into a verdict. A bare number is recorded as `acc` too."""
     is_mapping = type(result) is not float and isinstance(result, Mapping)
     score = result.get("score") if is_mapping else result
     try:
@@ -56,7 +56,7 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _plain(value: Any) -> Any:
-    """In JSON's types, which the driver can unpickle without the user's modules."""
+    """Return a value in JSON's types, which the driver can unpickle without the user's modules."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if type(value) in _PLAIN:
         return value

@@ -30,7 +30,7 @@ class Surroundings(NamedTuple):
 
 class RewardWorker:
     def locate(self, name: str) -> str:
-        """Its node. The worker keeps a mark there, from which a successor learns which call it was lost in."""
+        """Return this worker's node. It keeps a mark there, from which a successor learns which call it was lost in."""
         self._folder = _folder(name)
         self._folder.mkdir(parents=True)
         (self._folder / "mark").write_bytes(_MARK.pack(-1, SEVERAL))
@@ -46,7 +46,7 @@ class RewardWorker:
         return None
 
     def start(self, reward: RewardFunction, tokenizer: Any, surroundings: Surroundings) -> str | None:
-        """Why it cannot start, if so."""
+        """Load the reward. If that fails, return why."""
         os.environ.update(surroundings.environment | dict(os.environ) | surroundings.overrides)
         _outlive_sigterm()
         with contextlib.suppress(OSError):
@@ -62,7 +62,7 @@ class RewardWorker:
         return None
 
     def score(self, chunk: int, tasks: list[Any]) -> tuple[list[Any], str]:
-        """The outcomes of the first tasks, and what they printed."""
+        """Return the outcomes of the first tasks, and what they printed."""
         outcomes = self._caller.run(tasks, partial(_MARK.pack_into, self._mark, 0, chunk))
         return outcomes, self._take_printed()
 

@@ -129,7 +129,10 @@ class Critic(TrainedRole):
 
 
 def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -> tuple[Batch, Loss]:
-    """Both kinds of row go through one backward pass. The examples get zeros in the columns that they lack."""
+    """Join sampled rows with supervised ones.
+
+    Both kinds of row go through one backward pass. The examples get zeros in the columns that they lack.
+    """
     mask: Ragged = examples["response_mask"]
     zeros = {
         name: mask.like(column.values.new_zeros(len(mask.values)))

@@ -60,7 +60,7 @@ class Generation(Future[Batch]):
         self._changed = threading.Condition()
 
     def arrivals(self) -> Iterator[tuple[list[int], Batch]]:
-        """Rows of `prompts` with their responses, from the first on. Raises if the generation fails."""
+        """Return rows of `prompts` with their responses, from the first on. Raises if the generation fails."""
         for index in itertools.count():
             with self._changed:
                 while index == len(self._pieces) and not self.done():

@@ -84,7 +84,10 @@ class Generator:
             self._fail(error)
 
     def _deadline(self, share: _Share) -> Deadline:
-        """A worker answers even if its schedulers hang, so the limit is on the time from one response to the next."""
+        """Return a replica's deadline.
+
+        A worker answers even if its schedulers hang, so the limit is on the time from one response to the next.
+        """
         return Deadline(self._workers.members_of(share.replica), "generate", self._workers.settings.call_timeout_s)
 
     def _take_unsent(self, share: _Share) -> dict[int, Request] | None:

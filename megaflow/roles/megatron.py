@@ -57,7 +57,7 @@ class MegatronRole(Role):
         self.group.call(TrainerWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
-        """Of each response token, as the column `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
+        """Return each response token's log-prob as `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
         self._require_head("language", "log_probs")
         return self._column(self.name, batch, self.max_tokens, "log_probs", f"{self.name}_log_probs")
 
@@ -92,7 +92,7 @@ class TrainedRole(MegatronRole):
 
     @property
     def version(self) -> int:
-        """The number of calls so far that update the weights, whether or not they have run yet."""
+        """Return the number of calls so far that update the weights, whether or not they have run yet."""
         return len(self.update_steps) - 1
 
     def take_reports(self) -> list[Future[Metrics]]:
@@ -116,7 +116,10 @@ class TrainedRole(MegatronRole):
         return self.submit("export", Residence.WEIGHTS, export)
 
     def begin_save(self, folder: Path) -> Future[Any]:
-        """The future is done once the state is copied to the host. The ranks write it while they go on."""
+        """Start saving.
+
+        The future is done once the state is copied to the host. The ranks write it while they go on.
+        """
 
         def copy_state() -> None:
             self._require_finite_weights()
@@ -134,11 +137,11 @@ class TrainedRole(MegatronRole):
         return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())
 
     def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
-        """One update for each mini-batch, on `loss(rows, aggregate=...)`."""
+        """Make one update for each mini-batch, on `loss(rows, aggregate=...)`."""
         return self._optimize(self._mini_batches(batch, loss), step, prefix)
 
     def evaluate(self, batch: Batch, loss: Callable[..., Shares]) -> Future[Metrics]:
-        """What `train` would report if the batch were one mini-batch, with nothing updated."""
+        """Return what `train` would report if the batch were one mini-batch, with nothing updated."""
 
         def evaluate() -> Metrics:
             rows = batch.join(self._infer(batch, self.max_tokens))
@@ -150,7 +153,7 @@ class TrainedRole(MegatronRole):
         return Aggregation.over(batch["response_mask"], self._own.loss_agg_mode, self._own.loss_scale_factor)
 
     def _mini_batches(self, batch: Batch, loss: Callable[..., Shares]) -> list[tuple[Batch, Loss]]:
-        """They are cut in the sampler's order, before any balancing, so no layout can change them."""
+        """Cut the mini-batches in the sampler's order, before any balancing, so that no layout can change them."""
         groups = batch.rows_by("group")
         size = self._own.ppo_mini_batch_size
         assert size
@@ -207,7 +210,7 @@ class TrainedRole(MegatronRole):
             raise RunError(f"some of the {self.name}'s weights are not finite, so they are neither saved nor exported")
 
     def _usage(self, batches: list[Batch], seconds: float) -> Metrics:
-        """The fullest device's memory, and the MFU of one pass over the batches, with each shared prompt once."""
+        """Return the fullest device's memory, and the MFU of one pass over the batches, with shared prompts once."""
         peaks, memories = zip(*self.group.call(TrainerWorker.gauges).result(), strict=True)
         usage = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
         flops = 0.0

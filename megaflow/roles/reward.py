@@ -27,12 +27,12 @@ class Reward:
         self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
 
     def close(self) -> None:
-        """Called at the end of every run, also of one that failed."""
+        """End the workers. Every run calls this, also one that failed."""
         self._pool.close()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
-        """Each response's `score`, `text` and `verdict`, and `token_scores` if a manager gives them."""
+        """Return each response's `score`, `text` and `verdict`, and `token_scores` if a manager gives them."""
         return self._threads.submit(self._score, source, phase or self._function.section)
 
     def _score(self, source: Batch | Future[Batch], phase: str) -> Batch:
@@ -65,7 +65,7 @@ class Reward:
         return self._columns(batch, [found[row] for row in range(len(batch))]).join(text=texts)
 
     def _seeds(self, batch: Batch) -> list[int]:
-        """From each sample's own seed, so that no random number depends on the worker or on the order of calls."""
+        """Derive each call's seed from its sample's, so that no random number depends on the worker or on the order."""
         samples = batch["seed"].tolist() if "seed" in batch else range(len(batch))
         digests = (hashlib.blake2b(f"{self._function.section} {seed}".encode(), digest_size=7) for seed in samples)
         return [int.from_bytes(digest.digest()) for digest in digests]

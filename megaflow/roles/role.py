@@ -72,7 +72,7 @@ class Role:
         raise NotImplementedError
 
     def stop(self) -> Future[object]:
-        """For a run that ends well. After a failure, workers are ended without being asked."""
+        """Stop the workers of a run that ends well. After a failure, they are ended without being asked."""
         return self.pool.queue.submit(lambda: self.group.call(MeetingWorker.stop).result())
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:

@@ -89,7 +89,7 @@ class Rollout(Role):
         return generation
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
-        """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
+        """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
         return self._serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
 
     def load_weights(self, source: TrainedRole) -> Future[Metrics]:

@@ -17,7 +17,7 @@ from megaflow.roles.specs import ScoringModel
 
 
 def conversation(renderer: Renderer, prompt: Any, response: str) -> Text:
-    """As the `reward_model` flow renders the pairs that it learns from."""
+    """Render a conversation in the same way as the pairs that a reward model learns from."""
     if isinstance(prompt, str):
         return renderer.plain(prompt, response)
     if not renderer.has_template:
@@ -35,7 +35,7 @@ class Classifier(MegatronRole):
         self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)
 
     def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
-        """Each response's `text`, its `score`, and whether the conversation `lost_its_start` to fit."""
+        """Return each response's `text`, its `score`, and whether the conversation `lost_its_start` to fit."""
 
         def score() -> Batch:
             batch = source.result() if isinstance(source, Future) else source

@@ -75,7 +75,7 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def gauges(self) -> tuple[float | None, dict[str, float]]:
-        """The device's peak FLOP/s, and its memory."""
+        """Return the device's peak FLOP/s, and its memory."""
         return peak_rate(self.engine.device), memory_gauges(self.engine.device)
 
     @remote()
@@ -104,7 +104,7 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def connect(self, plan: Plan, url: str | None) -> int:
-        """Returns the bytes that this rank sends to other devices in each sync."""
+        """Join the sync's link, and return the bytes that this rank sends to other devices in each sync."""
         device = self.engine.device
         rank = self.place.index
         if url is None:
@@ -130,7 +130,7 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def export(self, target: Path) -> None:
-        """A transfer like any other: to one receiver of whole tensors, which writes each round as a shard."""
+        """Export by a transfer like any other, to one receiver of whole tensors, which writes each round as a shard."""
         engine = self.engine
         spec = self.engine.model.spec
         bucket = _EXPORT_BUCKET_BYTES // engine.dtype.itemsize

@@ -25,7 +25,10 @@ def full_disk_fault(error: Exception, run_folder: Path) -> str | None:
 
 
 def _failed_probe(folder: Path) -> str | None:
-    """A quota does not show in the disk's free space, so this tries a write."""
+    """Return why a write fails for want of room, if it does.
+
+    A quota does not show in the disk's free space, so this tries a write.
+    """
     try:
         with tempfile.TemporaryFile(dir=folder) as probe:
             probe.write(os.urandom(_PROBE_BYTES))

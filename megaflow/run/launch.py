@@ -119,7 +119,7 @@ def _require_host_memory(setup: Setup, pools: Pools) -> None:
 
 
 def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:
-    """By a new file, because a node may have a folder of its own under the same name."""
+    """Check that every node sees the folders. It takes a new file, as a node may have its own folder of that name."""
     if "working_dir_files" in folder.path.parts:
         notice("the run folder is inside the Ray job's temporary folder; set an absolute trainer.default_local_dir")
     with tempfile.NamedTemporaryFile(prefix=".probe-", dir=folder.path) as probe:

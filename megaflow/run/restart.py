@@ -35,7 +35,7 @@ def record_run(config: Config, restarts: int) -> None:
 
 
 def recorded_run(setup: Setup) -> tuple[Setup | None, int]:
-    """The run that an earlier allocation of this job began, and the restarts that it has used."""
+    """Return the run that an earlier allocation of this job began, and the restarts that it has used."""
     record = os.environ.get(_RECORD_VARIABLE)
     if not record or not os.path.exists(record):
         return None, 0

@@ -26,7 +26,7 @@ def retention(config: Config) -> Retention:
 
 
 def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
-    """The checkpoint to resume, or None to start from `model.path`."""
+    """Return the checkpoint to resume, or None to start from `model.path`."""
     trainer = setup.config.trainer
     store = Store(folder.path)
     assert trainer.total_training_steps

@@ -18,7 +18,7 @@ from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel, TrainedMod
 
 
 def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None, closing: ExitStack) -> dict[str, Any]:
-    """Roles by their names, and scorers by their sections'. All are ready when this returns."""
+    """Start the roles and scorers, and return them by their names and their sections'. All are ready by then."""
     # SGLang is the last, so that it sizes its cache by what the others leave free.
     by_name: dict[str, Any] = {
         n: _start(spec, setup, deployment, resumed) for n, spec in setup.roles.items() if n != "rollout"

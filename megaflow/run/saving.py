@@ -88,7 +88,10 @@ class Save:
         say(f"saved {self._folder}")
 
     def _wait_for_writers(self) -> None:
-        """A worker that hangs on a failed peer never answers, and yet its thread may complete the checkpoint."""
+        """Wait until every role has written.
+
+        A worker that hangs on a failed peer never answers, and yet its thread may complete the checkpoint.
+        """
         if self._published.done():
             return
         for role in self._roles:

@@ -24,7 +24,10 @@ class StopRequest:
         return self.signal is not None
 
     def receive(self, number: int, frame: FrameType | None) -> None:
-        """A warning always waits for a step, so that a job that is warned during set-up still gets somewhere."""
+        """Handle a signal.
+
+        A warning always waits for a step, so that a job that is warned during set-up still gets somewhere.
+        """
         if number == signal.SIGINT and "SLURM_JOB_ID" in os.environ and not os.isatty(0):
             if time.monotonic() - self._last_interrupt < _ECHO_S:
                 return
@@ -43,7 +46,7 @@ class StopRequest:
 
 
 def warn_before_time_runs_out(longest_step_s: float, longest_save_s: float = 0) -> None:
-    """In a Slurm job, where a step may be longer than the notice that Slurm gives."""
+    """Ask a Slurm job to stop in time, where a step may be longer than the notice that Slurm gives."""
     saving_s = 2 * longest_save_s  # the last save may have to wait for the one before it
     needed_s = 1.25 * longest_step_s + max(min(longest_step_s, _SAVE_S), saving_s)
     if time.time() + needed_s > float(os.environ.get("MEGAFLOW_JOB_END", math.inf)):

@@ -54,7 +54,7 @@ def _axes(size: tuple[float, float]) -> Any:
 
 
 def _thinned(points: list[tuple[int, float]]) -> tuple[list[float], list[float]]:
-    """A long run's steps are averaged in equal runs."""
+    """Average a long run's steps in equal runs."""
     size = -(-len(points) // _MOST_POINTS) or 1
     runs = [points[first : first + size] for first in range(0, len(points), size)]
     steps, values = ([sum(point[axis] for point in run) / len(run) for run in runs] for axis in (0, 1))

@@ -27,7 +27,10 @@ def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
 
 
 def logged_rows(folder: Path) -> list[dict[str, Any]]:
-    """The whole lines of its metrics. A kill, or a run that is still writing, may have left the last one short."""
+    """Return the whole lines of its metrics.
+
+    A kill, or a run that is still writing, may have left the last one short.
+    """
     path = folder / METRICS_FILE
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []

@@ -61,7 +61,10 @@ def peak_flops(name: str) -> float | None:
 
 
 def _named(cards: list[Card], names: str) -> list[Card]:
-    """As CUDA does, take an index or the start of a UUID, and stop at the first name that is not one card's."""
+    """Find the cards that a list names.
+
+    As CUDA does, take an index or the start of a UUID, and stop at the first name that is not one card's.
+    """
     named = []
     for name in map(str.strip, names.split(",")):
         matches = [card for card in cards if name == str(card.number) or (name and card.uuid.startswith(name))]

@@ -34,7 +34,7 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
 
 
 def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> dict[str, float]:
-    """The mean of each further number that a reward gives, and how many of its calls failed."""
+    """Return the mean of each further number that a reward gives, and how many of its calls failed."""
     failures = Counter(verdict.get("reward_failure") for verdict in verdicts)
     means = {f"{section}/{name}/mean": mean for name, mean in _means(verdicts).items() if name != "score"}
     return means | {f"{section}/timeouts": failures["timeout"], f"{section}/errors": failures["error"]}
@@ -47,7 +47,7 @@ def _spread(values: Tensor) -> dict[str, float]:
 
 
 def _means(verdicts: list[dict[str, Any]]) -> dict[str, float]:
-    """Each numeric value, over the verdicts that have it."""
+    """Return each numeric value, over the verdicts that have it."""
     values = defaultdict(list)
     for verdict in verdicts:
         for name, value in verdict.items():

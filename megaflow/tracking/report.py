@@ -89,7 +89,7 @@ def _phases(steps: charts.Rows, names: list[str]) -> dict[str, Any] | None:
 
 
 def _samples(folder: Path) -> Iterator[dict[str, Any]]:
-    """Of the latest and the first validation, and the latest step."""
+    """Yield the samples of the latest and the first validation, and of the latest step."""
     numbered = sorted((int(n), path) for path in folder.glob("val_*.jsonl") if (n := path.stem[4:]).isdecimal())
     files = {path: "Validation" for _, path in numbered[-1:] + numbered[:1]} | {
         folder / "train_latest.jsonl": "Training"

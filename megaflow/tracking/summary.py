@@ -26,7 +26,10 @@ def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, flo
 
 
 def speed(timings: Mapping[str, float], metrics: Mapping[str, float], devices: int) -> dict[str, float]:
-    """As in verl, generation is counted by the responses' tokens, and all else by those and the prompts'."""
+    """Return a step's timings and throughput.
+
+    As in verl, generation is counted by the responses' tokens, and all else by those and the prompts'.
+    """
     tokens = metrics.get("perf/total_num_tokens", 0)
     counts = dict.fromkeys(("ref", "values", "update_critic", "update_actor"), tokens)
     counts["gen"] = metrics.get("perf/response_tokens", 0)

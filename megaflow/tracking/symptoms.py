@@ -26,7 +26,7 @@ class Symptoms:
             )
 
     def _now_and_then(self, symptom: str, line: str) -> Iterator[str]:
-        """On the 1st, 10th and 100th time, and so on, so that a log stays readable."""
+        """Yield the line on the 1st, 10th and 100th time, and so on, so that a log stays readable."""
         self._seen[symptom] += 1
         if math.log10(times := self._seen[symptom]).is_integer():
             yield line + f" (in {times} steps so far)" * (times > 1)

@@ -53,7 +53,7 @@ class Tracker:
             self._console.validation(step, metrics, samples)
 
     def training_samples(self, step: int, batch: Batch) -> None:
-        """The run folder keeps a few of the latest step's, for the report."""
+        """Save a step's samples. The run folder keeps a few of the latest step's, for the report."""
         few = range(0, len(batch), -(-len(batch) // _KEPT_SAMPLES))
         self._folder.save_samples("train_latest", self._records(step, batch.select(few)))
         if self._trainer.rollout_data_dir:

@@ -31,7 +31,7 @@ def write_model(
 
 @contextmanager
 def staged(target: Path, replace: bool = False) -> Iterator[Path]:
-    """A folder to fill, which becomes `target` only if the block succeeds."""
+    """Yield a folder to fill, which becomes `target` only if the block succeeds."""
     partial, old = (target.with_name(f".{target.name}.{suffix}") for suffix in ("partial", "replaced"))
     _remove(partial)
     partial.mkdir(parents=True)
@@ -72,7 +72,7 @@ def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str
 
 
 def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool = False) -> None:
-    """All of a model folder but its weights: config, tokenizer, chat template and generation config."""
+    """Write all of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
     _write_config(folder, source, dtype, head_bias)
     for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
@@ -126,7 +126,7 @@ def _remove(path: Path) -> None:
 
 
 def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool) -> None:
-    """In the spellings of transformers 4 and 5 both: an older reader would silently take a RoPE base of 10,000."""
+    """Write the config as both transformers 4 and 5 spell it, or an older reader would take a RoPE base of 10,000."""
     from transformers import AutoConfig
 
     loaded = AutoConfig.from_pretrained(source.folder)

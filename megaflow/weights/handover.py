@@ -15,7 +15,7 @@ type Handle = Callable[[], Tensor]
 
 
 def shared_buffer(size: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Handle]:
-    """The buffer, and a function to pickle that opens it elsewhere, once, for as long as the buffer lives."""
+    """Return the buffer, and a function to pickle that opens it elsewhere, once, for as long as the buffer lives."""
     if device.type == "cuda":
         # Trainer and engine see the same CUDA_VISIBLE_DEVICES, so the device index in the handle holds for both.
         with fixed_segments():

@@ -43,11 +43,11 @@ class TrainLayout:
         return rank % self.stage_size // self.tp
 
     def output_ranks(self) -> list[int]:
-        """For each DP replica, a rank that holds the model's outputs."""
+        """Return for each DP replica, a rank that holds the model's outputs."""
         return list(range(self.world - self.stage_size, self.world, self.tp))
 
     def stage_layers(self, layers: int) -> list[int] | None:
-        """How many layers each stage has, or None if they cannot be dealt out."""
+        """Return how many layers each stage has, or None if they cannot be dealt out."""
         first = [self.first_stage_layers] if self.first_stage_layers else []
         last = [self.last_stage_layers] if self.last_stage_layers else []
         others = self.pp - len(first + last)

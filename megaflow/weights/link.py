@@ -53,7 +53,7 @@ class Link:
         return [self._backend._end_coalescing()] if is_nccl else works
 
     def _probe(self) -> None:
-        """A 1 MB broadcast under a deadline. It also makes NCCL build its communicator while all ranks are present."""
+        """Broadcast 1 MB under a deadline. That also makes NCCL build its communicator while all ranks are present."""
         probe = torch.full((1 << 20,), int(self._backend.rank() == 0), dtype=torch.uint8, device=self.device)
         wait([], self.device)  # the thread has a stream of its own
         # NCCL builds the communicator inside the call, where no timeout of PyTorch's applies.

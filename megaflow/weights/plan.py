@@ -82,7 +82,7 @@ class Plan:
         self.rounds = list(self._fill(max(bucket // 2, 1)))
 
     def sends(self, rank: int) -> list[list[Message]]:
-        """For each round, what a trainer rank packs. One message may go to several replicas."""
+        """Return what a trainer rank packs in each round. One message may go to several replicas."""
         stage, index = divmod(rank, self.trainer.stage_size)
         rounds: list[list[Message]] = [[] for _ in self.rounds]
         for messages, lots in zip(rounds, self.rounds, strict=True):
@@ -96,7 +96,7 @@ class Plan:
         return rounds
 
     def receives(self, rank: int) -> list[list[Message]]:
-        """For each round, what an engine rank gets. Between any two ranks, the order is that of `sends`."""
+        """Return what an engine rank gets in each round. Between any two ranks, the order is that of `sends`."""
         replica, shard = divmod(rank, self.engine.tp)
         return [
             [
@@ -108,7 +108,7 @@ class Plan:
         ]
 
     def traffic(self) -> tuple[np.ndarray, np.ndarray]:
-        """What each trainer rank sends to other devices, and what each engine rank receives from anywhere."""
+        """Return what each trainer rank sends to other devices, and what each engine rank receives from anywhere."""
         sent = np.zeros(self.trainer.world)
         received = np.zeros(self.engine.tp)
         devices = np.arange(self.engine.world).reshape(-1, self.engine.tp).T
@@ -122,14 +122,14 @@ class Plan:
         return sent.astype(np.int64), np.tile(received, self.engine.replicas).astype(np.int64)
 
     def _lengths(self, kind: Kind) -> np.ndarray:
-        """The lengths of a kind's cuts, by source and shard."""
+        """Return the lengths of a kind's cuts, by source and shard."""
         lengths = np.zeros((self.trainer.tp if _is_split_in_trainer(kind) else 1, self.engine.tp), np.int64)
         for cut in self._cuts[kind]:
             lengths[cut.source, cut.shard] = cut.stop - cut.start
         return lengths
 
     def _heaviest(self, kind: Kind) -> tuple[int, int]:
-        """The most that one sender packs and that one receiver gets of a tensor, for each unit of its width."""
+        """Return the most that one sender packs and that one receiver gets of a tensor, for each unit of its width."""
         lengths = self._lengths(kind) * self._keeps[0 if kind.in_expert else None]
         return int(lengths.sum(1).max()), int(lengths.sum(0).max())
 
@@ -189,7 +189,7 @@ class Plan:
         yield lots
 
     def _boxes(self, lot: Lot, shard: int) -> dict[int, list[Box]]:
-        """What an engine TP rank gets of a lot, by source."""
+        """Return what an engine TP rank gets of a lot, by source."""
         boxes = defaultdict(list)
         for weight, low, high in lot.parts:
             if self._keeps[weight.expert][shard]:
@@ -199,11 +199,14 @@ class Plan:
         return boxes
 
     def _senders(self, owners: Owners, lot: Lot) -> np.ndarray:
-        """By source, shard and replica."""
+        """Return the sending ranks, by source, shard and replica."""
         return self._sender(owners, lot, *np.ogrid[: owners.sources, : self.engine.tp, : self.engine.replicas])
 
     def _sender(self, owners: Owners, lot: Lot, source: Any, shard: Any, replica: Any) -> Any:
-        """The holders of a slice take turns, unless one is on the receiver's device or in its TP or EP group."""
+        """Return the rank that sends a slice.
+
+        The holders of a slice take turns, unless one is on the receiver's device or in its TP or EP group.
+        """
         stage_size = self.trainer.stage_size
         phase = owners.phase + source
         readers = sum(self._keeps[lot.parts[0].weight.expert])

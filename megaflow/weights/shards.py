@@ -24,7 +24,7 @@ def megatron_vocab(spec: ModelSpec, tp: int) -> int:
 
 
 def megatron_pieces(spec: ModelSpec, kind: Kind, tp: int, rank: int) -> list[Piece]:
-    """The pieces are consecutive in the tensor. A rank may hold none."""
+    """Return what a Megatron rank holds of a tensor. The pieces are consecutive in the tensor. A rank may hold none."""
     if kind.split is None or kind.in_expert:
         tp = 1
         rank = 0

@@ -47,7 +47,7 @@ class Sender:
         return self._outbox.nbytes + self._inbox.nbytes
 
     def begin(self, hand_over: bool) -> Handle | None:
-        """With `hand_over`, returns a handle of the inbox. CUDA then keeps the memory until someone opens it."""
+        """Make the buffers. With `hand_over`, return a handle of the inbox, which CUDA keeps until someone opens it."""
         if not len(self._outbox):
             device = self._link.device
             inbox_size = 2 * _largest(self._receives)
@@ -133,7 +133,7 @@ def _largest(rounds: list[list[Message]]) -> int:
 
 
 def _laid_out(rounds: list[list[Message]], round_: int, buffer: Tensor) -> Iterator[tuple[Message, Tensor]]:
-    """Each message of a round, with its place in that round's half of the buffer."""
+    """Yield each message of a round, with its place in that round's half of the buffer."""
     position = round_ % 2 * len(buffer) // 2
     for message in rounds[round_]:
         size = message.size

@@ -56,7 +56,7 @@ class Translation:
 
 
 def renamed(settings: Iterable[Setting], result: Translation) -> Iterator[Setting]:
-    """In today's spellings, and in the same order, so that the later of two spellings wins."""
+    """Yield the settings in today's spellings and in the same order, so that the later of two spellings wins."""
     given = dict(settings := list(settings))
     of_sft = [key for key in given if _matches(key, _RULES["imply_sft"])]
     # Beside keys of RL, `optim.lr` is a slip for `actor.optim.lr`, and must not turn the run into another.
@@ -80,14 +80,14 @@ def todays_name(key: str) -> str:
 
 
 def is_foreign(key: str) -> bool:
-    """Whether it is one of verl's keys that `translate` has to see to."""
+    """Say whether it is one of verl's keys that `translate` has to see to."""
     if key.endswith("_target_") or not is_known(key) or key.startswith(_OTHER_ENGINES):
         return _matches(key, _CONVERTED) or _missing(key) is not None or _reason(key) is not None
     return False
 
 
 def translate(keys: Iterable[str], read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
-    """The settings that foreign keys come to. `read` gives any key's value, with interpolations resolved."""
+    """Yield the settings that foreign keys come to. `read` gives any key's value, with interpolations resolved."""
     for key in keys:
         if key.endswith("_target_") or not (_matches(key, _CONVERTED) or _missing(key)):
             result.unused[str(_reason(key))].append(key)

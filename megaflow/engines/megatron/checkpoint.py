@@ -22,7 +22,10 @@ from megaflow.weights.transformer_engine_names import with_fused_norms
 
 
 def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
-    """Each parameter's state is written by the DP rank that holds its first element, so all ranks share the work."""
+    """Describe what this rank saves.
+
+    Each parameter's state is written by the DP rank that holds its first element, so all ranks share the work.
+    """
     described = _describe(chunks)
     entries = list(described.values())
     for group, parameters, shards in optimizer.shards():
@@ -34,7 +37,7 @@ def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
 
 
 def load_weights(folder: Path, chunks: list[Any]) -> None:
-    """A value head that the checkpoint lacks is left as it is."""
+    """Load this rank's weights. A value head that the checkpoint lacks is left as it is."""
     stored = dist_checkpointing.load_tensors_metadata(str(folder))
     wanted = {
         p: entry for p, entry in _describe(chunks).items() if entry.key in stored or "value_head" not in entry.key
@@ -82,7 +85,10 @@ def _state_entry(model: Any, name: str, tensor: Tensor) -> Any:
 def _gathered(
     group: dist.ProcessGroup, parameters: list[Tensor], shards: dict[Tensor, Shard]
 ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """The whole state of the parameters that this rank writes. Only those that straddle ranks are sent anywhere."""
+    """Yield the whole state of the parameters that this rank writes.
+
+    Only those that straddle ranks are sent anywhere.
+    """
     own = {i: (shards[p].start, shards[p].length) for i, p in enumerate(parameters) if p in shards}
     held: list[Any] = [None] * group.size()
     dist.all_gather_object(held, own, group)

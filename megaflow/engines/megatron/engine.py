@@ -94,7 +94,7 @@ class Engine:
 
     @torch.no_grad()
     def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
-        """The head's outputs for each response token, on the CPU. None before the last stage."""
+        """Return the head's outputs for each response token, on the CPU. None before the last stage."""
         parts = self._micro_batches(batch, limits)
         names = OUTPUTS[self.model.spec.head]
 
@@ -108,7 +108,7 @@ class Engine:
         return Batch.merge([in_order_of_parts], [[row for part in parts for row in part]])
 
     def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float = 1.0) -> Update:
-        """One optimizer step on the sum of `loss` over all micro-batches of all replicas."""
+        """Take one optimizer step on the sum of `loss` over all micro-batches of all replicas."""
         shares = self.backward(batch, loss, limits, temperature)
         assert self.optimizer is not None
         return Update(shares, self.optimizer.step(lr))
@@ -132,7 +132,10 @@ class Engine:
 
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
-        """A NaN anywhere shows in a tensor's extremes, which take one pass and no memory."""
+        """Say whether all weights are finite.
+
+        A NaN anywhere shows in a tensor's extremes, which take one pass and no memory.
+        """
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
         extremes = [extreme.float() for parameter in parameters for extreme in parameter.aminmax()]
         return bool(torch.stack(extremes).isfinite().all())
@@ -154,7 +157,7 @@ class Engine:
         self.writer.finish()
 
     def resume_optimizer(self) -> None:
-        """From the checkpoint that the weights came from."""
+        """Load the optimizer's state from the checkpoint that the weights came from."""
         assert self.optimizer is not None and self.model.checkpoint is not None
         updates = read_manifest(self.model.checkpoint)["optimizer_updates"]
         checkpoint.load_optimizer(self.model.checkpoint / TENSORS, self.chunks, self.optimizer, updates)

@@ -81,7 +81,7 @@ def transformer_config(
 
 
 def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device) -> list[GPTModel]:
-    """One chunk for each virtual stage, with weights still to be loaded."""
+    """Return one chunk for each virtual stage, with weights still to be loaded."""
     if config.moe_token_dispatcher_type == "flex":
         show_deep_ep()
     virtual = config.virtual_pipeline_model_parallel_size

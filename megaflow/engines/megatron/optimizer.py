@@ -62,7 +62,7 @@ class Optimizer:
                     group["fused"] = True
 
     def adams(self) -> list[Any]:
-        """The inner optimizers: one for dense parameters and one for experts, where this rank has them."""
+        """Return the inner optimizers: one for dense parameters and one for experts, where this rank has them."""
         return [part.optimizer for part in self.megatron.chained_optimizers if part.optimizer is not None]
 
     def zero_grad(self) -> None:
@@ -70,7 +70,7 @@ class Optimizer:
             chunk.zero_grad_buffer()
 
     def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing is updated."""
+        """Update, and return the gradient's norm before clipping. If that is not finite, nothing is updated."""
         self.megatron.prepare_grads()
         norm = self._gradient_norm()
         if math.isfinite(norm):
@@ -85,7 +85,10 @@ class Optimizer:
         return norm
 
     def _gradient_norm(self) -> float:
-        """Without Transformer Engine, Megatron's own norm waits for the device once for each parameter."""
+        """Return the gradient's norm.
+
+        Without Transformer Engine, Megatron's own norm waits for the device once for each parameter.
+        """
         device = next(self.wrapped[0].parameters()).device
         total = torch.zeros((), device=device)
         for part in self.megatron.chained_optimizers:
@@ -111,7 +114,7 @@ class Optimizer:
                     group["step"] = updates
 
     def shards(self) -> Iterator[tuple[dist.ProcessGroup, list[Tensor], dict[Tensor, Shard]]]:
-        """For dense parameters and then for experts: the ranks with copies of them, all of them, and what is here."""
+        """Yield, for dense parameters and then for experts, the ranks with copies, the parameters, and what is here."""
         if not self.updates:
             self.resume_at(0)
         here = {}
@@ -131,7 +134,7 @@ class Optimizer:
             yield group, parameters, {parameter: here[parameter] for parameter in parameters if parameter in here}
 
     def _runs(self, part: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
-        """Each parameter that `part` updates, its fp32 master, and the element at which that starts."""
+        """Yield each parameter that `part` updates, its fp32 master, and the element at which that starts."""
         if self._is_distributed:
             for parameter, (group, index) in part.model_param_group_index_map.items():
                 start = part._get_model_param_range_map(parameter)["param"].start
@@ -146,7 +149,7 @@ class Optimizer:
         return [b.grad_data for chunk in self.wrapped for b in chunk.buffers + chunk.expert_parallel_buffers]
 
     def state_tensors(self) -> list[Tensor]:
-        """The master weights and Adam's moments."""
+        """Return the master weights and Adam's moments."""
         moments = [t for adam in self.adams() for state in adam.state.values() for t in state.values()]
         return [*self._masters(), *(tensor for tensor in moments if torch.is_tensor(tensor) and tensor.ndim)]
 

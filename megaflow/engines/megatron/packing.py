@@ -30,7 +30,10 @@ class Pack:
 
     @classmethod
     def of(cls, batch: Batch, share_prompts: bool, multiple: int) -> "Pack":
-        """A response's last token predicts nothing, so it stays out. Filler brings the length to a `multiple`."""
+        """Pack the rows.
+
+        A response's last token predicts nothing, so it stays out. Filler brings the length to a `multiple`.
+        """
         prompts = batch["prompts"].rows()
         responses = batch["responses"].rows()
         runs: list[Tensor] = []

@@ -16,7 +16,7 @@ from megaflow.weights.transformer_engine_names import plain_name
 
 
 def parse_name(name: str) -> tuple[str, int | None, int | None]:
-    """A parameter's name as the weight map spells it, with its layer and expert as counted on this rank."""
+    """Return a parameter's name as the weight map spells it, with its layer and expert as counted on this rank."""
     name = plain_name(name)
     layer, expert, *_ = [int(index) for index in re.findall(r"\.(\d+)\.", name)] + [None, None]
     return re.sub(r"\.\d+\.", ".{expert}.", re.sub(r"\.\d+\.", ".{layer}.", name, count=1)), layer, expert
@@ -47,7 +47,7 @@ def slices_of(chunks: Iterable[GPTModel], spec: ModelSpec, of: Callable[[Tensor]
 
 
 def _named_tensors(chunk: GPTModel, of: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A stack of experts appears as one matrix for each of them."""
+    """Yield each tensor with its name. A stack of experts appears as one matrix for each of them."""
     for name, parameter in chunk.named_parameters():
         if parameter.ndim < 3:
             yield name, of(parameter)

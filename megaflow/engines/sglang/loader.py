@@ -83,7 +83,7 @@ class Loader:
             raise ValueError(f"{len(differing)} of SGLang's parameters differ from the trainer's, first {differing[0]}")
 
     def _own_slices(self) -> Slices:
-        """Made anew for each sync, because SGLang may replace a parameter after loading it."""
+        """Address this rank's parameters. Each sync does so anew, because SGLang may replace one after loading it."""
         spec = self._plan.spec
         layout = self._plan.engine
         rank = self._group.rank()

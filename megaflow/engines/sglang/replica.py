@@ -165,7 +165,7 @@ class Replica:
         )
 
     def log_probs(self, batch: Batch) -> Batch:
-        """Of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
+        """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
         prompts = batch["prompts"].tolist()
         responses = batch["responses"].tolist()
         replies = []
@@ -209,7 +209,7 @@ class Replica:
         self._released = away
 
     def _parameters(self, sampling: Sampling) -> dict[str, Any]:
-        """All are explicit, so that nothing in a model's generation_config.json can make samples off-policy."""
+        """Spell out every sampling parameter, so that no generation_config.json can make samples off-policy."""
         return {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,

@@ -119,7 +119,7 @@ def sends_whole_tensors(config: RolloutConfig) -> bool:
 
 
 def nccl_environment(config: RolloutConfig) -> dict[str, str]:
-    """What SGLang sets for itself, and a trainer must set too before they can share a communicator."""
+    """Return what SGLang sets for itself, and a trainer must set too before they can share a communicator."""
     environment = {name: os.environ.get(name, "0") for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE")}
     if config.deterministic and config.tensor_model_parallel_size > 1:
         environment |= {"NCCL_ALGO": "allreduce:tree", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}
@@ -127,7 +127,7 @@ def nccl_environment(config: RolloutConfig) -> dict[str, str]:
 
 
 def _sglang_argument_names() -> tuple[str, ...]:
-    """From the one file that lists them, since importing SGLang takes many seconds."""
+    """Read the names from the one file that lists them, since importing SGLang takes many seconds."""
     file = importlib.metadata.distribution("sglang").locate_file("sglang/srt/arg_groups/field_order.py")
     return tuple(runpy.run_path(str(file))["POSITIONAL_FIELD_ORDER"])
 

@@ -18,7 +18,7 @@ _COMPARED_ROWS = 4096
 
 
 def checked_model(stored: dict[str, Tiled], config: Path, is_megatron: bool) -> tuple[Model, dict[str, Tiled]]:
-    """The tensors come back under Hugging Face's names, in the architecture's order."""
+    """Check the tensors, and return them under Hugging Face's names, in the architecture's order."""
     language, value = (LM_HEAD.megatron, VALUE_HEAD.megatron) if is_megatron else (LM_HEAD.name, VALUE_HEAD.name)
     stored = dict(stored)
     if language in stored and stored[language].shape[:1] == (1,):  # verl puts a critic's head in the output layer
@@ -48,7 +48,7 @@ def checked_model(stored: dict[str, Tiled], config: Path, is_megatron: bool) -> 
 
 
 def _split_experts(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]:
-    """In memory, and so in FSDP's shards, transformers 5 stacks a layer's experts and fuses gate and up."""
+    """Separate a layer's experts, which transformers 5 stacks in memory, and so in FSDP's shards."""
     if not spec.experts:
         return stored
     gate, up, down = (kind for kind in spec.kinds if kind.in_expert)

@@ -31,7 +31,7 @@ def convert(
     overwrite: bool = False,
     hf_config: Path | None = None,
 ) -> None:
-    """Without `dtype`, every tensor keeps its own."""
+    """Convert a model or a checkpoint. Without `dtype`, every tensor keeps its own."""
     try:
         target = target.expanduser().resolve()
         folder = find_folder(source, "SOURCE").resolve()

@@ -19,7 +19,7 @@ _STACKS = {r"^decoder\.layers\.(?!\d)": "decoder.layers.{}.", r"experts\.experts
 
 
 def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]:
-    """What the map does not know keeps its name, for the check to report."""
+    """Rename and split Megatron's tensors. What the map does not know keeps its name, for the check to report."""
     parameters = dict(item for key, tensor in stored.items() for item in _unstack(key, tensor))
     pieces = {kind: megatron_pieces(spec, kind, 1, 0) for kind in spec.kinds}
     tensors = {}
@@ -45,7 +45,10 @@ def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]
 
 
 def to_megatron(tensors: dict[str, Tiled], spec: ModelSpec) -> Iterator[Chunk]:
-    """Each piece is a chunk of its own, so that nothing has to be fused in memory."""
+    """Yield a Megatron checkpoint's chunks.
+
+    Each piece is a chunk of its own, so that nothing has to be fused in memory.
+    """
     for weight in spec.weights():
         kind = weight.kind
         tensor = tensors[weight.name]

@@ -66,7 +66,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _step_of(folder: Path, say: Callable[[str], None]) -> Path:
-    """The step that a run folder means. Any other folder means itself."""
+    """Return the step that a run folder means. Any other folder means itself."""
     store = Store(folder)
     steps = list(store.folders().values())
     if any(map(_is_ours, steps)):
@@ -99,7 +99,7 @@ def _step_of(folder: Path, say: Callable[[str], None]) -> Path:
 
 
 def _role_of(folder: Path) -> Path:
-    """A step means its actor."""
+    """Return the role that a folder means. A step means its actor."""
     if not any((folder / role).is_dir() for role in ("actor", "critic")):
         return folder
     if _is_ours(folder):

@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
     @property
     def span(self) -> int:
-        """How many elements lie between the first and the last, both included."""
+        """Return how many elements lie between the first and the last, both included."""
         return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
 
@@ -42,7 +42,7 @@ class Tiled(NamedTuple):
 
     @classmethod
     def of(cls, shape: Shape, parts: Iterable[tuple[Shape, "Tiled"]]) -> "Tiled":
-        """From parts, each with its corner. There is at least one."""
+        """Put a tensor together from parts, each with its corner. There is at least one."""
         placed = list(parts)
         dtypes = {part.dtype for _, part in placed}
         if len(dtypes) != 1:
@@ -85,7 +85,10 @@ class Tiled(NamedTuple):
         return [Tiled(self.shape[1:], self.dtype, tuple(tiles)) for tiles in rows]
 
     def read(self) -> Tensor:
-        """What no tile covers is zero. Files are read, not mapped, so their pages never count as ours."""
+        """Read the tensor.
+
+        What no tile covers is zero. Files are read, not mapped, so their pages never count as ours.
+        """
         tensor = (torch.empty if self.is_whole else torch.zeros)(self.shape, dtype=self.dtype)
         for tile in self.tiles:
             place = tensor[tuple(slice(at, at + size) for at, size in zip(tile.corner, tile.shape, strict=True))]

@@ -37,7 +37,7 @@ def is_torch_dist(folder: Path) -> bool:
 
 
 def read_torch_dist(folder: Path) -> dict[str, Tiled]:
-    """The model's tensors, by Megatron's keys."""
+    """Return the model's tensors, by Megatron's keys."""
     if (folder / _BACKEND).exists():
         with parsing(folder / _BACKEND):
             if (backend := json.loads((folder / _BACKEND).read_bytes())["sharded_backend"]) != "torch_dist":
@@ -61,7 +61,7 @@ def read_torch_dist(folder: Path) -> dict[str, Tiled]:
 def write_torch_dist(
     folder: Path, chunks: list[Chunk], dtype: torch.dtype | None, read: Callable[[str, Tiled], Tensor]
 ) -> None:
-    """By hand, because torch's own writer wants the whole state dict in memory."""
+    """Write the chunks one by one, because torch's own writer wants the whole state dict in memory."""
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
