@@ -53,10 +53,10 @@ def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
 def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spent(shells, tiny, tmp_path, capsys):
     call, close, outcomes = WorkerGroup.call, Pools.close, iter([True, False, True, True, False, False])
 
-    def call_or_fail(group, method, *arguments):
+    def call_or_fail(group, method, *arguments, **options):
         if method.__name__ == "train" and not next(outcomes):
             raise RunError("a fault with the key sk-not-for-logs")
-        return call(group, method, *arguments)
+        return call(group, method, *arguments, **options)
 
     keys = ["trainer={save_freq:2,max_restarts:2,resume_mode:disable}"]
     keys += ["reward.custom_reward_function.reward_kwargs.api_key=sk-not-for-logs"]
