@@ -58,7 +58,7 @@ def sample() -> tuple[Path, Batch]:
     Loader.begin_profile, Loader.end_profile = profile.begin, profile.end  # the scheduler is forked, and inherits them
     replica_place = ReplicaPlace(0, 0, 1, 0, "127.0.0.1", rendezvous.url, torch.get_num_threads())
     engine, config = Replica(replace(setup.engine, reads_weights=True), replica_place), setup.config
-    batch = setup.train.batch(range(config.data.train_batch_size)).repeat(config.rollout.n)
+    batch = setup.inputs.train.batch(range(config.data.train_batch_size)).repeat(config.rollout.n)
     sampling = Sampling(config.data.max_response_length)
     requests = {row: Request(prompt.numpy(), sampling, row) for row, prompt in enumerate(batch["prompts"].rows())}
     for is_timed in False, True:

@@ -25,7 +25,7 @@ def pytest_configure(config):
 
 # Tests here are `quick`, unless they ask for Ray or are marked otherwise.
 QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
-QUICK += "checkpoint/test_store.py flows/test_setup.py".split()
+QUICK += "checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
 
 
 @pytest.hookimpl(tryfirst=True)

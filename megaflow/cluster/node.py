@@ -126,7 +126,7 @@ def _serve(options: dict[str, Any], scratch: str) -> None:
         files, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # the usual 1,024 are too few for Ray
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most_files, 65536)), most_files))
 
-        from megaflow.cluster.ray_internals import start_node  # only this child needs Ray
+        from megaflow.internals.ray import start_node  # only this child needs Ray
 
         node = start_node(options, scratch)
         os.write(answer, f"{node.address}\n".encode())

@@ -5,8 +5,8 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from megaflow.cluster.ray_internals import free_resources
 from megaflow.errors import RunError
+from megaflow.internals.ray import free_resources
 
 type Bundle = dict[str, Any]
 

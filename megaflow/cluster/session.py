@@ -11,9 +11,9 @@ import ray
 
 from megaflow.cluster.network import LOOPBACK
 from megaflow.cluster.node import member_environment, ray_node
-from megaflow.cluster.ray_internals import as_member_of_own_cluster
 from megaflow.environment import changed_environment
 from megaflow.errors import UserError
+from megaflow.internals.ray import as_member_of_own_cluster
 
 
 def is_embedded() -> bool:

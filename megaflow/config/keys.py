@@ -116,5 +116,17 @@ def with_values[Section](section: Section, values: Mapping[str, Any]) -> Section
     changes: dict[str, Any] = {}
     for key, value in values.items():
         name, _, rest = key.partition(".")
-        changes[name] = with_values(changes.get(name, getattr(section, name)), {rest: value}) if rest else value
+        if rest:
+            changes[name] = with_values(changes.get(name, _inner(section, name)), {rest: value})
+        else:
+            changes[name] = value
+    if isinstance(section, dict):
+        return section | changes  # type: ignore[return-value]
     return dataclasses.replace(section, **changes)  # type: ignore[type-var]
+
+
+def _inner(section: Any, name: str) -> Any:
+    """Return the section of this name. In a free-form mapping, whatever is not a mapping counts as an empty one."""
+    if not isinstance(section, dict):
+        return getattr(section, name)
+    return section[name] if isinstance(section.get(name), dict) else {}

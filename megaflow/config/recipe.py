@@ -11,11 +11,17 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
 from megaflow.errors import UserError
 
 RECIPES = Path(str(resources.files("megaflow.configs")))
 # verl's files of defaults. The schema stands in for them, and all that is left to say is the flow.
-VERL_BASES = {"ppo_trainer": "rl", "ppo_megatron_trainer": "rl", "sft_trainer": "sft", "sft_trainer_engine": "sft"}
+VERL_BASES = {
+    "ppo_trainer": VERL_PPO_FLOW,
+    "ppo_megatron_trainer": VERL_PPO_FLOW,
+    "sft_trainer": VERL_SFT_FLOW,
+    "sft_trainer_engine": VERL_SFT_FLOW,
+}
 _MAX_RECIPE_BYTES = 1 << 20
 
 

@@ -15,6 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from megaflow.cpu.products import linear, product
+from megaflow.internals.megatron import keep_random_state_on_cpu, replace_linear_forward
+from megaflow.internals.pytorch import disable_compiler
 
 # Without a driver, flash_mla raises on import, and the others are slow to import or replace the CPU's optimizer.
 _GPU_PACKAGES = ("flash_mla", "flashinfer", "flash_attn", "transformer_engine", "apex", "amp_C")
@@ -65,7 +67,7 @@ def import_megatron() -> None:
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
     from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import layers, random
+    from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import token_dispatcher
 
     cuda = _Overlay(
@@ -84,14 +86,13 @@ def import_megatron() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and module is not None and vars(module).get("torch") is torch:
             vars(module)["torch"] = overlay
-    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
-    layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)  # for speed alone
+    keep_random_state_on_cpu()
+    replace_linear_forward(linear)  # for speed alone
     function = layers.LinearWithGradAccumulationAndAsyncCommunication
     function.backward = staticmethod(_with_onednn(function.backward))  # likewise
     _share_lone_groups(parallel_state)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
-    torch._dynamo.config.disable = True  # Megatron's fusions would call a C++ compiler for each new length
+    disable_compiler()  # Megatron's fusions would call a C++ compiler for each new length
 
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from torch.backends import mkldnn
 
+from megaflow.internals.pytorch import in_onednn_layout, onednn_linear
+
 _USUAL_ROWS = 32  # a hint for the layout; any number works
 
 
@@ -11,7 +13,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     """Multiply by a weight without autograd, on any device."""
     if not _suits_onednn(inputs):
         return torch.nn.functional.linear(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return onednn_linear(inputs, weight, bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ class PackedWeights:
         if not _suits_onednn(inputs):
             return linear(inputs, weight.to(inputs.dtype), bias)
         if weight not in self._copies:
-            self._copies[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.detach().float(), _USUAL_ROWS)
+            self._copies[weight] = in_onednn_layout(weight.detach().float(), _USUAL_ROWS)
         return linear(inputs, self._copies[weight], bias)
 
     def forget(self) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
 from megaflow.cpu.products import PackedWeights
+from megaflow.internals.sglang import BIND_THREADS, COMPUTE_HEAD, INITIALIZE_THREADS, PREPARE_PROCESSES
 
 ATTENTION_BACKEND = "megaflow_batched"
 _PACKED = PackedWeights()
@@ -41,15 +42,15 @@ def prepare_sglang() -> None:
         # It would pad heads and the MLP to suit TP. Without that, shards have the shapes that they have on a GPU.
         "configs.update_config.adjust_config_with_unaligned_cpu_tp": lambda config, *args, **kwargs: config,
         # These pin each rank to a NUMA node of its own, and load kernels that only the AMX build has.
-        "distributed.bootstrap._bind_threads_if_cpu": _do_nothing,
-        "distributed.bootstrap._init_cpu_threads_env": _do_nothing,
+        BIND_THREADS: _do_nothing,
+        INITIALIZE_THREADS: _do_nothing,
         # Deterministic inference is written in Triton.
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
         "layers.sampler.multinomial_with_seed": _sample_with_seed,
         # For speed alone.
         "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
         "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
-        "layers.logits_processor.LogitsProcessor._compute_lm_head": _apply_head,
+        COMPUTE_HEAD: _apply_head,
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
@@ -57,7 +58,7 @@ def prepare_sglang() -> None:
     HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _forgetting_packed, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
-    HookRegistry.register("sglang.srt.entrypoints.engine._set_envs_and_config", _then_fork, HookType.AROUND)
+    HookRegistry.register(f"sglang.srt.{PREPARE_PROCESSES}", _then_fork, HookType.AROUND)
 
 
 def _do_nothing(*args: Any, **kwargs: Any) -> None:

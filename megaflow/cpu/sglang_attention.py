@@ -6,24 +6,22 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from torch import Tensor
 
+from megaflow.internals.sglang import OwnDecodeAttention
 
-class BatchedDecode(TorchNativeAttnBackend):
+
+class BatchedDecode(OwnDecodeAttention, TorchNativeAttnBackend):
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
         # Samples of a cached prompt also begin with one token each.
-        self._is_one_token_each = len(batch.input_ids) == len(batch.seq_lens)
-        if self._is_one_token_each:
+        self.is_one_token_each = len(batch.input_ids) == len(batch.seq_lens)
+        if self.is_one_token_each:
             slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, : int(batch.seq_lens.max())]
             is_used = torch.arange(slots.shape[1]) < batch.seq_lens[:, None]
             # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
             self._slots = slots.where(is_used, slots[:, :1]).flatten()
             self._mask = torch.where(is_used, 0.0, -torch.inf)[:, None, None]
 
-    def _run_sdpa_forward_extend(self, *args: Any, **kwargs: Any) -> Tensor:
-        attend = self._run_sdpa_forward_decode if self._is_one_token_each else super()._run_sdpa_forward_extend
-        return attend(*args, **kwargs)
-
-    def _run_sdpa_forward_decode(
+    def decode(
         self, query: Tensor, output: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any, scaling: float, **__: Any
     ) -> Tensor:
         """Sliding windows need no handling: a run whose sequences could outgrow one is refused."""

@@ -13,12 +13,12 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiohttp
-import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
 from megaflow.config.schema import Config
 from megaflow.errors import RunError, UserError
+from megaflow.internals.ray import job_client
 from megaflow.jobs.bundle import RECIPE, write_bundle
 from megaflow.tracking.console import notice, say
 
@@ -26,12 +26,6 @@ _READY_DEADLINE_S = 120
 _REQUEST_DEADLINE_S = 120
 _SAVE_DEADLINE_S = 3600
 _CHECK_EVERY_S = 30
-
-
-class _Client(JobSubmissionClient):
-    def _do_request(self, *arguments: object, **options: object) -> requests.Response:
-        """Ray's own requests would wait for ever."""
-        return super()._do_request(*arguments, **{"timeout": _REQUEST_DEADLINE_S} | options)
 
 
 def submit(config: Config, address: str) -> int:
@@ -56,7 +50,7 @@ def _connect(address: str) -> JobSubmissionClient:
     os.environ["no_proxy"] = ",".join(filter(None, [exempt, urlsplit(address).hostname]))
     os.environ["RAY_API_SERVER_ADDRESS"] = address  # which Ray prefers to its argument
     try:
-        return _Client(address)
+        return job_client(address, _REQUEST_DEADLINE_S)
     except AuthenticationError:
         raise UserError(f"the cluster at {address} wants its token; set RAY_AUTH_TOKEN to it") from None
     except (OSError, RuntimeError, ValueError) as error:

@@ -109,9 +109,9 @@ def _batch(review: Review) -> str:
         else f"{size:,} {noun}"
     )
     updates = math.ceil(size / mini) * epochs
-    words = f"{start}; {updates} update{'s' * (updates > 1)} of {mini * samples:,}" + f" ({epochs} passes)" * (
-        epochs > 1
-    )
+    words = f"{start}; {updates} {'updates' if updates > 1 else 'update'} of {mini * samples:,}"
+    if epochs > 1:
+        words += f" ({epochs} passes)"
     if config.trainer.total_training_steps:
         words += f"; {config.trainer.total_training_steps:,} steps"
     if review.inputs:

@@ -23,7 +23,7 @@ def layouts_that_fit(budget: Budget) -> list[list[str]]:
     """Overrides for all roles together, the likeliest to be fast first. Roles that fit are left as they are."""
     misfits = [name for name in budget.roles if not _fits(budget, name)]
     rankings = [list(itertools.islice(_fitting(budget, name), _SHOWN)) for name in misfits]
-    if "actor" in misfits and "ref" in budget.roles and "ref" not in misfits:  # its keys would follow the actor's
+    if "actor" in misfits and _reads_reference_keys(budget) and "ref" not in misfits:
         rankings.append([_reference_as_it_is(budget)])
     if not rankings or not all(rankings):
         return []
@@ -39,7 +39,7 @@ def faster_layout(budget: Budget, name: str) -> list[str]:
     role = budget.roles[name]
     assert isinstance(role, TrainedModel)
     values = next(_fitting(budget, name), {})
-    if name == "actor" and "ref" in budget.roles:
+    if name == "actor" and _reads_reference_keys(budget):
         values |= _reference_as_it_is(budget)
     changed = _changed(budget, values)
     is_faster = pace_of(changed, role).slowdown < pace_of(budget, role).slowdown
@@ -52,9 +52,14 @@ def _fitting(budget: Budget, name: str) -> Iterator[Values]:
     return (values for _, values in candidates if _fits(_changed(budget, values), name))
 
 
+def _reads_reference_keys(budget: Budget) -> bool:
+    """Say whether a role reads `ref.megatron`, which would follow a change of the actor's layout."""
+    return any(isinstance(role, FrozenModel) and role.section == "ref" for role in budget.roles.values())
+
+
 def _reference_as_it_is(budget: Budget) -> Values:
     sizes = vars(budget.config.ref.megatron).items()
-    return {f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["ref"])}
+    return {f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["actor"])}
 
 
 def _overrides(values: Values) -> list[str]:
@@ -66,7 +71,8 @@ def _all_fit(budget: Budget) -> bool:
 
 
 def _sizes(spec: ModelSpec) -> list[str]:
-    return [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", *["expert"] * bool(spec.experts))]
+    kinds = ("tensor", "pipeline", "expert") if spec.experts else ("tensor", "pipeline")
+    return [f"{kind}_model_parallel_size" for kind in kinds]
 
 
 def _changed(budget: Budget, values: Values) -> Budget:
@@ -104,7 +110,7 @@ def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
             yield (1 + 0.05 * math.log2(tp)) * (1.2 if share != now else 1), values
     elif isinstance(role, FrozenModel):
         megatron = role.megatron(config)
-        section = f"{role.section}.megatron"
+        section = f"{role.key_prefix}.megatron"
         tokens = role.max_tokens(config)
         overrides = f"{section}.override_transformer_config"
         resets = {f"{section}.virtual_pipeline_model_parallel_size": megatron.virtual_pipeline_model_parallel_size} | {

@@ -64,9 +64,11 @@ def _roles(facts: Facts) -> Iterator[str]:
         rows = [
             [place["rank"], place["node"], place["device"], *map(_words, place["roles"].values())] for place in places
         ]
+        title = f"Pool {pool}"
         if len(rows) > _SHOWN_DEVICES:
+            title += " (--json lists every rank)"
             rows[_SHOWN_DEVICES - 7 : -2] = [["..."] + [""] * (len(rows[0]) - 1)]
-        yield from ["", f"Pool {pool}" + " (--json lists every rank)" * (len(rows) < len(places))]
+        yield from ["", title]
         yield from _table([["rank", "node", "device", *places[0]["roles"]], *rows])
 
 

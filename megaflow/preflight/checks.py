@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.engines.sglang.settings import engine_faults
 from megaflow.preflight.inputs import rule_weight
@@ -13,9 +14,10 @@ _MOST_RESPONSES = 1 << 22
 
 def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
     """Yield the faults that any flow would have. A flow's own are in its file."""
+    yield from _role_key_faults(config, roles)
     for spec in roles.values():
         if isinstance(spec, FrozenModel) and spec.section != "critic" and not spec.path(config):
-            yield f"{spec.path_key} is not set: give a Hugging Face name or folder"
+            yield f"{spec.own_path_key} is not set: give a Hugging Face name or folder"
         if isinstance(spec, TrainedModel):
             yield from _trained_faults(config, spec)
     if not config.data.train_files:
@@ -42,9 +44,23 @@ def notices(config: Config) -> Iterator[str]:
         yield "algorithm.use_kl_in_reward and actor.use_kl_loss are both on, so the KL penalty applies twice"
 
 
+def _role_key_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+    by_key_name = {spec.key_name: spec for spec in roles.values()}
+    for name in config.roles:
+        spec = by_key_name.get(name)
+        if spec is None:
+            yield f"roles.{name} is not a role of this run, which has {', '.join(roles)}"
+        elif not isinstance(spec, FrozenModel):
+            yield f"roles.{name} takes no keys, since it is not a Megatron role"
+        elif spec.owns_section:
+            yield f"roles.{name} takes no keys: those of the {name} are under {spec.section}"
+        else:
+            yield from role_keys(config, name, spec.section).faults
+
+
 def _trained_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
     own = spec.keys(config)
-    section = spec.section
+    section = spec.key_prefix
     batch_size = config.data.train_batch_size
     is_inherited = section != "actor" and own.ppo_mini_batch_size == config.actor.ppo_mini_batch_size
     if own.ppo_mini_batch_size and batch_size % own.ppo_mini_batch_size and not is_inherited:

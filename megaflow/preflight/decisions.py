@@ -40,8 +40,9 @@ def decided(
         if role == "rollout" and config.rollout.free_cache_engine is None:
             values["rollout.free_cache_engine"] = shares_a_gpu
         if isinstance(spec, FrozenModel):
+            if getattr(spec.keys(config), "ppo_mini_batch_size", batch_size) is None:
+                values[f"{spec.key_prefix}.ppo_mini_batch_size"] = batch_size
             for name, value in vars(spec.megatron(config)).items():
                 if value is None and name.endswith("_offload"):
-                    key = f"{spec.section}.megatron.{name}"
-                    values[key] = values.get(key) or shares_a_gpu  # two roles may have one section
+                    values[f"{spec.key_prefix}.megatron.{name}"] = shares_a_gpu
     return with_values(config, values)

@@ -62,9 +62,9 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
     yield not config.data.val_files, "rollout.val_kwargs. trainer.test_freq", "there are no data.val_files"
     if ":" not in algorithm.adv_estimator:
         unread = {"gae": "algorithm.norm_adv", "reinforce_plus_plus": "algorithm.norm_adv algorithm.lam"}
-        others = "algorithm.gamma algorithm.lam" + " algorithm.norm_adv" * (
-            not algorithm.adv_estimator.startswith("grpo")
-        )
+        others = "algorithm.gamma algorithm.lam"
+        if not algorithm.adv_estimator.startswith("grpo"):
+            others += " algorithm.norm_adv"
         yield True, unread.get(algorithm.adv_estimator, others), f"{algorithm.adv_estimator} does not read them"
     if ":" not in (loss := actor.policy_loss.loss_mode):
         unread = {"vanilla": "actor.tau_", "sapo": "actor.clip_ratio"}

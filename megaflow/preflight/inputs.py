@@ -26,7 +26,8 @@ class Inputs:
     def longest(self, config: Config) -> int:
         """Return the most tokens of any prompt with its response."""
         loaded = [rows for rows in (self.train, self.validation, self.supervised) if rows]
-        return max(rows.longest + config.data.max_response_length * isinstance(rows, Prompts) for rows in loaded)
+        to_sample = config.data.max_response_length
+        return max(rows.longest + to_sample if isinstance(rows, Prompts) else rows.longest for rows in loaded)
 
 
 def rule_weight(keys: ScoreConfig) -> float:

@@ -1,6 +1,5 @@
 """Whether the longest sequence fits each model's context and each micro-batch."""
 
-import operator
 from collections.abc import Iterator, Mapping
 
 from megaflow.config.schema import Config
@@ -36,17 +35,18 @@ def sequence_faults(
     config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], length: int, sequence: str
 ) -> Iterator[str]:
     """`sequence` says in words where the length comes from. A scoring model cuts what it reads to fit."""
-    budgets = ["rollout.log_prob_max_token_len_per_gpu"] if "rollout" in roles else []
+    budgets = {}
+    if "rollout" in roles:
+        budgets["rollout.log_prob_max_token_len_per_gpu"] = config.rollout.log_prob_max_token_len_per_gpu
     for name, role in roles.items():
         if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):
             spec = specs[name]
-            budgets.append(role.budget_key)
+            budgets[role.budget_key] = role.max_tokens(config)
             if length > spec.max_length:
                 yield f"{sequence}, over the model's context of {spec.max_length}"
             if spec.sliding_window is not None and length > spec.sliding_window:
                 yield f"{sequence}, over the model's sliding_window={spec.sliding_window}, which is not supported"
-    for key in budgets:
-        budget = operator.attrgetter(key)(config)
+    for key, budget in budgets.items():
         is_inherited = not key.startswith("actor.") and budget == config.actor.ppo_max_token_len_per_gpu
         if length > budget and not is_inherited:
             yield f"{sequence}, over {key}={budget}; a micro-batch must hold at least one whole sequence"

@@ -73,7 +73,9 @@ def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> 
 
     stages = []
     for stage, layers in enumerate(layout.stage_layers(spec.layers) or ()):
-        ends = counts["first"] * (stage == 0) + counts["last"] * (stage == layout.pp - 1)
+        ends = counts["first"] if stage == 0 else 0
+        if stage == layout.pp - 1:
+            ends += counts["last"]
         dense = (layers * counts["layer"] + ends) // layout.tp
         experts = layers * counts["experts"]
         state: float = dense + experts

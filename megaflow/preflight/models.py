@@ -24,13 +24,13 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
             path = spec.path(config) or config.model.path
             assert path
             if (path, spec.head) not in found:
-                found[path, spec.head] = Model.find(path, spec.head, spec.path_key, needs_weights)
+                found[path, spec.head] = Model.find(path, spec.head, spec.own_path_key, needs_weights)
             models[name] = found[path, spec.head]
             is_fixed_value_head = spec.head == "value" and not isinstance(spec, TrainedModel)
             if is_fixed_value_head and models[name].has_weights and not models[name].has_value_head():
                 raise UserError(
-                    f"{spec.path_key}={path} has no score.weight: it should be a sequence classifier with one label, "
-                    "such as flow=reward_model makes"
+                    f"{spec.own_path_key}={path} has no score.weight: it should be a sequence classifier with "
+                    "one label, such as flow=reward_model makes"
                 )
     return models | {name: models["actor"] for name, spec in roles.items() if isinstance(spec, Engines)}
 
@@ -42,16 +42,19 @@ def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mappi
     tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
     for name, spec in roles.items():
         if isinstance(spec, ScoringModel):
-            tokenizers[name] = load_tokenizer(models[name], spec.path_key, trust)
+            tokenizers[name] = load_tokenizer(models[name], spec.own_path_key, trust)
         elif isinstance(spec, FrozenModel) and (model := models[name]).folder != actor.folder:
             if model.spec.vocab < actor.spec.vocab:
                 raise UserError(
-                    f"{spec.path_key} has a smaller vocabulary than model.path, whose token ids it has to read"
+                    f"{spec.own_path_key} has a smaller vocabulary than model.path, whose token ids it has to read"
                 )
             has_own = any(model.folder.glob("tokenizer*"))
-            if has_own and load_tokenizer(model, spec.path_key, trust).get_vocab() != tokenizers["actor"].get_vocab():
+            if (
+                has_own
+                and load_tokenizer(model, spec.own_path_key, trust).get_vocab() != tokenizers["actor"].get_vocab()
+            ):
                 raise UserError(
-                    f"{spec.path_key} has another tokenizer than model.path, whose token ids it has to read"
+                    f"{spec.own_path_key} has another tokenizer than model.path, whose token ids it has to read"
                 )
     return tokenizers
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.schema import Config
+from megaflow.config.schema import BUILT_IN_ROLES, Config
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.errors import UserError, refuse
 from megaflow.models.spec import ModelSpec
@@ -13,7 +13,6 @@ from megaflow.preflight.transformer_options import option_faults
 from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 
-_KNOWN_ROLES = ("actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout")
 _MAX_DEVICES = 1 << 16
 
 
@@ -30,7 +29,7 @@ class Placement:
         """
         trainer = config.trainer
         named = config.placement
-        known = list(dict.fromkeys([*_KNOWN_ROLES, *roles]))
+        known = list(dict.fromkeys([*BUILT_IN_ROLES, *roles]))
         per_node = trainer.n_gpus_per_node or gpus_here
         if not named.pools:
             if named.roles:
@@ -73,11 +72,10 @@ class Placement:
                 "such as 'placement.pools={actor:4,rollout:4}'"
             )
         for spec in (spec for spec in roles.values() if isinstance(spec, FrozenModel)):
-            if (
-                spec.section != "ref"
-                or config.ref.megatron.transformer_kwargs != config.actor.megatron.transformer_kwargs
-            ):
-                yield from option_faults(f"{spec.section}.megatron", spec.megatron(config).transformer_kwargs)
+            options = spec.megatron(config).transformer_kwargs
+            follows_actor = spec.section == "ref" and options == config.actor.megatron.transformer_kwargs
+            if not follows_actor:
+                yield from option_faults(f"{spec.key_prefix}.megatron", options)
         yield from self.layout_faults(config, roles, specs)
 
     def layout_faults(
@@ -94,7 +92,7 @@ class Placement:
                     yield f"rollout.tensor_model_parallel_size={tp} should divide the nodes {nodes}, or span them"
                 yield from faults
             elif isinstance(spec, FrozenModel) and (role != "ref" or not self._reference_follows_actor(config)):
-                yield from _megatron_faults(spec.megatron(config), f"{spec.section}.megatron", nodes, specs[role])
+                yield from _megatron_faults(spec.megatron(config), f"{spec.key_prefix}.megatron", nodes, specs[role])
 
     def _reference_follows_actor(self, config: Config) -> bool:
         """Then its faults are the actor's over again."""

@@ -33,7 +33,7 @@ from megaflow.user_code import choose, forget_user_files
 
 @dataclass
 class Review:
-    """What a fault or a missing file stood in the way of is left empty."""
+    """All that has been read and checked. What a fault or a missing file stood in the way of is left empty."""
 
     config: Config
     faults: list[str]
@@ -41,11 +41,11 @@ class Review:
     skipped: list[str] = field(default_factory=list)
     flow: Flow | None = None
     roles: dict[str, RoleSpec] = field(default_factory=dict)
-    rules: dict[str, RewardFunction] = field(default_factory=dict)
+    rules: dict[str, RewardFunction] = field(default_factory=dict)  # by the config's section
     metrics: list[Callable[[Batch], Mapping[str, float]]] = field(default_factory=list)
     placement: Placement | None = None
-    models: dict[str, Model] = field(default_factory=dict)
-    tokenizers: dict[str, Any] = field(default_factory=dict)
+    models: dict[str, Model] = field(default_factory=dict)  # by role
+    tokenizers: dict[str, Any] = field(default_factory=dict)  # the actor's, and each scoring model's
     inputs: Inputs | None = None
     budget: Budget | None = None
     has_valid_layouts: bool = False

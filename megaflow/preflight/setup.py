@@ -1,45 +1,44 @@
 """A run that has passed its checks, with all that it needs to start."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from megaflow.batch import Batch
 from megaflow.config.schema import Config
-from megaflow.data.examples import Examples
 from megaflow.data.files import files_checksum
-from megaflow.data.prompts import Prompts
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import refuse
-from megaflow.models.hub import Model
 from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.flow import Flow
 from megaflow.preflight.host_needs import HostNeed, needs_by_pool
+from megaflow.preflight.inputs import Inputs
+from megaflow.preflight.memory import Budget
 from megaflow.preflight.placement import Placement
-from megaflow.preflight.review import review
-from megaflow.rewards.function import RewardFunction
-from megaflow.roles.specs import RoleSpec
+from megaflow.preflight.review import Review, review
 from megaflow.tracking.console import notice
 
 
-@dataclass(frozen=True)
-class Setup:
-    config: Config  # with every automatic value decided
+@dataclass(kw_only=True)
+class Setup(Review):
+    """A review that found no fault, so none of its parts is missing. Every automatic value of its config is decided."""
+
     flow: Flow
-    roles: dict[str, RoleSpec]
     placement: Placement
-    models: dict[str, Model]  # by role
-    tokenizers: dict[str, Any]  # the actor's, and each scoring model's
-    rules: dict[str, RewardFunction]  # by the config's section
-    metrics: list[Callable[[Batch], Mapping[str, float]]]
-    train: Prompts | Examples
-    train_checksum: str  # of the files
-    validation: Prompts | Examples | None
-    supervised: Examples | None
-    longest: int  # of any prompt with its response
-    host_needs: dict[str, list[HostNeed]]  # by pool and node, for a run on GPUs
+    inputs: Inputs
+    budget: Budget
+    train_checksum: str = ""  # of the files
+
+    @property
+    def longest(self) -> int:
+        """Return the most tokens of any prompt with its response."""
+        return self.budget.longest
+
+    @property
+    def host_needs(self) -> dict[str, list[HostNeed]]:
+        """Return the host memory that a run on GPUs needs, by pool and node."""
+        return needs_by_pool(self.budget) if self.config.trainer.device == "cuda" else {}
 
     @property
     def tokenizer(self) -> Any:
@@ -61,7 +60,7 @@ class Setup:
             dtype=self.dtype,
             device_type=config.trainer.device,
             max_length=self.longest,
-            max_requests=max(training, len(self.validation or ()) * config.rollout.val_kwargs.n),
+            max_requests=max(training, len(self.inputs.validation or ()) * config.rollout.val_kwargs.n),
             stop_tokens=stop_tokens(self.models["actor"], self.tokenizer),
             seed=config.trainer.seed,
         )
@@ -73,21 +72,4 @@ def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = (
     refuse(found.faults)
     for line in *notes, *found.notes:
         notice(line)
-    config = found.config
-    assert found.flow and found.placement and found.inputs and found.budget
-    return Setup(
-        config=config,
-        flow=found.flow,
-        roles=found.roles,
-        placement=found.placement,
-        models=found.models,
-        tokenizers=found.tokenizers,
-        rules=found.rules,
-        metrics=found.metrics,
-        train=found.inputs.train,
-        train_checksum=files_checksum("data.train_files", config.data.train_files),
-        validation=found.inputs.validation,
-        supervised=found.inputs.supervised,
-        longest=found.inputs.longest(config),
-        host_needs=needs_by_pool(found.budget) if config.trainer.device == "cuda" else {},
-    )
+    return Setup(**vars(found), train_checksum=files_checksum("data.train_files", config.data.train_files))

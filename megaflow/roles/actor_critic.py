@@ -10,6 +10,7 @@ from megaflow.algorithms.correction import correct
 from megaflow.algorithms.losses import old_policy_gap, policy_loss, value_loss, with_supervised_term
 from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.roles import ActorConfig, CriticConfig
 from megaflow.errors import RunError, UserError
 from megaflow.roles.megatron import MegatronRole, TrainedRole
 from megaflow.roles.role import Metrics, when_done
@@ -21,6 +22,7 @@ _SAMPLED_COLUMNS = "prompts", "responses", "rollout_log_probs"
 class Actor(TrainedRole):
     """The policy. It computes what the config needs and checks its samples itself, so that every flow gets both."""
 
+    _own: ActorConfig
     reference: MegatronRole | None = None
     _unchecked: Batch | None = None  # samples of the present weights, whose gap has not been measured yet
 
@@ -48,8 +50,8 @@ class Actor(TrainedRole):
         corrected, correction_metrics = correct(batch, correction)
         loss = partial(
             policy_loss,
-            config=self.config.actor,
-            surrogate=surrogate_of(self.config.actor),
+            config=self._own,
+            surrogate=surrogate_of(self._own),
             sampler_is_old_policy=correction.bypass_mode or has_lost_old_policy,
             reports_gap=self._takes_over_the_check(batch),
         )
@@ -106,7 +108,7 @@ class Actor(TrainedRole):
             )
 
     def _needs_old_policy(self, groups: int) -> bool:
-        keys = self.config.actor
+        keys = self._own
         correction = self.config.algorithm.rollout_correction
         assert keys.ppo_mini_batch_size
         is_one_update = keys.ppo_epochs == 1 and groups <= keys.ppo_mini_batch_size
@@ -116,7 +118,7 @@ class Actor(TrainedRole):
         passes = []
         if needs_old and "old_log_probs" not in batch and self._needs_old_policy(len(batch.rows_by("group"))):
             passes.append(self.old_log_probs(batch))
-        if self.config.actor.use_kl_loss and "ref_log_probs" not in batch:
+        if self._own.use_kl_loss and "ref_log_probs" not in batch:
             if self.reference is None:
                 raise UserError(f"actor.use_kl_loss needs REFERENCE among the roles of flow={self.config.flow}")
             passes.append(self.reference.log_probs(batch))
@@ -124,8 +126,10 @@ class Actor(TrainedRole):
 
 
 class Critic(TrainedRole):
+    _own: CriticConfig
+
     def update(self, batch: Batch, step: int) -> Future[Metrics]:
-        return self.train(batch, partial(value_loss, config=self.config.critic), step, self.name)
+        return self.train(batch, partial(value_loss, config=self._own), step, self.name)
 
 
 def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -> tuple[Batch, Loss]:

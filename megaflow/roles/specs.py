@@ -4,6 +4,7 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.models.spec import Head
@@ -20,6 +21,11 @@ class RoleSpec:
     name: str
     why: str
 
+    @property
+    def key_name(self) -> str:
+        """Return the role's name under `roles`, where a dot would start another level."""
+        return self.name.replace(".", "_")
+
 
 @dataclass(frozen=True)
 class Engines(RoleSpec):
@@ -35,28 +41,55 @@ class Workers(RoleSpec):
 
 @dataclass(frozen=True)
 class FrozenModel(RoleSpec):
-    """A Megatron group. `path_key` is the config key that names its model, and `section` has its layout."""
+    """A Megatron group. `path_key` is the config key that names its model, and `section` has its other keys.
+
+    A role that only borrows its section can set any of those keys for itself, under `roles.NAME`.
+    """
 
     path_key: str = "model.path"
     head: Head = "language"
     section: str = "ref"
 
+    @property
+    def owns_section(self) -> bool:
+        return self.name == self.section
+
+    @property
+    def key_prefix(self) -> str:
+        """Return the start of the keys that change this role."""
+        return self.section if self.owns_section else f"roles.{self.key_name}"
+
+    @property
+    def own_path_key(self) -> str:
+        """Return the key that changes this role's model."""
+        if self.path_key.startswith(f"{self.section}."):
+            return self.key_prefix + self.path_key.removeprefix(self.section)
+        return self.path_key
+
     def path(self, config: Config) -> str | None:
+        if self.path_key.startswith(f"{self.section}."):
+            return operator.attrgetter(self.path_key.removeprefix(f"{self.section}."))(self.keys(config))
         path = value_of(config, self.path_key)
         return None if path is None else str(path)
 
     def keys(self, config: Config) -> Any:
-        return operator.attrgetter(self.section)(config)
+        if self.owns_section:
+            return operator.attrgetter(self.section)(config)
+        return role_keys(config, self.key_name, self.section).values
 
     def megatron(self, config: Config) -> MegatronConfig:
         return self.keys(config).megatron
 
     @property
     def budget_key(self) -> str:
-        return f"{self.section}.{_BUDGET_OF_SECTION.get(self.section, 'max_token_len_per_gpu')}"
+        return f"{self.key_prefix}.{self._budget_name}"
 
     def max_tokens(self, config: Config) -> int:
-        return operator.attrgetter(self.budget_key)(config)
+        return getattr(self.keys(config), self._budget_name)
+
+    @property
+    def _budget_name(self) -> str:
+        return _BUDGET_OF_SECTION.get(self.section, "max_token_len_per_gpu")
 
 
 @dataclass(frozen=True)
@@ -71,6 +104,10 @@ class ScoringModel(FrozenModel):
     """A sequence classifier that reads whole conversations, with a tokenizer of its own."""
 
     head: Head = "value"
+
+    @property
+    def owns_section(self) -> bool:
+        return True
 
 
 ACTOR = TrainedModel("actor", "the model being trained")

@@ -60,7 +60,7 @@ class Run:
         self._pools = deployment.pools
         self._should_stop = should_stop
         self._closing = ExitStack()
-        self._rows = RowStream(setup.train, setup.train_checksum, self.config)
+        self._rows = RowStream(setup.inputs.train, setup.train_checksum, self.config)
         self._metrics: Metrics = {}
         self._validator: Validator | None = None
         self._step_began: float | None = None  # None between steps
@@ -115,7 +115,7 @@ class Run:
         if self._step_began is not None:  # the flow has left one loop, and goes on in another
             self._end_step(is_last=self.step == self.total_steps)
         self._validator = validate
-        if self.setup.validation and self.config.trainer.val_before_train and self.step == 0:
+        if self.setup.inputs.validation and self.config.trainer.val_before_train and self.step == 0:
             self._seed_driver()
             self._tracker.record(0, self._validate())
         while self.step < self.total_steps and not self.is_stopped:
@@ -130,7 +130,7 @@ class Run:
 
     def supervised_examples(self) -> Batch | None:
         """Return this step's rows of the flow's `examples_key`. They follow from the step, so they need no state."""
-        examples = self.setup.supervised
+        examples = self.setup.inputs.supervised
         if examples is None:
             return None
         data = self.config.data
@@ -244,7 +244,7 @@ class Run:
             self.actor.require_progress()
             self.actor.export(self.folder.final).result()
         failure = None
-        if self.setup.validation and (is_last or is_due(trainer.test_freq) or (saves and trainer.best_metric)):
+        if self.setup.inputs.validation and (is_last or is_due(trainer.test_freq) or (saves and trainer.best_metric)):
             try:
                 self._metrics |= self._validate()
             except (RunError, UserError) as error:  # it must not cost the training that went before it

@@ -19,8 +19,8 @@ def validate(
     setup: Setup, role_named: Callable[[str], Any], own: Validator | None, step: int
 ) -> tuple[Metrics, list[dict[str, Any]]]:
     """Return the metrics, and a record of each sample. A flow's `own` way of validating takes the place of sampling."""
-    assert setup.validation
-    rows = setup.validation.batch(range(len(setup.validation)))
+    assert setup.inputs.validation
+    rows = setup.inputs.validation.batch(range(len(setup.inputs.validation)))
     if own:
         measured = own(rows)
         return dict(measured.result() if isinstance(measured, Future) else measured), []

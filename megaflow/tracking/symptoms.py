@@ -29,4 +29,4 @@ class Symptoms:
         """Yield the line on the 1st, 10th and 100th time, and so on, so that a log stays readable."""
         self._seen[symptom] += 1
         if math.log10(times := self._seen[symptom]).is_integer():
-            yield line + f" (in {times} steps so far)" * (times > 1)
+            yield f"{line} (in {times} steps so far)" if times > 1 else line

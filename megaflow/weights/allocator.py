@@ -1,10 +1,11 @@
-"""The expandable segments of PyTorch's CUDA allocator. PyTorch has only private names for switching them."""
+"""The expandable segments of PyTorch's CUDA allocator."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
+
+from megaflow.internals.pytorch import allocator_settings, set_allocator_options
 
 _OPTION = "expandable_segments"
 
@@ -18,7 +19,7 @@ def expand_segments() -> None:
 @contextmanager
 def fixed_segments() -> Iterator[None]:
     """Allocate outside expandable segments. To share one of those takes `pidfd_getfd`, which containers refuse."""
-    if not (_is_native() and _settings()[_OPTION]):
+    if not (_is_native() and allocator_settings()[_OPTION]):
         yield
         return
     _switch(False)
@@ -33,16 +34,12 @@ def _is_native() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
-def _settings() -> dict[str, Any]:
-    return dict(torch.cuda.memory._snapshot()["allocator_settings"])
-
-
 def _options() -> list[str]:
     """Return the options that were given last, in the environment or at run time."""
-    return [option for option in _settings()["PYTORCH_CUDA_ALLOC_CONF"].split(",") if option.strip()]
+    return [option for option in allocator_settings()["PYTORCH_CUDA_ALLOC_CONF"].split(",") if option.strip()]
 
 
 def _switch(is_on: bool) -> None:
     # PyTorch resets some options, such as max_split_size_mb, whenever they are left out.
     others = [option for option in _options() if _OPTION not in option]
-    torch._C._accelerator_setAllocatorSettings(",".join([*others, f"{_OPTION}:{is_on}"]))
+    set_allocator_options(",".join([*others, f"{_OPTION}:{is_on}"]))

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megaflow.internals.pytorch import end_nccl_group, start_nccl_group, world_backend
 from megaflow.weights.rendezvous import join, peer_timeout
 
 _PROBE_TIMEOUT = timedelta(minutes=10)
@@ -26,13 +27,12 @@ class Link:
 
     @classmethod
     def of_world(cls, device: torch.device) -> "Link":
-        """Among the ranks of the default process group."""
-        assert dist.group.WORLD is not None
-        return cls(dist.group.WORLD._get_backend(device), device)
+        """Link the ranks of the default process group."""
+        return cls(world_backend(device), device)
 
     @classmethod
     def connect(cls, url: str, rank: int, size: int, device: torch.device) -> "Link":
-        """Among processes of different groups. Each must be on a device of its own."""
+        """Link processes of different groups. Each must be on a device of its own."""
         store = join(url)
         for name in _SHARED_SETTINGS:
             own = os.environ.get(name, "unset")
@@ -47,10 +47,10 @@ class Link:
             return []
         # NCCL must see both directions as one group, or two ranks that send to each other deadlock.
         if is_nccl := self.device.type == "cuda":
-            self._backend._start_coalescing()
+            start_nccl_group(self._backend)
         works = [self._backend.recv([tensor], peer, 0) for peer, tensor in receives]
         works += [self._backend.send([tensor], peer, 0) for peer, tensor in sends]
-        return [self._backend._end_coalescing()] if is_nccl else works
+        return [end_nccl_group(self._backend)] if is_nccl else works
 
     def _probe(self) -> None:
         """Broadcast 1 MB under a deadline. That also makes NCCL build its communicator while all ranks are present."""
@@ -79,7 +79,7 @@ class Link:
 
 
 def wait(works: list[Any], device: torch.device) -> None:
-    """Until the data is in place for another process to read."""
+    """Wait until the data is in place for another process to read."""
     for work in works:
         work.wait()
     if device.type == "cuda":

@@ -3,7 +3,6 @@
 import resource
 import subprocess
 import sys
-from dataclasses import replace
 
 import psutil
 import pytest
@@ -37,8 +36,9 @@ def test_pools_that_share_a_clusters_node_must_fit_it_together(ray_cluster, tiny
     monkeypatch.setattr("megaflow.run.launch.is_embedded", lambda: False)
     setup = tiny_setup(tiny(), tmp_path, "placement.pools={actor:1,rollout:1}")
     need = HostNeed(offloaded=0.6 * host_memory.host_memory())
+    monkeypatch.setattr(type(setup), "host_needs", {"actor": [need], "rollout": [need]})
     with pytest.raises(UserError, match=r"GiB of host memory .* the node 127.0.0.1 allows \d+ GiB"):
-        with open_run(replace(setup, host_needs={"actor": [need], "rollout": [need]})):
+        with open_run(setup):
             pass
 
 

@@ -73,10 +73,10 @@ def test_it_goes_with_dynamic_sampling_also_across_a_resume(shells, tiny, tmp_pa
     assert [row["training/off_policy/staleness"] for row in unbroken] == [0, 1, 1, 1]
 
     # Each step trains on the first four prompts that tell, of those that it drew.
-    order = Sampler(len(run.setup.train), 4, seed=0, shuffle=True)
+    order = Sampler(len(run.setup.inputs.train), 4, seed=0, shuffle=True)
     for row, (batch, _) in zip(unbroken, updates, strict=True):
         drawn = [index for _ in range(2 * row["train/num_gen_batches"]) for index in order.draw()]
-        telling = [index for index in drawn if int(run.setup.train[index].ground_truth) % 2]
+        telling = [index for index in drawn if int(run.setup.inputs.train[index].ground_truth) % 2]
         assert batch["row"].tolist()[::4] == telling[:4]
     assert any(len(batch["weights_version"].unique()) == 2 for batch, _ in updates), "a step should have been filled up"
 

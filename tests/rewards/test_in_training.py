@@ -24,7 +24,7 @@ def test_scoring_starts_while_sampling_goes_on_and_validation_reports_pass_at_k(
     ]
     with tiny_run(shells, tiny(), tmp_path, *keys) as run:
         run.setup.flow(run)
-        sampled = run.rollout.generate(run.setup.train.batch([0]).repeat(32), Sampling(12), "again")
+        sampled = run.rollout.generate(run.setup.inputs.train.batch([0]).repeat(32), Sampling(12), "again")
         scores = run.reward.score(sampled)
         batch, ended = sampled.result(), time.time()
         batch = batch.join(scores)

@@ -67,7 +67,7 @@ def test_the_trainer_gets_exactly_the_sampled_ids(shells, tiny, tmp_path):
     folder = shutil.copytree(tiny(), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps(dict(eos_token_id=[EOS, SECOND_EOS], pad_token_id=EOS)))
     with tiny_run(shells, folder, tmp_path, "rollout={n:256,temperature:5}") as run:
-        batch = run.rollout.generate(run.setup.train.batch([0]).repeat(1024), Sampling(4, 5.0), 1).result()
+        batch = run.rollout.generate(run.setup.inputs.train.batch([0]).repeat(1024), Sampling(4, 5.0), 1).result()
         batch = batch.join(run.reward.score(batch), run.actor.old_log_probs(batch))
     responses, truncated = batch["responses"].tolist(), batch["truncated"].tolist()
 
@@ -102,7 +102,7 @@ def test_ids_that_would_merge_as_text_stay_apart(shells, tiny, tmp_path):
     model.save_pretrained(tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     with tiny_run(shells, tmp_path / "model", tmp_path) as run:
-        batch = run.rollout.generate(run.setup.train.batch([0]).repeat(1), Sampling(8), 1).result()
+        batch = run.rollout.generate(run.setup.inputs.train.batch([0]).repeat(1), Sampling(8), 1).result()
         assert run.reward.score(batch).result()["text"] == ["ab"]
     assert batch["responses"].tolist() == [[a, b, EOS]]
     assert len(tokenizer.encode("ab", add_special_tokens=False)) == 1

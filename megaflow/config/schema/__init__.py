@@ -28,6 +28,9 @@ class Config:
     algorithm: AlgorithmConfig = AlgorithmConfig()
     reward: ScoreConfig = field(default_factory=ScoreConfig)
     cost: ScoreConfig = field(default_factory=ScoreConfig)
+    roles: dict[str, Any] = key(
+        {}, "A further role's [own keys](extending.md#a-roles-own-keys), as `roles.NAME.KEY=VALUE`"
+    )
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     trainer: TrainerConfig = TrainerConfig()
     custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
@@ -40,6 +43,11 @@ def value_of(config: Config, key: str) -> Any:
 
 
 SCORE_SECTIONS = "reward", "cost"
+# The roles of the built-in flows. A recipe may place one that its run does not have.
+BUILT_IN_ROLES = "actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout"
+# The flows that do the work of verl's two trainers.
+VERL_PPO_FLOW = "rl"
+VERL_SFT_FLOW = "sft"
 
 # A key on the left, or each key below it, follows the one on the right unless it is set itself.
 INHERITED = {

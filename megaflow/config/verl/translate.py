@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from megaflow.config.keys import is_known
+from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
 
 type Setting = tuple[str, Any]
 
@@ -47,7 +48,7 @@ class Translation:
 
     def notes(self, most_keys: int | None = 8) -> Iterator[str]:
         if self.chose_sft:
-            yield f"{self.chose_sft} is a key of verl's SFT trainer, so this run has flow=sft"
+            yield f"{self.chose_sft} is a key of verl's SFT trainer, so this run has flow={VERL_SFT_FLOW}"
         if self.replaced:
             yield f"{', '.join(self.replaced)}: megaflow trains with Megatron-Core and samples with SGLang instead"
         for reason, keys in self.unused.items():
@@ -60,10 +61,10 @@ def renamed(settings: Iterable[Setting], result: Translation) -> Iterator[Settin
     given = dict(settings := list(settings))
     of_sft = [key for key in given if _matches(key, _RULES["imply_sft"])]
     # Beside keys of RL, `optim.lr` is a slip for `actor.optim.lr`, and must not turn the run into another.
-    is_slip = given.get("flow", "rl") == "rl" and any(key == "flow" or key.startswith(_OF_RL) for key in given)
+    is_slip = given["flow"] == VERL_PPO_FLOW if "flow" in given else any(key.startswith(_OF_RL) for key in given)
     if of_sft and not is_slip and "flow" not in given:
         result.chose_sft = of_sft[0]
-        yield "flow", "sft"
+        yield "flow", VERL_SFT_FLOW
     for key, value in settings:
         name = "model_engine" if key in ("engine", "optim") else _renamed(key)  # the SFT trainer's config groups
         name = key if is_slip and key in of_sft else name

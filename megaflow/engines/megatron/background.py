@@ -14,6 +14,7 @@ from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch.distributed import checkpoint
 
 from megaflow.checkpoint.manifest import checksum
+from megaflow.internals.megatron import entries_to_write
 from megaflow.weights.rendezvous import peer_timeout
 
 type WhenWritten = Callable[[dict[Path, str]], None]  # it gets the checksums of the ranks' files
@@ -73,7 +74,7 @@ class _HostCopier(strategies.TorchDistSaveShardedStrategy):
     """
 
     def save(self, entries: dict[str, Any], checkpoint_dir: Path) -> None:
-        own, _, _ = strategies._replace_state_dict_keys_with_sharded_keys(entries, keep_only_main_replica=True)
+        own = entries_to_write(entries)
         for pieces in own.values():
             for piece in pieces:
                 if isinstance(piece, ShardedTensor):

@@ -9,6 +9,7 @@ from megatron.core.transformer.moe.token_dispatcher import MoETokenDispatcher
 from torch import Tensor
 
 from megaflow.engines.megatron.kernels.copies import Copies
+from megaflow.internals.pytorch import assert_without_waiting
 
 
 class Exchange(NamedTuple):
@@ -42,7 +43,7 @@ class Dispatcher(MoETokenDispatcher):
         leaving = self._counts.view(self.ep_size, -1)
         if self in self.exchanges:
             is_same = (leaving == self.exchanges[self].leaving).all()
-            torch._assert_async(is_same, "a recomputed layer chose other experts than its first pass did")
+            assert_without_waiting(is_same, "a recomputed layer chose other experts than its first pass did")
         else:
             arriving = torch.empty_like(leaving)
             dist.all_to_all_single(arriving, leaving, group=self.ep_group)

@@ -3,12 +3,12 @@
 import importlib
 import sys
 import warnings
-from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
 from megaflow.engines.megatron.kernels.products import add_product
+from megaflow.internals.megatron import supply_weight_gradient_kernel
 
 # These come with SGLang. They are slow to import, and DeepEP's import asserts things about the host.
 _UNUSED_PACKAGES = ("deep_ep", "flash_mla", "flashinfer")
@@ -21,11 +21,8 @@ def import_megatron() -> None:
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
     from megatron.core.extensions.transformer_engine import HAVE_TE
-    from megatron.core.tensor_parallel import layers
 
-    if not layers._grad_accum_fusion_available:  # apex's kernel is one call of cuBLAS, which torch can make too
-        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(wgrad_gemm_accum_fp32=_add_weight_gradient)
-        layers._grad_accum_fusion_available = True
+    supply_weight_gradient_kernel(_add_weight_gradient)  # apex's is one call of cuBLAS, which torch can make too
     if not HAVE_TE:  # what Megatron would still compile is then too small to be worth the wait
         torch.compiler.set_stance("force_eager")
 

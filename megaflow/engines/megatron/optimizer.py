@@ -13,6 +13,8 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megaflow.config.schema.megatron import OptimConfig
+from megaflow.internals.megatron import shard_start
+from megaflow.internals.pytorch import scale_all
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -76,7 +78,7 @@ class Optimizer:
         if math.isfinite(norm):
             grads = [parameter.grad for parameter in self._masters() if parameter.grad is not None]
             if grads and 0 < self._clip < norm + 1e-6:
-                torch._foreach_mul_(grads, self._clip / (norm + 1e-6))
+                scale_all(grads, self._clip / (norm + 1e-6))
             for group in self.megatron.param_groups:
                 group["lr"] = lr
             self.megatron.step_with_ready_grads()
@@ -137,7 +139,7 @@ class Optimizer:
         """Yield each parameter that `part` updates, its fp32 master, and the element at which that starts."""
         if self._is_distributed:
             for parameter, (group, index) in part.model_param_group_index_map.items():
-                start = part._get_model_param_range_map(parameter)["param"].start
+                start = shard_start(part, parameter)
                 yield parameter, part.optimizer.param_groups[group]["params"][index], start
         else:
             masters = set(part.get_parameters())

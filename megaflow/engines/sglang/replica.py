@@ -20,6 +20,7 @@ from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.internals.sglang import cache_capacity
 from megaflow.weights.handover import Handle
 
 os.environ.update(
@@ -225,7 +226,7 @@ class Replica:
 
     def _prefill(self, prompts: list[list[int]]) -> None:
         """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
-        capacity = self.server._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
+        capacity = cache_capacity(self.server)
         if prompts and sum(map(len, prompts)) <= capacity // 2:
             self.server.generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
 

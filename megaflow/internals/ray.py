@@ -1,4 +1,4 @@
-"""All the private names of Ray that megaflow uses. Recheck them when Ray's pin moves."""
+"""All the private names of Ray that megaflow uses."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,3 +48,14 @@ def as_member_of_own_cluster() -> Iterator[None]:
 def free_resources() -> dict[str, dict[str, float]]:
     """Return what each node has free, by its id."""
     return state.available_resources_per_node()
+
+
+def job_client(address: str, request_deadline_s: float) -> Any:
+    """Connect to a cluster's jobs API. The requests of Ray's own client would wait for ever."""
+    from ray.job_submission import JobSubmissionClient  # slow to import, and only `submit` needs it
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, *arguments: Any, **options: Any) -> Any:
+            return super()._do_request(*arguments, **{"timeout": request_deadline_s} | options)
+
+    return Client(address)

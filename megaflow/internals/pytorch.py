@@ -1,0 +1,51 @@
+"""All the private names of PyTorch that megaflow calls."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def allocator_settings() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot()["allocator_settings"])
+
+
+def set_allocator_options(options: str) -> None:
+    torch._C._accelerator_setAllocatorSettings(options)
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def scale_all(tensors: list[Tensor], factor: Any) -> None:
+    """Multiply the tensors in place, with few kernels."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def disable_compiler() -> None:
+    torch._dynamo.config.disable = True
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def in_onednn_layout(weight: Tensor, usual_rows: int) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
+
+
+def world_backend(device: torch.device) -> Any:
+    """Return the gloo or NCCL backend behind the default process group."""
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD._get_backend(device)
+
+
+def start_nccl_group(backend: Any) -> None:
+    backend._start_coalescing()
+
+
+def end_nccl_group(backend: Any) -> Any:
+    """Return one work for all the operations since `start_nccl_group`."""
+    return backend._end_coalescing()
