@@ -27,6 +27,9 @@ class Model:
     spec: ModelSpec
     checkpoint: Path | None = None  # the role folder of a megaflow checkpoint, if the weights are there instead
     pad_token: int | None = None  # a sequence classifier reads the last token that is not this one
+    # What a run adds to the folder's files. Its checkpoints and exports carry both.
+    chat_template: str | None = None
+    turn_ends: tuple[int, ...] = ()  # the tokens with which the chat template ends a turn
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":

@@ -19,9 +19,10 @@ def load_tokenizer(model: Model, key: str, trust_remote_code: bool) -> Any:
 
 
 def stop_tokens(model: Model, tokenizer: Any) -> tuple[int, ...]:
-    """Return every id that the tokenizer or either config calls the end."""
+    """Return every id that the tokenizer or either config calls the end, and those that end a turn."""
     files = [path for name in ("config.json", "generation_config.json") if (path := model.folder / name).exists()]
     declared = [tokenizer.eos_token_id, *(json.loads(path.read_bytes()).get("eos_token_id") for path in files)]
+    declared += model.turn_ends
     return tuple(
         sorted({token for ids in declared if ids is not None for token in (ids if isinstance(ids, list) else [ids])})
     )
