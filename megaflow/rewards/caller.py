@@ -43,7 +43,7 @@ class Caller:
             self._whole_batch = Manager(reward, self._function, tokenizer)
         for name in reward.scorers:  # so that imports and first uses do not count against a call's time
             with contextlib.suppress(TimeoutError):
-                SCORERS[name].judge(r"\boxed{\frac{1}{2}}", 1)
+                SCORERS[name].judge(r"\boxed{\frac{\sqrt{2}}{2}}", 1)
 
     def run(self, tasks: list[Any], mark: Callable[[int], object]) -> list[Any]:
         """Return the outcomes of as many tasks as begin within the slice. `mark` is told which one is running."""

@@ -9,7 +9,7 @@ from megaflow.config.schema import Config
 from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
 from megaflow.errors import UserError
 from megaflow.rewards.overlong import overlong_penalty
-from megaflow.rewards.scorers import SCORERS, scorer_of
+from megaflow.rewards.scorers import SCORERS, Unparsed, scorer_of
 from megaflow.rewards.verdicts import Verdict
 from megaflow.user_code import UserFile
 
@@ -53,7 +53,7 @@ class RewardFunction:
         if not self.source and not self.manager_source:
             try:
                 name = self._scorer(data_source, ground_truth)
-                SCORERS[name].read_truth(ground_truth)
+                SCORERS[name].read_truths(ground_truth)
             except ValueError as error:
                 raise UserError(f"{origin}: {error}") from None
             self.scorers.add(name)
@@ -87,8 +87,24 @@ class RewardFunction:
         return inspect.markcoroutinefunction(call) if inspect.iscoroutinefunction(function) else call
 
     def built_in(self, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Verdict:
-        is_right, answer = SCORERS[self._scorer(data_source, ground_truth)].judge(solution_str, ground_truth)
-        return {"score": float(is_right), "acc": float(is_right), "pred": answer}
+        scorer = SCORERS[self._scorer(data_source, ground_truth)]
+        is_right, answer = scorer.judge(solution_str, ground_truth)
+        score = float(is_right)
+        verdict: Verdict = {"score": score, "acc": score, "pred": answer}
+        if scorer.has_parser:
+            verdict["parse_failed"] = float(isinstance(answer, Unparsed))
+            verdict["pred"] = None if answer is None else str(answer)
+        return verdict
+
+    def right_response(self, data_source: str, ground_truth: Any) -> str | None:
+        """Return a response that a row's built-in scorer pays for, or None if no built-in scorer can score the row."""
+        if self.source:
+            return None
+        try:
+            scorer = SCORERS[self._scorer(data_source, ground_truth)]
+            return scorer.form % scorer.read_truths(ground_truth)[0]
+        except ValueError:  # only a manager's rows are unchecked, and it may score them in its own way
+            return None
 
     def _scorer(self, data_source: str, ground_truth: Any) -> str:
         name = self.config.scorer or scorer_of(data_source)
@@ -100,7 +116,7 @@ class RewardFunction:
         if ground_truth is None:
             raise ValueError(
                 f"the scorer {name} needs a 'ground_truth' in the column {self.whole.data.reward_model_key!r}, "
-                "or in the one that data.ground_truth_key names"
+                "a column 'label', or the column that data.ground_truth_key names"
             )
         return name
 

@@ -35,7 +35,7 @@ def test_gsm8k_needs_its_marker():
 @pytest.mark.parametrize("scorer", SCORERS)
 @pytest.mark.parametrize("truth", [42, 42.0, "42", " 42.0 "])
 def test_a_number_is_the_same_truth_in_any_type(scorer, truth):
-    form = {"gsm8k": "#### {}", "math": r"so $\boxed{{{}}}$"}.get(scorer, "{}")
+    form = {"gsm8k": "#### {}", "last_number": "{}", "exact_match": "{}"}.get(scorer, r"Answer: $\boxed{{{}}}$")
     right, also_right, wrong = (SCORERS[scorer].judge(form.format(answer), truth) for answer in ("42", "42.0", "420"))
     assert (right, also_right, wrong) == ((True, "42"), (True, "42"), (False, "420"))
 
@@ -69,4 +69,4 @@ def test_math_off_the_main_thread():
 
 def test_verls_data_sources_have_their_scorers():
     sources = ["openai/gsm8k", "lighteval/MATH", "math_dapo", "aime_2024", "exact_match", "toy"]
-    assert list(map(scorer_of, sources)) == ["gsm8k", "math", "math", "math", "exact_match", None]
+    assert list(map(scorer_of, sources)) == ["gsm8k", "math_boxed", "math_dapo", "math_dapo", "exact_match", None]

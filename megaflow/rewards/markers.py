@@ -1,0 +1,109 @@
+"""Find the final answer that a response marks. Each search takes time in proportion to the response's length."""
+
+import re
+from typing import NamedTuple
+
+_TAG_NAME = r"(?:seed:)?(?:think|thinking|thought|reasoning)"
+_REASONING_TAG = re.compile(
+    rf"<{_TAG_NAME}>|\[THINK\]|<\|begin_of_thought\|>|(?P<closing></{_TAG_NAME}>|\[/THINK\]|<\|end_of_thought\|>)",
+    re.IGNORECASE,
+)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*+")
+_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]")
+_BOX_WITHOUT_BRACES = re.compile(r"[^$\n]*+(?=\$)")  # as in `$\boxed 7$`
+_ANSWER_LABEL = re.compile(r"answer[ \t*]*+[:\N{FULLWIDTH COLON}]", re.IGNORECASE)
+# The answer may follow the end of bold type, a line break, or the opening of displayed mathematics.
+_ANSWER_LINE = re.compile(r"(?:[\s*]|\$\$|\\\[)*+(.*)")
+
+
+class _Marked(NamedTuple):
+    answer: str | None
+    start: int
+    end: int
+
+
+def outside_reasoning(response: str) -> str:
+    """Return a response without its reasoning blocks.
+
+    A block that is never closed runs to the end. One that is never opened runs from the start, since the prompt may
+    have opened it.
+    """
+    if "<" not in response and "[" not in response:
+        return response
+    lowered = response.lower()
+    if "think" not in lowered and "thought" not in lowered and "reasoning" not in lowered:  # quicker than the pattern
+        return response
+    parts: list[str] = []
+    start = 0
+    is_reasoning = False
+    for tag in _REASONING_TAG.finditer(response):
+        is_closing = tag["closing"] is not None
+        if is_closing and not is_reasoning:
+            parts.clear()
+        elif not is_reasoning:
+            parts.append(response[start : tag.start()])
+        is_reasoning = not is_closing
+        start = tag.end()
+    if not is_reasoning:
+        parts.append(response[start:])
+    return "\n".join(parts)
+
+
+def last_box(text: str) -> str | None:
+    """Return what the last box holds. If that box is empty or cut off, an earlier one does not take its place."""
+    box = _last_box(text)
+    return box.answer if box else None
+
+
+def answer_line_or_box(text: str) -> str | None:
+    """Return the answer on the last `Answer:` line, or the last box if there is no such line."""
+    marked = _last_answer_line(text) or _last_box(text)
+    return marked.answer if marked else None
+
+
+def last_marked(text: str) -> str | None:
+    """Return the last box or the answer on the last `Answer:` line, whichever comes later."""
+    box = _last_box(text)
+    line = _last_answer_line(text)
+    if box and (not line or box.end > line.end or box.start < line.start < box.end):
+        return box.answer
+    return line.answer if line else None
+
+
+def _last_box(text: str) -> _Marked | None:
+    box = _last_match(_BOX, text)
+    if not box:
+        return None
+    if not text.startswith("{", box.end()):
+        bare = _BOX_WITHOUT_BRACES.match(text, box.end())
+        answer = bare[0].strip() if bare else ""
+        return _Marked(answer or None, box.start(), box.end() + len(answer))
+    depth = 0
+    for token in _BRACE_OR_ESCAPE.finditer(text, box.end()):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}":
+            depth -= 1
+        if depth == 0:
+            answer = text[box.end() + 1 : token.start()].strip()
+            return _Marked(answer or None, box.start(), token.end())
+    return _Marked(None, box.start(), len(text))
+
+
+def _last_answer_line(text: str) -> _Marked | None:
+    label = _last_match(_ANSWER_LABEL, text)
+    if not label:
+        return None
+    line = _ANSWER_LINE.match(text, label.end())
+    assert line
+    # A lone box is the answer, and the rest of its line is prose. Several are a list.
+    has_one_box = len(_BOX.findall(line[1])) == 1
+    answer = last_box(line[1]) if has_one_box else line[1].strip()
+    return _Marked(answer or None, label.start(), line.end())
+
+
+def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    last = None
+    for match in pattern.finditer(text):
+        last = match
+    return last
