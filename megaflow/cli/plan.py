@@ -13,6 +13,9 @@ from megaflow.tracking.console import say
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_recipe(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object, with every rank and key")
+    parser.add_argument(
+        "--response", action="append", metavar="TEXT", help="also try the reward on this response; may be repeated"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
         found = review(loaded.config, loaded.faults, is_plan=True)
     found.notes[:0] = loaded.translation.notes(most_keys=None) if arguments.json else loaded.translation.notes()
-    facts = facts_of(found)
+    facts = facts_of(found, arguments.response or ())
     if arguments.json:
         print(json.dumps(facts))
     else:

@@ -1,7 +1,7 @@
 """A reviewed run as plain data: what `megaflow plan --json` prints."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ type Facts = dict[str, Any]
 _WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks together
 
 
-def facts_of(review: Review) -> Facts:
+def facts_of(review: Review, responses: Sequence[str] = ()) -> Facts:
+    """Return the plan. The reward is tried on `responses` as well as on made-up ones."""
     budget = review.budget
     facts = {"flow": review.config.flow, "device": review.config.trainer.device}
     sections: Facts = {"batch": _batch(review)} if review.placement else {}
@@ -51,7 +52,9 @@ def facts_of(review: Review) -> Facts:
         sections["layouts"] = layouts_that_fit(budget)
     if review.inputs:
         sections["data"] = _data(review)
-        sections["reward_trial"] = try_rewards(review)
+        sections["reward_trial"] = try_rewards(review, responses)
+    if responses and not sections.get("reward_trial"):
+        review.skipped.append("--response, since that needs training prompts and a scorer, function or manager")
     return facts | sections | {"notes": review.notes, "skipped": review.skipped, "faults": review.faults}
 
 

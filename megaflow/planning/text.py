@@ -144,5 +144,6 @@ def _data(facts: Facts) -> Iterator[str]:
     yield f"  {data['measured']} lengths in tokens: {_words(data['tokens'])}"
     yield from ["  the first row, as the model reads it:", *(f"    | {line}" for line in text.split("\n"))]
     if trials := facts["reward_trial"]:
-        yield from ["", "The reward, tried on made-up responses"]
+        has_own = not all(trial["is_made_up"] for trial in trials)
+        yield from ["", f"The reward, tried on made-up responses{' and on yours' if has_own else ''}"]
         yield from _table([[t["section"], t["origin"], f"{t['response']!r:.50}", t["result"]] for t in trials])

@@ -77,7 +77,7 @@ def test_a_good_config_is_explained(plan, tiny, tmp_path):
         "10 training rows (1 dropped, 0 truncated), 0 for validation",
         "prompt lengths in tokens: min 3 p50 8 p90 12 p99 12 max 12",
         "| <s>x:",
-        r"reward rows.json, row 1 '\\boxed{7}\n#### 7' score 1",
+        "reward rows.json, row 1 '7' score 1",
         "reward rows.json, row 1 'No idea.' score 0",
     ]:
         assert expected in lines
