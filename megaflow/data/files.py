@@ -1,16 +1,17 @@
-"""Read the rows of Parquet, JSONL and JSON files."""
+"""Read the rows that a data key names, whatever their format and wherever they are kept."""
 
-import glob
 import hashlib
-import json
-import os
+import itertools
+import lzma
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import pyarrow
-import pyarrow.parquet
-
+from megaflow.data.csv_files import read_csv
+from megaflow.data.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
+from megaflow.data.json_files import read_json
+from megaflow.data.sources import RowSource, find_sources
 from megaflow.errors import UserError
 
 
@@ -20,29 +21,23 @@ class Row(NamedTuple):
 
 
 def read_rows(key: str, patterns: Any) -> Iterator[Row]:
-    """`patterns` is the value of the config key `key`: a path, a glob, or a list of them."""
-    for path in find_files(key, patterns):
-        reader = _READERS.get(path.suffix.lower())
-        if reader is None:
-            raise UserError(f"{key}: {path} should end in one of {', '.join(_READERS)}")
+    """Yield the rows of `patterns`, the value of the config key `key`: a path, glob or Hub name, or a list of them."""
+    for source in find_sources(key, patterns):
         try:
-            for place, columns in reader(path):
-                if not isinstance(columns, dict):
-                    raise UserError(f"{path}, {place}: a row should be a JSON object, not {columns!r:.40}")
-                yield Row(f"{path}, {place}", columns)
+            yield from itertools.starmap(Row, _read(key, source))
         except UnicodeDecodeError:
-            raise UserError(f"{key}: {path} is not UTF-8 text; save it as UTF-8") from None
-        except (OSError, pyarrow.ArrowException) as error:
-            raise UserError(f"{key}: cannot read {path}: {error}") from None
+            raise UserError(
+                f"{key}: {source.name} is not UTF-8 text (it may be UTF-16, a Windows code page, or compressed); "
+                "save it as UTF-8"
+            ) from None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(f"{key}: cannot read {source.name}: {error}") from None
 
 
 def find_files(key: str, patterns: Any) -> Iterator[Path]:
-    for pattern in patterns if isinstance(patterns, list) else [patterns]:
-        path = Path(str(pattern)).expanduser()
-        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        if not matches:
-            raise UserError(f"{key}: no file matches {pattern}")
-        yield from matches
+    """Yield the files that hold the rows. Those of a data set on the Hub are in the cache of `datasets`."""
+    for source in find_sources(key, patterns):
+        yield from source.files
 
 
 def files_checksum(key: str, patterns: Any) -> str:
@@ -55,34 +50,22 @@ def files_checksum(key: str, patterns: Any) -> str:
     return whole.hexdigest()
 
 
-def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
-    file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # never a whole row group at once
-    rows = (row for chunk in file.iter_batches(4096, use_threads=False) for row in chunk.to_pylist())
-    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+def _read(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:
+    if all(format_of(path) in TABLE_FORMATS for path in source.files):
+        return _read_tables(key, source)
+    path = source.files[0]
+    suffix = format_of(path)
+    if suffix is None:
+        raise UserError(f"{key}: {path} should end in one of {KNOWN_ENDINGS}")
+    return read_csv(path) if suffix in (".csv", ".tsv") else read_json(path)
 
 
-def _json(path: Path) -> Iterator[tuple[str, Any]]:
-    """Read one array, or one object a line, under either suffix: `datasets` writes lines to .json."""
-    with path.open(encoding="utf-8-sig") as lines:
-        is_first = True
-        for number, line in enumerate(lines, 1):
-            if is_first and line.lstrip().startswith("["):
-                rows = _decode(line + lines.read(), path, number)
-                yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
-            elif line.strip():
-                is_first = False
-                yield f"line {number}", _decode(line.rstrip(), path, number)
+def _read_tables(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:
+    import pyarrow
 
+    from megaflow.data.tables import read_tables
 
-def _decode(text: str, path: Path, first_line: int) -> Any:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        near = text[max(error.pos - 20, 0) : error.pos + 20]
-        raise UserError(f"{path}, {place}: not valid JSON near {near!r} ({error.msg})") from None
-    except (ValueError, RecursionError) as error:  # past Python's limits on digits and nesting
-        raise UserError(f"{path}, line {first_line}: cannot read this JSON: {error}") from None
-
-
-_READERS = {".parquet": _parquet, ".jsonl": _json, ".json": _json}
+        yield from read_tables(source.name, source.files)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{key}: cannot read {source.name}: {error}") from None

@@ -12,7 +12,10 @@ import pyarrow
 import pyarrow.parquet
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.files import find_files, read_rows
+from megaflow.data.files import read_rows
+from megaflow.data.formats import TABLE_FORMATS, format_of
+from megaflow.data.sources import find_sources
+from megaflow.data.tables import LIST_TYPES, table_schema
 from megaflow.errors import RunError, UserError
 
 _ROWS_A_GROUP = 4096
@@ -28,10 +31,14 @@ class Output:
         self.is_parquet = path.suffix.lower() == ".parquet"
         if not self.is_parquet and path.suffix.lower() not in (".jsonl", ".json"):
             raise UserError(f"data.output_path={path} should end in one of .parquet, .jsonl, .json")
-        inputs = list(find_files("data.path", config.path))
+        sources = list(find_sources("data.path", config.path))
+        inputs = [file for source in sources for file in source.files]
         try:
             if path.exists() and any(map(path.samefile, inputs)):
                 raise UserError(f"data.output_path={path} is also an input; choose another")
+            for folder in {source.folder for source in sources if source.folder}:
+                if path.resolve().is_relative_to(folder.resolve()):
+                    raise UserError(f"data.output_path={path} would become a shard of {folder}; choose another folder")
             if path.is_dir() or (path.exists() and not overwrite):
                 raise UserError(f"data.output_path={path} exists; choose another, or replace a file with --overwrite")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,9 +63,16 @@ class Output:
     def _write_parquet(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         assert self._schema is not None
         nulls = {field.name: None for field in self._schema if field.type == pyarrow.null()}
+        # Arrow builds no nested JSON from Python's values, so it is built as text and then cast.
+        stored = pyarrow.schema([field.with_type(_with_json_as_text(field.type)) for field in self._schema])
+        with_json = [field for field in self._schema if field.type != stored.field(field.name).type]
         with pyarrow.parquet.ParquetWriter(path, self._schema) as writer:
             for group in itertools.batched(rows, _ROWS_A_GROUP):
-                writer.write_table(pyarrow.Table.from_pylist([row | nulls for row in group], self._schema))
+                filled = [row | nulls for row in group]
+                for row, field in itertools.product(filled, with_json):
+                    row[field.name] = _with_json_encoded(row.get(field.name), field.type)
+                table = pyarrow.Table.from_pylist(filled, stored)
+                writer.write_table(table.cast(self._schema) if with_json else table)
 
     def _write_json(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
         encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
@@ -84,7 +98,7 @@ def _parquet_schema(inputs: list[Path], added: dict[str, pyarrow.DataType]) -> p
                     types[name] = pyarrow.unify_schemas(both, promote_options="permissive").types[0]
         for name, found in types.items():
             types[name] = pyarrow.null() if found == _NO_FIELDS else found  # Parquet has no empty structs
-            pyarrow.parquet.write_table(pyarrow.schema({name: types[name]}).empty_table(), pyarrow.MockOutputStream())
+            pyarrow.parquet.ParquetWriter(pyarrow.MockOutputStream(), pyarrow.schema({name: types[name]})).close()
     except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
         raise UserError(
             f"Parquet cannot hold the input's column {name!r} in one type ({error}); "
@@ -94,10 +108,44 @@ def _parquet_schema(inputs: list[Path], added: dict[str, pyarrow.DataType]) -> p
 
 
 def _columns(path: Path) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
-    """Yield each column's type, or in a JSON file its values, a group of rows at a time."""
-    if path.suffix.lower() == ".parquet":
-        yield from ((field.name, field.type) for field in pyarrow.parquet.read_schema(path))
+    """Yield each column's type, or in a text file its values, a group of rows at a time."""
+    if format_of(path) in TABLE_FORMATS:
+        try:
+            schema = table_schema(path)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise UserError(f"data.path: cannot read {path}: {error}") from None
+        yield from ((field.name, field.type) for field in schema)
         return
     for group in itertools.batched(read_rows("data.path", path), _ROWS_A_GROUP):
         for name in dict.fromkeys(name for row in group for name in row.columns):
             yield name, [row.columns.get(name) for row in group]
+
+
+def _with_json_as_text(kind: pyarrow.DataType) -> pyarrow.DataType:
+    """Return a type with text wherever this one has JSON."""
+    if isinstance(kind, pyarrow.JsonType):
+        return kind.storage_type
+    if isinstance(kind, pyarrow.StructType):
+        return pyarrow.struct([field.with_type(_with_json_as_text(field.type)) for field in kind])
+    if isinstance(kind, pyarrow.MapType):
+        items = _with_json_as_text(kind.item_type)
+        return kind if items == kind.item_type else pyarrow.map_(kind.key_type, items)
+    if isinstance(kind, LIST_TYPES):
+        items = _with_json_as_text(kind.value_type)
+        return kind if items == kind.value_type else pyarrow.list_(items)
+    return kind
+
+
+def _with_json_encoded(value: Any, kind: pyarrow.DataType) -> Any:
+    """Encode again the parts of a value that were decoded because their type is JSON."""
+    if value is None:
+        return None
+    if isinstance(kind, pyarrow.JsonType):
+        return json.dumps(value)
+    if isinstance(kind, pyarrow.StructType):
+        return {field.name: _with_json_encoded(value.get(field.name), field.type) for field in kind}
+    if isinstance(kind, pyarrow.MapType):
+        return {name: _with_json_encoded(item, kind.item_type) for name, item in value.items()}
+    if isinstance(kind, LIST_TYPES):
+        return [_with_json_encoded(item, kind.value_type) for item in value]
+    return value

@@ -1,0 +1,104 @@
+"""Read the rows of JSONL and JSON files."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from megaflow.data.bounds import TOO_DEEP, TOO_LARGE, is_too_deep, utf8_size
+from megaflow.data.formats import open_text
+from megaflow.data.limits import MOST_NESTING, MOST_ROW_BYTES
+from megaflow.errors import UserError
+
+_decode_at = json.JSONDecoder().raw_decode
+_SPACE = re.compile(r"\s*")
+_SURELY_SMALL = MOST_ROW_BYTES // 4  # a character takes at most four bytes
+_SURELY_SHALLOW = 2 * MOST_NESTING  # a level takes two brackets
+
+
+def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Read one array, or one object a line, under either suffix: `datasets` writes lines to .json."""
+    name = str(path)
+    with open_text(path) as file:
+        is_first = True
+        for number, line in enumerate(iter(partial(file.readline, MOST_ROW_BYTES + 1), ""), 1):
+            text = line.strip()
+            if is_first and text.startswith("["):
+                yield from _array_rows(line + file.read(), name, number)
+                return
+            origin = f"{name}, line {number}"
+            if len(line) > _SURELY_SMALL and utf8_size(line.removesuffix("\n")) > MOST_ROW_BYTES:
+                raise UserError(f"{origin}: {TOO_LARGE}")
+            if not text:
+                continue
+            is_first = False
+            try:
+                row, end = _decode_at(text)
+                if end < len(text):
+                    raise json.JSONDecodeError("Extra data", text, end)
+            except json.JSONDecodeError as error:
+                indent = len(line) - len(line.lstrip())
+                raise _invalid(error, f"{origin}, column {indent + error.colno}") from None
+            except (ValueError, RecursionError) as error:
+                raise _past_pythons_limits(error, origin) from None
+            if type(row) is not dict or (end > _SURELY_SHALLOW and is_too_deep([row])):
+                raise _unfit(row, origin)
+            yield origin, row
+
+
+def _array_rows(text: str, name: str, first_line: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Decode an array one row at a time, so that a row past a limit can be named."""
+    position = _after_space(text, text.index("[") + 1)
+    number = 0
+    try:
+        while not text.startswith("]", position):
+            if number:
+                if not text.startswith(",", position):
+                    raise json.JSONDecodeError("Expecting ',' delimiter", text, position)
+                position = _after_space(text, position + 1)
+            number += 1
+            origin = f"{name}, row {number}"
+            row, end = _decode_at(text, position)
+            if end - position > _SURELY_SMALL and utf8_size(text[position:end]) > MOST_ROW_BYTES:
+                raise UserError(f"{origin}: {TOO_LARGE}")
+            if type(row) is not dict or is_too_deep([row]):
+                raise _unfit(row, origin)
+            yield origin, row
+            position = _after_space(text, end)
+        position = _after_space(text, position + 1)
+        if position < len(text):
+            raise json.JSONDecodeError("Extra data", text, position)
+    except json.JSONDecodeError as error:
+        raise _invalid(error, f"{name}, line {first_line + error.lineno - 1}, column {error.colno}") from None
+    except (ValueError, RecursionError) as error:
+        raise _past_pythons_limits(error, f"{name}, row {number}") from None
+
+
+def _after_space(text: str, position: int) -> int:
+    space = _SPACE.match(text, position)
+    assert space
+    return space.end()
+
+
+def _invalid(error: json.JSONDecodeError, place: str) -> UserError:
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    message = f"{place}: not valid JSON near {near!r} ({error.msg})"
+    if error.doc == "{":
+        message += "; the file should hold one object a line, or one array of objects"
+    elif "\0" in near:
+        message += "; if the file is UTF-16, save it as UTF-8"
+    return UserError(message)
+
+
+def _past_pythons_limits(error: Exception, origin: str) -> UserError:
+    if isinstance(error, RecursionError):
+        return UserError(f"{origin}: {TOO_DEEP}")
+    return UserError(f"{origin}: cannot read this JSON: {error}")
+
+
+def _unfit(row: Any, origin: str) -> UserError:
+    if is_too_deep([row]):
+        return UserError(f"{origin}: {TOO_DEEP}")
+    return UserError(f"{origin}: a row should be a JSON object, not {row!r:.40}")
