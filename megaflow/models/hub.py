@@ -17,6 +17,7 @@ from megaflow.models.spec import Head, ModelSpec, size_faults
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+_COMPARED_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Model:
     # What a run adds to the folder's files. Its checkpoints and exports carry both.
     chat_template: str | None = None
     turn_ends: tuple[int, ...] = ()  # the tokens with which the chat template ends a turn
+    hub_name: str | None = None  # if the folder is the cache's copy of a model on the Hub
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
@@ -38,6 +40,7 @@ class Model:
         Without `needs_weights`, none are fetched, and those that are here are still checked.
         """
         folder = find_folder(name, key, needs_weights)
+        hub_name = None if Path(name).expanduser().is_dir() else name
         checkpoint = None
         try:
             if (folder / MANIFEST).exists() or (folder / TENSORS).exists():
@@ -48,7 +51,7 @@ class Model:
                 if needs_weights:
                     verify(checkpoint)
             pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
-            model = cls(folder, read_spec(folder, head), checkpoint, pad_token)
+            model = cls(folder, read_spec(folder, head), checkpoint, pad_token, hub_name=hub_name)
             if not checkpoint and (needs_weights or model.has_weights):
                 refuse(list(model._tensor_faults())[:8])
         except (UserError, OSError, ValueError, KeyError, AttributeError) as error:
@@ -58,6 +61,18 @@ class Model:
     @property
     def has_weights(self) -> bool:
         return bool(self.checkpoint) or any(self.folder.glob("*.safetensors"))
+
+    def fetch_code(self) -> None:
+        """Fetch the Python files of a model on the Hub, and the vocabularies that such code reads, into its folder."""
+        import huggingface_hub
+
+        if self.hub_name:
+            huggingface_hub.snapshot_download(
+                self.hub_name,
+                revision=self.folder.name,  # the cache names the folder by its commit
+                allow_patterns=["*.py", "*.model", "*.tiktoken", "*vocab*"],
+                ignore_patterns=["*/*"],
+            )
 
     def has_value_head(self) -> bool:
         if self.checkpoint:
@@ -77,12 +92,33 @@ class Model:
 
     def _tensor_faults(self) -> Iterator[str]:
         with ExitStack() as files:
-            stored = {name: tuple(tensor.get_shape()) for name, tensor in self.open_tensors(files).items()}
+            tensors = self.open_tensors(files)
+            stored = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
+            if self.spec.tied and LM_HEAD.name in tensors and _differ(tensors[LM_HEAD.name], tensors[EMBEDDING.name]):
+                yield (
+                    f"config.json ties {LM_HEAD.name} to {EMBEDDING.name}, but the stored tensors differ; "
+                    "set tie_word_embeddings to false there to use both, as transformers would"
+                )
         if LM_HEAD not in self.spec.kinds:
             stored.pop(LM_HEAD.name, None)
         if self.spec.head == "value":
             stored.setdefault(VALUE_HEAD.name, self.spec.shape(VALUE_HEAD))
-        return tensor_faults(self.spec, stored)
+        yield from tensor_faults(self.spec, stored)
+
+
+def _differ(one: Any, other: Any) -> bool:
+    """Compare two stored matrices a few rows at a time, in the narrower of their types."""
+    if one is other:
+        return False
+    if one.get_shape() != other.get_shape() or not one.get_shape():
+        return True
+    rows = one.get_shape()[0]
+    for start in range(0, rows, _COMPARED_ROWS):
+        part = slice(start, min(start + _COMPARED_ROWS, rows))
+        narrow, wide = sorted((one[part], other[part]), key=lambda tensor: tensor.itemsize)
+        if not narrow.equal(wide.to(narrow.dtype)):
+            return True
+    return False
 
 
 def read_spec(folder: Path, head: Head) -> ModelSpec:
@@ -93,6 +129,10 @@ def read_spec(folder: Path, head: Head) -> ModelSpec:
     if family not in FAMILIES:
         raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
     refuse(size_faults(stored))
+    if stored.get("transformers_weights") not in (None, SINGLE_FILE, INDEX_FILE):
+        raise UserError(
+            f"config.json names other weights in transformers_weights; only {SINGLE_FILE} or shards are read"
+        )
     try:
         config = AutoConfig.from_pretrained(folder)
     except Exception as error:  # its validators raise classes of their own
@@ -101,14 +141,31 @@ def read_spec(folder: Path, head: Head) -> ModelSpec:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (index := folder / INDEX_FILE).exists():
+    """Return the files of a model's weights, unless transformers and SGLang would read different ones."""
+    single = folder / SINGLE_FILE
+    index = folder / INDEX_FILE
+    if index.exists():
         try:
-            return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+            files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{index} is damaged") from None
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    raise UserError(f"{folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
+        rival = index if single.exists() and files != [single] else None
+    elif single.exists():
+        files = [single]
+        rival = min(folder.glob("model-*-of-*.safetensors"), default=None)
+    else:
+        raise UserError(f"{folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
+    if rival:
+        raise UserError(
+            f"{folder} has two sets of weights, {SINGLE_FILE} and the shards of {rival.name}. transformers would read "
+            "the first and SGLang the second; move the older set away, with its index if it has one"
+        )
+    if (folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{folder} has an adapter (adapter_config.json), which would not be applied; "
+            "merge it with PEFT's merge_and_unload, or move it away"
+        )
+    return files
 
 
 def open_weights(path: Path) -> Any:

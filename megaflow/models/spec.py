@@ -75,8 +75,6 @@ class ModelSpec:
         refuse(_unsupported(config))
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         frequencies, scale = _rope(config, head_size)
-        rope = config.rope_parameters
-        original_length = rope.get("original_max_position_embeddings", config.max_position_embeddings)
         layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
         return cls(
             family=config.model_type,
@@ -94,7 +92,7 @@ class ModelSpec:
             norm_eps=config.rms_norm_eps,
             rope_frequencies=frequencies,
             rope_scale=scale,
-            max_length=max(config.max_position_embeddings, int(original_length * (rope.get("factor") or 1))),
+            max_length=_context_length(config),
             sliding_window=getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None,
         )
 
@@ -168,6 +166,14 @@ def _unsupported(config: Any) -> Iterator[str]:
 
 def _experts(config: Any) -> int:
     return getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+
+
+def _context_length(config: Any) -> int:
+    rope = config.rope_parameters
+    if rope["rope_type"] not in ("linear", "yarn"):  # Llama 3's factor scales frequencies, and says nothing of length
+        return config.max_position_embeddings
+    original_length = rope.get("original_max_position_embeddings", config.max_position_embeddings)
+    return max(config.max_position_embeddings, int(original_length * (rope.get("factor") or 1)))
 
 
 def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
