@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.prompts import load_prompts
+from megaflow.models.chat.renderer import Renderer
 
 
 def main() -> None:
@@ -30,7 +31,7 @@ def main() -> None:
             file.write(json.dumps(row | {"data_source": "pens", "extra_info": {"index": number}}) + "\n")
         file.flush()
         before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        prompts = load_prompts("--rows", file.name, tokenizer, DataConfig())
+        prompts = load_prompts("--rows", file.name, Renderer(tokenizer, {}), DataConfig())
         seconds, growth = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
         size = Path(file.name).stat().st_size
     print(f"{len(prompts)} rows in {seconds:.1f} s on {len(os.sched_getaffinity(0))} cores")

@@ -55,6 +55,7 @@ def test_the_command_prints_a_table_and_imports_no_engine(tmp_path):
         "test_score/aime25": "1.0000",
         "pass@1/aime25": "1.0000",
         "reward/acc/aime25": "1.0000",
+        "reward/parse_failed/aime25": "0.0000",
         "rows/aime25": "1",
         "rows": "3",
         "responses": "6",

@@ -7,14 +7,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+import transformers
 
 from megaflow.cli import main
 from megaflow.cluster.pools import Pools
 from megaflow.data.journal import Journal
 from megaflow.errors import UserError
 from tests.support import oracle
+from tests.support.chat import TEMPLATES, said, save_chat_model
 from tests.support.models import tiny_tokenizer
-from tests.support.runs import write_rows
+from tests.support.runs import train_recipe, write_rows
 
 PROMPTS = [f"{n}+{n**n}=" for n in range(1, 8)]
 
@@ -52,6 +54,28 @@ def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_co
         ids = tokenizer.encode(f"{prompt}:")
         greedy = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :]
         assert responses == [tokenizer.decode(greedy, skip_special_tokens=True)]
+
+
+def test_after_sft_on_chats_a_base_model_stops_at_the_end_of_its_turn(generate, shells, tmp_path):
+    base = save_chat_model(tmp_path / "base", TEMPLATES["no_tokens"] + "{# <|go|> <|stop|> #}", "<|end|>", True)
+    questions = [said("user", f"Say {number}") for number in range(8)]
+    chats = [{"messages": [question, said("assistant", "ok")]} for question in questions]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+    keys = [f"data.train_files={tmp_path / 'chats.jsonl'}", "data.val_files=null", "data.train_batch_size=8"]
+    keys += [f"model.custom_chat_template={TEMPLATES['text_only']}", "actor.optim.lr=1e-2", "trainer.total_epochs=30"]
+    train_recipe(shells, "sft", base, tmp_path, *keys)
+
+    final = tmp_path / "run/final"
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"prompt": [question]}) for question in questions))
+    files = [f"data.path={tmp_path / 'in.jsonl'}", f"data.output_path={tmp_path / 'out.jsonl'}"]
+    assert generate(f"model.path={final}", *files, "rollout.temperature=0") == 0
+    written = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [row["responses"] for row in written] == [["ok"]] * 8
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(final)
+    inputs = tokenizer.apply_chat_template(questions[:1], add_generation_prompt=True, return_tensors="pt")
+    ids = transformers.AutoModelForCausalLM.from_pretrained(final).generate(**inputs, max_new_tokens=12)
+    assert tokenizer.decode(ids[0]) == "<|go|>user\nSay 0<|stop|>\n<|go|>assistant\nok<|stop|>"
 
 
 @pytest.mark.slow

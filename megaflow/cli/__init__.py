@@ -5,12 +5,13 @@ import io
 import sys
 from collections.abc import Sequence
 
-from megaflow.cli import convert, doctor, evaluate, generate, plan, report, train
+from megaflow.cli import convert, doctor, evaluate, generate, plan, preview, report, train
 from megaflow.cli.status import exit_status
 
 _COMMANDS = {
     "train": train,
     "plan": plan,
+    "preview": preview,
     "generate": generate,
     "eval": evaluate,
     "convert": convert,

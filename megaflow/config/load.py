@@ -99,6 +99,8 @@ def _parse(text: str) -> tuple[str, Any]:
     key, equals, value = text.lstrip("+").partition("=")
     if not equals or not key:
         raise UserError(f"{text!r} is not of the form key=value")
+    if key.endswith("chat_template") and not value.startswith(("'", '"')) and ("{{" in value or "{%" in value):
+        return key, value  # Jinja's braces and commas are not Hydra's
     try:
         override = OverridesParser.create().parse_override(f"key={value}")
     except HydraException:

@@ -1,136 +1,134 @@
-"""Find an example's texts among a row's columns, by verl's and TRL's conventions."""
+"""One row's columns: the search for its prompt and its conversation, and the record of what was read."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.dialogue import Message, Renderer, Text, common_length
-from megaflow.data.fields import as_message
+from megaflow.data.json_text import if_decodable
+from megaflow.data.messages import MEDIA, NO_MEDIA, as_boolean, read_messages, read_tools, text_or_messages
 from megaflow.errors import UserError
+from megaflow.models.chat.conversation import Conversation, Message
 
-type Columns = Mapping[str, Any]
+type Content = str | list[Message]
 
-
-class Draft(NamedTuple):
-    """An example that is still text."""
-
-    texts: list[Text]
-    is_pair: bool = False  # then the chosen text comes first
-    label: bool | None = None
+INSTRUCTION = "instruction"  # Alpaca's prompt, which its `input` completes
+_CHAT_COLUMNS = frozenset({"system", "history", "tools", "enable_thinking", "chat_template_kwargs"})
 
 
-type Reader = Callable[[Columns, Renderer, DataConfig], Iterator[Draft]]
+class Columns:
+    def __init__(self, values: dict[str, Any], config: DataConfig) -> None:
+        self.values = values
+        self.config = config
+        self.read: set[str] = set()
+        self.notes: set[str] = set()
+
+    def has(self, name: str) -> bool:
+        return self._at(name) is not None
+
+    def get(self, name: str) -> Any:
+        """Return a column's value, or None. A name may be a path into a struct, such as `extra_info.question`."""
+        self.read.add(name if name in self.values else name.partition(".")[0])
+        return self._at(name)
+
+    def first(self, names: Sequence[str], key: str = "", inside: Sequence[str] | None = None) -> tuple[str, Content]:
+        """Return the first of these columns that has a value. `key` is the config's key that names another."""
+        name = next(filter(self.has, names), None)
+        if name is None:
+            remedy = f"; name the column with {key}" if key else ""
+            if names[0] in self.values:
+                raise UserError(f"column {names[0]!r} should be text or a list of messages, but it is empty")
+            raise UserError(f"there is no column {names[0]!r}, only {', '.join(map(repr, self.values))}{remedy}")
+        value = self.get(name)
+        for field in inside or ():
+            if not isinstance(value, dict) or field not in value:
+                raise UserError(f"column {name!r} has no field {field!r}")
+            value = value[field]
+        return name, text_or_messages(name, value)
+
+    @property
+    def conversation_columns(self) -> list[str]:
+        is_default = self.config.messages_key == DataConfig.messages_key
+        return ["messages", "conversations", "conversation"] if is_default else [self.config.messages_key]
+
+    def prompt(self, others: Sequence[str], inside: Sequence[str] | None = None) -> tuple[str, Content]:
+        """Return the prompt and its column. Unless the config names that column, it may be one of the `others`."""
+        named = self.config.prompt_key
+        names = [named, *others] if named == DataConfig.prompt_key else [named]
+        name, prompt = self.first(names, "data.prompt_key", inside)
+        if name == INSTRUCTION and isinstance(prompt, str):
+            additions = [self.get(extra) for extra in ("input", "context") if extra != self.config.response_key]
+            prompt = "\n".join(filter(None, [prompt, *map(_addition, additions)]))
+        return name, prompt
+
+    def as_messages(self, content: Content) -> list[Message]:
+        """Return a prompt or a conversation as messages, after those of the columns `system` and `history`."""
+        messages = as_turns(content, "user")
+        if _CHAT_COLUMNS.isdisjoint(self.values):
+            return messages
+        system = _addition(self.get("system"))
+        if messages[0]["role"] != "system":
+            opening = [{"role": "system", "content": system}] if system else []
+            return [*opening, *self._history(), *messages]
+        if system.strip() not in messages[0]["content"]:
+            raise UserError("the messages start with a system message, and column 'system' holds another; keep one")
+        return [messages[0], *self._history(), *messages[1:]]
+
+    def check_plain(self) -> None:
+        """Refuse to take a prompt as plain text if that would leave out part of it, unless the config says to."""
+        for name in "system", "history":
+            if self.values.get(name) and self.config.text_as_chat is None:
+                raise UserError(
+                    f"the prompt is plain text, which has no place for the column {name!r}; set data.text_as_chat=true "
+                    "to put both through the chat template, or false to leave that column out"
+                )
+
+    def check_text_only(self) -> None:
+        if not MEDIA.isdisjoint(self.values):
+            for name in sorted(MEDIA & self.values.keys()):
+                if self.get(name) not in (None, "", "[]", [], {}):
+                    raise UserError(f"column {name!r} holds images, video or audio; {NO_MEDIA}")
+
+    def conversation(self, messages: list[Message]) -> Conversation:
+        """Return messages with the row's tools, and its own arguments of the chat template."""
+        if _CHAT_COLUMNS.isdisjoint(self.values):
+            return Conversation(messages, (), {}, self.notes)
+        options = if_decodable(self.get("chat_template_kwargs"), "column 'chat_template_kwargs'") or {}
+        if not isinstance(options, dict) or not options.keys().isdisjoint(("chat_template", "add_generation_prompt")):
+            raise UserError(f"column 'chat_template_kwargs' should hold a template's variables, not {options!r:.60}")
+        thinks = self.get("enable_thinking")
+        if thinks is not None:
+            if as_boolean(thinks) is None:
+                raise UserError(f"column 'enable_thinking' should be true or false, not {thinks!r:.40}")
+            options = options | {"enable_thinking": as_boolean(thinks)}
+        return Conversation(messages, read_tools(self.get("tools")), options, self.notes)
+
+    def _history(self) -> list[Message]:
+        """Return Alpaca's earlier exchanges, which are pairs of texts. As context, they are not trained."""
+        history = if_decodable(self.get("history"), "column 'history'")
+        if not history:
+            return []
+        if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            turns = (turn for pair in history for turn in zip(("user", "assistant"), pair, strict=True))
+            history = [{"role": role, "content": text} for role, text in turns]
+        return read_messages("history", history)
+
+    def _at(self, name: str) -> Any:
+        if name in self.values:
+            return self.values[name]
+        value: Any = self.values
+        for part in name.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
 
 
-def conversations(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draft]:
-    if config.response_key is None and row.get(config.messages_key) is not None:
-        messages = _messages(config.messages_key, row[config.messages_key])
-    else:
-        prompt = _prompt(row, config)
-        (name, response) = _response(row, config)
-        as_chat = config.text_as_chat
-        if as_chat is None:
-            as_chat = name != "completion" and renderer.has_template
-        if isinstance(prompt, str) and isinstance(response, str) and not as_chat:
-            yield Draft([renderer.plain(prompt, response)])
-        else:
-            yield Draft([renderer.reply(_turns(prompt, "user"), _turns(response, "assistant"), **_template(row))])
-        return
-    if not (texts := renderer.assistant_turns(messages, **_template(row))):
-        raise UserError(f"column {config.messages_key!r} has no assistant turn after its first message")
-    yield Draft(texts)
-
-
-def pairs(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draft]:
-    """Read a pair, which has a prompt column, or the prompt at the start of both `chosen` and `rejected`."""
-    chosen, rejected = (_content(name, _column(row, [name])[1]) for name in ("chosen", "rejected"))
-    if type(chosen) is not type(rejected):
-        raise UserError("columns 'chosen' and 'rejected' should both be text, or both be lists of messages")
-    starts_with_prompt = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
-    if starts_with_prompt or (row.get(config.prompt_key) is None and config.prompt_key == DataConfig.prompt_key):
-        shared = min(common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)
-        if shared < 1:
-            raise UserError(
-                f"'chosen' and 'rejected' start with no common prompt, and no {config.prompt_key!r} applies"
-            )
-        prompt = chosen[:shared]
-        chosen = chosen[shared:]
-        rejected = rejected[shared:]
-    else:
-        prompt = _prompt(row, config)
-    yield Draft([_answer(prompt, reply, row, renderer, config) for reply in (chosen, rejected)], is_pair=True)
-
-
-def labelled(row: Columns, renderer: Renderer, config: DataConfig) -> Iterator[Draft]:
-    """Read a response with a `label`. A pair counts as two of them."""
-    if row.get("label") is None and row.get("chosen") is not None:
-        for text, label in zip(next(pairs(row, renderer, config)).texts, (True, False), strict=True):
-            yield Draft([text], label=label)
-        return
-    label = _column(row, ["label"])[1]
-    if str(label).strip().lower() not in _LABELS:
-        raise UserError(f"column 'label' should be true or false, not {label!r:.40}")
-    text = _answer(_prompt(row, config), _response(row, config)[1], row, renderer, config)
-    yield Draft([text], label=_LABELS[str(label).strip().lower()])
-
-
-_LABELS = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0"], False)
-
-
-def _answer(prompt: Any, reply: Any, row: Columns, renderer: Renderer, config: DataConfig) -> Text:
-    if isinstance(prompt, str) and isinstance(reply, str) and not config.text_as_chat:
-        return renderer.plain(prompt, reply)
-    return renderer.reply(_turns(prompt, "user"), _turns(reply, "assistant"), **_template(row))
-
-
-def _prompt(row: Columns, config: DataConfig) -> Any:
-    names = [config.prompt_key, *(["question"] if config.prompt_key == DataConfig.prompt_key else [])]
-    name, value = _column(row, names, "data.prompt_key", config.prompt_dict_keys)
-    return _content(name, value)
-
-
-def _response(row: Columns, config: DataConfig) -> tuple[str, Any]:
-    names = [config.response_key] if config.response_key else ["completion", "response", "answer"]
-    name, value = _column(row, names, "data.response_key", config.response_dict_keys)
-    return name, _content(name, value)
-
-
-def _column(row: Columns, names: list[str], key: str = "", inside: Sequence[str] | None = None) -> tuple[str, Any]:
-    name = next((name for name in names if row.get(name) is not None), None)
-    if name is None:
-        present = ", ".join(repr(name) for name, value in row.items() if value is not None)
-        fix = f"; name the column with {key}" if key else ""
-        raise UserError(f"there is no value in a column {' or '.join(map(repr, names))}, only in {present}{fix}")
-    value = row[name]
-    for field in inside or ():
-        if not isinstance(value, dict) or field not in value:
-            raise UserError(f"column {name!r} has no field {field!r}")
-        value = value[field]
-    return name, value
-
-
-def _content(name: str, value: Any) -> str | list[Message]:
-    """Return a value as text. A spreadsheet's answer may have become a number."""
-    return str(value) if type(value) in (str, int, float) else _messages(name, value)
-
-
-def _messages(name: str, value: Any) -> list[Message]:
-    if not (isinstance(value, list) and value and all(messages := [as_message(item) for item in value])):
-        raise UserError(f"column {name!r} should hold messages with a role and a text content, not {value!r:.80}")
-    return list(messages)
-
-
-def _turns(content: str | list[Message], role: str) -> list[Message]:
+def as_turns(content: Content, role: str) -> list[Message]:
     return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def _template(row: Columns) -> dict[str, Any]:
-    """Return the row's own arguments of the chat template."""
-    arguments = {name: row[name] for name in ("tools", "enable_thinking") if row.get(name) is not None}
-    if isinstance(arguments.get("tools"), str):  # Parquet has no type for a JSON schema, so data sets keep it as text
-        try:
-            arguments["tools"] = json.loads(arguments["tools"] or "null")
-        except ValueError as error:
-            raise UserError(f"column 'tools' is not valid JSON: {error}") from None
-    return arguments
+def _addition(value: Any) -> str:
+    """Return the text of a column that may be empty, which pandas writes as NaN."""
+    if value is None or value != value:
+        return ""
+    if type(value) not in (str, int, float):
+        raise UserError(f"the columns 'system', 'input' and 'context' should be text, not {value!r:.60}")
+    return str(value) if str(value).strip() else ""

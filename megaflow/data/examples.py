@@ -1,8 +1,8 @@
 """Examples for the flows that do not sample: conversations, pairs and labelled responses, as token ids."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +10,17 @@ import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.columns import Draft, Reader
-from megaflow.data.dialogue import Renderer, Tokens, for_classifier, shared_start
-from megaflow.data.files import read_rows
-from megaflow.data.templating import check_template_arguments
+from megaflow.data.columns import Columns
+from megaflow.data.fields import named
+from megaflow.data.files import Row, read_rows
+from megaflow.data.findings import Findings
+from megaflow.data.layouts import Draft, RowReader
+from megaflow.data.parallel import map_blocks
 from megaflow.errors import UserError
+from megaflow.models.chat.conversation import Dialogue, Tokens
+from megaflow.models.chat.renderer import Renderer
+
+_BLOCK_ROWS = 128
 
 
 class Reply(NamedTuple):
@@ -43,9 +49,21 @@ class Examples:
     rows: list[Example] = field(default_factory=list)
     dropped: int = 0
     truncated: int = 0
+    findings: Findings = field(default_factory=Findings)
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def extend(self, later: "Examples") -> None:
+        self.rows += later.rows
+        self.dropped += later.dropped
+        self.truncated += later.truncated
+        self.findings.merge(later.findings)
+
+    def notices(self, key: str, max_length: int) -> Iterator[str]:
+        for verb, count in ("dropped", self.dropped), ("truncated", self.truncated):
+            if count:
+                yield f"{key}: {verb} {count} example(s) over data.max_length={max_length}"
 
     @property
     def lengths(self) -> list[int]:
@@ -95,48 +113,80 @@ def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
     return [Reply(sequences[0].ids[:start], tokens.ids[start:], tokens.is_trained[start:]) for tokens in sequences]
 
 
+def shared_start(sequences: Sequence[np.ndarray], at_most: int) -> int:
+    """Return how many tokens all of them begin with."""
+    starts = np.stack([sequence[:at_most] for sequence in sequences])
+    return int((starts == starts[0]).all(0).cumprod().sum())
+
+
+def for_classifier(ids: np.ndarray, pad_token: int | None) -> Tokens:
+    """Mark the last token that is not padding, which a classifier reads even where padding is also the end token.
+
+    The engine gives each marked token the output of the position before it, so a marked filler follows that one.
+    """
+    end = int(np.flatnonzero(ids != pad_token).max(initial=0)) + 1
+    return Tokens(np.append(ids[:end], np.int32(0)), np.arange(end + 1) == end)
+
+
 def load_examples(
     key: str,
     patterns: Any,
-    reader: Reader,
-    tokenizer: Any,
+    kind: str,
+    renderer: Renderer,
     config: DataConfig,
     classifier: ClassifierInput | None = None,
 ) -> Examples:
-    check_template_arguments(tokenizer, config)
+    """Read a flow's examples. Their `kind` is `conversations`, `pairs` or `labelled`."""
     examples = Examples()
-    renderer = Renderer(tokenizer, config.apply_chat_template_kwargs)
-    for drafts in itertools.batched(_drafts(key, patterns, reader, renderer, config), 1024):
-        tokenized = renderer.tokenize([text for _, draft in drafts for text in draft.texts])
-        for origin, draft in drafts:
-            sequences = list(itertools.islice(tokenized, len(draft.texts)))
-            units = [sequences] if draft.is_pair else [[tokens] for tokens in sequences]
-            is_overlong = (length := max(len(tokens.ids) for tokens in sequences)) > config.max_length
-            if is_overlong and config.filter_overlong_prompts:
-                examples.dropped += 1
-                continue
-            if is_overlong and config.truncation == "error":
-                raise UserError(
-                    f"{origin} has {length} tokens after templating, over data.max_length={config.max_length}; raise "
-                    "that, or set data.filter_overlong_prompts=true or data.truncation"
-                )
-            examples.truncated += is_overlong
-            replies = [reply for unit in units for reply in _replies(origin, unit, config, classifier)]
-            examples.rows.append(Example(origin, replies, draft.is_pair, draft.label))
+    read = partial(examples_of, kind=kind, renderer=renderer, config=config, classifier=classifier)
+    for block in map_blocks(read, read_rows(key, patterns), _BLOCK_ROWS):
+        examples.extend(block)
     if not examples:
         reason = f" within data.max_length={config.max_length}" if examples.dropped else ""
         raise UserError(f"{key}: {patterns} has no rows{reason}")
     return examples
 
 
-def _drafts(
-    key: str, patterns: Any, reader: Reader, renderer: Renderer, config: DataConfig
-) -> Iterator[tuple[str, Draft]]:
-    for row in read_rows(key, patterns):
-        try:
-            yield from ((row.origin, draft) for draft in reader(row.columns, renderer, config))
-        except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from None
+def examples_of(
+    rows: Sequence[Row], kind: str, renderer: Renderer, config: DataConfig, classifier: ClassifierInput | None
+) -> Examples:
+    examples = Examples()
+    read = RowReader(renderer, config, is_for_classifier=classifier is not None).of_kind(kind)
+    for row in rows:
+        columns = Columns(row.columns, config)
+        with named(row):
+            columns.check_text_only()
+            drafts = list(read(columns))
+            tokenized = [renderer.encoder.tokenize(draft.texts) for draft in drafts]
+        text = drafts[0].texts[0]
+        examples.findings.add(row.origin, columns, isinstance(text, Dialogue) or text.is_templated)
+        for draft, sequences in zip(drafts, tokenized, strict=True):
+            _add(examples, row.origin, draft, sequences, config, classifier)
+    return examples
+
+
+def _add(
+    examples: Examples,
+    origin: str,
+    draft: Draft,
+    sequences: list[Tokens],
+    config: DataConfig,
+    classifier: ClassifierInput | None,
+) -> None:
+    length = max(len(tokens.ids) for tokens in sequences)
+    is_overlong = length > config.max_length
+    if is_overlong and config.filter_overlong_prompts:
+        examples.dropped += 1
+        return
+    if is_overlong and config.truncation == "error":
+        raise UserError(
+            f"{origin} has {length} tokens after templating, over data.max_length={config.max_length}; raise "
+            "that, or set data.filter_overlong_prompts=true or data.truncation"
+        )
+    examples.truncated += is_overlong
+    units = [sequences] if draft.is_pair else [[tokens] for tokens in sequences]
+    replies = [reply for unit in units for reply in _replies(origin, unit, config, classifier)]
+    examples.rows.append(Example(origin, replies, draft.is_pair, draft.label))
 
 
 def _replies(origin: str, unit: list[Tokens], config: DataConfig, classifier: ClassifierInput | None) -> list[Reply]:

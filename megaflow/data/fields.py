@@ -1,25 +1,65 @@
 """Find the values that megaflow reads in a row, under the names that the config gives them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
 from megaflow.config.schema.data import DataConfig
+from megaflow.data.columns import INSTRUCTION, Columns, Content
 from megaflow.data.files import Row
+from megaflow.data.json_text import if_decodable
 from megaflow.errors import UserError
 
 _ABSENT = object()
+_LABEL = "label"  # slime's name for the ground truth
 
 
-def prompt_of(row: Row, config: DataConfig) -> str | list[dict[str, Any]]:
-    prompt = _required(row, config.prompt_key, "name the prompt's column with data.prompt_key")
-    if isinstance(prompt, str) and prompt.strip():
-        return [{"role": "user", "content": prompt}] if config.text_as_chat else prompt
-    if isinstance(prompt, list) and prompt and all(messages := [as_message(item) for item in prompt]):
-        return messages
-    raise UserError(
-        f"{row.origin}: column {config.prompt_key!r} should be text or a list of messages with a role and a text "
-        f"content, not {prompt!r:.80}"
-    )
+def prompt_of(row: Row, config: DataConfig) -> Content:
+    """Return the prompt of a row that is sampled from, as text or as messages."""
+    with named(row):
+        return read_prompt(Columns(row.columns, config))
+
+
+def read_prompt(row: Columns) -> Content:
+    row.check_text_only()
+    column, prompt = row.prompt([INSTRUCTION, *row.conversation_columns])
+    is_found = column != row.config.prompt_key
+    if isinstance(prompt, str):
+        if not prompt.strip():
+            raise UserError(f"column {column!r} should be text or a list of messages, but it is empty")
+        is_chat = is_found if row.config.text_as_chat is None else row.config.text_as_chat
+        if not is_chat:
+            row.check_plain()
+            return prompt
+    elif prompt[-1]["role"] == "assistant" and not row.config.apply_chat_template_kwargs.get("continue_final_message"):
+        if is_found:
+            raise UserError(
+                f"there is no column 'prompt', and column {column!r} ends with the assistant's answer; remove that "
+                "answer, or name the prompt's column with data.prompt_key"
+            )
+        row.notes.add("the prompt ends with the assistant's turn, and the model writes another after it")
+    return row.as_messages(prompt)
+
+
+def read_reward_columns(row: Columns) -> None:
+    """Mark the columns that a reward gets as read."""
+    config = row.config
+    truth = config.ground_truth_key or config.reward_model_key
+    if _takes_label(row.values, config):
+        truth = _LABEL
+        row.notes.add(f"the column {_LABEL!r} is the ground truth, since there is no {config.reward_model_key!r}")
+    for name in config.data_source_key or config.reward_fn_key, truth, _extra_info_column(row.values):
+        row.get(name)
+
+
+@contextmanager
+def named(row: Row) -> Iterator[None]:
+    """Put the row's place before a refusal."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{row.origin}: {error}") from None
 
 
 def source_of(row: Row, config: DataConfig) -> str:
@@ -34,11 +74,15 @@ def source_of(row: Row, config: DataConfig) -> str:
 def truth_of(row: Row, config: DataConfig) -> Any:
     if config.ground_truth_key:
         return _required(row, config.ground_truth_key, "name the ground truth's column with data.ground_truth_key")
+    if _takes_label(row.columns, config):
+        return row.columns[_LABEL]
     name = config.reward_model_key
     if name == DataConfig.reward_model_key:
         holder = row.columns.get(name)
     else:
         holder = _required(row, name, "name the column that holds 'ground_truth' with data.reward_model_key")
+    if isinstance(holder, str) and holder.lstrip().startswith("{"):
+        holder = if_decodable(holder, f"{row.origin}: column {name!r}")
     if holder is None:
         return None
     if not isinstance(holder, dict):
@@ -50,7 +94,11 @@ def truth_of(row: Row, config: DataConfig) -> Any:
 
 
 def extra_info_of(row: Row) -> Any:
-    return row.columns.get("extra_info") or {}
+    name = _extra_info_column(row.columns)
+    value = row.columns.get(name)
+    if name == "metadata":
+        value = if_decodable(value, f"{row.origin}: column {name!r}")
+    return value if isinstance(value, dict) else value or {}
 
 
 def response_column(config: DataConfig) -> str:
@@ -67,6 +115,18 @@ def responses_of(row: Row, config: DataConfig) -> list[str]:
     if not (isinstance(responses, list) and set(map(type, responses)) == {str}):
         raise UserError(f"{row.origin}: column {name!r} should be text or a list of texts, not {responses!r:.80}")
     return responses
+
+
+def _takes_label(columns: dict[str, Any], config: DataConfig) -> bool:
+    is_named = config.ground_truth_key or config.reward_model_key != DataConfig.reward_model_key
+    return _LABEL in columns and not is_named and columns.get(config.reward_model_key) is None
+
+
+def _extra_info_column(columns: dict[str, Any]) -> str:
+    """Return verl's name for the column, or slime's if the row has only that."""
+    metadata = columns.get("metadata")
+    is_object = isinstance(metadata, dict) or (isinstance(metadata, str) and metadata.startswith("{"))
+    return "metadata" if is_object and columns.get("extra_info") is None else "extra_info"
 
 
 def _required(row: Row, name: str, remedy: str) -> Any:
@@ -91,16 +151,3 @@ def _matches(value: Any, pattern: list[str]) -> list[Any]:
         return [value]
     fields = value.items() if isinstance(value, dict) else ()
     return [found for name, field in fields if fnmatchcase(name, pattern[0]) for found in _matches(field, pattern[1:])]
-
-
-def as_message(item: Any) -> dict[str, Any]:
-    """Return a message's fields, or none if it is no message. Parquet gives it every field of any other, as null."""
-    if not isinstance(item, dict) or not isinstance(item.get("role"), str):
-        return {}
-    message = {name: value for name, value in item.items() if value is not None}
-    if (role := item["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
-        message["role"] = role  # templates know no "Assistant", and its turn would go untrained
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    return message | {"content": content} if isinstance(content, str) else {}

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
-_BLOCK_ROWS = 1024
 _BLOCKS_BEFORE_FORKING = 8
 _MOST_PROCESSES = 16  # one process reads the file, and cannot feed more
 _PR_SET_PDEATHSIG = 1
@@ -18,9 +17,11 @@ _PR_SET_PDEATHSIG = 1
 _work: Callable[[Any], Any]
 
 
-def map_blocks[Item, Result](work: Callable[[tuple[Item, ...]], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`work` on each block of items, in order. Only a few blocks are in memory at a time."""
-    blocks = itertools.batched(items, _BLOCK_ROWS)
+def map_blocks[Item, Result](
+    work: Callable[[tuple[Item, ...]], Result], items: Iterable[Item], block_size: int
+) -> Iterator[Result]:
+    """Yield the result of `work` on each block of items, in order. Only a few blocks are in memory at a time."""
+    blocks = itertools.batched(items, block_size)
     yield from map(work, itertools.islice(blocks, _BLOCKS_BEFORE_FORKING))
     processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
     # Forked, so that they have the tokenizer without importing transformers again. They start with the first block.

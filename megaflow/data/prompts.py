@@ -12,11 +12,15 @@ import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.fields import extra_info_of, prompt_of, source_of, truth_of
+from megaflow.data.columns import Columns
+from megaflow.data.fields import extra_info_of, named, prompt_of, read_prompt, read_reward_columns, source_of, truth_of
 from megaflow.data.files import Row, read_rows
+from megaflow.data.findings import Findings
 from megaflow.data.parallel import map_blocks
-from megaflow.data.templating import check_template_arguments, tokenize_prompts
 from megaflow.errors import UserError
+from megaflow.models.chat.renderer import Renderer
+
+_BLOCK_ROWS = 1024
 
 
 class Prompt(NamedTuple):
@@ -39,6 +43,7 @@ class _Packed(NamedTuple):
 class Prompts:
     def __init__(self, config: DataConfig) -> None:
         self.dropped = self.truncated = 0
+        self.findings = Findings()
         self._config = config
         # Each row's tokens, and its pickled columns, end to end.
         self._tokens = array("i")
@@ -115,23 +120,46 @@ class Prompts:
         self._row_starts.append(len(self._rows))
 
 
-def load_prompts(key: str, patterns: Any, tokenizer: Any, config: DataConfig) -> Prompts:
-    check_template_arguments(tokenizer, config)
-    prompts = Prompts(config)
-    for block in map_blocks(partial(_pack, tokenizer=tokenizer, config=config), read_rows(key, patterns)):
-        for packed in block:
-            prompts._add(packed)
+def load_prompts(key: str, patterns: Any, renderer: Renderer, config: DataConfig) -> Prompts:
+    prompts = prompts_of(read_rows(key, patterns), renderer, config)
     if not prompts:
         reason = f" within data.max_prompt_length={config.max_prompt_length}" if prompts.dropped else ""
         raise UserError(f"{key}: {patterns} has no rows{reason}")
     return prompts
 
 
-def _pack(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[_Packed | None]:
-    """Tokenise and pack a row, or return None if it is dropped."""
+def prompts_of(rows: Iterable[Row], renderer: Renderer, config: DataConfig) -> Prompts:
+    prompts = Prompts(config)
+    for block, findings in map_blocks(partial(_pack, renderer=renderer, config=config), rows, _BLOCK_ROWS):
+        prompts.findings.merge(findings)
+        for packed in block:
+            prompts._add(packed)
+    return prompts
+
+
+def tokenize_prompts(rows: Sequence[Row], renderer: Renderer, config: DataConfig) -> tuple[list[list[int]], Findings]:
+    """Return the prompts' ids. Training, validation, generation and evaluation all get theirs here."""
+    findings = Findings()
+    texts = []
+    for row in rows:
+        columns = Columns(row.columns, config)
+        with named(row):
+            prompt = read_prompt(columns)
+            if isinstance(prompt, str):
+                texts.append(renderer.plain_prompt(prompt))
+            else:
+                texts.append(renderer.prompt(columns.conversation(prompt)))
+        read_reward_columns(columns)
+        findings.add(row.origin, columns, texts[-1].is_templated)
+    return renderer.encoder.prompt_ids(texts), findings
+
+
+def _pack(rows: Sequence[Row], renderer: Renderer, config: DataConfig) -> tuple[list[_Packed | None], Findings]:
+    """Tokenise and pack each row. One that is dropped becomes None."""
     packed: list[_Packed | None] = []
-    for row, tokens in zip(rows, tokenize_prompts(rows, tokenizer, config), strict=True):
-        source_of(row, config), truth_of(row, config)  # so that a bad column is refused now
+    tokenized, findings = tokenize_prompts(rows, renderer, config)
+    for row, tokens in zip(rows, tokenized, strict=True):
+        source_of(row, config), truth_of(row, config), extra_info_of(row)  # so that a bad column is refused now
         if not tokens:
             raise UserError(f"{row.origin}: the prompt has no tokens")
         is_overlong = len(tokens) > config.max_prompt_length
@@ -140,7 +168,7 @@ def _pack(rows: Sequence[Row], tokenizer: Any, config: DataConfig) -> list[_Pack
         else:
             kept = _truncated(row, tokens, config) if is_overlong else tokens
             packed.append(_Packed(array("i", kept).tobytes(), pickle.dumps(tuple(row)), is_overlong))
-    return packed
+    return packed, findings
 
 
 def _truncated(row: Row, tokens: list[int], config: DataConfig) -> list[int]:

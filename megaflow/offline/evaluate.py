@@ -11,11 +11,12 @@ import pyarrow
 
 from megaflow.cluster.session import ray_session
 from megaflow.config.schema import Config
-from megaflow.data.fields import extra_info_of, prompt_of, responses_of, source_of, truth_of
+from megaflow.data.fields import extra_info_of, named, prompt_of, responses_of, source_of, truth_of
 from megaflow.data.files import Row, read_rows
 from megaflow.data.output import Output
-from megaflow.data.templating import check_template_arguments, tokenize, tokenize_prompts
 from megaflow.errors import UserError
+from megaflow.models.chat.encoder import check_text
+from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.load import load_reward
 from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.requests import ManagerRow, request_for
@@ -43,7 +44,8 @@ class Evaluation:
             notice("reward.truncated_score does not apply: a file does not say which responses were cut off")
         self._data = config.data
         self._reward = load_reward(config)
-        self._tokenizer: Any = _tokenizer(config) if self._reward.manager_source or self._reward.overlong else None
+        self._renderer = _renderer(config) if self._reward.manager_source or self._reward.overlong else None
+        self._tokenizer: Any = self._renderer.encoder.tokenizer if self._renderer else None
         self._rows = self._responses = 0
         for row in read_rows("data.path", self._data.path):
             self._rows += 1
@@ -115,13 +117,21 @@ class Evaluation:
 
     def _response_tokens(self, texts: list[str], origins: list[str]) -> list[list[int]]:
         """Tokenise responses. As in sampling, each gets the end token, unless it has reached the length limit."""
+        assert self._renderer
+        for text, origin in zip(texts, origins, strict=True):
+            with named(Row(origin, {})):
+                check_text(text)
         limit = self._data.max_response_length
         end = self._tokenizer.eos_token_id or 0
-        return [ids if len(ids) >= limit else [*ids, end] for ids in tokenize(texts, origins, self._tokenizer)]
+        return [ids if len(ids) >= limit else [*ids, end] for ids in self._renderer.encoder.encode(texts)]
 
     def _manager_rows(self, rows: Sequence[Row], counts: list[int], tokens: list[list[int]]) -> Iterator[ManagerRow]:
+        from megaflow.data.prompts import tokenize_prompts
+
+        assert self._renderer
         responses = iter(tokens)
-        for row, prompt, count in zip(rows, tokenize_prompts(rows, self._tokenizer, self._data), counts, strict=True):
+        prompts, _ = tokenize_prompts(rows, self._renderer, self._data)
+        for row, prompt, count in zip(rows, prompts, counts, strict=True):
             for response in itertools.islice(responses, count):
                 yield ManagerRow(prompt, response, row.columns, prompt_of(row, self._data), row.origin)
 
@@ -132,15 +142,15 @@ class Evaluation:
         return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
 
 
-def _tokenizer(config: Config) -> Any:
+def _renderer(config: Config) -> Renderer:
+    from megaflow.models.chat.load import load_renderer
     from megaflow.models.hub import Model
     from megaflow.models.tokenizer import load_tokenizer
 
     if not config.model.path:
         raise UserError("a reward manager or the overlong penalty reads tokens, so set model.path for its tokenizer")
-    tokenizer = load_tokenizer(Model.find(config.model.path), "model.path", config.model.trust_remote_code)
-    check_template_arguments(tokenizer, config.data)
-    return tokenizer
+    model = Model.find(config.model.path)
+    return load_renderer(config, model, load_tokenizer(model, "model.path", config.model.trust_remote_code))
 
 
 def _metrics(tallies: dict[str, Tally]) -> dict[str, float]:

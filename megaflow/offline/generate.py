@@ -22,6 +22,8 @@ from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults
 from megaflow.errors import UserError, refuse
+from megaflow.models.chat.load import for_chat, load_renderer
+from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model, weight_files
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
 from megaflow.preflight.device import choose_device, choose_dtype
@@ -54,7 +56,9 @@ def generate(config: Config, overwrite: bool = False) -> None:
     refuse(placement.faults(config, roles, {"rollout": model.spec}))
     output = Output(data, {column: pyarrow.list_(pyarrow.string())}, overwrite)
     tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
-    prompts = _prompts(config, model, tokenizer)
+    renderer = load_renderer(config, model, tokenizer)
+    prompts = _prompts(config, model, renderer)
+    model = for_chat(model, config, renderer, is_templated=bool(prompts.findings.templated))
     settings = EngineSettings(
         model=model,
         config=replace(config.rollout, free_cache_engine=False),
@@ -130,10 +134,10 @@ def _faults(config: Config) -> Iterator[str]:
     yield from engine_faults(config.rollout, trains=False)
 
 
-def _prompts(config: Config, model: Model, tokenizer: Any) -> Prompts:
-    prompts = load_prompts("data.path", config.data.path, tokenizer, config.data)
+def _prompts(config: Config, model: Model, renderer: Renderer) -> Prompts:
+    prompts = load_prompts("data.path", config.data.path, renderer, config.data)
     column = response_column(config.data)
-    for line in prompts.notices("data.path"):
+    for line in *prompts.notices("data.path"), *prompts.findings.lines("data.path"):
         notice(line)
     if (length := prompts.longest + config.data.max_response_length) > model.spec.max_length:
         raise UserError(

@@ -6,10 +6,10 @@ from typing import Any
 
 from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.roles import ScoreConfig
-from megaflow.data import columns
 from megaflow.data.examples import ClassifierInput, Examples, load_examples
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.errors import UserError
+from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.preflight.flow import Flow
 from megaflow.rewards.function import RewardFunction
@@ -22,6 +22,15 @@ class Inputs:
     train: Prompts | Examples
     validation: Prompts | Examples | None
     supervised: Examples | None  # of the flow's `examples_key`
+
+    @property
+    def is_templated(self) -> bool:
+        return any(rows.findings.templated for rows in (self.train, self.validation, self.supervised) if rows)
+
+    def notes(self, examples_key: str | None) -> list[str]:
+        """Return what loading noticed, each line under the key that names the files."""
+        loaded = {"data.train_files": self.train, "data.val_files": self.validation, examples_key: self.supervised}
+        return [line for key, rows in loaded.items() if key and rows for line in rows.findings.lines(key)]
 
     def longest(self, config: Config) -> int:
         """Return the most tokens of any prompt with its response."""
@@ -43,25 +52,26 @@ def load_rules(config: Config, flow: Flow) -> dict[str, RewardFunction]:
 
 
 def load_inputs(
-    config: Config, flow: Flow, actor: Model, tokenizer: Any, rules: Mapping[str, RewardFunction]
+    config: Config, flow: Flow, actor: Model, renderer: Renderer, rules: Mapping[str, RewardFunction]
 ) -> Inputs:
     data = config.data
 
     def prompts(key: str, files: Any) -> Prompts:
-        rows = load_prompts(key, files, tokenizer, data)
+        rows = load_prompts(key, files, renderer, data)
         for line in rows.notices(key):
             notice(line)
         rows.check_tokens(actor.spec.vocab)
         for rule in rules.values():
             rule.check(rows)
+        if any(rule.manager_source for rule in rules.values()):  # a manager gets every column
+            rows.findings.unread_columns.clear()
         return rows
 
     def examples(key: str, files: Any, kind: str = flow.data) -> Examples:
         classifier = ClassifierInput(actor.pad_token) if actor.spec.head == "value" else None
-        rows = load_examples(key, files, getattr(columns, kind), tokenizer, data, classifier)
-        for count, verb in (rows.dropped, "dropped"), (rows.truncated, "truncated"):
-            if count:
-                notice(f"{key}: {verb} {count} example(s) over data.max_length={data.max_length}")
+        rows = load_examples(key, files, kind, renderer, data, classifier)
+        for line in rows.notices(key, data.max_length):
+            notice(line)
         rows.check_tokens(actor.spec.vocab)
         return rows
 

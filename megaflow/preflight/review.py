@@ -12,6 +12,7 @@ from megaflow.cluster.host_memory import host_memory
 from megaflow.config.schema import Config
 from megaflow.data.files import read_rows
 from megaflow.errors import UserError
+from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
@@ -110,17 +111,21 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
     if is_plan and models and not all(model.has_weights for model in models.values()):
         found.skipped.append("the weights' names and shapes, since the weights are not here")
     has_tokenizer = bool(models) and (not is_plan or any(models["actor"].folder.glob("tokenizer*")))
+    renderer = None
     if has_tokenizer:
         with found.collecting():
             found.tokenizers = load_tokenizers(config, found.roles, models)
             if models["actor"].spec.head == "value":
                 models["actor"] = with_pad_token(models["actor"], found.tokenizers["actor"])
+            renderer = load_renderer(config, models["actor"], found.tokenizers["actor"])
     if not config.data.train_files:
         found.faults.remove(NO_TRAINING_DATA)
         found.skipped.append("the data, its lengths and the reward's trial, since data.train_files is not set")
-    elif found.tokenizers:
+    elif renderer:
         with found.collecting():
-            found.inputs = load_inputs(config, flow, models["actor"], found.tokenizers["actor"], found.rules)
+            found.inputs = load_inputs(config, flow, models["actor"], renderer, found.rules)
+            found.notes += found.inputs.notes(flow.examples_key)
+            models["actor"] = for_chat(models["actor"], config, renderer, found.inputs.is_templated)
     elif is_plan:
         found.skipped.append("all but the first row of the data, and the reward's trial, since there is no tokenizer")
         for key, files in {

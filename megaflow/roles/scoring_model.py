@@ -7,22 +7,26 @@ from typing import Any
 from megaflow.batch import Batch
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
-from megaflow.data.dialogue import Renderer, Text, for_classifier
-from megaflow.data.examples import Reply, replies_batch, with_one_prompt
+from megaflow.data.examples import Reply, for_classifier, replies_batch, with_one_prompt
+from megaflow.data.messages import read_tools
 from megaflow.errors import RunError, UserError
+from megaflow.models.chat.conversation import Conversation, Passage
+from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.roles.megatron import MegatronRole
 from megaflow.roles.role import Deployment
 from megaflow.roles.specs import ScoringModel
 
 
-def conversation(renderer: Renderer, prompt: Any, response: str) -> Text:
+def scored_text(renderer: Renderer, prompt: Any, tools: Any, response: str) -> Passage:
     """Render a conversation in the same way as the pairs that a reward model learns from."""
     if isinstance(prompt, str):
         return renderer.plain(prompt, response)
     if not renderer.has_template:
         return renderer.plain("".join(f"{message['content']}\n" for message in prompt), response)
-    return renderer.reply(prompt, [{"role": "assistant", "content": response}])
+    messages = [*prompt, {"role": "assistant", "content": response}]
+    shown_tools = read_tools(tools) if tools and renderer.dialect.shows_tools else []
+    return renderer.transcript(Conversation(messages, shown_tools, {}, set()), len(prompt))
 
 
 class Classifier(MegatronRole):
@@ -52,12 +56,13 @@ class Classifier(MegatronRole):
 
     def _tokenize(self, batch: Batch, texts: list[str]) -> tuple[Batch, list[bool]]:
         rendered = []
-        for origin, prompt, text in zip(batch["origin"], batch["raw_prompt"], texts, strict=True):
+        tools = [row.get("tools") for row in batch["columns"]] if "columns" in batch else [None] * len(batch)
+        for origin, prompt, offered, text in zip(batch["origin"], batch["raw_prompt"], tools, texts, strict=True):
             try:
-                rendered.append(conversation(self._renderer, prompt, text))
+                rendered.append(scored_text(self._renderer, prompt, offered, text))
             except UserError as error:
                 raise UserError(f"{origin}, for the {self.name}: {error}") from None
-        wholes = [tokens.ids for tokens in self._renderer.tokenize(rendered)]
+        wholes = [tokens.ids for tokens in self._renderer.encoder.tokenize(rendered)]
         sequences = [for_classifier(ids[-self._longest :], self.model.pad_token) for ids in wholes]
         replies: dict[int, Reply] = {}
         for rows in batch.rows_by("row"):

@@ -15,6 +15,7 @@ from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
 SHARD_BYTES = 5 * 10**9
 SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
+_NAMED_TEMPLATES = "additional_chat_templates"
 
 
 def write_model(
@@ -77,6 +78,37 @@ def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias:
     _write_config(folder, source, dtype, head_bias)
     for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
+    if source.chat_template:
+        _write_chat_template(folder, source.chat_template)
+    elif (source.folder / _NAMED_TEMPLATES).is_dir():
+        shutil.copytree(source.folder / _NAMED_TEMPLATES, folder / _NAMED_TEMPLATES, dirs_exist_ok=True)
+    if source.turn_ends:
+        _write_turn_ends(folder, source.turn_ends)
+
+
+def _write_chat_template(folder: Path, template: str) -> None:
+    """Write a template in place of the model's own, in each place where some reader looks for one."""
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    for path in folder / "tokenizer_config.json", folder / "chat_template.json":
+        settings = json.loads(path.read_bytes()) if path.exists() else {}
+        if "chat_template" in settings:
+            _write_json(path, settings | {"chat_template": template})
+
+
+def _write_turn_ends(folder: Path, turn_ends: tuple[int, ...]) -> None:
+    """Add the tokens that end a turn to those at which generation stops."""
+    path = folder / "generation_config.json"
+    settings = json.loads(path.read_bytes()) if path.exists() else {}
+    declared = settings.get("eos_token_id")
+    ends = [token for token in (declared if isinstance(declared, list) else [declared]) if token is not None]
+    added = [token for token in turn_ends if token not in ends]
+    if added:
+        settings.pop("_from_model_config", None)  # or transformers may take config.json's end token instead
+        _write_json(path, settings | {"eos_token_id": ends + added})
+
+
+def _write_json(path: Path, settings: dict[str, object]) -> None:
+    path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
 def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int) -> None:
@@ -143,4 +175,4 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bo
         if source.pad_token is not None:
             config["pad_token_id"] = source.pad_token
     config["architectures"] = [f"{source.spec.architecture.name}For{task}"]
-    (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
+    _write_json(folder / "config.json", config)

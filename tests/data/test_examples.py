@@ -7,14 +7,15 @@ import pyarrow.parquet
 import pytest
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data import columns
 from megaflow.data.examples import ClassifierInput, load_examples, mismatched
 from megaflow.errors import UserError
+from megaflow.models.chat.renderer import Renderer
 from tests.support.models import EOS, tiny_tokenizer
 
 TURNS = (
     "<s>{% if tools %}{{ tools[0].name }}{% endif %}{% for m in messages %}{{ m.role[0] }}:CONTENT"
-    "{% if m.tool_calls is defined %}C{% endif %}</s>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+    "{% for c in m.tool_calls %}{{ c.name }}{{ c.arguments|join }}{{ c.arguments.values()|join }}{% endfor %}</s>"
+    "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
 PLAIN_TURNS = TURNS.replace("CONTENT", "{{ m.content }}")
 DROPS_REASONING = TURNS.replace("CONTENT", "{{ m.content if loop.last else m.content.split('=')[-1] }}")
@@ -34,9 +35,7 @@ def load(tmp_path):
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), path)
         else:
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        return load_examples(
-            "data.train_files", path, getattr(columns, kind), tokenizer, DataConfig(**keys), classifier
-        )
+        return load_examples("data.train_files", path, kind, Renderer(tokenizer, {}), DataConfig(**keys), classifier)
 
     return examples
 
@@ -75,7 +74,7 @@ def test_each_turn_has_its_own_context_if_the_template_rewrites_history(load):
 
 
 def test_tools_and_parquets_null_fields(load):
-    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "T"}]}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "C"}]}
     row = {
         "messages": [*chat("Q"), call, {"role": "tool", "content": "5"}, *chat("X", first="assistant")],
         "tools": '[{"name": "T"}]',
@@ -164,7 +163,7 @@ def test_mismatched_responses_fit(load):
 @pytest.mark.parametrize(
     ("kind", "row", "keys", "cause"),
     [
-        ("conversations", {"text": "Q"}, {}, "no value in a column 'prompt' or 'question', only in 'text'.*prompt_key"),
+        ("conversations", {"query": "Q"}, {}, "no column 'prompt', only 'query'.*prompt_key"),
         ("conversations", {"messages": chat("Q")}, {}, "no assistant turn"),
         ("conversations", {"messages": "Q"}, {}, "should hold messages"),
         ("conversations", {"messages": chat("Q", "X")}, dict(template=None), "no chat template"),

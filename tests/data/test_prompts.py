@@ -7,6 +7,7 @@ import pytest
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.prompts import load_prompts
 from megaflow.errors import UserError
+from megaflow.models.chat.renderer import Renderer
 from tests.support.models import BOS, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -18,7 +19,7 @@ LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 
 
 def load(path, **config):
-    return load_prompts("data.train_files", path, TOKENIZER, DataConfig(**config))
+    return load_prompts("data.train_files", path, Renderer(TOKENIZER, {}), DataConfig(**config))
 
 
 def contents(prompts):
@@ -84,7 +85,7 @@ def test_length_is_measured_after_templating(tmp_path):
         ("a.jsonl", b"", "no rows"),
         ("a.jsonl", LINES[0].encode("utf-16"), "not UTF-8"),
         ("a.parquet", b"PAR1 cut off", "cannot read .*a.parquet"),
-        ("a.csv", b"prompt\nx", "should end in one of .parquet"),
+        ("a.xlsx", b"PK", "a.xlsx"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, name, content, cause):
@@ -139,7 +140,9 @@ def test_chat_template_arguments_count_towards_the_length(tmp_path):
 
     def text(limit=512, **arguments):
         config = DataConfig(apply_chat_template_kwargs=arguments, max_prompt_length=limit)
-        return tokenizer.decode(load_prompts("data.train_files", path, tokenizer, config)[0].tokens)
+        return tokenizer.decode(
+            load_prompts("data.train_files", path, Renderer(tokenizer, arguments), config)[0].tokens
+        )
 
     assert (text(5, enable_thinking=False), text(enable_thinking=True)) == ("<s>1+1:", "<s>1+1:think")
     with pytest.raises(UserError, match="has 10 tokens"):

@@ -26,9 +26,9 @@ KEYS = [
 
 
 def tokens(row, column, prompt_of=None):
-    """The tiny template writes BOS, the contents, and ":" only to open a turn."""
-    prompt = TOKENIZER("<s>" + (prompt_of or row)["prompt"][0]["content"], add_special_tokens=False).input_ids
-    return prompt, TOKENIZER(row[column], add_special_tokens=False).input_ids
+    """The tiny template writes BOS, the contents, and ":" only to open a turn. It has no end, so EOS is added."""
+    prompt = TOKENIZER((prompt_of or row)["prompt"][0]["content"] + ":").input_ids
+    return prompt, [*TOKENIZER(row[column], add_special_tokens=False).input_ids, EOS]
 
 
 def log_ratio(model, reference, *sequence):
@@ -61,7 +61,7 @@ def reward_model(model, reference, rows):
 
 
 def classify(model, row, column):
-    return model(torch.tensor([[token for part in tokens(row, column) for token in part]])).logits[0]
+    return model(torch.tensor([TOKENIZER(row["prompt"][0]["content"] + row[column]).input_ids])).logits[0]
 
 
 def classifier(folder):

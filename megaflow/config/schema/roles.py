@@ -20,6 +20,12 @@ class ModelConfig:
         read_by=["generate"],
     )
     share_prompts: bool = key(True, "Compute a group's prompt once. It changes speed only")
+    custom_chat_template: str | None = key(
+        None,
+        "A [chat template](data.md#another-template): a file, or the Jinja text. Checkpoints and `final/` carry it",
+        unset="the model's own",
+        read_by=["generate", "eval"],
+    )
     trust_remote_code: bool = key(
         False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
     )

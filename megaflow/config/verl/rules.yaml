@@ -78,7 +78,7 @@ missing:
   changes to a model's files (edit a copy of its folder):
     model.hf_config_path: []
     model.tokenizer_path: []
-    "*model.custom_chat_template": []
+    "*.model.custom_chat_template": []
     "*model.external_lib": []
     "*model.override_config.*": [eager, sdpa, flash_attention_2]
     "*.override_mcore_model_config.*": []

@@ -1,0 +1,137 @@
+"""Templates spell calls, tools, reasoning and roles in different ways. This finds out how, by trying the template."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from megaflow.errors import UserError
+from megaflow.models.chat import probes
+from megaflow.models.chat.conversation import REASONING, REASONING_TAG, Message, function_of
+from megaflow.models.chat.template import ChatTemplate
+
+ROLES = ("system", "user", "assistant", "tool")
+# A template that names one of these roles itself gets it as it is.
+_ROLE_MEANT = {"developer": "system"} | dict.fromkeys(
+    ("function", "function_response", "ipython", "observation", "tool_response", "tool_results"), "tool"
+)
+_REASONING_FIELDS = (REASONING, "thinking", "reasoning", "thought")
+
+
+class CallForm(NamedTuple):
+    is_flat: bool  # the name and arguments are on the call itself, not under `function`
+    has_text_arguments: bool
+    no_content: str | None
+
+    def spell(self, message: Message) -> Message:
+        calls = []
+        for call in message["tool_calls"]:
+            function = call["function"]
+            if self.has_text_arguments:
+                function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+            others = {name: value for name, value in call.items() if name != "function"}
+            calls.append(others | (function if self.is_flat else {"function": function}))
+        return {**message, "content": message["content"] or self.no_content, "tool_calls": calls}
+
+
+class Dialect:
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._shown_fields: dict[str, bool] = {}
+
+    def role(self, written: str) -> str:
+        if written in ROLES or self._template.names(written):
+            return written
+        if written not in _ROLE_MEANT:
+            raise UserError(f"the chat template has no role {written!r:.40}; use one of {', '.join(ROLES)}")
+        return _ROLE_MEANT[written]
+
+    def spell(self, message: Message) -> Message:
+        if "tool_calls" in message:
+            message = self._call_form.spell(message)
+        if REASONING in message and self.reasoning_field not in (None, REASONING):
+            message = {**message, str(self.reasoning_field): message[REASONING]}
+        return message
+
+    def spell_tool(self, tool: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return a tool as it is written, unless the template can only read it in another form."""
+        function = function_of(tool)
+        if self._needs_descriptions and "description" not in function:
+            tool = _wrapped({**function, "description": ""})
+        is_wrapped = function_of(tool) is not tool
+        if is_wrapped and not self._takes_wrapped_tools and self._takes_bare_tools:
+            return function_of(tool)
+        if not is_wrapped and not self._takes_bare_tools:
+            return _wrapped(tool)
+        return tool
+
+    def attempt_with_calls(self, messages: Sequence[Message]) -> str:
+        return self._attempt_with_tools([self.spell(message) for message in messages])
+
+    def shows_field(self, name: str, value: Any) -> bool:
+        """Say whether the template reads a field of a message that megaflow itself does not know."""
+        if name not in self._shown_fields:
+            carrying = [{**message, name: probes.NEXT} for message in (probes.ASKING, probes.ANSWERING)]
+            self._shown_fields[name] = probes.NEXT in self._template.attempt(carrying)
+        return self._shown_fields[name] or (not isinstance(value, str) and name in self._template.source)
+
+    @cached_property
+    def reasoning_field(self) -> str | None:
+        """Return the field of a message from which the template takes reasoning, if it has one."""
+        for name in _REASONING_FIELDS:
+            reasoned = {**probes.ANSWERING, name: probes.NEXT}
+            if probes.NEXT in self._template.attempt([probes.ASKING, reasoned], enable_thinking=True):
+                return name
+        return None
+
+    @cached_property
+    def closing_tag(self) -> str | None:
+        """Return the tag at which the template takes reasoning inside a message's text to end, if it has one."""
+        return next((tag for tag in REASONING_TAG.findall(self._template.source) if tag[1] == "/"), None)
+
+    @cached_property
+    def shows_text_beside_calls(self) -> bool:
+        return probes.ANSWER in self.attempt_with_calls([probes.ASKING, probes.calling(content=probes.ANSWER)])
+
+    @property
+    def shows_tools(self) -> bool:
+        return self._takes_wrapped_tools or self._takes_bare_tools
+
+    @cached_property
+    def _call_form(self) -> CallForm:
+        forms = [CallForm(*choice) for choice in itertools.product((False, True), (False, True), ("", None))]
+        for form in forms:
+            text = self._attempt_with_tools([probes.ASKING, form.spell(probes.calling())])
+            is_pythons_spelling = f"'{probes.ARGUMENT}'}}" in text  # a template that expects text has printed a dict
+            if probes.ARGUMENT in text and not is_pythons_spelling:
+                return form
+        return forms[0]
+
+    @cached_property
+    def _takes_wrapped_tools(self) -> bool:
+        return self._shows(_wrapped(probes.TOOL))
+
+    @cached_property
+    def _takes_bare_tools(self) -> bool:
+        return self._shows(probes.TOOL)
+
+    @cached_property
+    def _needs_descriptions(self) -> bool:
+        undescribed = {name: value for name, value in probes.TOOL.items() if name != "description"}
+        return self._takes_wrapped_tools and not self._shows(_wrapped(undescribed))
+
+    def _shows(self, tool: Mapping[str, Any]) -> bool:
+        return probes.FUNCTION in self._template.attempt([probes.ASKING], tools=[tool])
+
+    def _attempt_with_tools(self, messages: Sequence[Message]) -> str:
+        tools = [self.spell_tool(_wrapped(probes.TOOL))]
+        return self._template.attempt(messages, tools=tools) or self._template.attempt(messages)
+
+
+def is_tools_role(role: str) -> bool:
+    return _ROLE_MEANT.get(role, role) == "tool"
+
+
+def _wrapped(function: Mapping[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": function}

@@ -1,0 +1,130 @@
+"""Rendered text as token ids, with the tokens that the model is to produce marked."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from megaflow.errors import UserError
+from megaflow.models.chat.conversation import Dialogue, ChatExchange, Passage, Text, Tokens, common_length
+
+MOST_CHARACTERS = 4_000_000  # about a million tokens
+# No token reaches across this, and it is no part of the text. Unicode keeps the two characters for such uses.
+SEAM = "\ufdd0\ufdd1"
+_ESCAPED_SEAM = json.dumps(SEAM)[1:-1]
+
+
+class Encoder:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._bos = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        added = tokenizer.added_tokens_decoder
+        self.added_tokens = {token.content: number for number, token in added.items() if token.content.strip()}
+        self.special_tokens = {token.content for token in added.values() if token.special} & set(self.added_tokens)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return the texts' ids, with no token added."""
+        encoded = self._encode(texts)
+        for index, text in enumerate(texts):
+            if SEAM in text or _ESCAPED_SEAM in text:
+                first, *others = text.replace(_ESCAPED_SEAM, SEAM).split(SEAM)
+                encoded[index] = self._encode([first])[0] + [token for rest in others for token in self._after(rest)]
+        return encoded
+
+    def prompt_ids(self, prompts: Sequence[Passage]) -> list[list[int]]:
+        encoded = self.encode([prompt.prompt for prompt in prompts])
+        return [self._with_bos(ids, prompt) for ids, prompt in zip(encoded, prompts, strict=True)]
+
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Return each text's ids and mask. The tokenizer is called once, for all of them."""
+        encoded = iter(self.encode([part for text in texts for part in _parts(text)]))
+        return [
+            self._dialogue(text, encoded) if isinstance(text, Dialogue) else self._passage(text, encoded)
+            for text in texts
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _passage(self, passage: Passage, encoded: Iterator[list[int]]) -> Tokens:
+        prompt = self._with_bos(next(encoded), passage)
+        whole = self._with_bos(next(encoded), passage)
+        shared = common_length(prompt, whole)
+        start = shared
+        if shared < len(prompt):  # the response changes how the prompt's end is tokenised
+            prompts_end = self.decode(prompt[shared:])
+            while start < len(whole) and prompts_end.startswith(self.decode(whole[shared : start + 1])):
+                start += 1
+        first_trained = max(start, 1)  # nothing comes before the first token to predict it from
+        return Tokens(np.array(whole, dtype=np.int32), np.arange(len(whole)) >= first_trained)
+
+    def _dialogue(self, dialogue: Dialogue, encoded: Iterator[list[int]]) -> Tokens:
+        ids: list[int] = []
+        is_trained: list[bool] = []
+        for exchange in dialogue.exchanges:
+            given = next(encoded)
+            trained = self._turn(exchange, given, next(encoded)) if exchange.trained else []
+            given = given[1:] if ids else given  # the last turn's end was there only as context
+            ids += given + trained
+            is_trained += [False] * len(given) + [True] * len(trained)
+        return Tokens(np.array(ids, dtype=np.int32), np.array(is_trained, dtype=bool))
+
+    def _turn(self, exchange: ChatExchange, given: list[int], whole: list[int]) -> list[int]:
+        """Return a turn's ids. Sampling cannot change the prompt's last token, so neither does training."""
+        trained = whole[len(given) :] if whole[: len(given)] == given else self._after(exchange.trained)
+        if trained[-1:] != [self.added_tokens[exchange.end]]:
+            raise UserError(f"the tokenizer does not make one token of the turn's end, {exchange.end}")
+        return trained
+
+    def _after(self, text: str) -> list[int]:
+        """Return the ids of text that goes on from other text, without the space that some tokenizers put first."""
+        (word,) = self._encode(["a"])
+        for context in "", self.tokenizer.eos_token or "", "\n", "0", "a":
+            before, both = self._encode([context, context + text])
+            ids = both[len(before) :]
+            if both[: len(before)] == before and self.decode(word + ids) == self.decode(word) + text:
+                return ids
+        return self._encode([text])[0]  # the tokenizer changes this text wherever it stands
+
+    def _with_bos(self, ids: list[int], passage: Passage) -> list[int]:
+        """Give plain text the tokenizer's BOS, unless it starts with one. A chat template writes its own."""
+        return ids if passage.is_templated or ids[:1] == self._bos else self._bos + ids
+
+    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        if self.tokenizer.is_fast:  # transformers' own call also works out offsets and masks
+            encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        return list(self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _parts(text: Text) -> Iterator[str]:
+    """Yield what has to be encoded for a text: each given part alone, and then with the trained part after it."""
+    if isinstance(text, Passage):
+        yield text.prompt
+        yield text.prompt + text.response
+        return
+    last_end = ""
+    for exchange in text.exchanges:
+        yield last_end + exchange.given
+        if exchange.trained:
+            yield last_end + exchange.given + exchange.trained
+        last_end = exchange.end
+
+
+def check_text(text: str) -> None:
+    """Refuse text that a tokenizer cannot take."""
+    if len(text) > MOST_CHARACTERS:
+        raise UserError(f"the text has {len(text):,} characters, over the limit of {MOST_CHARACTERS:,}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"the text has half of a Unicode character, {text[error.start]!r}") from None
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that finds these tokens, the longest first. With no tokens it finds nothing."""
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
