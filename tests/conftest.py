@@ -26,6 +26,8 @@ def pytest_configure(config):
 # Tests here are `quick`, unless they ask for Ray or are marked otherwise.
 QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
 QUICK += "checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
+# These start interpreters, or work at the size of a cluster or of a limit.
+TAKES_SECONDS = re.compile("test_allocator|1024_ranks|exactly_once|interruption_anywhere|limit_on_size|code_is_fetched")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,6 +35,7 @@ def pytest_collection_modifyitems(items):
     places = [Path(__file__).parent / name for name in QUICK]
     for item in items:
         is_heavy = "ray_cluster" in item.fixturenames or any(map(item.get_closest_marker, ("slow", "gpu")))
+        is_heavy = is_heavy or TAKES_SECONDS.search(item.nodeid)
         if not is_heavy and any(map(item.path.is_relative_to, places)):
             item.add_marker("quick")
 

@@ -1,24 +1,17 @@
 """Lists and objects that arrive as text, as they do from a spreadsheet, from pandas, and in OpenAI's tool calls."""
 
-import ast
-import json
 from typing import Any
 
-from megaflow.data.limits import check_nesting
+from megaflow.data.literals import decode_literal
 from megaflow.errors import UserError
 
 
 def decoded(text: str, what: str) -> Any:
-    """Return the value that a text spells in JSON, or as Python prints it."""
+    """Return the value that a text spells in JSON, or as Python prints it. `what` starts the sentence of a refusal."""
     try:
-        value = json.loads(text, strict=False)
-    except (ValueError, RecursionError) as error:
-        try:
-            value = ast.literal_eval(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise UserError(f"{what} is not valid JSON: {error}") from None
-    check_nesting(value)
-    return value
+        return decode_literal(text)
+    except ValueError as error:
+        raise UserError(f"{what} is not valid JSON: {error}") from None
 
 
 def if_decodable(value: Any, what: str) -> Any:

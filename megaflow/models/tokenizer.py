@@ -25,10 +25,10 @@ def load_tokenizer(model: Model, key: str, trust_remote_code: bool) -> Any:
     folder = model.folder
     if not any(folder.glob("tokenizer*")):
         raise UserError(f"{key}: {folder} has no tokenizer files")
-    has_code = False
+    names_code = False
     try:
-        has_code = _has_code(folder)
-        if has_code and trust_remote_code:
+        names_code = has_code(folder)
+        if names_code and trust_remote_code:
             model.fetch_code()
             tokenizer = _by_named_class(folder, trust_remote_code=True)
         elif (folder / _DESCRIPTION).exists():
@@ -40,7 +40,7 @@ def load_tokenizer(model: Model, key: str, trust_remote_code: bool) -> Any:
         _check_plain_text(tokenizer)
     except Exception as error:  # the tokenizers library raises no narrower class
         reason = " ".join(str(error).split())
-        if has_code and not trust_remote_code:
+        if names_code and not trust_remote_code:
             reason += f"; its {_CONFIG} names code of its own, which runs only with model.trust_remote_code=true"
         raise UserError(f"{key}: cannot load the tokenizer in {folder}: {reason}") from None
     return tokenizer
@@ -59,7 +59,7 @@ def stop_tokens(model: Model, tokenizer: Any) -> tuple[int, ...]:
 def correct_tokenizer_class(folder: Path) -> None:
     """Make a folder that megaflow wrote name the tokenizer that it used, if the class named there gives another."""
     try:
-        if not (folder / _DESCRIPTION).exists() or _has_code(folder) or _named_class(folder) is None:
+        if not (folder / _DESCRIPTION).exists() or has_code(folder) or _named_class(folder) is None:
             return
         described = _as_described(folder)
     except Exception:  # `convert` copies a tokenizer that nothing has loaded, and a damaged one stays as it is
@@ -130,7 +130,8 @@ def _check_plain_text(tokenizer: Any) -> None:
         raise UserError(f"it does not give plain text back: {text!r} becomes {returned!r:.80}")
 
 
-def _has_code(folder: Path) -> bool:
+def has_code(folder: Path) -> bool:
+    """Say whether the tokenizer's config names code in the model's folder."""
     classes = _read_json(folder / _CONFIG).get("auto_map")
     return bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from megaflow.data.sparse import SparseDict
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.scorers import SCORERS
 from megaflow.rewards.verdicts import ERROR, INVALID, TIMEOUT, Call, Failure, WholeBatch, to_verdict
@@ -22,11 +23,19 @@ SEVERAL = -1  # as a mark: more than one call is open
 _IMMUTABLE = (str, int, float, bool, type(None))
 
 
-class _ExtraInfo(dict[str, Any]):
+class _ExtraInfo(SparseDict):
     """It also answers for the two entries that verl adds, which have nothing to say of a single turn."""
 
     def __missing__(self, name: str) -> Any:
-        return {"num_turns": None, "rollout_reward_scores": {}}[name]
+        return None if name in self.nulls else {"num_turns": None, "rollout_reward_scores": {}}[name]
+
+
+def _with_verls_entries(extra_info: Any) -> Any:
+    if type(extra_info) not in (dict, SparseDict):
+        return extra_info
+    wrapped = _ExtraInfo(extra_info)
+    wrapped.nulls = getattr(extra_info, "nulls", ())
+    return wrapped
 
 
 class Caller:
@@ -107,9 +116,7 @@ class Caller:
     def _begin(self, call: Call) -> Any:
         source, response, truth, extra_info, seed = call
         _seed(seed)
-        return self._function(
-            source, response, _own(truth), _ExtraInfo(info) if type(info := _own(extra_info)) is dict else info
-        )
+        return self._function(source, response, _own(truth), _with_verls_entries(_own(extra_info)))
 
     def _failure(self, error: BaseException) -> Failure:
         code = error.code if isinstance(error, SystemExit) else 1

@@ -49,6 +49,17 @@ def outside_reasoning(response: str) -> str:
     return "\n".join(parts)
 
 
+def is_reasoning_tag(text: str) -> bool:
+    return bool(_REASONING_TAG.fullmatch(text))
+
+
+def opened_reasoning(prompt: str) -> str:
+    """Return the opening tag with which a prompt ends, or no text if it leaves no reasoning open."""
+    prompt = prompt.rstrip()
+    tags = _REASONING_TAG.finditer(prompt)
+    return next((tag[0] for tag in tags if tag.end() == len(prompt) and not tag["closing"]), "")
+
+
 def last_box(text: str) -> str | None:
     """Return what the last box holds. If that box is empty or cut off, an earlier one does not take its place."""
     box = _last_box(text)

@@ -12,6 +12,7 @@ from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.requests import ManagerRow, request_for
 from megaflow.rewards.scoring import Scoring
+from megaflow.rewards.tagged import TaggedResponses
 from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict
 from megaflow.roles.generation import Generation
 from megaflow.roles.role import Deployment
@@ -22,6 +23,8 @@ class Reward:
     def __init__(self, function: RewardFunction, tokenizer: Any, deployment: Deployment) -> None:
         self._function = function
         self._tokenizer = tokenizer
+        is_built_in = not (function.source or function.manager_source)
+        self._tagged = TaggedResponses(tokenizer) if is_built_in else None
         self._pools = deployment.pools
         self._pool = RewardPool(function, tokenizer, deployment.worker_settings.environment)
         self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
@@ -51,9 +54,10 @@ class Reward:
             decoded = self._tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
             for row, text in zip(rows, decoded, strict=True):
                 texts[row] = text
+            scored = self._tagged.texts(piece, decoded) if self._tagged else decoded
             calls: list[Call] = [
-                (prompts["data_source"][r], texts[r], prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
-                for r in rows
+                (prompts["data_source"][r], text, prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
+                for r, text in zip(rows, scored, strict=True)
             ]
             request = request_for(self._function, calls, _manager_rows(piece))
             waits.append((rows, scoring.submit(request, [prompts["origin"][row] for row in rows])))

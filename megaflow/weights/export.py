@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
+from megaflow.models.tokenizer import correct_tokenizer_class, has_code
 
 SHARD_BYTES = 5 * 10**9
 SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
+_TOKENIZER_CODE = ("*.py", "*.tiktoken")
 _NAMED_TEMPLATES = "additional_chat_templates"
 
 
@@ -76,8 +78,10 @@ def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias:
     """Write all of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
     _write_config(folder, source, dtype, head_bias)
-    for path in {path for pattern in _COMPANIONS for path in source.folder.glob(pattern) if path.is_file()}:
+    patterns = _COMPANIONS + _TOKENIZER_CODE if has_code(source.folder) else _COMPANIONS
+    for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
+    correct_tokenizer_class(folder)
     if source.chat_template:
         _write_chat_template(folder, source.chat_template)
     elif (source.folder / _NAMED_TEMPLATES).is_dir():

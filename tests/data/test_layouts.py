@@ -192,7 +192,7 @@ def nested(depth):
         ("sft", {"messages": [Q, A | {"weight": 0.5}]}, "should be 0 or 1"),
         ("sft", {"messages": [Q, A] * 5001}, "10,002 messages, over the limit of 10,000"),
         ("sft", {"messages": [Q, A], "tools": nested(100)}, "limit of 64 levels"),
-        ("sft", {"messages": [Q, A], "tools": nested(100_000)}, "not valid JSON"),
+        ("sft", {"messages": [Q, A], "tools": nested(100_000)}, "limit of 64 levels"),
         ("sft", {"messages": [Q, A | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "not valid JSON"),
         ("sft", {"messages": [Q, A], "images": ["a.png"]}, "'images' holds images"),
         ("sft", {"messages": [said("user", [{"type": "image_url", "image_url": {}}]), A]}, "text alone"),

@@ -78,7 +78,7 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["flow=safe_rlhf"], "needs a cost"),
         (["flow=rest", "algorithm.rest.thresholds=[1,0]"], "do not fall"),
         (["flow=kto", "data.train_batch_size=1"], "at least 2"),
-        (["flow=dpo"], "line 1: there is no value in a column 'chosen'"),
+        (["flow=dpo"], "line 1: there is no column 'chosen'"),
         (["reward.reward_model.enable=true"], "reward.reward_model.model_path is not set"),
         (["reward.reward_model={enable:true,model_path:'${model.path}'}"], "has no score.weight"),
         (["data.gen_batch_size=8"], "for dynamic sampling"),

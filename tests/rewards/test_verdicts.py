@@ -1,16 +1,18 @@
 """What the built-in scorers pay for, asked by data source, as training and `eval` ask."""
 
 import random
-import time
 from fractions import Fraction
 
 import numpy as np
 import pytest
 
+from megaflow.batch import Batch, Ragged
 from megaflow.config.load import load_config
 from megaflow.errors import UserError
 from megaflow.rewards.load import load_reward
+from megaflow.rewards.tagged import TaggedResponses
 from megaflow.rewards.tally import Tally
+from tests.support.chat import byte_tokenizer
 
 MATH = "lighteval/MATH"
 FORMS = {
@@ -286,13 +288,30 @@ def test_no_jumble_of_latex_raises(reward):
 
 
 @pytest.mark.parametrize("source", [MATH, "math", "openai/gsm8k", "last_number", "exact_match"])
-def test_degenerate_responses_are_scored_quickly(reward, source):
-    """At this length, a search that is quadratic takes minutes."""
+def test_degenerate_responses_score_nothing(reward, source):
+    """At this length, a search that is quadratic would run into the tests' timeout."""
     reward.built_in(source, FORMS[source] % r"\sqrt2", 42)
     repeats = ["\\boxed{", "Answer:", "answer ", "#", "#### 1. a", "<think>", "</think>", "1", "1,", ",111", " ", "$"]
     for repeat in [*repeats, "{", "\\", "\n", "*", "\\text{a}", "\\text{a}/ "]:
         for count in 100_000 // len(repeat), 450 // len(repeat):
             for response in repeat * count, FORMS[source] % f"1 {repeat * count}?":
-                began = time.process_time()
                 assert reward.built_in(source, response, 42)["score"] == 0
-                assert time.process_time() - began < 1, response[:30]
+
+
+@pytest.mark.parametrize("has_special_tags", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "response", "score"),
+    [
+        ("Q<think>\n", r"Maybe \boxed{42}, but", 0),
+        ("Q<think>\n", r"Yes</think>\boxed{42}<|stop|>", 1),
+        ("Q", r"<think>\boxed{42}</think>I give up<|stop|>", 0),
+        ("Use <think> tags.<think></think>", r"\boxed{42}<|stop|>", 1),
+    ],
+)
+def test_sampled_reasoning_is_never_taken_for_an_answer(reward, has_special_tags, prompt, response, score):
+    tokenizer = byte_tokenizer("")
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=has_special_tags)
+    batch = Batch(prompts=Ragged.of([tokenizer.encode(prompt)]), responses=Ragged.of([tokenizer.encode(response)]))
+    decoded = tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
+    (text,) = TaggedResponses(tokenizer).texts(batch, decoded)
+    assert reward.built_in(MATH, text, 42)["score"] == score

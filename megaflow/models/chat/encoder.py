@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from megaflow.errors import UserError
-from megaflow.models.chat.conversation import Dialogue, ChatExchange, Passage, Text, Tokens, common_length
+from megaflow.models.chat.conversation import ChatExchange, Dialogue, Passage, Text, Tokens, common_length
 
 MOST_CHARACTERS = 4_000_000  # about a million tokens
 # No token reaches across this, and it is no part of the text. Unicode keeps the two characters for such uses.

@@ -15,9 +15,9 @@ from megaflow.errors import UserError
 from megaflow.models.chat.conversation import (
     REASONING,
     REASONING_TAG,
+    ChatExchange,
     Conversation,
     Dialogue,
-    ChatExchange,
     Message,
     Passage,
     common_length,
