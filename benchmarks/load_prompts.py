@@ -11,11 +11,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from transformers import AutoTokenizer
-
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.prompts import load_prompts
 from megaflow.models.chat.renderer import Renderer
+from megaflow.models.hub import Model
+from megaflow.models.tokenizer import load_tokenizer
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    tokenizer = load_tokenizer(Model.find(arguments.model, needs_weights=False), "--model", False)
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         for number in range(arguments.rows):
             question = f"A shop sold {number} pens on Monday and half as many on Tuesday. How many did it sell in all?"

@@ -5,7 +5,7 @@ from typing import Any
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.json_text import if_decodable
-from megaflow.data.messages import MEDIA, NO_MEDIA, as_boolean, read_messages, read_tools, text_or_messages
+from megaflow.data.messages import MEDIA, NO_MEDIA, as_boolean, is_missing, read_messages, read_tools, text_or_messages
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message
 
@@ -43,7 +43,11 @@ class Columns:
             if not isinstance(value, dict) or field not in value:
                 raise UserError(f"column {name!r} has no field {field!r}")
             value = value[field]
-        return name, text_or_messages(name, value)
+        content = text_or_messages(name, value)
+        is_prompt = name == self.config.prompt_key or name in self.conversation_columns
+        if isinstance(value, str) and not isinstance(content, str) and not is_prompt:
+            self.notes.add(f"the JSON text in column {name!r} is read as messages")
+        return name, content
 
     @property
     def conversation_columns(self) -> list[str]:
@@ -75,8 +79,10 @@ class Columns:
 
     def check_plain(self) -> None:
         """Refuse to take a prompt as plain text if that would leave out part of it, unless the config says to."""
-        for name in "system", "history":
-            if self.values.get(name) and self.config.text_as_chat is None:
+        if _CHAT_COLUMNS.isdisjoint(self.values) or self.config.text_as_chat is not None:
+            return
+        for name, value in ("system", _addition(self.get("system"))), ("history", self._structured("history")):
+            if value:
                 raise UserError(
                     f"the prompt is plain text, which has no place for the column {name!r}; set data.text_as_chat=true "
                     "to put both through the chat template, or false to leave that column out"
@@ -92,19 +98,30 @@ class Columns:
         """Return messages with the row's tools, and its own arguments of the chat template."""
         if _CHAT_COLUMNS.isdisjoint(self.values):
             return Conversation(messages, (), {}, self.notes)
-        options = if_decodable(self.get("chat_template_kwargs"), "column 'chat_template_kwargs'") or {}
+        options = self._structured("chat_template_kwargs") or {}
         if not isinstance(options, dict) or not options.keys().isdisjoint(("chat_template", "add_generation_prompt")):
             raise UserError(f"column 'chat_template_kwargs' should hold a template's variables, not {options!r:.60}")
         thinks = self.get("enable_thinking")
-        if thinks is not None:
+        if not is_missing(thinks) and thinks != "":
             if as_boolean(thinks) is None:
                 raise UserError(f"column 'enable_thinking' should be true or false, not {thinks!r:.40}")
             options = options | {"enable_thinking": as_boolean(thinks)}
-        return Conversation(messages, read_tools(self.get("tools")), options, self.notes)
+        return Conversation(messages, self.tools(), options, self.notes)
+
+    def tools(self) -> list[dict[str, Any]]:
+        return read_tools(self._structured("tools"))
+
+    def _structured(self, name: str) -> Any:
+        """Return a column of lists or objects. One that holds mere words means something else, and is left unread."""
+        value = self.values.get(name)
+        words = value if isinstance(value, list) else [value]
+        if value and all(isinstance(word, str) and word.strip()[:1] not in ("", "[", "{") for word in words):
+            return None
+        return None if is_missing(self.get(name)) else if_decodable(value, f"column {name!r}")
 
     def _history(self) -> list[Message]:
         """Return Alpaca's earlier exchanges, which are pairs of texts. As context, they are not trained."""
-        history = if_decodable(self.get("history"), "column 'history'")
+        history = self._structured("history")
         if not history:
             return []
         if isinstance(history, list) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
@@ -127,7 +144,7 @@ def as_turns(content: Content, role: str) -> list[Message]:
 
 def _addition(value: Any) -> str:
     """Return the text of a column that may be empty, which pandas writes as NaN."""
-    if value is None or value != value:
+    if is_missing(value):
         return ""
     if type(value) not in (str, int, float):
         raise UserError(f"the columns 'system', 'input' and 'context' should be text, not {value!r:.60}")

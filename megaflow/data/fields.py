@@ -8,7 +8,7 @@ from typing import Any
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import INSTRUCTION, Columns, Content
 from megaflow.data.files import Row
-from megaflow.data.json_text import if_decodable
+from megaflow.data.json_text import decoded
 from megaflow.errors import UserError
 
 _ABSENT = object()
@@ -82,7 +82,7 @@ def truth_of(row: Row, config: DataConfig) -> Any:
     else:
         holder = _required(row, name, "name the column that holds 'ground_truth' with data.reward_model_key")
     if isinstance(holder, str) and holder.lstrip().startswith("{"):
-        holder = if_decodable(holder, f"{row.origin}: column {name!r}")
+        holder = decoded(holder, f"{row.origin}: column {name!r}")
     if holder is None:
         return None
     if not isinstance(holder, dict):
@@ -96,8 +96,8 @@ def truth_of(row: Row, config: DataConfig) -> Any:
 def extra_info_of(row: Row) -> Any:
     name = _extra_info_column(row.columns)
     value = row.columns.get(name)
-    if name == "metadata":
-        value = if_decodable(value, f"{row.origin}: column {name!r}")
+    if name == "metadata" and isinstance(value, str):
+        value = decoded(value, f"{row.origin}: column {name!r}")
     return value if isinstance(value, dict) else value or {}
 
 
@@ -125,7 +125,7 @@ def _takes_label(columns: dict[str, Any], config: DataConfig) -> bool:
 def _extra_info_column(columns: dict[str, Any]) -> str:
     """Return verl's name for the column, or slime's if the row has only that."""
     metadata = columns.get("metadata")
-    is_object = isinstance(metadata, dict) or (isinstance(metadata, str) and metadata.startswith("{"))
+    is_object = isinstance(metadata, dict) or (isinstance(metadata, str) and metadata[:2] in ('{"', "{'"))
     return "metadata" if is_object and columns.get("extra_info") is None else "extra_info"
 
 

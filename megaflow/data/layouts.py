@@ -35,17 +35,18 @@ class RowReader:
         return {"conversations": self.conversations, "pairs": self.pairs, "labelled": self.labelled}[kind]
 
     def conversations(self, row: Columns) -> Iterator[Draft]:
-        if messages := self._whole_conversation(row):
+        messages = self._messages(row)
+        if messages and not _is_answered_in_another_column(row, messages):
             whole = row.as_messages(messages)
             own_turns = len(messages) - (messages[0]["role"] == "system")
             yield Draft(self._turns(row, whole, first=len(whole) - own_turns))  # a `history` is only context
-        elif self._is_bare_text(row):
+        elif not messages and self._is_bare_text(row):
             text = row.first(["text"])[1]
             if not isinstance(text, str):
                 raise UserError("column 'text' holds messages; name it with data.messages_key")
             yield Draft([self._renderer.plain("", text)])
         else:
-            prompt = self._prompt(row)[1]
+            prompt = messages or self._prompt(row)[1]
             column, response = self._response(row)
             is_chat = column != "completion" and self._renderer.has_template
             yield Draft(self._answered(row, prompt, response, is_chat))
@@ -55,9 +56,8 @@ class RowReader:
         sides = [row.first([name])[1] for name in _SIDES]
         if type(sides[0]) is not type(sides[1]):
             raise UserError("columns 'chosen' and 'rejected' should both be text, or both be lists of messages")
-        starts_with_prompt = isinstance(sides[0], list) and sides[0][0]["role"] != "assistant"
         is_chat = False
-        if starts_with_prompt or not self._has_prompt(row):
+        if _start_with_prompt(*sides) or not self._has_prompt(row):
             prompt = self._common_prompt(row, *sides)
             sides = [side[len(prompt) :] for side in sides]
         else:
@@ -80,7 +80,9 @@ class RowReader:
         label = as_boolean(row.get(name))
         if label is None:
             raise UserError(f"column {name!r} should be true or false, not {row.get(name)!r:.40}")
-        if not self._has_response(row) and (messages := self._whole_conversation(row)):
+        has_two_parts = self._has_response(row) and any(map(row.has, [self._config.prompt_key, "question"]))
+        messages = None if has_two_parts else self._messages(row)
+        if messages and not _is_answered_in_another_column(row, messages):
             if len(messages) < 2 or messages[-1]["role"] != "assistant":
                 raise UserError("the conversation should end with the assistant's turn that the label is for")
             text = self._one_sequence(row, messages[:-1], messages[-1:], is_chat=True)
@@ -89,14 +91,14 @@ class RowReader:
             text = self._one_sequence(row, prompt, self._response(row)[1], self._is_alpaca(column))
         yield Draft([text], label=label)
 
-    def _whole_conversation(self, row: Columns) -> list[Message] | None:
-        """Return the row's messages, unless there are none, or they are only the prompt to another column."""
+    def _messages(self, row: Columns) -> list[Message] | None:
+        """Return the conversation's column, unless the config names a column for the response."""
         if self._config.response_key or not any(map(row.has, row.conversation_columns)):
             return None
         column, messages = row.first(row.conversation_columns)
         if isinstance(messages, str):
             raise UserError(f"column {column!r} should hold messages with a role and a content, not {messages!r:.80}")
-        return None if messages[-1]["role"] != "assistant" and self._has_response(row) else messages
+        return messages
 
     def _is_bare_text(self, row: Columns) -> bool:
         return row.has("text") and not self._has_prompt(row) and not self._has_response(row)
@@ -112,7 +114,10 @@ class RowReader:
         return bool(self._config.response_key) or any(map(row.has, _RESPONSE_COLUMNS))
 
     def _prompt(self, row: Columns) -> tuple[str, Content]:
-        return row.prompt(_other_prompt_columns(row), self._config.prompt_dict_keys)
+        column, prompt = row.prompt(_other_prompt_columns(row), self._config.prompt_dict_keys)
+        if column != self._config.prompt_key and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            raise UserError(f"column {column!r} is taken for the prompt, but it ends with the assistant's answer")
+        return column, prompt
 
     def _response(self, row: Columns) -> tuple[str, Content]:
         named = self._config.response_key
@@ -121,15 +126,16 @@ class RowReader:
     def _common_prompt(self, row: Columns, chosen: Content, rejected: Content) -> Content:
         """Return what both sides start with, if nothing else in the row claims to be the prompt."""
         prompt = chosen[: min(common_length(chosen, rejected), len(chosen) - 1, len(rejected) - 1)]
-        starts_with_prompt = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
         others = [name for name, value in row.values.items() if isinstance(value, str) and name not in _SIDES]
-        if others and not starts_with_prompt:
+        if others and not _start_with_prompt(chosen, rejected):
             raise UserError(
                 f"there is no column 'prompt', and the prompt may be in the unread column {others[0]!r}; name the "
                 "prompt's column with data.prompt_key, or remove the other texts if both sides start with the prompt"
             )
         if not prompt or not chosen or not rejected:
             raise UserError("'chosen' and 'rejected' start with no common prompt, and there is no column for one")
+        if any(isinstance(side, list) and side[len(prompt)]["role"] != "assistant" for side in (chosen, rejected)):
+            raise UserError(f"'chosen' and 'rejected' have different prompts, from message {len(prompt) + 1} on")
         named = self._config.prompt_key
         if isinstance(prompt, list) and row.has(named):
             said = "\n".join(message["content"] for message in prompt)
@@ -149,12 +155,12 @@ class RowReader:
 
     def _answered(self, row: Columns, prompt: Content, response: Content, is_chat: bool) -> Sequence[Text]:
         """Render a prompt and its response. `is_chat` decides for two texts, unless the config does."""
-        if response == "":
-            row.notes.add("a response is empty, so only its end is trained")
         if self._config.text_as_chat is not None:
             is_chat = self._config.text_as_chat
         if isinstance(prompt, str) and isinstance(response, str) and not is_chat:
             row.check_plain()
+            if not response:
+                row.notes.add("a response is empty, so only the end token is trained")
             return [self._renderer.plain(prompt, response)]
         context = row.as_messages(prompt)
         return self._turns(row, context + as_turns(response, "assistant"), len(context))
@@ -163,6 +169,21 @@ class RowReader:
         if self._is_for_classifier:
             return [self._renderer.transcript(row.conversation(messages), max(first, 1))]
         return self._renderer.turns(row.conversation(messages), first)
+
+
+def _is_answered_in_another_column(row: Columns, messages: list[Message]) -> bool:
+    """Say whether messages are only a prompt. Beside the assistant's own turns, an `answer` is a ground truth."""
+    has_turns = any(message["role"] == "assistant" for message in messages)
+    names = [name for name in _RESPONSE_COLUMNS if name != "answer" or not has_turns]
+    return messages[-1]["role"] != "assistant" and any(map(row.has, names))
+
+
+def _start_with_prompt(chosen: Content, rejected: Content) -> bool:
+    """Say whether a pair's sides are whole conversations, which may open with the assistant's greeting."""
+    if isinstance(chosen, str):
+        return False
+    shared = chosen[: common_length(chosen, rejected)]
+    return chosen[0]["role"] != "assistant" or any(message["role"] == "user" for message in shared)
 
 
 def _other_prompt_columns(row: Columns) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 from megaflow.data.json_text import decoded, if_decodable
 from megaflow.data.limits import MOST_MESSAGES
 from megaflow.errors import UserError
-from megaflow.models.chat.conversation import REASONING, Message
+from megaflow.models.chat.conversation import REASONING, REASONING_TAG, JsonText, Message
 
 MEDIA = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 NO_MEDIA = "megaflow trains on text alone, and would leave those out"
@@ -18,8 +18,10 @@ _REASONING_FIELDS = (REASONING, "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _TEXT_PART_FIELDS = {"type", "text", "cache_control", "annotations"}
 _PLAIN_ROLES = ("user", "assistant", "system")
-_LIKE_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](?:role|from|content|value)["']\s*:""")
-_NAMES_A_ROLE = re.compile(r"""["'](?:role|from)["']\s*:""")
+_OPENS_MESSAGES = re.compile(r"""\s*(?:\[\s*\{\s*["'](?:role|from|content|value)["']|\{\s*["']from["']:\s*["']gpt)""")
+_NAMES_A_ROLE = re.compile(
+    r"""["'](?:role|from)["']\s*:\s*["'](?:system|developer|user|human|assistant|gpt)["']""", re.IGNORECASE
+)
 _TRUTH_VALUES = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0"], False)
 
 
@@ -31,13 +33,11 @@ def as_boolean(value: Any) -> bool | None:
 def text_or_messages(column: str, value: Any) -> str | list[Message]:
     """Return a prompt's or a response's column. Messages that were saved as JSON text are messages."""
     if isinstance(value, str):
-        if not (_LIKE_MESSAGES.match(value) and _NAMES_A_ROLE.search(value)):
+        if not (_OPENS_MESSAGES.match(value) and _NAMES_A_ROLE.search(value)) or _goes_on_after_json(value):
             return value
-        inside = decoded(value, f"column {column!r} looks like messages, but")
-        items = inside if isinstance(inside, list) else [inside]
-        return read_messages(column, items) if all(map(_has_role_and_words, items)) else value
+        value = decoded(value, f"column {column!r} looks like messages, but")
     if type(value) in (int, float):  # a spreadsheet's answer may have become a number
-        if value != value:
+        if is_missing(value):
             raise UserError(f"column {column!r} is NaN, which is how pandas writes a missing value")
         return str(value)
     return read_messages(column, [value] if isinstance(value, dict) else value)
@@ -58,7 +58,7 @@ def read_messages(column: str, value: Any) -> list[Message]:
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:
-    tools = if_decodable(value, "column 'tools'") or []
+    tools = value or []
     if isinstance(tools, dict):
         tools = [tools]
     if isinstance(tools, list):
@@ -68,10 +68,17 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
     return tools
 
 
-def _has_role_and_words(item: Any) -> bool:
-    return isinstance(item, dict) and (
-        {"from", "value"} <= item.keys() or ("role" in item and bool({"content", "tool_calls"} & item.keys()))
-    )
+def is_missing(value: Any) -> bool:
+    """Say whether a value stands for an empty cell, which pandas writes as NaN."""
+    return value is None or value != value
+
+
+def _goes_on_after_json(text: str) -> bool:
+    try:
+        _, end = json.JSONDecoder().raw_decode(text.strip())
+    except (ValueError, RecursionError):
+        return False
+    return end < len(text.strip())
 
 
 def _message(item: Any) -> Message:
@@ -79,7 +86,7 @@ def _message(item: Any) -> Message:
         raise UserError(f"is {item!r:.60}")
     if len(item) == 2 and item.get("role") in _PLAIN_ROLES and isinstance(item.get("content"), str):
         return item
-    fields = {name: value for name, value in item.items() if value is not None}
+    fields = {name: value for name, value in item.items() if not is_missing(value)}
     role = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(role, str):
         raise UserError(f"has no role: {item!r:.60}")
@@ -94,11 +101,16 @@ def _message(item: Any) -> Message:
         content = None
     role = _ROLE_MEANT.get(role, role)
     reasonings = [fields.pop(name) for name in _REASONING_FIELDS if isinstance(fields.get(name), str)]
+    if REASONING in fields:
+        raise UserError(f"has a {REASONING} that is not text: {fields[REASONING]!r:.60}")
     if content is None and not calls and not reasonings:
         raise UserError(f"has no content: {item!r:.60}")
     message = {"role": role, "content": _text(content, role, reasonings)}
-    if reasoning := "\n".join(dict.fromkeys(filter(str.strip, reasonings))):
+    reasoning = "\n".join(dict.fromkeys(filter(str.strip, reasonings)))
+    if reasoning and not REASONING_TAG.match(message["content"].lstrip()):
         message[REASONING] = reasoning
+    elif reasoning.strip() not in message["content"]:
+        raise UserError("has one reasoning in a field and another in its content; keep one")
     extras = {"tool_calls": calls} if calls else {}
     return message | extras | _weight(fields, role) | fields
 
@@ -107,25 +119,29 @@ def _text(content: Any, role: str, reasonings: list[str]) -> str:
     """Return a message's text. Any reasoning among its parts is added to `reasonings`."""
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, list) and all(map(_is_part, content)):
+    is_from_tool = role not in _PLAIN_ROLES
+    if isinstance(content, list) and (not is_from_tool or (content and all(map(_is_part, content)))):
         return "".join(_part_text(part, reasonings) for part in content)
-    is_data = role not in _PLAIN_ROLES and isinstance(content, dict | list | bool)
-    if is_data or (type(content) in (int, float) and content == content):
-        return json.dumps(content, ensure_ascii=False, default=str)
+    if is_from_tool and isinstance(content, dict | list):
+        return JsonText(json.dumps(content, ensure_ascii=False, default=str))
+    if isinstance(content, int | float):
+        return json.dumps(content)
     raise UserError(f"has a content that is not text: {content!r:.60}")
 
 
 def _is_part(part: Any) -> bool:
     """Say whether this is a part of a message, rather than a record that a tool returned."""
-    if not isinstance(part, dict):
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not isinstance(kind, str):
         return False
-    kind = str(part.get("type"))
-    has_other_fields = any(part[name] for name in part.keys() - _TEXT_PART_FIELDS)
-    is_text = "text" in part and part.get("type") in _TEXT_PARTS and not has_other_fields
-    return is_text or kind in _REASONING_FIELDS or any(medium in kind for medium in MEDIA)
+    if kind in _TEXT_PARTS:
+        return "text" in part and part.keys() <= _TEXT_PART_FIELDS
+    return any(medium in kind for medium in MEDIA) and not part.keys().isdisjoint((kind, "source", "data"))
 
 
-def _part_text(part: dict[str, Any], reasonings: list[str]) -> str:
+def _part_text(part: Any, reasonings: list[str]) -> str:
+    if not isinstance(part, dict):
+        raise UserError(f"has a content that is not text: {part!r:.60}")
     kind = part.get("type")
     text = part.get("text") if part.get("text") is not None else part.get(str(kind))
     if kind not in (*_TEXT_PARTS, *_REASONING_FIELDS):

@@ -11,7 +11,17 @@ _REASONING_TAG = re.compile(
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*+")
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"[^$\n]*+(?=\$)")  # as in `$\boxed 7$`
-_ANSWER_LABEL = re.compile(r"answer[ \t*]*+[:\N{FULLWIDTH COLON}]", re.IGNORECASE)
+_COLON = r"[ \t*]*+[:\N{FULLWIDTH COLON}]"
+_ANSWER_LABEL = re.compile(rf"(?:Answer|ANSWER|[Ff]inal answer|^answer){_COLON}", re.MULTILINE)
+_LABEL_IN_PROSE = re.compile(f"answer{_COLON}", re.IGNORECASE)  # as in "Let me check the answer: it holds."
+_FORMULA = re.compile(r"(?<!\\)\$++([^$]++)\$++")
+# What makes a box or a formula only a part of the answer, if it stands before it or after it.
+_QUALIFIER_BEFORE = re.compile(
+    r"(?:[-+/^\d]|\\(?:sqrt|times|cdot|pm)|\b(?:not|or|than|minus|negative))$", re.IGNORECASE
+)
+_QUALIFIER_AFTER = re.compile(r"[-+/^\d]|\\(?:sqrt|times|cdot|pi)|,? ?(?:or|maybe)\b", re.IGNORECASE)
+_QUALIFIER_LENGTH = 16
+_DELIMITER = re.compile(r"\\[()\[\]]|[$*]")
 # The answer may follow the end of bold type, a line break, or the opening of displayed mathematics.
 _ANSWER_LINE = re.compile(r"(?:[\s*]|\$\$|\\\[)*+(.*)")
 
@@ -102,15 +112,34 @@ def _last_box(text: str) -> _Marked | None:
 
 
 def _last_answer_line(text: str) -> _Marked | None:
-    label = _last_match(_ANSWER_LABEL, text)
+    """Return the last `Answer:` line, unless it is only prose about an answer that a box gives."""
+    box = _last_match(_BOX, text)
+    label = _last_match(_ANSWER_LABEL, text) or (None if box else _last_match(_LABEL_IN_PROSE, text))
     if not label:
         return None
     line = _ANSWER_LINE.match(text, label.end())
     assert line
-    # A lone box is the answer, and the rest of its line is prose. Several are a list.
-    has_one_box = len(_BOX.findall(line[1])) == 1
-    answer = last_box(line[1]) if has_one_box else line[1].strip()
-    return _Marked(answer or None, label.start(), line.end())
+    is_heading = "\n" in text[label.end() : line.start(1)] or line[1].rstrip(" *").endswith(":")
+    if is_heading and box and box.start() > line.end():
+        return None
+    return _Marked(_stated(line[1].strip()) or None, label.start(), line.end())
+
+
+def _stated(line: str) -> str | None:
+    """Return the lone box or formula in a line of prose, or else the whole line. Several are a list."""
+    boxes = len(_BOX.findall(line))
+    formulas = list(_FORMULA.finditer(line))
+    if boxes == 1:
+        lone = _last_box(line)
+    elif not boxes and len(formulas) == 1 and line[: formulas[0].start()].endswith("is "):
+        lone = _Marked(formulas[0][1], *formulas[0].span())
+    else:
+        return line
+    assert lone
+    before = _DELIMITER.sub("", line[: lone.start]).strip()
+    after = _DELIMITER.sub("", line[lone.end :]).strip()
+    is_qualified = _QUALIFIER_BEFORE.search(before[-_QUALIFIER_LENGTH:]) or _QUALIFIER_AFTER.match(after)
+    return line if is_qualified else lone.answer
 
 
 def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -25,8 +25,9 @@ _PLAIN_SIGNS = str.maketrans(
 # Words that make the number before them another value, or only one of several.
 CHANGES_VALUE = re.compile(
     r"\b(?:(?:hundred|thousand|[a-z]{1,6}illion|ten)(?:th)?s?|dozens?|lakhs?|crores?|k|bn|half|halves|thirds?|quarters?"
-    r"|(?:four|fif|six|seven|eigh|nin)ths?|squared|cubed|factorial|pi|i|e|plus|minus|negative|root|repeating|base"
-    r"|or|not|maybe|perhaps|possibly|least|most)\b|[百千万萬亿億或]",
+    r"|(?:four|fif|six|seven|eigh|nin)ths?|squared|cubed|factorial|pi|i|e(?!-)|plus|minus|negative|root|repeating|base"
+    r"|or|not|wrong|incorrect|and an? (?:half|third|quarter)|maybe|perhaps|possibly|least|most)\b"
+    r"|[百千万萬亿億或]",
     re.IGNORECASE,
 )
 
@@ -35,12 +36,15 @@ _BEFORE_NUMBER = re.compile(
     r"[\s#*:]*+(?:(?:the )?(?:final )?answer(?: is)?[\s*:]*+)?(?:\\boxed\{|\\[($]|[$€£¥])*+ ?",
     re.IGNORECASE,
 )
-_NUMBERED_HEADING = re.compile(r"[.):][ \t*]++[^\W\d]")
+# What follows a heading's number: ". Add", " - Add", "nd step", " Add up", or the frame of a keycap.
+_NUMBERED_HEADING = re.compile(
+    r"[.):、][ \t*$]*+[^\W\d]| - [^\W\d]|(?:st|nd|rd|th) [Ss]tep| [A-Z][a-z]++ \w|\ufe0f?\u20e3"
+)
 _CLOSING_MARKS = "*$} \t"
 # What goes on from a number to make an expression, a range or a list of it: "/4", "e5", "x", " + 1", ", 19".
 _GOES_ON = re.compile(
     r"[a-zA-Z](?![a-zA-Z])|[\^_!²³¼½¾π√]|\\(?:sqrt|pi|[dt]?frac|times|cdot|pm)"
-    r"|\s*+(?:[-+*/:=,;.~x\N{MULTIPLICATION SIGN}÷±\N{FULLWIDTH COMMA}、]|to\b|and\b)?[\s$]*+-?\d"
+    r"|\s*+(?:[-+*/:=,;.~x\N{MULTIPLICATION SIGN}÷±\N{FULLWIDTH COMMA}、]|to\b|and\b|times\b)?[\s$]*+-?\d"
 )
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly)\b|或", re.IGNORECASE)
 

@@ -7,8 +7,8 @@ from typing import Any
 from megaflow.batch import Batch
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
+from megaflow.data.columns import Columns
 from megaflow.data.examples import Reply, for_classifier, replies_batch, with_one_prompt
-from megaflow.data.messages import read_tools
 from megaflow.errors import RunError, UserError
 from megaflow.models.chat.conversation import Conversation, Passage
 from megaflow.models.chat.renderer import Renderer
@@ -18,14 +18,14 @@ from megaflow.roles.role import Deployment
 from megaflow.roles.specs import ScoringModel
 
 
-def scored_text(renderer: Renderer, prompt: Any, tools: Any, response: str) -> Passage:
+def scored_text(renderer: Renderer, prompt: Any, row: Columns, response: str) -> Passage:
     """Render a conversation in the same way as the pairs that a reward model learns from."""
     if isinstance(prompt, str):
         return renderer.plain(prompt, response)
     if not renderer.has_template:
         return renderer.plain("".join(f"{message['content']}\n" for message in prompt), response)
     messages = [*prompt, {"role": "assistant", "content": response}]
-    shown_tools = read_tools(tools) if tools and renderer.dialect.shows_tools else []
+    shown_tools = row.tools() if renderer.dialect.shows_tools else []
     return renderer.transcript(Conversation(messages, shown_tools, {}, set()), len(prompt))
 
 
@@ -34,6 +34,7 @@ class Classifier(MegatronRole):
         self, spec: ScoringModel, deployment: Deployment, config: Config, model: Model, tokenizers: Mapping[str, Any]
     ) -> None:
         super().__init__(spec, deployment, config, model)
+        self._data = config.data
         self._actor_tokenizer = tokenizers["actor"]
         self._renderer = Renderer(tokenizers[spec.name], {})  # the template's arguments are for the actor's
         self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)
@@ -56,10 +57,10 @@ class Classifier(MegatronRole):
 
     def _tokenize(self, batch: Batch, texts: list[str]) -> tuple[Batch, list[bool]]:
         rendered = []
-        tools = [row.get("tools") for row in batch["columns"]] if "columns" in batch else [None] * len(batch)
-        for origin, prompt, offered, text in zip(batch["origin"], batch["raw_prompt"], tools, texts, strict=True):
+        columns = batch["columns"] if "columns" in batch else [{}] * len(batch)
+        for origin, prompt, values, text in zip(batch["origin"], batch["raw_prompt"], columns, texts, strict=True):
             try:
-                rendered.append(scored_text(self._renderer, prompt, offered, text))
+                rendered.append(scored_text(self._renderer, prompt, Columns(values, self._data), text))
             except UserError as error:
                 raise UserError(f"{origin}, for the {self.name}: {error}") from None
         wholes = [tokens.ids for tokens in self._renderer.encoder.tokenize(rendered)]

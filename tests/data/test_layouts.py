@@ -21,6 +21,7 @@ SHAREGPT_A = {"from": "gpt", "value": "A"}
 CALLING = said("assistant", "", tool_calls=[call(port="Hull")])
 CALLED = 'assistant:[tide({"port": "Hull"})|]'
 TOOLS = f"tools:{json.dumps([tool()])}| "
+NAN = float("nan")
 ANSWERED = "user:Q| assistant:[A|]"
 
 
@@ -71,7 +72,7 @@ def in_short(sequence):
         ({"messages": [Q], "completion": "A"}, ANSWERED),
         ({"conversations": [SHAREGPT_Q, SHAREGPT_A], "system": "S"}, f"system:S| {ANSWERED}"),
         ({"instruction": "Q", "input": "", "output": "A"}, ANSWERED),
-        ({"instruction": "Q", "input": float("nan"), "output": "A"}, ANSWERED),
+        ({"instruction": "Q", "input": NAN, "output": "A"}, ANSWERED),
         ({"instruction": "Q", "context": "C", "response": "A"}, "user:Q C| assistant:[A|]"),
         (
             {"instruction": "Q", "input": "I", "output": "A", "system": "S", "history": [["H", "J"]]},
@@ -109,6 +110,30 @@ def in_short(sequence):
 )
 def test_conversations(preview, row, expected):
     assert preview("sft", row) == ([expected], "")
+
+
+@pytest.mark.parametrize(
+    ("flow", "row", "expected", "note"),
+    [
+        ("sft", {"prompt": "Q", "completion": json.dumps(A)}, f"Q[{json.dumps(A)}|]", ""),
+        ("sft", {"prompt": "Q", "completion": '[{"role": "cook"}]'}, 'Q[[{"role": "cook"}]|]', ""),
+        ("sft", {"prompt": [Q], "completion": json.dumps([A])}, ANSWERED, "'completion' is read as messages"),
+        ("rl", {"prompt": f"{json.dumps([Q])} Translate."}, f"{json.dumps([Q])} Translate.", ""),
+        ("sft", {"prompt": "R", "messages": [Q], "response": "A"}, ANSWERED, "column(s) 'prompt'"),
+        ("sft", {"messages": [Q, A, Q], "answer": "42"}, ANSWERED, "column(s) 'answer'"),
+        ("kto", {"messages": [Q, A], "answer": "42", "label": 1}, ANSWERED, "column(s) 'answer'"),
+        ("sft", {"prompt": [Q, A], "completion": "B"}, "user:Q| assistant:A| assistant:[B|]", "follows another"),
+        ("sft", {"messages": [Q, said("assistant", "")]}, "user:Q| assistant:[|]", "has no answer"),
+        ("sft", {"messages": [Q, said("assistant", "<think>x")]}, "user:Q| assistant:[<think>x|]", "never closes"),
+        ("rl", {"prompt": [Q], "tools": ["search"], "history": "Rome"}, "user:Q| assistant:", "'history', 'tools'"),
+        ("sft", {"messages": [Q, A | {"tool_calls": NAN}], "history": NAN, "enable_thinking": ""}, ANSWERED, ""),
+        ("dpo", {"id": "1", "chosen": [A, Q, A], "rejected": [A, Q, CALLING]}, f"assistant:A| {ANSWERED}", "'id'"),
+    ],
+)
+def test_a_row_that_could_be_read_in_two_ways(preview, flow, row, expected, note):
+    shown, err = preview(flow, row)
+    assert shown[0] == expected
+    assert note in err if note else not err
 
 
 def test_alpacas_input_is_read_when_the_keys_name_its_other_columns(preview):
@@ -187,7 +212,11 @@ def nested(depth):
         ("sft", {"messages": [said("user", "Hi \ud83d"), A]}, "half of a Unicode character"),
         ("sft", {"prompt": "Q", "completion": "\ud83d"}, "half of a Unicode character"),
         ("sft", {"prompt": "Q", "completion": float("nan")}, "NaN"),
-        ("sft", {"messages": [Q, said("assistant", float("nan"))]}, "message 2 has a content that is not text"),
+        ("sft", {"messages": [Q, said("assistant", float("nan"))]}, "message 2 has no content"),
+        ("sft", {"messages": [Q, A | {"reasoning_content": [1]}]}, "reasoning_content that is not text"),
+        ("sft", {"messages": [Q, said("assistant", "<think>x</think>", reasoning="y")]}, "keep one"),
+        ("dpo", {"messages": [Q, A], "chosen": "A", "rejected": "B"}, "ends with the assistant's answer"),
+        ("dpo", {"chosen": [Q, A, Q, A], "rejected": [Q, A, said("user", "R"), A]}, "different prompts"),
         ("sft", {"messages": [Q, A | {"weight": 0}]}, "no assistant turn to train"),
         ("sft", {"messages": [Q, A | {"weight": 0.5}]}, "should be 0 or 1"),
         ("sft", {"messages": [Q, A] * 5001}, "10,002 messages, over the limit of 10,000"),

@@ -1,6 +1,7 @@
 """The renderer against made-up conversations, in which every word is unique and says whose it is."""
 
 import itertools
+import json
 import random
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import tokenizers
 import transformers
 
+from megaflow.data.messages import read_messages
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation
 from megaflow.models.chat.renderer import Renderer
@@ -240,6 +242,28 @@ def test_a_control_token_from_a_tool_is_plain_text(spelling):
     )
     assert ids.count(tokenizer.eos_token_id) == 3
     assert not talk.notes
+
+
+@pytest.mark.parametrize("reply", [{"a": 1}, [], [{"text": "one"}, {"type": "video", "title": "two"}]])
+@pytest.mark.parametrize("spelling", ["{{ m.content }}", "{{ m.content|tojson }}"])
+def test_an_object_from_a_tool_is_encoded_once(spelling, reply):
+    renderer = Renderer(byte_tokenizer(TEMPLATES["turns"].replace("{{ m.content }}", spelling)), {})
+    calling = said("assistant", "", tool_calls=[call()])
+    messages = read_messages("messages", [QUESTION, calling, said("function", reply)])
+    assert f"<|go|>tool\n{json.dumps(reply)}<|stop|>" in renderer.prompt(conversation(*messages)).prompt
+
+
+def test_a_template_may_consume_its_own_switch():
+    template = TEMPLATES["turns"].replace("m.content", "m.content.replace('/no_think', '')")
+    talk = conversation(said("system", "Be brief. /no_think"), QUESTION)
+    assert "Be brief. <|stop|>" in Renderer(byte_tokenizer(template), {}).prompt(talk).prompt
+
+
+def test_a_template_that_always_opens_another_turn_ends_this_one_first():
+    template = TEMPLATES["text_only"].replace("<|stop|>\n", "<|stop|>").replace("add_generation_prompt", "true")
+    renderer = Renderer(byte_tokenizer(template, eos="<|base|>"), {})
+    [[(_, trained)]] = sequences(renderer, conversation(QUESTION, said("assistant", "15")))
+    assert trained == "15<|stop|>"
 
 
 def exchanges(count):

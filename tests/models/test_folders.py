@@ -22,6 +22,7 @@ from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.planning.tiny_task import write_task
+from megaflow.weights.export import write_companions
 from tests.support.models import save_tiny_model, tiny_config
 
 pytestmark = pytest.mark.quick
@@ -78,10 +79,10 @@ def test_special_tokens_that_a_config_leaves_to_its_class(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen3"])
-def test_a_corrected_folder_gives_transformers_the_same_tokenizer(tmp_path, family):
+def test_an_exported_folder_gives_transformers_the_same_tokenizer(tmp_path, family):
     backend = byte_level(tmp_path, family, tokenizer_class="LlamaTokenizerFast")
-    tokenizer_module.correct_tokenizer_class(tmp_path)
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    write_companions(tmp_path / "final", Model.find(str(tmp_path), needs_weights=False), torch.float32)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "final")
     assert theirs.encode(TEXT) == backend.encode(TEXT).ids
     assert theirs.eos_token == "</s>"
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from megaflow.data.sparse import SparseDict
 from megaflow.errors import RunError, UserError
 from megaflow.tracking.metrics import verdict_metrics
 from tests.rewards.conftest import responses
@@ -28,6 +29,16 @@ def compute_score(data_source, solution_str, ground_truth, extra_info, scale):
         "bare": lambda: {"acc": 1},
     }[solution_str]()
 """
+
+
+def test_a_null_in_parquets_extra_info_is_none_beside_verls_own_entries(function, start):
+    source = """
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    return extra_info["hint"] is None and extra_info["num_turns"] is None and extra_info == {"bonus": 2}
+"""
+    extra_info = SparseDict(bonus=2)
+    extra_info.nulls = ("hint",)
+    assert start(function(source)).score(responses("a").join(extra_info=[extra_info])).result()["score"] == 1
 
 
 def test_signatures_return_forms_and_seeds(function, start, capsys):

@@ -80,11 +80,30 @@ def test_each_source_takes_the_last_of_its_marker(misjudged):
         "Answer:\n\\[\n\\boxed{42}\n\\]": (1, 1, 1),
         r"Answer: the sum is $\boxed{42}$.": (1, 1, 1),
         r"Answer: \boxed{41} or \boxed{42}": (1, 0, 0),
+        r"Answer: \boxed{42} or 43": (1, 0, 0),
+        r"Answer: not $\boxed{42}$": (1, 0, 0),
+        r"Answer: -\boxed{42}": (1, 0, 0),
+        r"Answer: \boxed{42}/5": (1, 0, 0),
+        r"\boxed{42\text{ is wrong}}": (0, 0, 0),
+        "### Final Answer:\nThe number of ways is:\n$$\\boxed{42}$$": (1, 1, 1),
+        "Let me check the answer: 6*7 holds.\n\\boxed{42}": (1, 1, 1),
+        "\\boxed{42}\nLet me check the answer: yes.": (1, 1, 1),
+        "A wrong answer: 42\nSo it is \\boxed{41}": (0, 0, 0),
+        "So the answer: 42": (0, 1, 1),
+        "Final Answer: The final answer is $42$. I hope it is correct.": (0, 1, 1),
+        "Answer: it is $42$ or 43": (0, 0, 0),
     }
     sources = MATH, "math_dapo_17k", "math"
     assert not misjudged(
         (source, text, 42, score) for text, row in scores.items() for source, score in zip(sources, row, strict=True)
     )
+
+
+def test_a_heading_or_a_number_that_goes_on_is_no_gsm8k_answer(misjudged):
+    wrong = ["3 Add up the eggs", "3 - Add up", "3. $x$ is", "3rd Step: add", "3.计算", "3、计算", "3\ufe0f\u20e3 Add"]
+    wrong += ["3 and a half", "3 times 4"]
+    scores = dict.fromkeys(wrong, 0) | dict.fromkeys(["3.", "3 times", "3 e-mails", "3 eggs a day"], 1)
+    assert not misjudged(("gsm8k", f"#### {text}", 3, score) for text, score in scores.items())
 
 
 SAME = [

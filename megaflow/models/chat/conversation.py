@@ -14,6 +14,10 @@ REASONING = "reasoning_content"
 REASONING_TAG = re.compile(r"[<\[]/?[\w:]{0,16}(?:think|thought|reason)\w{0,16}[>\]]", re.IGNORECASE)
 
 
+class JsonText(str):
+    """A tool's reply that was a list or an object, as JSON. A template that encodes replies gets the value instead."""
+
+
 class Conversation(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]]

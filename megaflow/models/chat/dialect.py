@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from megaflow.errors import UserError
 from megaflow.models.chat import probes
-from megaflow.models.chat.conversation import REASONING, REASONING_TAG, Message, function_of
+from megaflow.models.chat.conversation import REASONING, REASONING_TAG, JsonText, Message, function_of
 from megaflow.models.chat.template import ChatTemplate
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -41,7 +41,7 @@ class Dialect:
         self._shown_fields: dict[str, bool] = {}
 
     def role(self, written: str) -> str:
-        if written in ROLES or self._template.names(written):
+        if written in ROLES or self._template.has_role(written):
             return written
         if written not in _ROLE_MEANT:
             raise UserError(f"the chat template has no role {written!r:.40}; use one of {', '.join(ROLES)}")
@@ -50,6 +50,8 @@ class Dialect:
     def spell(self, message: Message) -> Message:
         if "tool_calls" in message:
             message = self._call_form.spell(message)
+        elif type(message["content"]) is JsonText and self._encodes_replies:
+            message = {**message, "content": json.loads(message["content"])}
         if REASONING in message and self.reasoning_field not in (None, REASONING):
             message = {**message, str(self.reasoning_field): message[REASONING]}
         return message
@@ -107,6 +109,11 @@ class Dialect:
             if probes.ARGUMENT in text and not is_pythons_spelling:
                 return form
         return forms[0]
+
+    @cached_property
+    def _encodes_replies(self) -> bool:
+        reply = {**probes.TOOL_REPLY, "content": f'{probes.NEXT}"'}
+        return f'{probes.NEXT}\\"' in self.attempt_with_calls([probes.ASKING, probes.calling(), reply])
 
     @cached_property
     def _takes_wrapped_tools(self) -> bool:

@@ -23,7 +23,7 @@ class Endings:
         self._after_calls = ""
         closing = template.attempt([probes.ASKING, probes.ANSWERING]).partition(probes.ANSWER)[2]
         if self._added.search(closing):
-            self._learn_closing(closing)
+            self._learn_closing(closing, template.attempt([probes.ASKING]).partition(probes.ASKING["content"])[2])
             self._learn_closing_of_calls(dialect)
         else:
             self._learn_next_tags(template, dialect, closing, encoder.tokenizer.eos_token or "")
@@ -41,10 +41,13 @@ class Endings:
             f"the chat template does not end message {index + 1} on a token at which sampling stops; {OTHER_TEMPLATE}"
         )
 
-    def _learn_closing(self, closing: str) -> None:
+    def _learn_closing(self, closing: str, users_closing: str) -> None:
+        """Learn the token that closes the user's turns too, or else the last of the first few after the answer."""
+        tokens = self._added.findall(closing)
         run = re.search(f"(?:({self._added.pattern}))+", closing)
-        if run and self._tokens.isdisjoint(self._added.findall(closing)):
-            self._tokens.add(run[1])  # the last of the first few
+        if run and self._tokens.isdisjoint(tokens):
+            shared = [token for token in self._added.findall(users_closing)[:1] if token in tokens]
+            self._tokens.add(shared[0] if shared else run[1])
 
     def _learn_closing_of_calls(self, dialect: Dialect) -> None:
         """Learn a token that ends only turns with calls. One that follows each of two calls does not end the turn."""

@@ -115,7 +115,7 @@ def _tool_pieces(tool: Mapping[str, Any]) -> list[TextPiece]:
     parameters = function.get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     words = [name, str(function.get("description") or ""), *(properties if isinstance(properties, dict) else ())]
-    return [TextPiece(PieceKind.TOOL, name, [word.strip()]) for word in words]
+    return [TextPiece(PieceKind.TOOL, name, [str(word).strip()]) for word in words]
 
 
 def _words(value: Any) -> Iterator[str]:

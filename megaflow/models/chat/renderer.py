@@ -6,7 +6,7 @@
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class Renderer:
         self._declared_stops = (tokenizer.eos_token_id, *stop_tokens)
         in_template = (token for token in self.encoder.added_tokens if token in self._template.source)
         self._control = any_of(token for token in {*self.encoder.special_tokens, *in_template} if len(token) > 1)
+        self._switch = any_of(self._template.switches)
         self._proven_shapes: set[tuple[str, int]] = set()
 
     @property
@@ -98,6 +99,8 @@ class Renderer:
             conversation.notes.add(UNANSWERED_NOTE)
         if not first and is_trained(messages[0]):
             conversation.notes.add(OPENING_TURN_NOTE)
+        for index in trained:
+            conversation.notes.update(self._doubts(messages[index - 1], messages[index]))
         if len(trained) > _MOST_TURNS_WITHOUT_WINDOWS and (whole := self._by_windows(conversation, trained)):
             return [whole]
         if len(trained) > MOST_SEPARATE_TURNS:
@@ -118,6 +121,18 @@ class Renderer:
             whole = turn.prompt + turn.trained + turn.tail
         start = common_length(prompt, whole)
         return Passage(whole[:start], whole[start:], is_templated=True)
+
+    def _doubts(self, previous: Message, turn: Message) -> Iterator[str]:
+        """Yield what is odd about a turn that is trained as it was written."""
+        if previous["role"] == "assistant":
+            yield "a trained turn follows another of the assistant's, and is a turn of its own"
+        if not turn["content"].strip() and "tool_calls" not in turn:
+            yield "a trained turn has no answer"
+        opening = REASONING_TAG.match(turn["content"].lstrip())
+        if opening and len(REASONING_TAG.findall(turn["content"])) == 1 and opening[0][1] != "/":
+            yield "a trained turn opens its reasoning and never closes it"
+        elif opening and self.dialect.reasoning_field and not self.dialect.closing_tag:
+            yield f"reasoning between tags is trained as the answer, since the chat template takes it from {REASONING}"
 
     def _prepared(self, conversation: Conversation) -> Conversation:
         """Return a conversation in the template's roles and form of tools, and note what the template will ignore."""
@@ -156,6 +171,8 @@ class Renderer:
         """Render messages that the model only reads."""
         text = self._write(conversation, opens_turn)
         pieces = pieces_of(conversation)
+        if self._template.switches:
+            pieces = [self._without_switches(piece) for piece in pieces]
         if first_lost(pieces, text):
             _require((piece for piece in pieces if piece.kind != PieceKind.ANSWER and not self._is_aside(piece)), text)
             conversation.notes.add(SHORTENED_NOTE)
@@ -165,6 +182,11 @@ class Renderer:
 
         self._prove_shape("prompt" if opens_turn else "transcript", conversation, prove)
         return text
+
+    def _without_switches(self, piece: TextPiece) -> TextPiece:
+        """Return a piece without the words that the template takes as orders to itself."""
+        parts = (part for text in piece.fragments for part in self._switch.split(text))
+        return piece._replace(fragments=[part.strip() for part in parts])
 
     def _is_aside(self, piece: TextPiece) -> bool:
         """Say whether an earlier turn may lose this piece. Some templates take text beside calls for reasoning."""

@@ -1,6 +1,7 @@
 """A chat template with its arguments. This is the only place that runs one."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ class ChatTemplate:
                 raise UserError(f"{_ARGUMENTS_KEY}.{name} cannot be set")
             if name not in ("chat_template", "continue_final_message") and name not in self.source:
                 raise UserError(f"{_ARGUMENTS_KEY}.{name} is not read by the model's chat template")
+        self.switches: list[str] = re.findall(r"""['"](/\w+)['"]""", self.source)  # such as /no_think in a message
         self.default_tools = arguments.get("tools") or []
         self.prompt_options = {name: arguments[name] for name in _FOR_PROMPTS if name in arguments}
         if arguments.get("continue_final_message"):
@@ -52,9 +54,10 @@ class ChatTemplate:
         except TemplateRefusal:
             return ""
 
-    def names(self, word: str) -> bool:
-        """Say whether the template has this word as a string of its own."""
-        return f"'{word}'" in self.source or f'"{word}"' in self.source
+    def has_role(self, role: str) -> bool:
+        """Say whether the template compares a message's role with this one."""
+        comparison = r"""role['"\]]*\s*(?:==|!=|in)\s*[\[(]?(?:['"]\w+['"],\s*)*"""
+        return bool(re.search(f"""{comparison}['"]{re.escape(role)}['"]""", self.source))
 
 
 def chosen_template(setting: str | None, arguments: Mapping[str, Any]) -> str | None:

@@ -57,7 +57,7 @@ def _rebuilt(
     if has_reasoning and tag and tag[1] == "/":
         raise UserError(
             f"message {index + 1} has reasoning, but the prompt for it closes the reasoning at once; "
-            "set enable_thinking to true for this row, or remove the reasoning"
+            "remove the reasoning, or turn it on with the template's own argument, such as enable_thinking"
         )
     if not found or (has_reasoning and REASONING_TAG.search(lead)):
         return None
