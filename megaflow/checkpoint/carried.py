@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 
 from megaflow.batch import Batch, Ragged
 
@@ -18,7 +18,8 @@ def save_carried(folder: Path, batch: Batch) -> None:
             tensors |= {name: column.values, name + _LENGTHS: torch.tensor(column.lengths)}
         else:
             tensors[name] = torch.as_tensor(column)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / CARRIED)
+    # safetensors' own writer would report a full disk with an error that is not an OSError.
+    (folder / CARRIED).write_bytes(save({name: tensor.clone() for name, tensor in tensors.items()}))
 
 
 def load_carried(folder: Path) -> Batch | None:

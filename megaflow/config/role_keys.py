@@ -18,6 +18,8 @@ def role_keys(config: Config, role: str, section: str) -> RoleKeys:
     values = {}
     faults = []
     for key, value in flatten(section, own):
+        if not is_known(key):  # as in the section itself, further options of Megatron's may have verl's spelling
+            key = key.replace(".override_transformer_config.", ".transformer_kwargs.")
         name = key.removeprefix(section).removeprefix(".")
         if not name:
             faults.append(f"roles.{role}={value} should hold keys, such as roles.{role}.megatron.param_offload")

@@ -10,11 +10,11 @@ from megaflow.config.keys import KEYS
 
 
 def as_typed(settings: Iterable[tuple[str, Any]], source: str) -> Iterator[tuple[str, Any]]:
-    """Yield the settings, with each number under a key for text replaced by its spelling in `source`."""
+    """Yield the settings, with each number or boolean under a key for text replaced by its spelling in `source`."""
     for key, value in settings:
-        if type(value) in (int, float) and _holds_text(key):
+        if type(value) in (int, float, bool) and _holds_text(key):
             name = re.escape(key.rpartition(".")[2])
-            spellings = re.findall(rf"\b{name}\s*[:=]\s*([\w.+-]+)", source)
+            spellings = re.findall(rf"""\b{name}["']?\s*[:=]\s*([\w.:+-]+)""", source)
             value = next((spelling for spelling in reversed(spellings) if _reads_as(spelling, value)), value)
         yield key, value
 

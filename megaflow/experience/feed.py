@@ -54,6 +54,7 @@ class Feed:
         if algorithm.filter_groups.enable:
             batch = self._fill(batch.join(pending_scores), len(prompts), step)
             scores = None
+        self._actor.note_sampling(self._rollout.sent_version)
         if algorithm.one_step_off_policy:
             self._reports.append(self._gap_on_a_few(batch))
             self._reports.append(finished({"training/off_policy/staleness": self._actor.staleness(batch)}))
@@ -87,7 +88,8 @@ class Feed:
             sampled = ahead.sampled.result()
             if sampled["prompts"].tolist() == requests["prompts"].tolist():
                 batch = sampled.join(requests)
-                return batch, ahead.scores or self._score(batch)
+                scores = ahead.scores if _has_same_facts(sampled, requests) else None
+                return batch, scores or self._score(batch)
             notice(f"step {step} has other prompts than those that were sampled ahead, so it samples anew")
         generation = self._generate(prompts, step)
         scores = self._score(generation)
@@ -151,3 +153,9 @@ class Feed:
         by_rollout = self._rollout.log_probs(few)
         by_actor = self._actor.old_log_probs(few)
         return when_done(lambda *columns: old_policy_gap(few.join(*columns)), by_rollout, by_actor)
+
+
+def _has_same_facts(scored: Batch, requests: Batch) -> bool:
+    """Say whether the flow has left alone what a reward reads of each row, such as its truth."""
+    facts = {name: column for name, column in scored.columns.items() if isinstance(column, list)}
+    return all(requests.columns.get(name, column) == column for name, column in facts.items())

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS, estimator_of
-from megaflow.algorithms.correction import correction_faults
 from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.config.schema import Config
 from megaflow.engines.sglang.settings import Sampling
@@ -45,7 +44,6 @@ def faults(config: Config) -> Iterator[str]:
         )
     if algorithm.adv_estimator == "remax" and algorithm.one_step_off_policy:
         yield "algorithm.one_step_off_policy keeps the engines busy, so it cannot go with remax"
-    yield from correction_faults(algorithm.rollout_correction)
 
 
 @flow(roles, faults=faults)

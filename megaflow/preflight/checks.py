@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
+from megaflow.algorithms.correction import correction_faults
 from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.engines.sglang.settings import engine_faults
+from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.preflight.inputs import rule_weight
 from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
 
@@ -12,7 +15,7 @@ NO_TRAINING_DATA = "data.train_files is not set: give a Parquet, JSONL or JSON f
 _MOST_RESPONSES = 1 << 22
 
 
-def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
     """Yield the faults that any flow would have. A flow's own are in its file."""
     yield from _role_key_faults(config, roles)
     for spec in roles.values():
@@ -37,11 +40,17 @@ def config_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str
             yield f"{section}.reward_kwargs belongs to a rule, and with {section}.reward_model alone there is none"
     if "rollout" in roles:
         yield from _sampling_faults(config)
+    if flow.uses_policy_loss:
+        yield from correction_faults(config.algorithm.rollout_correction)
 
 
-def notices(config: Config) -> Iterator[str]:
+def notices(config: Config, flow: Flow) -> Iterator[str]:
     if config.algorithm.use_kl_in_reward and config.actor.use_kl_loss:
         yield "algorithm.use_kl_in_reward and actor.use_kl_loss are both on, so the KL penalty applies twice"
+    estimator = config.algorithm.adv_estimator
+    may_use_estimator = flow.uses_policy_loss and config.flow not in BUILT_IN  # a built-in flow refuses this
+    if may_use_estimator and estimator in COMPARE_WITHIN_GROUPS and config.rollout.n < 2:
+        yield f"with rollout.n=1, algorithm.adv_estimator={estimator} gives every response an advantage of 0"
 
 
 def _role_key_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:

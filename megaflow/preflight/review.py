@@ -78,8 +78,8 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
         return found
     roles = found.roles
     device = planned_device(config)
-    found.faults += [*config_faults(config, roles), *flow.faults(config), *outlet_faults(config.trainer)]
-    found.notes += [*idle_keys(config, flow, roles), *notices(config)]
+    found.faults += [*config_faults(config, flow, roles), *flow.faults(config), *outlet_faults(config.trainer)]
+    found.notes += [*idle_keys(config, flow, roles), *notices(config, flow)]
     with found.collecting():
         found.rules = load_rules(config, flow)
     with found.collecting():

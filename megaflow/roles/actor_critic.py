@@ -12,7 +12,7 @@ from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 from megaflow.errors import RunError, UserError
-from megaflow.roles.megatron import MegatronRole, TrainedRole
+from megaflow.roles.megatron import TOKEN_COLUMNS, MegatronRole, TrainedRole
 from megaflow.roles.role import Metrics, when_done
 
 _CHECKED_ROWS = 8
@@ -25,6 +25,8 @@ class Actor(TrainedRole):
     _own: ActorConfig
     reference: MegatronRole | None = None
     _unchecked: Batch | None = None  # samples of the present weights, whose gap has not been measured yet
+    _newest_sampled_version = 0
+    _last_old_policy: tuple[Batch, Future[Batch]] | None = None  # a batch, and its log-probs before its first update
 
     @property
     def needs_old_log_probs(self) -> bool:
@@ -33,6 +35,7 @@ class Actor(TrainedRole):
         return config.algorithm.use_kl_in_reward or self._needs_old_policy(config.data.train_batch_size)
 
     def old_log_probs(self, batch: Batch) -> Future[Batch]:
+        self._require_recent(batch)
         max_tokens = self.config.rollout.log_prob_max_token_len_per_gpu
         column = self._column("old_log_prob", batch, max_tokens, "log_probs", "old_log_probs")
         if self._takes_over_the_check(batch):
@@ -61,13 +64,17 @@ class Actor(TrainedRole):
             mini_batches = [_with_examples(rows, loss, examples, weight) for (rows, loss), (examples, _) in parts]
         return self._optimize(mini_batches, step, self.name, correction_metrics)
 
+    def note_sampling(self, version: int) -> None:
+        """Take note of the version that has just sampled. No batch is newer, whichever columns a flow drops."""
+        self._newest_sampled_version = version
+
     def expect_log_probs(self, sampled: Batch) -> None:
         """Take note of samples of the present weights. Their gap is measured before those weights change."""
         self._unchecked = sampled
 
     def staleness(self, batch: Batch) -> int:
         """Count the earlier steps whose updates the weights of the oldest sample lacked."""
-        oldest = int(batch["weights_version"].min())
+        oldest = self._step_of_oldest_weights(batch)
         return len({step for step in self.update_steps if oldest < step < self.step})
 
     def take_reports(self) -> list[Future[Metrics]]:
@@ -90,18 +97,28 @@ class Actor(TrainedRole):
     def _takes_over_the_check(self, batch: Batch) -> bool:
         """Say whether these are the unchecked samples, unchanged. If so, the caller has to measure their gap."""
         sampled = self._unchecked
-        if sampled is None or any(batch.columns.get(name) is not sampled[name] for name in _SAMPLED_COLUMNS):
+        if sampled is None or not _shares(batch, sampled, _SAMPLED_COLUMNS):
             return False
         self._unchecked = None
         return True
 
     def _is_outdated(self, batch: Batch) -> bool:
-        is_sampled = "weights_version" in batch and "rollout_log_probs" in batch
-        return is_sampled and int(batch["weights_version"].min()) < self.update_steps[-1]
+        """Say whether the actor has been updated since it sampled the batch, in this step or an earlier one."""
+        if "rollout_log_probs" not in batch:
+            return False
+        return (
+            self._newest_sampled_version < self.version or self._step_of_oldest_weights(batch) < self.update_steps[-1]
+        )
+
+    def _step_of_oldest_weights(self, batch: Batch) -> int:
+        if "weights_version" in batch:
+            return int(batch["weights_version"].min())
+        return self.update_steps[self._newest_sampled_version]
 
     def _require_recent(self, batch: Batch) -> None:
         allowed = 1 if self.config.algorithm.one_step_off_policy else 0
-        if "weights_version" in batch and (staleness := self.staleness(batch)) > allowed:
+        is_sampled = "weights_version" in batch or "rollout_log_probs" in batch
+        if is_sampled and (staleness := self.staleness(batch)) > allowed:
             raise RunError(
                 f"step {self.step}: the responses are {staleness} step(s) old, where {allowed} are allowed. "
                 "To train on older ones, keep with them the `old_log_probs` of the step that sampled them"
@@ -117,12 +134,18 @@ class Actor(TrainedRole):
     def _with_needed_log_probs(self, batch: Batch, needs_old: bool) -> Batch:
         passes = []
         if needs_old and "old_log_probs" not in batch and self._needs_old_policy(len(batch.rows_by("group"))):
-            passes.append(self.old_log_probs(batch))
+            passes.append(self._old_policy(batch))
         if self._own.use_kl_loss and "ref_log_probs" not in batch:
             if self.reference is None:
                 raise UserError(f"actor.use_kl_loss needs REFERENCE among the roles of flow={self.config.flow}")
             passes.append(self.reference.log_probs(batch))
         return batch.join(*passes)
+
+    def _old_policy(self, batch: Batch) -> Future[Batch]:
+        """Compute a batch's old log-probs once, so that further updates on it are clipped against the same policy."""
+        if self._last_old_policy is None or not _shares(batch, self._last_old_policy[0], TOKEN_COLUMNS):
+            self._last_old_policy = batch, self.old_log_probs(batch)
+        return self._last_old_policy[1]
 
 
 class Critic(TrainedRole):
@@ -130,6 +153,11 @@ class Critic(TrainedRole):
 
     def update(self, batch: Batch, step: int) -> Future[Metrics]:
         return self.train(batch, partial(value_loss, config=self._own), step, self.name)
+
+
+def _shares(batch: Batch, other: Batch, names: tuple[str, ...]) -> bool:
+    """Say whether two batches hold the very same columns of these names."""
+    return all(batch.columns.get(name) is other[name] for name in names)
 
 
 def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -> tuple[Batch, Loss]:

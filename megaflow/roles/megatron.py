@@ -27,7 +27,7 @@ from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.roles.trainer_worker import TrainerWorker
 from megaflow.weights.layout import TrainLayout
 
-_TOKENS = ("prompts", "responses", "response_mask")
+TOKEN_COLUMNS = ("prompts", "responses", "response_mask")
 _MOST_SKIPS_IN_A_ROW = 3
 _WHY_SKIPPED = (
     "because the gradient was not finite. Look for a reward or a loss that is NaN or beyond fp32's 3.4e38, "
@@ -74,7 +74,9 @@ class MegatronRole(Role):
 
     def _infer(self, batch: Batch, max_tokens: int) -> Batch:
         limits = PackLimits(max_tokens, share_prompts=self.config.model.share_prompts)
-        return self.group.call(TrainerWorker.infer, batch.only(*_TOKENS), limits, self._temperature(batch)).result()
+        return self.group.call(
+            TrainerWorker.infer, batch.only(*TOKEN_COLUMNS), limits, self._temperature(batch)
+        ).result()
 
     def _temperature(self, batch: Batch) -> float:
         return self.config.rollout.temperature if "rollout_log_probs" in batch else 1.0
@@ -101,9 +103,17 @@ class TrainedRole(MegatronRole):
         self._reports = []
         return reports
 
+    def progress(self) -> dict[str, Any]:
+        """Return what a checkpoint keeps of skipped updates, so that a restart does not forgive them."""
+        return {"skips_in_a_row": self._skips_in_a_row, "has_learned": self._has_learned}
+
+    def restore_progress(self, saved: Mapping[str, Any]) -> None:
+        self._skips_in_a_row = saved.get("skips_in_a_row", 0)
+        self._has_learned = saved.get("has_learned", True)
+
     def require_progress(self) -> None:
         """Refuse to finish a run that is too short for the limit on skipped updates, and has skipped them all."""
-        if self._skips_in_a_row and not self._has_learned and not self.update_steps[0]:
+        if self._skips_in_a_row and not self._has_learned:
             raise RunError(f"the {self.name} skipped all of its updates, {_WHY_SKIPPED}")
 
     def export(self, target: Path) -> Future[Any]:

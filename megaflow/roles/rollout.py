@@ -40,7 +40,7 @@ class Rollout(Role):
         self._sync: WeightSync | None = None
         self._has_weights = settings.reads_weights
         # Versions of the source's weights: the last that was sent, and the oldest that this step may sample with.
-        self._sent_version = 0
+        self.sent_version = 0
         self._least_version = 0
 
         def start() -> None:
@@ -57,7 +57,7 @@ class Rollout(Role):
     @property
     def is_up_to_date(self) -> bool:
         """Say whether a sync has followed the source's last update."""
-        return self._source is None or self._sent_version == self._source.version
+        return self._source is None or self.sent_version == self._source.version
 
     def begin_step(self, step: int) -> None:
         super().begin_step(step)
@@ -96,7 +96,7 @@ class Rollout(Role):
         """Reshard the source's weights into every replica, and flush their prefix caches."""
         assert self._source in (None, source), "a rollout serves one model"
         self._source = source
-        version = self._sent_version = source.version
+        version = self.sent_version = source.version
 
         def sync() -> Metrics:
             self._has_weights = False

@@ -214,6 +214,7 @@ class Run:
             say(f"stopped after step {self.step}; to go on, run the command {without}with {folder}")
             return
         if not self.folder.final.exists():  # resumed from the last step's own checkpoint
+            self.actor.require_progress()
             self.actor.export(self.folder.final).result()
         say(f"the trained model is in {self.folder.final}")
 
@@ -279,6 +280,7 @@ class Run:
             "roles": [role.name for role in self._trained],
             "dtype": self.config.model.dtype,
             "weights_version": self.actor.update_steps[-1],
+            "progress": {role.name: role.progress() for role in self._trained},
             "data": self._rows.state(),
             "flow": self.state,
             "metrics": for_json(self._metrics),
@@ -291,6 +293,8 @@ class Run:
         self.step = checkpoint.step
         self.state = checkpoint.manifest["flow"]
         self.actor.update_steps = [checkpoint.manifest.get("weights_version", checkpoint.step)]
+        for role in self._trained:
+            role.restore_progress(checkpoint.manifest.get("progress", {}).get(role.name, {}))
         self._rows.restore(checkpoint.manifest["data"])
         if self._feed:
             self._feed.restore(checkpoint.folder, checkpoint.step)

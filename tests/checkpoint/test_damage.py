@@ -7,7 +7,10 @@ import subprocess
 from contextlib import contextmanager
 
 import pytest
+import torch
 
+from megaflow.batch import Batch
+from megaflow.checkpoint.carried import save_carried
 from megaflow.cli import main
 from megaflow.errors import RunError, UserError
 from megaflow.run import launch
@@ -105,3 +108,8 @@ def test_a_full_disk_is_named(shells, tiny, tmp_path, monkeypatch, save_freq, ki
         keys = f"trainer={{default_local_dir:'{disk}/run',save_freq:{save_freq},total_training_steps:9}}"
         with pytest.raises(RunError, match=rf"^the disk at {disk}, .* is full \(No space left.*\n{kept}$"):
             launch.train(tiny_setup(tiny(), tmp_path, *SFT, keys))
+
+
+def test_responses_sampled_ahead_meet_a_full_disk_with_the_error_that_a_run_reports(tmp_path):
+    with small_disk(tmp_path / "disk", 100) as disk, pytest.raises(OSError, match="No space left"):
+        save_carried(disk, Batch(seed=torch.arange(100_000)))

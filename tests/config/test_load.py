@@ -33,7 +33,7 @@ def test_overrides_beat_the_recipe_which_beats_its_groups_and_the_defaults():
 def test_shipped_recipes_have_no_faults(name):
     config = load_config(name)
     flow = load_flow(config)
-    assert not [*config_faults(config, flow.roles_for(config)), *flow.faults(config)]
+    assert not [*config_faults(config, flow, flow.roles_for(config)), *flow.faults(config)]
 
 
 def test_keys_follow_others_unless_set():
@@ -154,7 +154,7 @@ def test_a_recipe_that_expands_without_end_is_refused_even_when_included(tmp_pat
     assert "expand to too much" in refusal(recipe=str(tmp_path / "mine.yaml"))
 
 
-@pytest.mark.parametrize("name", ["1.10", "1e-4", "010", "1_000", "2.0", "+5"])
+@pytest.mark.parametrize("name", ["1.10", "1e-4", "010", "1_000", "2.0", "+5", "12:30", "no", "true"])
 def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, name):
     (tmp_path / "base.yaml").write_text(f"trainer:\n  experiment_name: {name}  # not experiment_name: 7")
     (tmp_path / "mine.yaml").write_text("defaults: [base]")
@@ -165,3 +165,8 @@ def test_a_name_that_looks_like_a_number_stays_as_typed(tmp_path, name):
         load_config(str(tmp_path / "mine.yaml")),
     ]
     assert {config.trainer.default_local_dir for config in configs} == {f"checkpoints/megaflow/{name}"}
+
+
+def test_a_name_stays_as_typed_under_a_quoted_key(tmp_path):
+    (tmp_path / "mine.yaml").write_text('{"trainer": {"experiment_name": 1.10}}')
+    assert load_config(str(tmp_path / "mine.yaml")).trainer.experiment_name == "1.10"

@@ -62,12 +62,55 @@ def test_an_update_computes_what_the_config_needs(shells, tiny, tmp_path, own, k
     assert_same_model(tmp_path / "run/final", oracle.load(tmp_path / "built in/run/final"))
 
 
-def test_epochs_of_the_flows_own_are_clipped_like_the_configs(shells, tiny, tmp_path, own):
-    body = "batch = advantages(run, prompts)\nrun.log(*[actor.update(batch, run.step) for _ in range(3)], sync())"
-    train(shells, tiny(), tmp_path / "built in", "actor.ppo_epochs=3", "trainer.total_training_steps=1")
-    (row,) = train(shells, tiny(), tmp_path, own(body), "trainer.total_training_steps=1")
+THREE_EPOCHS = "run.log(*[actor.update(batch, run.step) for _ in range(3)], sync())"
+FEWER_COLUMNS = ".only('prompts', 'responses', 'response_mask', 'group', 'advantages', 'rollout_log_probs')"
+
+
+@pytest.mark.parametrize(
+    ("change", "keys"),
+    [("", []), (FEWER_COLUMNS, []), ("", ["algorithm.rollout_correction.rollout_is=token"])],
+    ids=["plain", "without the version", "with a correction"],
+)
+def test_epochs_of_the_flows_own_are_clipped_like_the_configs(shells, tiny, tmp_path, own, change, keys):
+    keys = [*keys, "trainer.total_training_steps=1"]
+    train(shells, tiny(), tmp_path / "built in", "actor.ppo_epochs=3", *keys)
+    (row,) = train(shells, tiny(), tmp_path, own(f"batch = advantages(run, prompts){change}\n{THREE_EPOCHS}"), *keys)
     assert row["actor/pg_clipfrac"] > 0 and row[GAP] < 1e-4
     assert_same_model(tmp_path / "run/final", oracle.load(tmp_path / "built in/run/final"))
+
+
+def test_a_second_round_within_a_step_is_clipped_too(shells, tiny, tmp_path, own):
+    body = f"for _ in range(2):\n    batch = advantages(run, prompts)\n    {THREE_EPOCHS}"
+    (row,) = train(shells, tiny(), tmp_path, own(body), "trainer.total_training_steps=1")
+    assert row["actor/pg_clipfrac"] > 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("bypass_mode:true,rollout_is:token", "bypass_mode cannot go with"),
+        ("rollout_is:token,rollout_is_threshold:0.5", "should be a ratio of at least 1"),
+        ("rollout_rs:token_k1", "go together"),
+    ],
+)
+def test_a_wrong_correction_is_refused_in_any_flow(tiny, tmp_path, own, keys, cause):
+    with pytest.raises(UserError, match=cause):
+        tiny_setup(tiny(), tmp_path, own(), f"algorithm.rollout_correction={{{keys}}}")
+
+
+def test_groups_of_one_get_a_note_since_the_flow_may_not_use_the_estimator(tiny, tmp_path, own):
+    assert not any("advantage of 0" in note for note in tiny_setup(tiny(), tmp_path, own()).notes)
+    assert any("advantage of 0" in note for note in tiny_setup(tiny(), tmp_path, own(), "rollout.n=1").notes)
+
+
+def test_a_truth_that_the_flow_changed_counts_for_responses_sampled_ahead(shells, tiny, tmp_path, own):
+    (tmp_path / "truth.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth): return ground_truth"
+    )
+    reward = f"reward.custom_reward_function.path={tmp_path / 'truth.py'}"
+    body = f"prompts = prompts.join(ground_truth=[run.step] * len(prompts)){PLAIN}"
+    rows = train(shells, tiny(), tmp_path, own(body), reward, *OVERLAP)
+    assert [row["critic/score/mean"] for row in rows] == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -81,8 +124,18 @@ def test_epochs_of_the_flows_own_are_clipped_like_the_configs(shells, tiny, tmp_
             "if run.step == 1: first = advantages(run, prompts)\nrun.log(actor.update(first, run.step), sync())",
             r"step 2: the responses are 1 step\(s\) old, where 0 are allowed",
         ),
+        (
+            "if run.step == 1: first = advantages(run, prompts)\n"
+            "run.log(actor.update(first.join(actor.old_log_probs(first)), run.step), sync())",
+            r"step 2: the responses are 1 step\(s\) old",
+        ),
+        (
+            f"if run.step == 1: first = advantages(run, prompts){FEWER_COLUMNS}\n"
+            "run.log(actor.update(first, run.step), sync())",
+            r"step 2: the responses are 1 step\(s\) old",
+        ),
     ],
-    ids=["no sync", "old samples"],
+    ids=["no sync", "old samples", "old samples, scored anew", "old samples without their version"],
 )
 def test_stale_samples_stop_the_run_however_small_the_updates(shells, tiny, tmp_path, own, body, cause):
     with pytest.raises(RunError, match=cause):
@@ -129,12 +182,13 @@ def test_leaving_the_loop_records_that_step_and_exports_its_weights(shells, tiny
 
 
 @pytest.mark.parametrize(("steps", "cause"), [(9, "step 3: .* 3 updates in a row"), (2, "skipped all of its updates")])
-def test_a_run_that_skips_its_updates_fails(shells, tiny, tmp_path, steps, cause):
+def test_a_run_that_skips_its_updates_fails_also_when_it_is_resumed(shells, tiny, tmp_path, steps, cause):
     (tmp_path / "huge.py").write_text("def compute_score(data_source, solution_str, ground_truth): return 1e39")
     keys = [f"reward.custom_reward_function.path={tmp_path / 'huge.py'}", f"trainer.total_training_steps={steps}"]
-    with pytest.raises(RunError, match=cause):
-        train(shells, tiny(), tmp_path, *keys)
-    assert not (tmp_path / "run/final").exists()
+    for _ in range(2):
+        with pytest.raises(RunError, match=cause):
+            train(shells, tiny(), tmp_path, *keys, "trainer.save_freq=1")
+        assert not (tmp_path / "run/final").exists()
 
 
 def spoil_one_weight(worker):

@@ -58,6 +58,12 @@ def test_the_saved_config_gives_the_same_keys_again(tiny, tmp_path, keys):
     assert load_config(str(tmp_path / "saved.yaml")) == config
 
 
+def test_a_role_takes_megatrons_further_options_as_its_section_does(tiny, tmp_path, keys):
+    key = "roles.other.megatron.override_transformer_config.deterministic_mode=true"
+    setup = tiny_setup(tiny(), tmp_path, *keys, key)
+    assert setup.roles["other"].megatron(setup.config).transformer_kwargs == {"deterministic_mode": True}
+
+
 @pytest.mark.parametrize(
     ("key", "cause"),
     [
