@@ -26,8 +26,8 @@ from megaflow.algorithms.losses import policy_loss, value_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
-from megaflow.data.balance import PackLimits, balance, pack, rows_by_prompt
-from megaflow.models.flops import forward_flops
+from megaflow.data.balance import PackLimits, balance, pack
+from megaflow.models.flops import Work
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.roles.specs import FrozenModel, TrainedModel
@@ -91,24 +91,20 @@ def with_loss(rank: Rank, batch: Batch) -> tuple[Batch, Loss]:
     return batch.join(**dict.fromkeys(columns, zeros)), partial(loss, config=keys, aggregate=aggregate)
 
 
-def tokens_and_flops(rank: Rank, parts: list[Batch], share_prompts: bool) -> tuple[int, float]:
-    """Count the micro-batches' tokens, and this rank's FLOPs in a forward pass over them."""
+def forward_flops_of(rank: Rank, work: Work) -> float:
+    """Count this rank's FLOPs in a forward pass of this size."""
     stage: ModelSpec = replace(rank.model.spec, layers=rank.layers)
     has_head = rank.stage == rank.layout.pp - 1
-    tokens = 0
-    flops = 0.0
-    for part in parts:
-        for rows in rows_by_prompt(part, share_prompts):
-            prompt = part["prompts"].lengths[rows[0]]
-            responses = [part["responses"].lengths[row] for row in rows]
-            tokens += prompt + sum(responses)
-            flops += forward_flops(stage, prompt, responses, sum(responses) if has_head else 0)
-    return tokens, flops / rank.layout.tp
+    if not has_head:
+        work = work._replace(trained=0)
+    return work.flops(stage) / rank.layout.tp
 
 
 def measure_pass(name: str, rank: Rank, limits: PackLimits, run: Callable[[Batch], Any], repeats: int) -> Pass:
     """The peaks are over all mini-batches. The rest is the median one's, after a first that compiles the kernels."""
     from null_gpu.counters import counting
+
+    from megaflow.engines.megatron.packing import Pack
 
     torch.cuda.reset_peak_memory_stats()
     totals = []
@@ -119,9 +115,9 @@ def measure_pass(name: str, rank: Rank, limits: PackLimits, run: Callable[[Batch
             run(batch)
             host_s = time.process_time() - began
         parts = batch.split(pack(batch, limits))
-        tokens, flops = tokens_and_flops(rank, parts, limits.share_prompts)
-        gpu_s = flops * (3 if name == "update" else 1) / GPU_FLOPS
-        totals.append([total / len(parts) for total in (tokens, used.launches, used.waits, host_s, gpu_s)])
+        work = Work.total(Pack.of(part, limits.share_prompts, 1).work for part in parts)
+        gpu_s = forward_flops_of(rank, work) * (3 if name == "update" else 1) / GPU_FLOPS
+        totals.append([total / len(parts) for total in (work.tokens, used.launches, used.waits, host_s, gpu_s)])
     medians = map(statistics.median, zip(*totals[1:], strict=True))
     return Pass(name, *medians, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
 

@@ -42,6 +42,7 @@ class WorkerSettings:
 class Replicas:
     of_worker: Sequence[int]
     output_workers: Sequence[int]
+    share_prompts: bool = True  # whether a replica computes its rows' common prefixes once
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class WorkerGroup:
         replicas = self.replicas
         parts: list[list[int]] = []
         if method.dispatch is Dispatch.SPLIT:
-            parts = balance(arguments[0], len(replicas.output_workers))
+            parts = balance(arguments[0], len(replicas.output_workers), replicas.share_prompts)
             payloads = [ray.put((rows, *arguments[1:])) for rows in arguments[0].split(parts)]
         else:
             payloads = [ray.put(arguments)] * len(replicas.output_workers)

@@ -1,15 +1,24 @@
-"""Deal rows into parts of even token counts, keeping rows that share a prompt together.
+"""Deal rows into parts of even token counts, keeping rows that share a prefix together.
 
-The same dealing serves data-parallel ranks, rollout replicas and micro-batches. It never parts the rows of a pair.
+The same dealing serves data-parallel ranks and micro-batches. It never parts the rows of a pair.
 """
 
+import bisect
 import heapq
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from megaflow.batch import Batch
+from megaflow.data.prefixes import common_length, model_inputs, prefix_tree
+
+# A shared token is computed once, but attention copies its key and value for each row that reads it. With grouped
+# heads, such a copy takes about this much of the memory that a computed token takes.
+COPY_COST = 1 / 32
+# Rows with different prompts are kept together if they share this much of their length.
+_CLOSE_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -21,44 +30,48 @@ class PackLimits:
     share_prompts: bool = True
 
 
+class Unit(NamedTuple):
+    """A row, or the two rows of a pair. Costs are in tokens, with copies counted at `COPY_COST`."""
+
+    rows: tuple[int, ...]
+    tokens: int  # with no copies counted
+    cost_alone: float
+    cost_after_previous: float
+    is_close_to_previous: bool
+
+
 @dataclass
-class Group:
-    """Rows with the same prompt, whose tokens count once."""
+class Part:
+    """Rows that are computed together. They cost at most `cost`, and less if they share more than was counted."""
 
-    tokens: int
+    cost: float = 0
     rows: list[int] = field(default_factory=list)
-
-
-def rows_by_prompt(batch: Batch, share_prompts: bool = True) -> list[list[int]]:
-    if not share_prompts:
-        return [[row] for row in range(len(batch))]
-    found: dict[bytes, list[int]] = {}
-    for row, prompt in enumerate(batch["prompts"].rows()):
-        found.setdefault(prompt.numpy().tobytes(), []).append(row)
-    return list(found.values())
 
 
 def balance(batch: Batch, parts: int, share_prompts: bool = True) -> list[list[int]]:
     """Return exactly `parts` lists of rows, some empty if rows are few.
 
-    A group splits only where that evens the load.
+    Rows that share a prefix are parted only where that evens the load.
     """
     if parts == 1:
         return [list(range(len(batch)))]
-    whole = list(_groups(batch, share_prompts))
-    fair_share = math.ceil(sum(group.tokens for group in whole) / parts)
-    split = list(_groups(batch, share_prompts, pieces_of=fair_share / 2))
-    return _rows(min(_deal(whole, parts), _deal(split, parts), key=_heaviest))
+    units = _units(batch, share_prompts)
+    whole = list(_groups(units))
+    fair_share = math.ceil(sum(group.cost for group in whole) / parts)
+    split = list(_groups(units, pieces_of=fair_share / 2))
+    return _rows(min(_deal(whole, parts), _deal(split, parts), _cut_evenly(units, parts), key=_heaviest))
 
 
 def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]:
     """Return as few even micro-batches as keep within the limits, and no fewer than `at_least`."""
     max_tokens = limits.max_tokens
     max_rows = limits.max_rows or len(batch) + 1
-    groups = list(_groups(batch, limits.share_prompts, max_tokens, max_rows))
-    if (longest := max((group.tokens for group in groups), default=0)) > max_tokens:
+    units = _units(batch, limits.share_prompts)
+    longest = max((unit.tokens for unit in units), default=0)
+    if longest > max_tokens:
         raise ValueError(f"a sequence of {longest} tokens is over the budget of {max_tokens} for a micro-batch")
-    count = max(at_least, math.ceil(sum(g.tokens for g in groups) / max_tokens), math.ceil(len(batch) / max_rows))
+    groups = list(_groups(units, max_tokens, max_rows))
+    count = max(at_least, math.ceil(sum(g.cost for g in groups) / max_tokens), math.ceil(len(batch) / max_rows))
     while True:
         parts = _deal(groups, count)
         if _heaviest(parts) <= max_tokens and all(len(part.rows) <= max_rows for part in parts):
@@ -66,43 +79,81 @@ def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]
         count += 1 + count // 32
 
 
-def _groups(
-    batch: Batch, share: bool, max_tokens: float = math.inf, max_rows: float = math.inf, pieces_of: float = math.inf
-) -> Iterator[Group]:
-    """Yield groups of rows. A group ends before it would pass a maximum, or once it has reached `pieces_of` tokens."""
+def _units(batch: Batch, share: bool) -> list[Unit]:
+    """Return the batch's units in the order of their prefix tree. A pair stands where its first row does."""
     prompts = batch["prompts"].lengths
     responses = batch["responses"].lengths if "responses" in batch else prompts  # before generation, a guess
+    inputs = model_inputs(batch)
     size = 2 if "is_chosen" in batch else 1  # a pair's loss needs both of its rows
-    units = itertools.batched(range(len(batch)), size)
-    for rows in rows_by_prompt(batch) if share else map(list, units):
-        shared = prompts[rows[0]] * (1 if share else size)
-        group = Group(shared)
-        for unit in itertools.batched(rows, size):
-            tokens = sum(responses[row] for row in unit)
-            is_full = group.tokens >= pieces_of or len(group.rows) + size > max_rows
-            if group.rows and (is_full or group.tokens + tokens > max_tokens):
-                yield group
-                group = Group(shared)
-            group.tokens += tokens
-            group.rows += unit
+    members = list(itertools.batched(range(len(batch)), size))
+    units = []
+    for branch in prefix_tree([inputs[rows[0]] for rows in members], share):
+        rows = members[branch.row]
+        within = common_length(inputs[rows[0]], inputs[rows[1]]) if share and len(rows) == 2 else 0
+        tokens = sum(prompts[row] + responses[row] for row in rows) - within
+        alone = tokens + COPY_COST * within
+        after_previous = alone - (1 - COPY_COST) * branch.shared
+        is_close = branch.shared >= max(min(prompts[rows[0]], _CLOSE_SHARE * tokens), 1)
+        units.append(Unit(rows, tokens, alone, after_previous, is_close))
+    return units
+
+
+def _groups(
+    units: list[Unit], max_cost: float = math.inf, max_rows: float = math.inf, pieces_of: float = math.inf
+) -> Iterator[Part]:
+    """Yield runs of close units. A run ends before it would pass a maximum, or once it costs `pieces_of`."""
+    group = Part()
+    for unit in units:
+        has_room = group.cost + unit.cost_after_previous <= max_cost and len(group.rows) + len(unit.rows) <= max_rows
+        if group.rows and unit.is_close_to_previous and has_room and group.cost < pieces_of:
+            group.cost += unit.cost_after_previous
+            group.rows += unit.rows
+            continue
+        if group.rows:
+            yield group
+        group = Part(min(unit.cost_alone, max_cost), list(unit.rows))  # a pair whose tokens fit is never refused
+    if group.rows:
         yield group
 
 
-def _deal(groups: list[Group], count: int) -> list[Group]:
-    """Largest first, each to the lightest part."""
-    parts = [Group(0) for _ in range(count)]
-    lightest = [(0, index) for index in range(count)]
-    for group in sorted(groups, key=lambda group: -group.tokens):
+def _deal(groups: list[Part], count: int) -> list[Part]:
+    """Deal the groups into `count` parts: the largest first, each to the lightest part."""
+    parts = [Part() for _ in range(count)]
+    lightest = [(0.0, index) for index in range(count)]
+    for group in sorted(groups, key=lambda group: -group.cost):
         index = lightest[0][1]
-        parts[index].tokens += group.tokens
+        parts[index].cost += group.cost
         parts[index].rows += group.rows
-        heapq.heapreplace(lightest, (parts[index].tokens, index))
+        heapq.heapreplace(lightest, (parts[index].cost, index))
     return parts
 
 
-def _heaviest(parts: list[Group]) -> int:
-    return max(part.tokens for part in parts)
+def _cut_evenly(units: list[Unit], count: int) -> list[Part]:
+    """Cut the units into `count` runs, the heaviest as light as can be. This suits rows that all share one prefix."""
+    totals = list(itertools.accumulate(unit.cost_after_previous for unit in units))
+
+    def cut(capacity: int) -> list[tuple[int, int]]:
+        runs = []
+        start = 0
+        while start < len(units) and len(runs) <= count:
+            room = capacity - units[start].cost_alone
+            stop = max(bisect.bisect_right(totals, totals[start] + room), start + 1)
+            runs.append((start, stop))
+            start = stop
+        return runs
+
+    capacities = range(math.ceil(sum(unit.cost_alone for unit in units)) + 1)
+    least = bisect.bisect_left(capacities, True, key=lambda capacity: len(cut(capacity)) <= count)
+    parts = []
+    for start, stop in cut(least):
+        cost = units[start].cost_alone + totals[stop - 1] - totals[start]
+        parts.append(Part(cost, [row for unit in units[start:stop] for row in unit.rows]))
+    return parts + [Part() for _ in range(count - len(parts))]
 
 
-def _rows(parts: list[Group]) -> list[list[int]]:
+def _heaviest(parts: list[Part]) -> float:
+    return max(part.cost for part in parts)
+
+
+def _rows(parts: list[Part]) -> list[list[int]]:
     return [sorted(part.rows) for part in parts]

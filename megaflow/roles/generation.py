@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.data.balance import rows_by_prompt
+from megaflow.data.prefixes import rows_by_prompt
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError

@@ -18,9 +18,9 @@ from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
-from megaflow.data.balance import PackLimits, rows_by_prompt
+from megaflow.data.balance import PackLimits
 from megaflow.errors import RunError, UserError
-from megaflow.models.flops import forward_flops
+from megaflow.models.flops import Work
 from megaflow.models.hub import Model
 from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.specs import FrozenModel, TrainedModel
@@ -28,6 +28,7 @@ from megaflow.roles.trainer_worker import TrainerWorker
 from megaflow.weights.layout import TrainLayout
 
 TOKEN_COLUMNS = ("prompts", "responses", "response_mask")
+COMPUTED_TOKENS = "perf/computed_tokens"
 _MOST_SKIPS_IN_A_ROW = 3
 _WHY_SKIPPED = (
     "because the gradient was not finite. Look for a reward or a loss that is NaN or beyond fp32's 3.4e38, "
@@ -44,7 +45,8 @@ class MegatronRole(Role):
         megatron = spec.megatron(config)
         optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
         self.layout = layout = TrainLayout.of(megatron, self.pool.size)
-        self.group.replicas = Replicas([layout.replica_of(rank) for rank in range(layout.world)], layout.output_ranks())
+        replica_of_rank = [layout.replica_of(rank) for rank in range(layout.world)]
+        self.group.replicas = Replicas(replica_of_rank, layout.output_ranks(), config.model.share_prompts)
 
         def start() -> None:
             self.group.wait_until_up()
@@ -185,16 +187,19 @@ class TrainedRole(MegatronRole):
         def update() -> Metrics:
             history = defaultdict(list)
             norms: list[float] = []
+            done: list[Work] = []
             began = time.perf_counter()
             for rows, loss in (mini_batch for _ in range(keys.ppo_epochs) for mini_batch in mini_batches):
                 temperature = self._temperature(rows)
                 replicas = self.group.call(TrainerWorker.train, rows, loss, limits, lr, temperature).result()
-                for name, total in _added(shares for shares, _ in replicas).items():
+                shares, gradient_norms, works = zip(*replicas, strict=True)
+                done += works
+                for name, total in _added(shares).items():
                     if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
                         history[name].append(total)
-                norms.append(replicas[0][1])
+                norms.append(gradient_norms[0])
                 self._count_skips(norms[-1], step)
-            usage = self._usage([rows for rows, _ in mini_batches], (time.perf_counter() - began) / keys.ppo_epochs)
+            usage = self._usage(Work.total(done), time.perf_counter() - began)
             skipped = sum(not math.isfinite(norm) for norm in norms)
             means = {name: fmean(values) for name, values in history.items()}
             progress = {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped}
@@ -219,20 +224,15 @@ class TrainedRole(MegatronRole):
         if not all(self.group.call(TrainerWorker.has_finite_weights).result()):
             raise RunError(f"some of the {self.name}'s weights are not finite, so they are neither saved nor exported")
 
-    def _usage(self, batches: list[Batch], seconds: float) -> Metrics:
-        """Return the fullest device's memory, and the MFU of one pass over the batches, with shared prompts once."""
+    def _usage(self, work: Work, seconds: float) -> Metrics:
+        """Return the fullest device's memory, the MFU of the updates that did this work, and the actor's tokens."""
         peaks, memories = zip(*self.group.call(TrainerWorker.gauges).result(), strict=True)
         usage = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
-        flops = 0.0
-        for batch in batches:
-            prompts = batch["prompts"].lengths
-            responses = batch["responses"].lengths
-            trained = batch["response_mask"].sum()
-            for rows in rows_by_prompt(batch, self.config.model.share_prompts):
-                flops += 3 * forward_flops(
-                    self.model.spec, prompts[rows[0]], [responses[row] for row in rows], float(trained[rows].sum())
-                )
-        return usage | ({f"perf/mfu/{self.name}": flops / seconds / sum(peaks)} if all(peaks) else {})
+        if all(peaks):
+            usage[f"perf/mfu/{self.name}"] = 3 * work.flops(self.model.spec) / seconds / sum(peaks)
+        if self.name == "actor":
+            usage[COMPUTED_TOKENS] = work.tokens
+        return usage
 
 
 def _added(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:

@@ -21,7 +21,7 @@ from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
-from megaflow.roles.megatron import MegatronRole, TrainedRole
+from megaflow.roles.megatron import COMPUTED_TOKENS, MegatronRole, TrainedRole
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Metrics, Role, results
 from megaflow.roles.rollout import Rollout
@@ -203,6 +203,9 @@ class Run:
         gaps = [report.result()[LOGPROB_GAP] for report in reports if LOGPROB_GAP in report.result()]
         for gap in gaps:
             self.log({LOGPROB_GAP: gap})
+        computed = [report.result()[COMPUTED_TOKENS] for report in reports if COMPUTED_TOKENS in report.result()]
+        if computed:  # a flow may update the actor more than once
+            self.log({COMPUTED_TOKENS: sum(computed)})
         if self._feed:
             self.log(*self._feed.take_reports())
 

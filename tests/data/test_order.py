@@ -1,18 +1,25 @@
 """The sampler, and the dealing of rows to replicas and micro-batches."""
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.batch import Batch, Ragged
 from megaflow.data.balance import PackLimits, balance, pack
 from megaflow.data.sampler import Sampler
+from tests.support.trees import episode_trees, read_tokens, tree_size
 
 GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1)
 
 
-def batch_of(groups):
-    rows = [([index] * prompt, [0] * length) for index, (prompt, lengths) in enumerate(groups) for length in lengths]
+def batch_of(groups, system=0):
+    """Groups share only the `system` tokens, and responses share nothing."""
+    rows = [
+        ([1000] * system + [group] * prompt, [100 + sample] * length)
+        for group, (prompt, lengths) in enumerate(groups)
+        for sample, length in enumerate(lengths)
+    ]
     return Batch(prompts=Ragged.of([row[0] for row in rows]), responses=Ragged.of([row[1] for row in rows]))
 
 
@@ -40,6 +47,43 @@ def test_groups_stay_whole_unless_that_leaves_replicas_idle():
     batch = batch_of([(50, [5] * 4), (10, [5] * 4), (10, [5] * 4), (10, [1] * 4)])
     assert balance(batch, 2) == [[0, 1, 2, 3], list(range(4, 16))]
     assert sorted(map(len, balance(batch_of([(2, [30] * 8)]), 4))) == [2, 2, 2, 2]
+
+
+@given(st.integers(0, 1000), st.integers(80, 300), st.booleans(), st.booleans())
+def test_packs_of_trees_keep_to_the_budget_and_keep_pairs_whole(seed, max_tokens, share, are_pairs):
+    batch = episode_trees(seed)
+    if are_pairs:
+        batch = batch.join(is_chosen=torch.tensor([True, False] * (len(batch) // 2)))
+    packs = pack(batch, PackLimits(max_tokens, share_prompts=share))
+    assert all(tree_size(part, share) <= max_tokens for part in batch.split(packs))
+    for parts in packs, balance(batch, 3, share):
+        assert sorted(row for part in parts for row in part) == list(range(len(batch)))
+        assert not are_pairs or all(row ^ 1 in part for part in parts for row in part)
+
+
+def test_a_common_system_prompt_counts_once_in_the_budget():
+    batch = batch_of([(4, [4, 4])] * 8, system=64)
+    assert len(pack(batch, PackLimits(200))) == 1
+    assert len(pack(batch, PackLimits(200, share_prompts=False))) == 8
+
+
+def test_copies_of_a_long_prompts_keys_count_in_the_budget():
+    """The tokens alone would fit in one micro-batch, whose attention would then copy a hundred times as many keys."""
+    batch = batch_of([(900, [1] * 100)])
+    parts = batch.split(pack(batch, PackLimits(1800)))
+    assert len(parts) == 4 and all(sum(map(len, read_tokens(part))) <= 32 * 1800 for part in parts)
+
+
+def test_a_pair_that_fills_the_budget_exactly_fits():
+    batch = batch_of([(64, [8, 8])] * 2).join(is_chosen=torch.tensor([True, False] * 2))
+    assert sorted(pack(batch, PackLimits(80))) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 8])
+def test_rows_that_all_share_a_prefix_are_dealt_evenly(replicas):
+    batch = batch_of([(10, [10] * 4)] * 24, system=200)
+    sizes = [tree_size(part) for part in batch.split(balance(batch, replicas))]
+    assert max(sizes) <= 1.05 * min(sizes)
 
 
 def test_a_sequence_over_the_budget_is_refused():

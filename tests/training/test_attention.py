@@ -5,14 +5,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megaflow.engines.megatron.attention import Bucketed, VariableLength
 from megaflow.engines.megatron.packing import Pack
-from tests.training.harness import ragged_batch
+from tests.support.trees import episode_trees
 
 
 @pytest.mark.parametrize("share", [True, False])
 def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
     """The kernel itself needs a GPU. This applies its documented meaning to the bounds and keys made for it."""
     cpu = torch.device("cpu")
-    pack = Pack.of(ragged_batch(0), share, 4)
+    pack = Pack.of(episode_trees(0), share, 4)
     query, key, value = torch.randn(3, len(pack.tokens), 2, 8, generator=torch.Generator().manual_seed(0))
     layout = VariableLength(pack.segments, cpu)
     query_lengths, key_lengths = (bounds.diff().tolist() for bounds in layout.bounds)

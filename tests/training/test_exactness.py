@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.trees import episode_trees
 from tests.training.harness import (
     THREE_BATCHES,
     Case,
@@ -62,6 +63,18 @@ FEATURES = [
 def test_three_steps_equal_transformers(tiny, case):
     folder = tiny(case.family)
     assert_equals_oracle(train_engine(folder, case, THREE_BATCHES), three_oracle_steps(folder))
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize(
+    "case",
+    [Case(max_tokens=512), Case("qwen3", tp=2, pp=2, max_tokens=96), Case(dp=2), Case("qwen3_moe", dp=2, ep=2)],
+    ids=str,
+)
+def test_trees_with_rewritten_histories_equal_each_path_alone(tiny, case, share):
+    folder = tiny(case.family)
+    batches = [episode_trees(seed) for seed in range(3)]
+    assert_equals_oracle(train_engine(folder, replace(case, share=share), batches), train_oracle(folder, batches))
 
 
 @pytest.mark.parametrize("dp", [1, 2])

@@ -6,11 +6,13 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from megaflow.engines.megatron import attention, logprobs, self_check
+from megaflow.batch import Batch
 from megaflow.engines.megatron.attention import VariableLength
 from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu
 from megaflow.engines.megatron.packing import Pack
 from megaflow.errors import RunError
 from tests.support.ranks import run_ranks
+from tests.support.trees import episode_trees
 from tests.training.harness import ragged_batch
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -114,11 +116,12 @@ def test_experts_that_get_no_rows_at_all_have_zero_gradients(dtype):
 
 @pytest.mark.parametrize("share", [True, False])
 def test_flash_attention_over_a_pack(share):
-    pack = Pack.of(ragged_batch(0, [(300, (1, 2, 200, 77)), (5, (140,))]), share, 1)
+    long_rows = ragged_batch(0, [(300, (1, 2, 200, 77)), (5, (140,))])
+    pack = Pack.of(Batch.concatenate([long_rows, episode_trees(0)]), share, 1)
     is_seen = torch.zeros(len(pack.tokens), len(pack.tokens), dtype=torch.bool)
-    for start, length, prefix_start, prefix_length in pack.segments:
-        is_seen[start : start + length, prefix_start : prefix_start + prefix_length] = True
-        is_seen[start : start + length, start : start + length] = torch.ones(length, length, dtype=torch.bool).tril()
+    for segment in pack.segments:
+        for end in range(segment.prefix_length, len(segment.path)):
+            is_seen[segment.path[end], segment.path[: end + 1]] = True
 
     def definition(*inputs):
         by_head = [tensor.transpose(0, 1) for tensor in inputs]

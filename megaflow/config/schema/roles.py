@@ -19,7 +19,7 @@ class ModelConfig:
         among=("auto", "float32", "bfloat16", "fp32", "bf16"),
         read_by=["generate"],
     )
-    share_prompts: bool = key(True, "Compute a group's prompt once. It changes speed only")
+    share_prompts: bool = key(True, "Compute each prefix that rows have in common once. It changes speed only")
     custom_chat_template: str | None = key(
         None,
         "A [chat template](data.md#another-template): a file, or the Jinja text. Checkpoints and `final/` carry it",

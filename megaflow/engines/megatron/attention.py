@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
@@ -69,22 +70,17 @@ def over(segments: list[Segment], dtype: torch.dtype, device: torch.device) -> A
     return VariableLength(segments, device) if has_flash else Bucketed(segments, dtype, device)
 
 
-def _key_indices(segment: Segment) -> Tensor:
-    prefix = torch.arange(segment.prefix_start, segment.prefix_start + segment.prefix_length)
-    return torch.cat([prefix, torch.arange(segment.start, segment.start + segment.length)])
-
-
 class VariableLength:
     """One call of FlashAttention. With more keys than queries, its causal mask is aligned to the last of both."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         queries = [segment.length for segment in segments]
-        keys = [segment.prefix_length + segment.length for segment in segments]
+        keys = [len(segment.path) for segment in segments]
         self.bounds = [moved(torch.tensor([0, *lengths]).cumsum(0).int(), device) for lengths in (queries, keys)]
         self.longest = max(queries), max(keys)
         self.keys: Copies | None = None
         if keys != queries:
-            self.keys = Copies.of(moved(torch.cat([_key_indices(s) for s in segments]), device), sum(queries))
+            self.keys = Copies.of(_joined([segment.path for segment in segments], device), sum(queries))
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self.keys is not None:
@@ -99,14 +95,20 @@ class VariableLength:
 
 
 class Bucketed:
-    """One SDPA call for each bucket of segments with one prefix length and nearly one length."""
+    """One SDPA call for each bucket of segments with one prefix length and nearly one length.
+
+    With a mask, SDPA computes the hidden half of the square too. So a segment that is longer than its prefix asks for
+    the prefix's outputs again and drops them, which costs less and needs no mask.
+    """
 
     _SPREAD = 1.5  # the most by which lengths in a bucket differ, which bounds the padding
 
     def __init__(self, segments: list[Segment], dtype: torch.dtype, device: torch.device) -> None:
-        buckets: dict[tuple[int, int], list[Segment]] = defaultdict(list)
-        for segment in segments:
-            buckets[segment.prefix_length, int(math.log(max(segment.length, 8), self._SPREAD))].append(segment)
+        buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for index, segment in enumerate(segments):
+            skipped = segment.prefix_length if segment.prefix_length > segment.length else 0
+            asked = len(segment.path) - skipped
+            buckets[skipped, int(math.log(max(asked, 8), self._SPREAD))].append(index)
 
         self.shapes: list[tuple[int, int, int]] = []
         self.masks: list[Tensor | None] = []
@@ -114,21 +116,23 @@ class Bucketed:
         keys = []
         places = {}
         filled = 0
-        for (prefix, _), members in buckets.items():
-            length = max(segment.length for segment in members)
-            for segment in members:
+        for (skipped, _), members in buckets.items():
+            longest = max(len(segments[index].path) for index in members)
+            asked = longest - skipped
+            for index in members:
+                segment = segments[index]
                 # Padding repeats the last token. It lies in the future of every real query, so causality hides it.
-                padded = _key_indices(segment)[torch.arange(prefix + length).clamp(max=prefix + segment.length - 1)]
+                padded = segment.path.take(np.arange(longest), mode="clip")
                 keys.append(padded)
-                queries.append(padded[prefix:])
-                places[segment] = torch.arange(filled, filled + segment.length)
-                filled += length
-            self.shapes.append((len(members), length, prefix + length))
-            mask = torch.full((length, prefix + length), -math.inf, dtype=dtype, device=device) if prefix else None
-            self.masks.append(None if mask is None else mask.triu_(prefix + 1))
-        self.queries = moved(torch.cat(queries), device)
-        self.keys = moved(torch.cat(keys), device)
-        self.places = moved(torch.cat([places[segment] for segment in segments]), device)
+                queries.append(padded[skipped:])
+                places[index] = filled + segment.prefix_length - skipped + np.arange(segment.length)
+                filled += asked
+            self.shapes.append((len(members), asked, longest))
+            mask = torch.full((asked, longest), -math.inf, dtype=dtype, device=device) if skipped else None
+            self.masks.append(None if mask is None else mask.triu_(skipped + 1))
+        self.queries = _joined(queries, device)
+        self.keys = _joined(keys, device)
+        self.places = _joined([places[index] for index in range(len(segments))], device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         queries = query.index_select(0, self.queries).split([count * length for count, length, _ in self.shapes])
@@ -140,3 +144,7 @@ class Bucketed:
             out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.places)
+
+
+def _joined(indices: list[np.ndarray], device: torch.device) -> Tensor:
+    return moved(torch.from_numpy(np.concatenate(indices)), device)

@@ -31,6 +31,7 @@ from megaflow.engines.megatron.packing import Pack
 from megaflow.engines.megatron.parameters import slices_of
 from megaflow.engines.megatron.pipeline import KnownShapes
 from megaflow.engines.megatron.self_check import check_kernels
+from megaflow.models.flops import Work
 from megaflow.models.hub import Model
 from megaflow.weights.allocator import expand_segments
 from megaflow.weights.export import write_companions
@@ -41,6 +42,7 @@ from megaflow.weights.rendezvous import peer_timeout
 class Update(NamedTuple):
     shares: dict[str, float]  # this DP replica's part of each metric; empty before the last stage
     grad_norm: float
+    work: Work  # of this DP replica
 
 
 class Engine:
@@ -91,6 +93,7 @@ class Engine:
         self._gradients = Offload("disposable")
         self._state = Offload("changing")
         self.writer = BackgroundWriter()
+        self.last_work = Work()  # of the latest pass, over all its micro-batches
 
     @torch.no_grad()
     def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
@@ -111,7 +114,7 @@ class Engine:
         """Take one optimizer step on the sum of `loss` over all micro-batches of all replicas."""
         shares = self.backward(batch, loss, limits, temperature)
         assert self.optimizer is not None
-        return Update(shares, self.optimizer.step(lr))
+        return Update(shares, self.optimizer.step(lr), self.last_work)
 
     def backward(self, batch: Batch, loss: Loss, limits: PackLimits, temperature: float = 1.0) -> dict[str, float]:
         assert self.optimizer is not None, "a frozen model cannot be trained"
@@ -210,6 +213,7 @@ class Engine:
         spec = self.model.spec
         multiple = self.layout.tp if self.transformer.sequence_parallel else 1
         packs = [Pack.of(rows, limits.share_prompts, multiple) for rows in parts]
+        self.last_work = Work.total(packed.work for packed in packs)
 
         def forward(remaining: Iterator[tuple[Batch, Pack]], chunk: Any) -> tuple[Tensor, Any]:
             rows, on_host = next(remaining)

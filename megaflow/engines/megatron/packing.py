@@ -1,77 +1,109 @@
-"""Lay a micro-batch out as one row of tokens, with each shared prompt once."""
+"""Lay a micro-batch out as one row of tokens, which holds each prefix of its rows once."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megaflow.batch import Batch, Ragged, moved
-from megaflow.data.balance import rows_by_prompt
+from megaflow.data.prefixes import model_inputs, prefix_tree
+from megaflow.models.flops import Work
 
 
 class Segment(NamedTuple):
-    """A run of tokens that attends causally to itself, and to all of its prefix, which is another segment."""
+    """A run of the pack's tokens that attends causally to itself, and to all of its prefix.
 
-    start: int
+    `path` has the pack's index of each token from the root of the tree to the segment's end. The last `length` of them
+    are the segment's own. Those before are its prefix, which may lie in several earlier segments.
+    """
+
+    path: np.ndarray
     length: int
-    prefix_start: int = 0
-    prefix_length: int = 0
+
+    @property
+    def prefix_length(self) -> int:
+        return len(self.path) - self.length
 
 
 @dataclass(frozen=True)
 class Pack:
     tokens: Tensor
     positions: Tensor
-    segments: list[Segment]
+    segments: list[Segment]  # in the order of their own tokens
     predictors: Tensor  # for each trained response token, the index of the token before it
     labels: Tensor
     places: Tensor  # for each trained response token, its index among all the response tokens
+    work: Work  # without the filler
 
     @classmethod
     def of(cls, batch: Batch, share_prompts: bool, multiple: int) -> "Pack":
-        """Pack the rows.
-
-        A response's last token predicts nothing, so it stays out. Filler brings the length to a `multiple`.
-        """
-        prompts = batch["prompts"].rows()
-        responses = batch["responses"].rows()
-        runs: list[Tensor] = []
-        segments: list[Segment] = []
-        predictors = [torch.empty(0, dtype=torch.long)] * len(batch)
-
-        def append(tokens: Tensor, *prefix: int) -> int:
-            start = segments[-1].start + segments[-1].length if segments else 0
-            if len(tokens):
-                runs.append(tokens)
-                segments.append(Segment(start, len(tokens), *prefix))
-            return start
-
-        for rows in rows_by_prompt(batch, share_prompts):
-            prompt = prompts[rows[0]]
-            is_alone = len(rows) == 1
-            start = append(torch.cat([prompt, responses[rows[0]][:-1]]) if is_alone else prompt)
-            for row in rows:
-                own = start + len(prompt) if is_alone else append(responses[row][:-1], start, len(prompt))
-                predictors[row] = torch.arange(own - 1, own - 1 + len(responses[row]))
-                predictors[row][:1] = start + len(prompt) - 1
-        used = sum(segment.length for segment in segments)
-        append(torch.zeros(-used % multiple if used else multiple, dtype=torch.int32))
-
+        """Pack the rows. Filler brings the length to a `multiple`."""
+        runs, segments, paths = _lay_out(model_inputs(batch), share_prompts)
         places = batch["response_mask"].values.nonzero()[:, 0]
+        work = Work(
+            tokens=sum(segment.length for segment in segments),
+            attended=sum(segment.length * (segment.prefix_length + segment.length / 2) for segment in segments),
+            trained=len(places),
+        )
+        used = int(work.tokens)
+        filler = -used % multiple if used else multiple
+        if filler:
+            runs.append(np.zeros(filler, np.int32))
+            segments.append(Segment(np.arange(used, used + filler), filler))
+        positions = [np.arange(segment.prefix_length, len(segment.path)) for segment in segments]
         return cls(
-            tokens=torch.cat(runs).long(),
-            positions=torch.cat([torch.arange(s.prefix_length, s.prefix_length + s.length) for s in segments]),
+            tokens=torch.from_numpy(np.concatenate(runs)).long(),
+            positions=torch.from_numpy(np.concatenate(positions)),
             segments=segments,
-            predictors=torch.cat([torch.empty(0, dtype=torch.long), *predictors])[places],
+            predictors=_predictors(batch, paths, places),
             labels=batch["responses"].values[places].long(),
             places=places,
+            work=work,
         )
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: moved(field, device) for name, field in vars(self).items() if isinstance(field, Tensor)}
-        return replace(self, segments=self.segments, **tensors)
+        return replace(self, segments=self.segments, work=self.work, **tensors)
 
     def by_response_token(self, outputs: Tensor, mask: Ragged) -> Ragged:
         """Lay the outputs at the trained positions out as the responses are, with 0 where the mask is off."""
         return mask.like(outputs.new_zeros(len(mask.values)).index_copy(0, self.places, outputs))
+
+
+def _lay_out(sequences: list[np.ndarray], share: bool) -> tuple[list[np.ndarray], list[Segment], list[np.ndarray]]:
+    """Return the pack's runs of tokens, its segments, and each sequence's path through it.
+
+    A sequence adds at most one segment, however often the tree branches along it. So attention never reads more keys
+    than it would with nothing shared, and sharing even a short prefix pays.
+    """
+    runs = []
+    segments: list[Segment] = []
+    path = np.arange(0)
+    paths = [path] * len(sequences)
+    used = 0
+    for row, shared in prefix_tree(sequences, share):
+        own = sequences[row][shared:]
+        extends_the_last = 0 < shared == len(path)
+        path = np.concatenate([path[:shared], np.arange(used, used + len(own))])
+        paths[row] = path
+        runs.append(own)
+        used += len(own)
+        if extends_the_last:
+            segments[-1] = Segment(path, segments[-1].length + len(own))
+        elif len(own):
+            segments.append(Segment(path, len(own)))
+    return runs, segments, paths
+
+
+def _predictors(batch: Batch, paths: list[np.ndarray], places: Tensor) -> Tensor:
+    nothing = -1
+    by_row = [np.arange(0)]
+    for path, prompt, response in zip(paths, batch["prompts"].lengths, batch["responses"].lengths, strict=True):
+        previous = np.concatenate([[nothing], path])
+        by_row.append(previous[prompt : prompt + response])
+    predictors = torch.from_numpy(np.concatenate(by_row))[places]
+    if (predictors == nothing).any():
+        raise ValueError("a row has an empty prompt and trains its first token, which nothing comes before to predict")
+    return predictors

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,8 +49,9 @@ def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple
 
 
 def _attention(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Two responses share a prompt, so they have more keys than queries. Heads are grouped."""
-    attend = attention.over([Segment(0, 9, 0, 0), Segment(9, 4, 0, 9), Segment(13, 7, 0, 9)], dtype, device)
+    """Attend over a branch and a branch of that branch, which have more keys than queries. Heads are grouped."""
+    segments = [Segment(np.r_[0:9], 9), Segment(np.r_[0:6, 9:13], 4), Segment(np.r_[0:6, 9:11, 13:20], 7)]
+    attend = attention.over(segments, dtype, device)
     key, value = _random(2, 20, 2, 64).to(device, dtype)
     return _with_gradients(attend, _random(20, 4, 64).to(device, dtype), key, value)
 

@@ -1,4 +1,4 @@
-"""Copy rows to several places and add the copies up again: a token for its experts, a prompt's keys for responses.
+"""Copy rows to several places and add the copies up again: a token for its experts, a prefix's keys for its branches.
 
 Each is the other's gradient. The sums are taken in fp32 and in a fixed order, which atomic additions would not give.
 """
