@@ -124,6 +124,10 @@ class Batch:
             found.setdefault(value, []).append(row)
         return list(found.values())
 
+    def by_episode(self) -> Batch:
+        """Return the first row of each episode, so that each counts once. Without agents, every row is an episode."""
+        return self.select(rows[0] for rows in self.rows_by("episode")) if "episode" in self else self
+
     def split(self, parts: Sequence[Sequence[int]]) -> list[Batch]:
         """Return a batch for each list of rows. Each owns its storage, so it pickles at its own size."""
         pieces = {name: list(_split(column, parts)) for name, column in self.columns.items()}

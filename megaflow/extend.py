@@ -1,5 +1,7 @@
-"""All that a flow, estimator, loss, metric or worker in your own file may import. See `docs/extending.md`."""
+"""All that a flow, estimator, loss, metric, worker or agent in your own file may import. See `docs/extending.md`."""
 
+from megaflow.agents.task import EpisodeLimit
+from megaflow.agents.verl.tools import BaseTool, ToolResponse, function_tool
 from megaflow.algorithms.advantages import estimate_advantages
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
@@ -14,17 +16,21 @@ __all__ = [
     "CRITIC",
     "REFERENCE",
     "ROLLOUT",
+    "BaseTool",
     "Batch",
     "Collect",
     "Dispatch",
+    "EpisodeLimit",
     "FrozenModel",
     "Ragged",
     "Run",
     "TokenRewards",
+    "ToolResponse",
     "Worker",
     "Workers",
     "estimate_advantages",
     "flow",
+    "function_tool",
     "remote",
     "sample",
 ]

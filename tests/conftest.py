@@ -25,7 +25,9 @@ def pytest_configure(config):
 
 # Tests here are `quick`, unless they ask for Ray or are marked otherwise.
 QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
-QUICK += "checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
+QUICK += (
+    "agents/test_tokens.py checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
+)
 # These start interpreters, or work at the size of a cluster or of a limit.
 TAKES_SECONDS = re.compile("test_allocator|1024_ranks|exactly_once|interruption_anywhere|limit_on_size")
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.episodes import SampledTokens
 from megaflow.algorithms.groups import Groups
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
@@ -82,7 +83,12 @@ def estimator_of(config: AlgorithmConfig) -> Estimator:
 
 
 def estimate_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
-    estimate = estimator_of(config)(batch, config)
+    """Run the config's estimator. It gets an episode as one response, which is all that the episode sampled."""
+    if "episode" in batch:
+        episodes = SampledTokens(batch)
+        estimate = episodes.in_rows(estimator_of(config)(episodes.as_responses(), config))
+    else:
+        estimate = estimator_of(config)(batch, config)
     return Batch(returns=estimate["advantages"]).join(estimate)
 
 

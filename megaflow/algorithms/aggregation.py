@@ -21,6 +21,7 @@ class Aggregation:
     tokens: int
     sequences: int
     scale: int
+    episode_lengths: Tensor | None = None  # for each token of a micro-batch, how many its episode trains
 
     @classmethod
     def over(cls, mask: Ragged, mode: str = "token-mean", scale: int | None = None) -> "Aggregation":
@@ -32,7 +33,8 @@ class Aggregation:
     def loss(self, per_token: Tensor, mask: Ragged) -> Tensor:
         per_token = torch.where(mask.values, per_token, 0)
         if self.mode == "seq-mean-token-mean":
-            per_token = per_token / mask.spread(mask.sum().clamp(min=1))
+            lengths = mask.spread(mask.sum()) if self.episode_lengths is None else self.episode_lengths
+            per_token = per_token / lengths.clamp(min=1)
         divisors = {
             "token-mean": self.tokens,
             "token-sum": 1,

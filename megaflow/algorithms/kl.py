@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.episodes import SampledTokens
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 
@@ -28,12 +29,24 @@ def kl_estimate(log_probs: Tensor, ref_log_probs: Tensor, estimator: str) -> Ten
 
 
 def token_scores(batch: Batch) -> Tensor:
-    """Return each `score` on its response's last trained token, unless the reward has placed it itself."""
+    """Return each `score` on its response's last trained token, unless the reward has placed it itself.
+
+    Of an episode's score, each turn's reward is on that turn's last token, and the rest is on the episode's.
+    """
     if "token_scores" in batch:
         return batch["token_scores"].values
-    mask: Ragged = batch["response_mask"]
+    if "episode" not in batch:
+        return _on_last_tokens(batch["score"], batch["response_mask"])
+    sampled = SampledTokens(batch)
+    episodes = sampled.as_responses()
+    mask: Ragged = episodes["response_mask"]
+    by_turn = mask.like(episodes["turn_rewards"].values * mask.values if "turn_rewards" in batch else mask.values * 0.0)
+    return sampled.scatter(mask.like(by_turn.values + _on_last_tokens(episodes["score"] - by_turn.sum(), mask))).values
+
+
+def _on_last_tokens(scores: Tensor, mask: Ragged) -> Tensor:
     live = mask.padded()
-    return mask.spread(batch["score"]) * mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
+    return mask.spread(scores) * mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
 
 
 class TokenRewards:
@@ -57,11 +70,14 @@ class TokenRewards:
 
         kl = kl_estimate(batch["old_log_probs"].values, batch["ref_log_probs"].values, self.config.kl_penalty)
         kl = torch.where(mask.values, kl, 0)
-        mean_kl = float((mask.like(kl).sum() / mask.sum().clamp(min=1)).mean())
+        by_response = batch.join(kl=mask.like(kl))
+        if "episode" in batch:
+            by_response = SampledTokens(by_response).as_responses()
+        mean_kl = float((by_response["kl"].sum() / by_response["response_mask"].sum().clamp(min=1)).mean())
         rewards = rewards - self.coefficient * kl
         metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": self.coefficient}
         control = self.config.kl_ctrl
         if control.type == "adaptive":
             error = min(max(mean_kl / control.target_kl - 1, -0.2), 0.2)
-            self._state["kl_coef"] = self.coefficient * (1 + error * len(batch) / control.horizon)
+            self._state["kl_coef"] = self.coefficient * (1 + error * len(by_response) / control.horizon)
         return Batch(rewards=mask.like(rewards)), metrics

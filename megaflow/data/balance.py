@@ -133,7 +133,7 @@ def _cut_evenly(units: list[Unit], count: int) -> list[Part]:
     totals = list(itertools.accumulate(unit.cost_after_previous for unit in units))
 
     def cut(capacity: int) -> list[tuple[int, int]]:
-        runs = []
+        runs: list[tuple[int, int]] = []
         start = 0
         while start < len(units) and len(runs) <= count:
             room = capacity - units[start].cost_alone

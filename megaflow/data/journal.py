@@ -74,7 +74,7 @@ class Journal:
             return
         try:
             earlier = json.loads(header)
-            if changed := [name for name in settings if earlier[name] != settings[name]]:
+            if changed := [name for name in settings if earlier.get(name) != settings[name]]:
                 raise UserError(
                     f"{self.folder} holds responses that were sampled with another {' and '.join(changed)}; "
                     "go back to that, or remove the folder to start afresh"
@@ -84,6 +84,6 @@ class Journal:
                 if line.endswith(b"\n"):  # a kill may have cut the last one short
                     self._starts[json.loads(line)[0]] = end
                     end += len(line)
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise UserError(f"{self.folder} is damaged; remove it to start afresh") from None
         self._file.truncate(end)

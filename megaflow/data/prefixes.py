@@ -1,7 +1,7 @@
 """Find the prefixes that rows have in common, from their tokens alone.
 
-Sorted by their tokens, rows come in the order of a depth-first walk of their prefix tree. So a row has no more in common
-with any earlier row than with the one just before it, and one number a row describes the whole tree.
+Sorted by their tokens, rows come in the order of a depth-first walk of their prefix tree. So a row has no more in
+common with any earlier row than with the one just before it, and one number a row describes the whole tree.
 """
 
 import itertools
@@ -30,7 +30,7 @@ def model_inputs(batch: Batch) -> list[np.ndarray]:
 
 
 def prefix_tree(sequences: Sequence[np.ndarray], share: bool = True) -> list[Branch]:
-    """Return a branch for each sequence, depth first. Without `share` they stay in order, and have nothing in common."""
+    """Return a branch for each sequence, depth first. Without `share` they stay in order, and share nothing."""
     if not share:
         return [Branch(row, 0) for row in range(len(sequences))]
     order = sorted(range(len(sequences)), key=lambda row: sequences[row].tobytes())

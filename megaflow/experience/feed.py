@@ -14,6 +14,8 @@ from megaflow.algorithms.losses import old_policy_gap
 from megaflow.batch import Batch, Ragged
 from megaflow.checkpoint.carried import load_carried
 from megaflow.engines.sglang.settings import Sampling
+from megaflow.experience.agents import Agents
+from megaflow.experience.episode_rows import played_on
 from megaflow.experience.informative import InformativeGroups
 from megaflow.experience.rows import RowStream
 from megaflow.roles.actor_critic import Actor
@@ -35,12 +37,16 @@ class _Ahead(NamedTuple):
 
 
 class Feed:
-    def __init__(self, rows: RowStream, actor: Actor, rollout: Rollout, score: Scorer) -> None:
+    def __init__(
+        self, rows: RowStream, actor: Actor, rollout: Rollout, sampler: Rollout | Agents, score: Scorer
+    ) -> None:
         self._config = actor.config
         self._rows = rows
         self._actor = actor
         self._rollout = rollout
+        self._sampler = sampler
         self._score = score
+        self._failed_episodes = 0  # of this step's attempts
         self._ahead: _Ahead | None = None
         self._reports: list[Future[Metrics]] = []
 
@@ -50,10 +56,13 @@ class Feed:
         if algorithm.filter_groups.enable:
             prompts = self._without_own_columns(prompts)
         batch, pending_scores = self._first_attempt(prompts, step)
+        self._failed_episodes = self._failures(batch, len(prompts))
         scores: Future[Batch] | None = pending_scores
         if algorithm.filter_groups.enable:
             batch = self._fill(batch.join(pending_scores), len(prompts), step)
             scores = None
+        if "episode" in batch:
+            self._reports.append(finished({"agent/failed_episodes": self._failed_episodes}))
         self._actor.note_sampling(self._rollout.sent_version)
         if algorithm.one_step_off_policy:
             self._reports.append(self._gap_on_a_few(batch))
@@ -86,14 +95,29 @@ class Feed:
             self._ahead = None
             requests = prompts.repeat(self._config.rollout.n)
             sampled = ahead.sampled.result()
-            if sampled["prompts"].tolist() == requests["prompts"].tolist():
-                batch = sampled.join(requests)
-                scores = ahead.scores if _has_same_facts(sampled, requests) else None
+            batch = self._as_answers_to(sampled, requests)
+            if batch is not None:
+                scores = ahead.scores if _has_same_facts(sampled, batch) else None
                 return batch, scores or self._score(batch)
             notice(f"step {step} has other prompts than those that were sampled ahead, so it samples anew")
         generation = self._generate(prompts, step)
         scores = self._score(generation)
         return generation.result(), scores
+
+    def _as_answers_to(self, sampled: Batch, requests: Batch) -> Batch | None:
+        """Return what was sampled ahead with the columns of these requests, or None if it does not answer them."""
+        if ("episode" in sampled) != isinstance(self._sampler, Agents):  # a resumed run may have changed that
+            return None
+        if "episode" in sampled:
+            return played_on(sampled, requests)
+        return sampled.join(requests) if sampled["prompts"].tolist() == requests["prompts"].tolist() else None
+
+    def _failures(self, attempt: Batch, prompts: int) -> int:
+        """Count the episodes that an attempt lacks. `prompts` is the size of the flow's own draw."""
+        if "episode" not in attempt:
+            return 0
+        further = (self._draws_an_attempt - 1) * self._config.data.train_batch_size
+        return (prompts + further) * self._config.rollout.n - len(attempt.rows_by("episode"))
 
     def _without_own_columns(self, prompts: Batch) -> Batch:
         """Drop the columns that the flow has added.
@@ -117,6 +141,7 @@ class Feed:
             generation = self._generate(self._with_further_draws(self._rows.draw()), (step, groups.attempts))
             scores = self._score(generation)
             groups.add(generation.result().join(scores))
+            self._failed_episodes += self._failures(generation.result(), self._config.data.train_batch_size)
         batch = groups.batch(step)
         self._reports.append(finished(groups.metrics()))
         return batch
@@ -140,7 +165,7 @@ class Feed:
         """Sample `rollout.n` responses to each prompt. Their seeds follow from the `occasion`."""
         keys = self._config.rollout
         sampling = Sampling(self._config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
-        return self._rollout.generate(prompts.repeat(keys.n), sampling, occasion)
+        return self._sampler.generate(prompts.repeat(keys.n), sampling, occasion)
 
     def _gap_on_a_few(self, batch: Batch) -> Future[Metrics]:
         """Measure the log-prob gap.

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.config.schema import Config
 from megaflow.extend import ACTOR, ROLLOUT, Run, flow, sample
+
+_TRAINED_COLUMNS = "prompts", "responses", "response_mask", "group", "episode"
 
 
 def faults(config: Config) -> Iterator[str]:
@@ -26,9 +29,10 @@ def rest(run: Run) -> None:
         batch = batch.join(scores)
         run.log(batch)
         for index, threshold in enumerate(keys.thresholds):
-            least, passes = passing(batch["score"], threshold, keys.threshold_kind)
-            passed = batch.where(passes).only("prompts", "responses", "response_mask", "group")
-            run.log({f"rest/threshold_{index}": least, f"rest/passed_{index}": len(passed) / len(batch)})
+            least, passes = passing(batch.by_episode()["score"], threshold, keys.threshold_kind)
+            passed = batch.where(torch.isin(batch["score"], batch.by_episode()["score"][passes]))
+            passed = passed.only(*(name for name in _TRAINED_COLUMNS if name in passed))
+            run.log({f"rest/threshold_{index}": least, f"rest/passed_{index}": int(passes.sum()) / len(passes)})
             run.log(run.actor.train(passed, likelihood_loss, run.step) if passed else None)
         run.log(run.rollout.load_weights(run.actor))
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+import torch
+
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS, estimator_of
 from megaflow.algorithms.surrogates import surrogate_of
 from megaflow.config.schema import Config
@@ -75,5 +77,12 @@ def rl(run: Run) -> None:
 def greedy_scores(run: Run, batch: Batch) -> Future[Batch]:
     """Return each row's `greedy_score`, which is that of the likeliest response to its prompt."""
     greedy = Sampling(run.config.data.max_response_length, temperature=0)
-    sampled = run.rollout.generate(batch.where(batch["sample"] == 0), greedy, ("greedy", run.step), "gen_max")
-    return when_done(lambda scored: Batch(greedy_score=scored["score"][batch["group"]]), run.reward.score(sampled))
+    firsts = batch.select(rows[0] for rows in batch.rows_by("group"))
+    sampled = run.sampler.generate(firsts, greedy, ("greedy", run.step), "gen_max")
+
+    def by_row(responses: Batch, scored: Batch) -> Batch:
+        of_group = dict(zip(responses["group"].tolist(), scored["score"].tolist(), strict=True))
+        # Where the greedy episode has failed, the baseline is 0, which biases nothing.
+        return Batch(greedy_score=torch.tensor([of_group.get(group, 0.0) for group in batch["group"].tolist()]))
+
+    return when_done(by_row, sampled, run.reward.score(sampled))

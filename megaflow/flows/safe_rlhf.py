@@ -57,7 +57,7 @@ def safe_rlhf(run: Run) -> None:
         )
         costs = Batch().join(cost_scores, cost_values)
         rewards, kl_metrics = token_rewards(batch)
-        weight = multiplier.update(float(costs["score"].mean())) if trains_actor else multiplier.value
+        weight = multiplier.update(float(costs.by_episode()["score"].mean())) if trains_actor else multiplier.value
         batch, cost_batch = constrained_advantages(batch.join(rewards), costs, weight, config.algorithm)
         run.log(batch, kl_metrics, {"safe_rlhf/lambda": weight})
         run.log_scores("cost", costs)
@@ -101,7 +101,8 @@ def constrained_advantages(
     without_penalty = TokenRewards(replace(config, use_kl_in_reward=False))
     # The cost bears the KL penalty too, so that its weight in the mixture is the same for any multiplier.
     penalty = without_penalty(batch)[0]["rewards"].values - batch["rewards"].values
-    cost_per_token = without_penalty(costs.join(response_mask=mask))[0]["rewards"].values + penalty
+    layout = batch.only(*(name for name in ("response_mask", "turns") if name in batch))
+    cost_per_token = without_penalty(costs.join(layout))[0]["rewards"].values + penalty
     cost_batch = batch.join(rewards=mask.like(cost_per_token), values=costs["values"])
 
     # GAE is linear, so the advantage of the mixture is the mixture of the advantages.

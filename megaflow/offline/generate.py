@@ -4,13 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow
 import torch
 
+from megaflow.agents.check import agent_faults
+from megaflow.agents.loops import AgentSetup
 from megaflow.cluster.group import WorkerSettings
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.session import is_embedded, ray_session
@@ -22,10 +24,13 @@ from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults
 from megaflow.errors import UserError, refuse
+from megaflow.experience.agents import Agents
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model, weight_files
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_rows
+from megaflow.preflight.agents import context_of, load_agents
 from megaflow.preflight.device import choose_device, choose_dtype
 from megaflow.preflight.placement import Placement
 from megaflow.roles.role import Deployment
@@ -54,17 +59,22 @@ def generate(config: Config, overwrite: bool = False) -> None:
     if model.checkpoint:
         raise UserError(f"model.path={config.model.path} is a checkpoint; make a model of it with megaflow convert")
     refuse(placement.faults(config, roles, {"rollout": model.spec}))
-    output = Output(data, {column: pyarrow.list_(pyarrow.string())}, overwrite)
+    has_agents = config.rollout.has_agents
+    added = [column, EPISODES_COLUMN] if has_agents else [column]
+    output = Output(data, dict.fromkeys(added, pyarrow.list_(pyarrow.string())), overwrite)
     tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
     renderer = load_renderer(config, model, tokenizer)
-    prompts = _prompts(config, model, renderer)
-    model = for_chat(model, config, renderer, is_templated=bool(prompts.findings.templated))
+    prompts = _prompts(config, model, renderer, added)
+    model = for_chat(
+        model, config, renderer, bool(prompts.findings.templated) or (has_agents and renderer.has_template)
+    )
+    agents = _agents(config, model, tokenizer, prompts) if has_agents else None
     settings = EngineSettings(
         model=model,
         config=replace(config.rollout, free_cache_engine=False),
         dtype=getattr(torch, choose_dtype(config, device)),
         device_type=device,
-        max_length=prompts.longest + data.max_response_length,
+        max_length=agents.context if agents else prompts.longest + data.max_response_length,
         max_requests=len(prompts) * config.rollout.n,
         stop_tokens=stop_tokens(model, tokenizer),
         seed=config.trainer.seed,
@@ -75,8 +85,16 @@ def generate(config: Config, overwrite: bool = False) -> None:
             say(f"resuming with {done} of {len(prompts)} rows done, from {journal.folder}")
         if done < len(prompts):
             with _rollout(config, replace(settings, first_step=done), placement, journal.folder / "logs") as rollout:
-                _sample(config, rollout, prompts, tokenizer, journal)
-        output.write(prompts.row(row).columns | {column: journal.responses(row)} for row in range(len(prompts)))
+                if agents:
+                    with closing(Agents(agents, rollout)) as players:
+                        play_rows(config, players, prompts, journal)
+                else:
+                    _sample(config, rollout, prompts, tokenizer, journal)
+
+        def sampled(row: int) -> dict[str, list[str]]:
+            return episode_columns(column, journal.responses(row)) if agents else {column: journal.responses(row)}
+
+        output.write(prompts.row(row).columns | sampled(row) for row in range(len(prompts)))
         journal.remove()
     say(f"wrote {len(prompts)} rows with {config.rollout.n} response(s) each to {output.path}")
 
@@ -132,30 +150,48 @@ def _faults(config: Config) -> Iterator[str]:
     if config.rollout.n > 1 and (config.rollout.temperature == 0 or config.rollout.top_k == 1):
         yield f"greedy decoding would give the same response rollout.n={config.rollout.n} times; set rollout.n=1"
     yield from engine_faults(config.rollout, trains=False)
+    yield from agent_faults(config)
 
 
-def _prompts(config: Config, model: Model, renderer: Renderer) -> Prompts:
+def _prompts(config: Config, model: Model, renderer: Renderer, added_columns: list[str]) -> Prompts:
     prompts = load_prompts("data.path", config.data.path, renderer, config.data)
-    column = response_column(config.data)
+    has_own_context = config.rollout.has_agents and config.rollout.max_model_len
+    if config.rollout.has_agents:  # they get every column
+        prompts.findings.unread_columns.clear()
     for line in *prompts.notices("data.path"), *prompts.findings.lines("data.path"):
         notice(line)
-    if (length := prompts.longest + config.data.max_response_length) > model.spec.max_length:
+    length = prompts.longest + config.data.max_response_length
+    if length > model.spec.max_length and not has_own_context:
         raise UserError(
             f"the longest prompt ({prompts.longest} tokens) and data.max_response_length make {length} tokens, "
             f"over the model's context of {model.spec.max_length}"
         )
     prompts.check_tokens(model.spec.vocab)
     for row in map(prompts.row, range(len(prompts))):
-        if column in row.columns:
-            raise UserError(f"{row.origin} already has a column {column!r}; name a new one with data.response_key")
+        for column in filter(row.columns.__contains__, added_columns):
+            remedy = "name a new one with data.response_key" if column == added_columns[0] else "rename it"
+            raise UserError(f"{row.origin} already has a column {column!r}; {remedy}")
     return prompts
+
+
+def _agents(config: Config, model: Model, tokenizer: Any, prompts: Prompts) -> AgentSetup:
+    context = context_of(config, prompts.longest, [model.spec.max_length])
+    if context > model.spec.max_length:
+        raise UserError(f"rollout.max_model_len={context} is over the model's context of {model.spec.max_length}")
+    setup, found = load_agents(config, model, tokenizer, context, [prompts])
+    for line in found.notes:
+        notice(line)
+    return setup
 
 
 def _what_samples_depend_on(config: Config, model: Model, prompts: Prompts) -> dict[str, Any]:
     weights = [(str(path), path.stat().st_mtime_ns) for path in weight_files(model.folder)]
+    keys = config.rollout
+    agents = [keys.agent.function, keys.agent.environment, keys.default_agent_loop, asdict(keys.multi_turn)]
     return {
         "set of prompts": prompts.digest(),
         "model": weights,
+        "agent": agents if keys.has_agents else None,
         "data.max_response_length": config.data.max_response_length,
         "trainer.seed": config.trainer.seed,
         **{f"rollout.{name}": getattr(config.rollout, name) for name in ("n", "temperature", "top_p", "top_k")},

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from megaflow.agents.check import AgentFindings
 from megaflow.data.prompts import Prompts
 from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.planning.layouts import faster_layout, layouts_that_fit
@@ -53,9 +54,16 @@ def facts_of(review: Review, responses: Sequence[str] = ()) -> Facts:
     if review.inputs:
         sections["data"] = _data(review)
         sections["reward_trial"] = try_rewards(review, responses)
+    if review.agents and review.agent_findings:
+        sections["agents"] = _agents(review.agents.context, review.agent_findings)
+        sections["data"]["first_row"] = review.agent_findings.first_prompt or sections["data"]["first_row"]
     if responses and not sections.get("reward_trial"):
         review.skipped.append("--response, since that needs training prompts and a scorer, function or manager")
     return facts | sections | {"notes": review.notes, "skipped": review.skipped, "faults": review.faults}
+
+
+def _agents(context: int, found: AgentFindings) -> Facts:
+    return {"rows": dict(found.rows_by_agent), "tools": found.tools, "format": found.call_format, "context": context}
 
 
 def _role(budget: Budget, name: str) -> Facts:

@@ -22,6 +22,8 @@ def lines_of(facts: Facts) -> Iterator[str]:
         yield from _pace(facts["pace"])
     if "data" in facts:
         yield from _data(facts)
+    if "agents" in facts:
+        yield from _agents(facts["agents"])
     for title, name in {"Notes": "notes", "Not checked": "skipped"}.items():
         yield from ["", title, *(f"  - {line}" for line in facts[name])] if facts[name] else []
     if facts.get("layouts"):
@@ -29,6 +31,15 @@ def lines_of(facts: Facts) -> Iterator[str]:
         yield from (f"  {rank}. {shlex.join(overrides)}" for rank, overrides in enumerate(facts["layouts"], 1))
     elif not all(phase["fits"] for phase in facts.get("memory", {}).get("phases", ())):
         yield from ["", "No layout on these devices fits. Use more of them, shorter sequences, or offloading."]
+
+
+def _agents(agents: Facts) -> Iterator[str]:
+    yield from ["", "Agents", *(f"  {name} takes {rows:,} row(s)" for name, rows in agents["rows"].items())]
+    yield f"  a call's context has up to {agents['context']:,} tokens"
+    if agents["tools"]:
+        yield f"  the tools are {', '.join(agents['tools'])}"
+    if agents["format"]:
+        yield f"  the parser {agents['format']} reads a made-up call as the chat template writes it"
 
 
 def _size(count: float) -> str:

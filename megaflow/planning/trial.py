@@ -1,14 +1,15 @@
 """Try each rule on a few responses to the first rows, in a process that can be ended if it hangs."""
 
-import multiprocessing
 import os
 import re
 from collections.abc import Sequence
-from multiprocessing.connection import Connection
+from functools import partial
 from typing import Any
 
 from megaflow.config.schema.data import DataConfig
+from megaflow.data.columns import as_turns
 from megaflow.data.prompts import Prompt, Prompts
+from megaflow.forked import in_child
 from megaflow.preflight.review import Review
 from megaflow.rewards.caller import Caller
 from megaflow.rewards.function import RewardFunction
@@ -33,13 +34,18 @@ def try_rewards(review: Review, responses: Sequence[str] = ()) -> list[dict[str,
     if any(rule.source or rule.manager_source for rule in review.rules.values()):  # built-in scorers refuse such rows
         review.notes += _missing_truths(train, review.config.data)
     rows = [train[index] for index in range(min(len(train), _ROWS))]
+    if review.agents:
+        rows = [_as_episode(row) for row in rows]
     trials = []
     for section, rule in review.rules.items():
+        if rule.is_optional:
+            continue
         made_up = [(row, text) for row in rows for text in (_right_response(rule, row), _WRONG_RESPONSE)]
         cases = made_up + [(row, text) for row in rows for text in responses]
         outcomes = _within_deadline(rule, review.tokenizers["actor"], cases)
         if all(isinstance(outcome, Failure) for outcome in outcomes):
-            review.faults.append(
+            # An agent may give the reward fields that a made-up episode lacks.
+            (review.notes if review.agents else review.faults).append(
                 f"the {section} fails on {rows[0].origin}, and on all else tried:\n{_why(outcomes[0])}"
             )
         trials += [
@@ -53,6 +59,16 @@ def try_rewards(review: Review, responses: Sequence[str] = ()) -> list[dict[str,
             for index, ((row, text), outcome) in enumerate(zip(cases, outcomes, strict=True))
         ]
     return trials
+
+
+def _as_episode(row: Prompt) -> Prompt:
+    """Give a row the entries of `extra_info` that every episode has."""
+    if not isinstance(row.extra_info, dict):
+        return row
+    messages = [*as_turns(row.raw_prompt, "user"), {"role": "assistant", "content": _WRONG_RESPONSE}]
+    extra_info = row.extra_info.copy()
+    extra_info.update(num_turns=2, tool_rewards=[], turn_scores=[], messages=messages)
+    return row._replace(extra_info=extra_info)
 
 
 def _right_response(rule: RewardFunction, row: Prompt) -> str:
@@ -97,23 +113,15 @@ def _likely_columns(columns: dict[str, Any], config: DataConfig) -> list[str]:
 
 
 def _within_deadline(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]) -> list[Any]:
-    context = multiprocessing.get_context("fork")
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_score, args=(rule, tokenizer, cases, writer))
-    child.start()
-    writer.close()
     try:
-        limit = min(rule.timeout_s * len(cases), _LONGEST_WAIT_S)
-        return reader.recv() if reader.poll(limit) else [Failure("timeout", f"no answer in {limit:g} s")] * len(cases)
+        return in_child(partial(_score, rule, tokenizer, cases), min(rule.timeout_s * len(cases), _LONGEST_WAIT_S))
+    except TimeoutError as error:
+        return [Failure("timeout", str(error))] * len(cases)
     except EOFError:
         return [Failure("error", "its process ended")] * len(cases)
-    finally:
-        child.kill()
-        child.join()
 
 
-def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]], writer: Connection) -> None:
-    os.dup2(2, 1)  # what it prints is no part of the plan
+def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]) -> list[Any]:
     caller = Caller(rule, tokenizer)
     calls: list[Call] = [(row.data_source, text, row.ground_truth, row.extra_info, 0) for row, text in cases]
     rows = (
@@ -128,10 +136,9 @@ def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]
     )
     request = request_for(rule, calls, rows)
     if not isinstance(request, WholeBatch):
-        writer.send([caller.run([call], lambda index: None)[0] for call in request])
-        return
+        return [caller.run([call], lambda index: None)[0] for call in request]
     (outcome,) = caller.run([request], lambda index: None)
-    writer.send([outcome] * len(cases) if isinstance(outcome, Failure) else outcome)
+    return [outcome] * len(cases) if isinstance(outcome, Failure) else list(outcome)
 
 
 def _why(failure: Failure) -> str:

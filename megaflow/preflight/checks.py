@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from megaflow.agents.check import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
 from megaflow.algorithms.correction import correction_faults
 from megaflow.config.role_keys import role_keys
@@ -97,3 +98,4 @@ def _sampling_faults(config: Config) -> Iterator[str]:
     elif data.gen_batch_size not in (None, data.train_batch_size) and not filters:
         yield "data.gen_batch_size is for dynamic sampling: set algorithm.filter_groups.enable=true"
     yield from engine_faults(config.rollout)
+    yield from agent_faults(config)

@@ -43,6 +43,10 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
         f"rollout. reward. algorithm.filter_groups algorithm.one_step trainer.max_logprob {_PROMPTS}",
         of_flow,
     )
+    keys = config.rollout
+    yield not keys.has_agents, "rollout.agent. rollout.multi_turn. rollout.max_model_len", "this run has no agents"
+    of_tools = "rollout.multi_turn.max_parallel rollout.multi_turn.max_tool rollout.multi_turn.tool_"
+    yield not keys.multi_turn.has_tools, of_tools, "this run has no tools"
     yield is_sampled and not flow.examples_key, _EXAMPLES, of_flow
     yield not flow.uses_policy_loss, _POLICY_GRADIENT, of_flow
     yield flow.data in ("pairs", "labelled"), "actor.loss_", of_flow

@@ -36,7 +36,14 @@ class Inputs:
         """Return the most tokens of any prompt with its response."""
         loaded = [rows for rows in (self.train, self.validation, self.supervised) if rows]
         to_sample = config.data.max_response_length
-        return max(rows.longest + to_sample if isinstance(rows, Prompts) else rows.longest for rows in loaded)
+        context = config.rollout.max_model_len if config.rollout.has_agents else None
+        return max(
+            (context or rows.longest + to_sample) if isinstance(rows, Prompts) else rows.longest for rows in loaded
+        )
+
+    @property
+    def prompts(self) -> list[Prompts]:
+        return [rows for rows in (self.train, self.validation) if isinstance(rows, Prompts)]
 
 
 def rule_weight(keys: ScoreConfig) -> float:
@@ -63,7 +70,7 @@ def load_inputs(
         rows.check_tokens(actor.spec.vocab)
         for rule in rules.values():
             rule.check(rows)
-        if any(rule.manager_source for rule in rules.values()):  # a manager gets every column
+        if config.rollout.has_agents or any(rule.manager_source for rule in rules.values()):  # they get every column
             rows.findings.unread_columns.clear()
         return rows
 

@@ -18,6 +18,8 @@ def length_faults(
     if "rollout" in roles and not (inputs.supervised and inputs.supervised.longest == length):
         prompt = length - sampled
         sequence = f"the longest prompt ({prompt} tokens) and data.max_response_length={sampled} make {length} tokens"
+        if config.rollout.has_agents and config.rollout.max_model_len == length:
+            sequence = f"an agent's context (rollout.max_model_len, or the prompt and the response) has {length} tokens"
     yield from sequence_faults(config, roles, specs, length, sequence)
 
     actor = config.actor

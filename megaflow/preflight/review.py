@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 
+from megaflow.agents.check import AgentFindings
+from megaflow.agents.loops import AgentSetup
 from megaflow.batch import Batch
 from megaflow.cluster.host_memory import host_memory
+from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.data.files import read_rows
 from megaflow.errors import UserError
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
+from megaflow.preflight.agents import context_of, load_agents, training_limits
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
@@ -48,6 +52,8 @@ class Review:
     models: dict[str, Model] = field(default_factory=dict)  # by role
     tokenizers: dict[str, Any] = field(default_factory=dict)  # the actor's, and each scoring model's
     inputs: Inputs | None = None
+    agents: AgentSetup | None = None
+    agent_findings: AgentFindings | None = None
     budget: Budget | None = None
     has_valid_layouts: bool = False
 
@@ -99,6 +105,9 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
         found.config = decided(
             config, device, roles, found.placement, len(found.inputs.train) if found.inputs else None
         )
+    if "rollout" in roles and config.rollout.has_agents:
+        with found.collecting():
+            _load_agents(found)
     if found.models:
         _check_sizes(found, flow, is_plan)
     found.faults = list(dict.fromkeys(found.faults))
@@ -125,7 +134,8 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
         with found.collecting():
             found.inputs = load_inputs(config, flow, models["actor"], renderer, found.rules)
             found.notes += found.inputs.notes(flow.examples_key)
-            models["actor"] = for_chat(models["actor"], config, renderer, found.inputs.is_templated)
+            is_templated = found.inputs.is_templated or (config.rollout.has_agents and renderer.has_template)
+            models["actor"] = for_chat(models["actor"], config, renderer, is_templated)
     elif is_plan:
         found.skipped.append("all but the first row of the data, and the reward's trial, since there is no tokenizer")
         for key, files in {
@@ -134,6 +144,19 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
         }.items():
             with found.collecting():
                 next(iter(read_rows(key, files) if files else ()), None)
+
+
+def _load_agents(found: Review) -> None:
+    if not found.inputs:
+        found.skipped.append("the agents and their tools, since the data has not been read")
+        return
+    data = found.inputs.prompts
+    limits = training_limits(found.config, found.roles, found.specs)
+    context = context_of(found.config, max(rows.longest for rows in data), limits)
+    found.config = with_values(found.config, {"rollout.max_model_len": context})
+    model = found.models["actor"]
+    found.agents, found.agent_findings = load_agents(found.config, model, found.tokenizers["actor"], context, data)
+    found.notes += found.agent_findings.notes
 
 
 def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:

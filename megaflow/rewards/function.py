@@ -43,9 +43,17 @@ class RewardFunction:
 
         self.is_async = False  # `load_reward` finds out, by running the file
 
+    @property
+    def is_optional(self) -> bool:
+        """Say whether the config names no reward, and has agents that may give their own scores."""
+        agent = self.whole.rollout.agent
+        is_named = self.source or self.manager_source or self.config.scorer or self.config.reward_model.enable
+        has_own_agents = agent.function or agent.environment or agent.agent_loop_config_path
+        return self.section == "reward" and bool(has_own_agents) and not is_named
+
     def check(self, prompts: Iterable["Prompt"]) -> None:
         """Refuse rows that the built-in scorers cannot score, before any worker starts."""
-        if not self.source and not self.manager_source:
+        if not self.source and not self.manager_source and not self.is_optional:
             for prompt in prompts:
                 self.check_row(prompt.origin, prompt.data_source, prompt.ground_truth)
 

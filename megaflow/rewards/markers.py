@@ -33,30 +33,35 @@ class _Marked(NamedTuple):
 
 
 def outside_reasoning(response: str) -> str:
-    """Return a response without its reasoning blocks.
+    """Return a response without its reasoning blocks."""
+    return split_reasoning(response)[1]
+
+
+def split_reasoning(response: str) -> tuple[str, str]:
+    """Return the text of a response's reasoning blocks, and the rest.
 
     A block that is never closed runs to the end. One that is never opened runs from the start, since the prompt may
     have opened it.
     """
     if "<" not in response and "[" not in response:
-        return response
+        return "", response
     lowered = response.lower()
     if "think" not in lowered and "thought" not in lowered and "reasoning" not in lowered:  # quicker than the pattern
-        return response
+        return "", response
+    reasoning: list[str] = []
     parts: list[str] = []
     start = 0
     is_reasoning = False
     for tag in _REASONING_TAG.finditer(response):
         is_closing = tag["closing"] is not None
         if is_closing and not is_reasoning:
+            reasoning += parts
             parts.clear()
-        elif not is_reasoning:
-            parts.append(response[start : tag.start()])
+        (reasoning if is_closing or is_reasoning else parts).append(response[start : tag.start()])
         is_reasoning = not is_closing
         start = tag.end()
-    if not is_reasoning:
-        parts.append(response[start:])
-    return "\n".join(parts)
+    (reasoning if is_reasoning else parts).append(response[start:])
+    return "\n".join(reasoning), "\n".join(parts)
 
 
 def is_reasoning_tag(text: str) -> bool:

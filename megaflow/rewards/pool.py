@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import threading
 import time
 from collections import deque
@@ -49,8 +48,7 @@ class RewardPool:
         self._reward = reward
         self._tokenizer = tokenizer if reward.manager_source else None
         self._prints = Prints(reward.section)
-        inherited = {n: v for n, v in os.environ.items() if not n.startswith("RAY_") and "VISIBLE_DEVICES" not in n}
-        self._surroundings = Surroundings(os.getcwd(), inherited, environment)
+        self._surroundings = Surroundings.of_driver(environment)
         cpus = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         self.most_workers = reward.config.num_workers or min(cpus, _MOST_WORKERS)
         self._changed = threading.Condition()

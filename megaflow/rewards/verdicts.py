@@ -55,6 +55,15 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield f"{prefix}{name}", _plain(value)
 
 
+def in_json_types(value: Any) -> Any:
+    """Return a value in JSON's types, with its dicts left nested."""
+    if isinstance(value, Mapping):
+        return {str(name): in_json_types(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_json_types(item) for item in value]
+    return _plain(value)
+
+
 def _plain(value: Any) -> Any:
     """Return a value in JSON's types, which the driver can unpickle without the user's modules."""
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -27,11 +27,23 @@ class Surroundings(NamedTuple):
     environment: dict[str, str]  # for variables that the worker lacks
     overrides: dict[str, str]
 
+    @classmethod
+    def of_driver(cls, overrides: dict[str, str]) -> "Surroundings":
+        inherited = {n: v for n, v in os.environ.items() if not n.startswith("RAY_") and "VISIBLE_DEVICES" not in n}
+        return cls(os.getcwd(), inherited, overrides)
+
+    def enter(self) -> None:
+        """Make a worker's process look like the driver's."""
+        os.environ.update(self.environment | dict(os.environ) | self.overrides)
+        _outlive_sigterm()
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+
 
 class RewardWorker:
     def locate(self, name: str) -> str:
         """Return this worker's node. It keeps a mark there, from which a successor learns which call it was lost in."""
-        self._folder = _folder(name)
+        self._folder = worker_folder(name)
         self._folder.mkdir(parents=True)
         (self._folder / "mark").write_bytes(_MARK.pack(-1, SEVERAL))
         with (self._folder / "mark").open("r+b") as file:
@@ -40,17 +52,14 @@ class RewardWorker:
 
     def running_call(self, predecessor: str, chunk: int) -> int | None:
         with contextlib.suppress(OSError, struct.error):
-            marked_chunk, index = _MARK.unpack((_folder(predecessor) / "mark").read_bytes())
+            marked_chunk, index = _MARK.unpack((worker_folder(predecessor) / "mark").read_bytes())
             if marked_chunk == chunk and index != SEVERAL:
                 return int(index)
         return None
 
     def start(self, reward: RewardFunction, tokenizer: Any, surroundings: Surroundings) -> str | None:
         """Load the reward. If that fails, return why."""
-        os.environ.update(surroundings.environment | dict(os.environ) | surroundings.overrides)
-        _outlive_sigterm()
-        with contextlib.suppress(OSError):
-            os.chdir(surroundings.folder)
+        surroundings.enter()
         sys.stdout = sys.stderr = self._printed = (self._folder / "printed").open("a+", errors="backslashreplace")
         try:
             for source in filter(None, (reward.source, reward.manager_source)):
@@ -80,6 +89,7 @@ def _outlive_sigterm() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGTERM})
 
 
-def _folder(name: str) -> Path:
+def worker_folder(name: str) -> Path:
+    """Return a place for a worker's own files, on its node, which goes when the Ray session does."""
     context = ray.get_runtime_context()
     return Path(context.get_temp_dir(), context.get_session_name(), "megaflow-rewards", name)

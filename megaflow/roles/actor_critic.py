@@ -60,7 +60,8 @@ class Actor(TrainedRole):
         )
         mini_batches = self._mini_batches(batch.join(corrected), loss)
         if examples is not None:
-            parts = zip(mini_batches, self._mini_batches(examples, loss), strict=True)
+            # Groups whose episodes have all failed leave fewer mini-batches than the examples make.
+            parts = zip(mini_batches, self._mini_batches(examples, loss), strict=False)
             mini_batches = [_with_examples(rows, loss, examples, weight) for (rows, loss), (examples, _) in parts]
         return self._optimize(mini_batches, step, self.name, correction_metrics)
 

@@ -3,6 +3,7 @@
 - A response's future is done as soon as it has finished, whatever the other requests and replicas do.
 - A replica is sent little more than it runs at once. The rest waits here, for the first replica that has room.
 - Requests that are submitted as one group go to one replica, which then computes their common prompt once.
+- A request that names its replica waits for that one, ahead of those that could go anywhere.
 - After one failure, every open and later request fails with it.
 """
 
@@ -30,6 +31,7 @@ class _Share:
     replica: int
     unsent: dict[int, Request] = field(default_factory=dict)
     open: dict[int, Future[Response]] = field(default_factory=dict)  # sent or not
+    waiting: deque[_Group] = field(default_factory=deque)  # for this replica alone
     is_served: bool = False  # by a thread, which lasts for as long as any request is open
 
 
@@ -43,31 +45,39 @@ class Generator:
         self._numbers = itertools.count()
         self._failure: BaseException | None = None
 
-    def submit(self, groups: Sequence[Sequence[Request]]) -> list[Future[Response]]:
+    def submit(self, groups: Sequence[Sequence[Request]], replica: int | None = None) -> list[Future[Response]]:
         """Return a future for each request, in order."""
         waiting: list[_Group] = [[(request, Future()) for request in group] for group in groups]
         with self._lock:
-            if self._failure:
-                raise self._failure
-            self._waiting += waiting
+            self.check()
+            (self._waiting if replica is None else self._shares[replica].waiting).extend(waiting)
             self._deal()
         return [future for group in waiting for _, future in group]
 
+    def check(self) -> None:
+        """Raise the failure that has ended the generator, if one has."""
+        if self._failure:
+            raise self._failure
+
     def _deal(self) -> None:
-        """With the lock held, give each waiting group to the replica that has least to do, while one has room."""
+        """With the lock held, give each waiting group to its replica, or to the least busy one, while there is room."""
+        for share in self._shares:
+            while share.waiting and len(share.open) < self._most_open:
+                self._give(share, share.waiting.popleft())
         while self._waiting:
             share = min(self._shares, key=lambda share: len(share.open))
             if len(share.open) >= self._most_open:
                 return
-            for request, future in self._waiting.popleft():
-                number = next(self._numbers)
-                share.unsent[number] = request
-                share.open[number] = future
-            if not share.is_served:
-                share.is_served = True
-                threading.Thread(
-                    target=self._serve, args=(share,), name=f"replica-{share.replica}", daemon=True
-                ).start()
+            self._give(share, self._waiting.popleft())
+
+    def _give(self, share: _Share, group: _Group) -> None:
+        for request, future in group:
+            number = next(self._numbers)
+            share.unsent[number] = request
+            share.open[number] = future
+        if not share.is_served:
+            share.is_served = True
+            threading.Thread(target=self._serve, args=(share,), name=f"replica-{share.replica}", daemon=True).start()
 
     def _serve(self, share: _Share) -> None:
         try:
@@ -115,6 +125,8 @@ class Generator:
             futures = [future for group in self._waiting for _, future in group]
             self._waiting.clear()
             for share in self._shares:
+                futures += [future for group in share.waiting for _, future in group]
+                share.waiting.clear()
                 futures += share.open.values()
                 share.open.clear()
         for future in futures:

@@ -5,12 +5,14 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
+from megaflow.algorithms.episodes import SampledTokens, loss_by_episode
 from megaflow.algorithms.losses import LOGPROB_GAP
 from megaflow.algorithms.schedule import learning_rate
 from megaflow.batch import Batch
@@ -172,7 +174,17 @@ class TrainedRole(MegatronRole):
         parts = [
             [row for rows in groups[first : first + size] for row in rows] for first in range(0, len(groups), size)
         ]
-        return [(part, partial(loss, aggregate=self._aggregation(part))) for part in batch.tensors().split(parts)]
+        return [self._with_loss(part, loss) for part in batch.tensors().split(parts)]
+
+    def _with_loss(self, rows: Batch, loss: Callable[..., Shares]) -> tuple[Batch, Loss]:
+        """Bind a mini-batch's divisors to its loss. In a mean over sequences, an episode's rows count as one."""
+        aggregate = self._aggregation(rows)
+        if "episode" not in rows:
+            return rows, partial(loss, aggregate=aggregate)
+        mask = rows["response_mask"]
+        rows = rows.join(episode_lengths=mask.like(mask.spread(SampledTokens(rows).trained_by_row())))
+        episodes = len(rows["episode"][mask.sum() > 0].unique())
+        return rows, partial(loss_by_episode, loss=loss, aggregate=replace(aggregate, sequences=max(episodes, 1)))
 
     def _optimize(
         self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None

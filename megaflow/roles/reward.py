@@ -54,7 +54,9 @@ class Reward:
             decoded = self._tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
             for row, text in zip(rows, decoded, strict=True):
                 texts[row] = text
-            scored = self._tagged.texts(piece, decoded) if self._tagged else decoded
+            scored = decoded
+            if self._tagged:  # a built-in scorer must not find its answer in what a tool has said
+                scored = piece["own_words"] if "own_words" in piece else self._tagged.texts(piece, decoded)
             calls: list[Call] = [
                 (prompts["data_source"][r], text, prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
                 for r, text in zip(rows, scored, strict=True)

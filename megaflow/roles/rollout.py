@@ -1,16 +1,17 @@
 """The rollout role: SGLang replicas that serve the actor's weights."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
-from megaflow.engines.sglang.messages import Response
+from megaflow.engines.sglang.messages import Response, seed_of
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
 from megaflow.roles.generation import Generation, response_columns, responses_to
@@ -70,27 +71,42 @@ class Rollout(Role):
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Generation:
         """Return the batch with a response to each row. Seeds come from the row and the `occasion`, such as a step."""
-        samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
-        batch = batch.join(seed=torch.tensor([_seed(self.settings.seed, occasion, *sample) for sample in samples]))
+        batch = self.with_seeds(batch, occasion)
         generation = Generation(batch)
-        step = self.step
-        least_version = self._least_version
+        version_columns = self.version_check()
+
+        def columns(responses: list[Response]) -> Batch:
+            return response_columns(responses).join(version_columns([each.weights_version for each in responses]))
 
         def generate() -> Batch:
             parts: list[list[int]] = [[]]
-            pieces = [self._columns([], step, least_version)]  # so that a batch without rows has the columns too
+            pieces = [columns([])]  # so that a batch without rows has the columns too
             for rows, responses in responses_to(batch, sampling, self.generator, self.layout.replicas):
                 parts.append(rows)
-                pieces.append(self._columns(responses, step, least_version))
+                pieces.append(columns(responses))
                 generation.add(rows, pieces[-1])
             return batch.join(Batch.merge(pieces, parts))
 
-        self._serve(phase, generate).add_done_callback(generation.end_with)
+        self.serve(phase, generate).add_done_callback(generation.end_with)
         return generation
+
+    def with_seeds(self, batch: Batch, occasion: object) -> Batch:
+        samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
+        return batch.join(seed=torch.tensor([seed_of(self.settings.seed, occasion, *sample) for sample in samples]))
+
+    def version_check(self) -> Callable[[list[int]], Batch | None]:
+        """Return a function that holds the versions of rows that are asked for now to this step's limit."""
+        return partial(self._version_columns, self.step, self._least_version)
+
+    def use_tokenizer(self, tokenizer: Any) -> Future[Any]:
+        """Give the replicas the tokenizer, without which they pass over stop strings."""
+        return self.submit(
+            "start", Residence.ALL, lambda: self.group.call(RolloutWorker.use_tokenizer, tokenizer).result()
+        )
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
-        return self._serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
+        return self.serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
 
     def load_weights(self, source: TrainedRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""
@@ -113,21 +129,21 @@ class Rollout(Role):
             "update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync
         )
 
-    def _columns(self, responses: list[Response], step: int, least_version: int) -> Batch:
+    def _version_columns(self, step: int, least_version: int, versions: list[int]) -> Batch | None:
         """Check the version that the engines report, and give it to the flow as the step that made those weights."""
         if self._source is None:
-            return response_columns(responses)
+            return None
         update_steps = self._source.update_steps
-        oldest = min((response.weights_version for response in responses), default=least_version)
+        oldest = min(versions, default=least_version)
         if oldest < least_version:
             raise RunError(
                 f"step {step}: the engines have stale weights, without an update of step {update_steps[oldest + 1]}. "
                 "A flow has to call run.rollout.load_weights(run.actor) between a step's updates and the next sampling"
             )
-        steps = [update_steps[response.weights_version] for response in responses]
-        return response_columns(responses).join(weights_version=torch.tensor(steps, dtype=torch.long))
+        return Batch(weights_version=torch.tensor([update_steps[version] for version in versions], dtype=torch.long))
 
-    def _serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
+    def serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
+        """Queue work that needs the engines, with their weights and their cache."""
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
         reload = self.load_weights(self._source) if was_released and self._source else None
 
@@ -139,7 +155,3 @@ class Rollout(Role):
             return work()
 
         return self.submit(phase, Residence.ALL, serve)
-
-
-def _seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

@@ -1,6 +1,7 @@
 """One node's part of an SGLang replica, as the driver calls it. The replica's first node speaks for all."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,6 +49,11 @@ class RolloutWorker(MeetingWorker):
     @remote()
     def stop(self) -> None:
         self.engine.shutdown()
+
+    @remote()
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        if self.leads:
+            self.engine.in_schedulers("use_tokenizer", tokenizer)
 
     @remote()
     def begin(self, requests: dict[int, Request]) -> None:

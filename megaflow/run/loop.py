@@ -17,6 +17,7 @@ from megaflow.batch import Batch
 from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
+from megaflow.experience.agents import Agents
 from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
 from megaflow.preflight.setup import Setup
@@ -26,7 +27,7 @@ from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Metrics, Role, results
 from megaflow.roles.rollout import Rollout
 from megaflow.run.resume import retention
-from megaflow.run.roles import start_roles
+from megaflow.run.roles import AGENTS, start_roles
 from megaflow.run.saving import Save
 from megaflow.run.signals import warn_before_time_runs_out
 from megaflow.run.validation import Validator, validate
@@ -82,7 +83,9 @@ class Run:
         self._trained = [role for role in self.roles if isinstance(role, TrainedRole)]
         self._feed: Feed | None = None
         if "rollout" in self._by_name:
-            self._feed = Feed(self._rows, self.actor, self.rollout, lambda source: self.reward.score(source))
+            self._feed = Feed(
+                self._rows, self.actor, self.rollout, self.sampler, lambda source: self.reward.score(source)
+            )
         if resumed:
             self._restore(resumed)
         say(f"ready in {duration(time.perf_counter() - began)}")
@@ -96,6 +99,11 @@ class Run:
     @property
     def rollout(self) -> Rollout:
         return self["rollout"]
+
+    @property
+    def sampler(self) -> Rollout | Agents:
+        """Return what samples the data's rows: the config's agents if it has any, and else the rollout itself."""
+        return self._by_name.get(AGENTS) or self.rollout
 
     @property
     def reward(self) -> Reward:
@@ -155,6 +163,7 @@ class Run:
 
     def log_scores(self, section: str, scored: Batch) -> None:
         """Add the metrics of a further scorer's results, under its section's name."""
+        scored = scored.by_episode()
         self.log(verdict_metrics(scored["verdict"], section), {f"{section}/score/mean": float(scored["score"].mean())})
 
     def finish(self) -> None:

@@ -9,8 +9,10 @@ from megaflow.batch import Batch
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.preflight.setup import Setup
 from megaflow.rewards.tally import Tally
-from megaflow.rewards.verdicts import ERROR, TIMEOUT, Verdict
+from megaflow.rewards.verdicts import ERROR, FAILURE, TIMEOUT, Verdict
 from megaflow.roles.role import Metrics
+from megaflow.run.roles import AGENTS
+from megaflow.tracking.episodes import episode_fields, turn_metrics
 
 type Validator = Callable[[Batch], Mapping[str, float] | Future[Metrics]]
 
@@ -27,13 +29,16 @@ def validate(
 
     how = setup.config.rollout.val_kwargs
     sampling = Sampling(setup.config.data.max_response_length, how.temperature, how.top_p, how.top_k)
-    sampled = role_named("rollout").generate(rows.repeat(how.n), sampling, ("validation", step), phase="testing")
+    sampler = role_named(AGENTS if setup.agents else "rollout")
+    asked = rows.repeat(how.n)
+    sampled = sampler.generate(asked, sampling, ("validation", step), phase="testing")
     scores = role_named("reward").score(sampled, "testing")
     others = {name: role_named(name).score(sampled, "testing") for name in setup.flow.scores if name != "reward"}
     batch = sampled.result().join(scores)
     for name, other in others.items():
         pairs = zip(batch["verdict"], other.result()["score"].tolist(), strict=True)
         batch = batch.join(verdict=[verdict | {name: score} for verdict, score in pairs])
+    batch = batch.by_episode()
     columns = {
         "data_source": batch["data_source"],
         "question": batch["question"],
@@ -41,12 +46,18 @@ def validate(
         "output": batch["text"],
         "gts": batch["ground_truth"],
         "truncated": batch["truncated"].tolist(),
-    }
+    } | episode_fields(batch)
     samples = [
         verdict | {"step": step} | {name: column[row] for name, column in columns.items()}
         for row, verdict in enumerate(batch["verdict"])
     ]
-    return validation_metrics(batch["data_source"], batch["verdict"], how.n), samples
+    if not setup.agents:
+        return validation_metrics(batch["data_source"], batch["verdict"], how.n), samples
+    # Leaving out the episodes that failed would flatter the model.
+    played = dict(zip(batch["asked_row"].tolist(), batch["verdict"], strict=True))
+    failed = {"score": setup.config.reward.failure_score, FAILURE: ERROR}
+    verdicts = [played.get(row, failed) for row in range(len(asked))]
+    return validation_metrics(asked["data_source"], verdicts, how.n) | turn_metrics(batch, "val-aux/"), samples
 
 
 def validation_metrics(sources: list[str], verdicts: list[Verdict], n: int) -> Metrics:

@@ -23,7 +23,7 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
     spreads |= {
         f"critic/{name}": batch[name].values[mask] for name in ("advantages", "returns", "values") if name in batch
     }
-    metrics = {f"{name}/{kind}": value for name, values in spreads.items() for kind, value in _spread(values).items()}
+    metrics = {f"{name}/{kind}": value for name, values in spreads.items() for kind, value in spread_of(values).items()}
     metrics["response_length/clip_ratio"] = float(batch["truncated"].float().mean())
     metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(mask)
     if "values" in batch:
@@ -40,7 +40,7 @@ def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> 
     return means | {f"{section}/timeouts": failures["timeout"], f"{section}/errors": failures["error"]}
 
 
-def _spread(values: Tensor) -> dict[str, float]:
+def spread_of(values: Tensor) -> dict[str, float]:
     if not len(values):
         return {}
     return {"mean": float(values.double().mean()), "max": float(values.max()), "min": float(values.min())}

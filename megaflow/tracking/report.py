@@ -24,6 +24,8 @@ _CURVES = {
     "Accuracy": "train/accuracy",
     "Response length": "response_length/mean response_length/max",
     "Responses cut off": "response_length/clip_ratio",
+    "Turns": "num_turns/mean num_turns/max",
+    "Failures of agents and tools": "agent/failed_episodes agent/tool_* agent/bad_calls",
     "Entropy": "actor/entropy",
     "KL": "actor/kl_loss actor/reward_kl_penalty",
     "Value loss": "*critic/vf_loss",
@@ -34,7 +36,7 @@ _CURVES = {
     "GPU memory, GiB": "perf/gpu_memory_used_gb perf/max_memory_allocated_gb",
 }
 _SAMPLES = 12
-_CHARACTERS = 4000
+_CHARACTERS = 40_000
 
 
 def report(folder: Path) -> str:
@@ -76,7 +78,7 @@ def _curves(rows: charts.Rows, names: list[str]) -> Iterator[dict[str, Any]]:
 
 
 def _phases(steps: charts.Rows, names: list[str]) -> dict[str, Any] | None:
-    phases = [name for name in names if name.startswith("timing_s/") and name != "timing_s/step"]
+    phases = [name for name in names if name.rpartition("/")[0] == "timing_s" and name != "timing_s/step"]
     if not steps or not phases:
         return None
     means = {name: fmean(row.get(name) or 0 for row in steps) for name in phases}

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from megaflow.algorithms.episodes import SampledTokens
 from megaflow.batch import Batch, Ragged
 from megaflow.errors import RunError
+from megaflow.tracking.episodes import episode_metrics
 from megaflow.tracking.metrics import batch_metrics
 
 
 def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, float]]]) -> dict[str, float]:
     if "score" in batch:
-        rewards = batch["rewards"] if "rewards" in batch else Ragged(batch["score"], [1] * len(batch))
-        metrics = batch_metrics(batch.join(rewards=rewards)) | {"perf/response_tokens": len(batch["responses"].values)}
+        responses = SampledTokens(batch).as_responses() if "episode" in batch else batch
+        rewards = responses["rewards"] if "rewards" in batch else Ragged(responses["score"], [1] * len(responses))
+        metrics = batch_metrics(responses.join(rewards=rewards)) | episode_metrics(batch)
+        metrics["perf/response_tokens"] = len(responses["responses"].values)
     else:
         metrics = {
             "perf/total_num_tokens": len(batch["prompts"].values) + len(batch["responses"].values),

@@ -9,6 +9,7 @@ from megaflow.batch import Batch
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import Console, notice
+from megaflow.tracking.episodes import episode_fields
 from megaflow.tracking.folder import RunFolder, for_json, write_samples
 from megaflow.tracking.outlets import OUTLETS, Outlet
 from megaflow.tracking.symptoms import Symptoms
@@ -54,6 +55,7 @@ class Tracker:
 
     def training_samples(self, step: int, batch: Batch) -> None:
         """Save a step's samples. The run folder keeps a few of the latest step's, for the report."""
+        batch = batch.by_episode()
         few = range(0, len(batch), -(-len(batch) // _KEPT_SAMPLES))
         self._folder.save_samples("train_latest", self._records(step, batch.select(few)))
         if self._trainer.rollout_data_dir:
@@ -64,7 +66,9 @@ class Tracker:
     def _records(self, step: int, batch: Batch) -> list[dict[str, Any]]:
         inputs = self._tokenizer.batch_decode(batch["prompts"].tolist(), skip_special_tokens=True)
         rows = zip(batch["verdict"], batch["question"], inputs, batch["text"], batch["ground_truth"], strict=True)
-        return [
+        records = [
             verdict | {"step": step, "question": question, "input": prompt, "output": text, "gts": truth}
             for verdict, question, prompt, text, truth in rows
         ]
+        further = episode_fields(batch)
+        return [record | {name: further[name][row] for name in further} for row, record in enumerate(records)]

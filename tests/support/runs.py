@@ -19,6 +19,7 @@ REWARD = """
 def compute_score(data_source, solution_str, ground_truth):
     return sum(character.isupper() for character in solution_str) / 4
 """
+_MOST_IDLE = 6  # of a kind; each holds about 1 GB while other tests run
 
 
 def _forget_the_run(shell):
@@ -27,6 +28,13 @@ def _forget_the_run(shell):
     gc.collect()
     for name in [name for name in os.environ if name.startswith("NCCL_")]:
         del os.environ[name]
+
+
+def _answers(shell):
+    try:
+        return ray.get(shell.__ray_ready__.remote(), timeout=10)
+    except ray.exceptions.RayError:
+        return False
 
 
 class WarmShells:
@@ -38,7 +46,7 @@ class WarmShells:
     def spawn(self, worker_class, node):
         idle = self.idle[worker_class]
         # A failed run's queued call may have reached an engine after its stop, and would wait there for ever.
-        while idle and not ray.wait([idle[-1].__ray_ready__.remote()], timeout=10)[0]:
+        while idle and not _answers(idle[-1]):
             ray.kill(idle.pop())
         shell = idle.pop() if idle else ray.remote(Shell).options(num_cpus=0).remote()
         self.busy.append((worker_class, shell))
@@ -52,7 +60,7 @@ class WarmShells:
                 is_reusable = ray.get(stop, timeout=10) is None
             except ray.exceptions.RayError:
                 is_reusable = False
-            if is_reusable:
+            if is_reusable and len(self.idle[worker_class]) < _MOST_IDLE:
                 shell.__ray_call__.remote(_forget_the_run)
                 self.idle[worker_class].append(shell)
             else:

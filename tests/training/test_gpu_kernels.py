@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from megaflow.engines.megatron import attention, logprobs, self_check
 from megaflow.batch import Batch
+from megaflow.engines.megatron import attention, logprobs, self_check
 from megaflow.engines.megatron.attention import VariableLength
 from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu
 from megaflow.engines.megatron.packing import Pack

@@ -32,7 +32,9 @@ class DataConfig:
         None, "Prompts an attempt of dynamic sampling; a multiple of the batch", unset="`data.train_batch_size`"
     )
     max_prompt_length: int = count(512, "In tokens, after templating", read_by=["generate"])
-    max_response_length: int = count(512, "The most tokens to sample", read_by=["generate", "eval"])
+    max_response_length: int = count(
+        512, "The most tokens to sample; an episode's tools' replies count too", read_by=["generate", "eval"]
+    )
     filter_overlong_prompts: bool = key(
         False, "Drop and count overlong rows, instead of refusing the file", read_by=["generate"]
     )

@@ -61,7 +61,9 @@ class TrainedConfig:
     megatron: TrainedMegatronConfig = TrainedMegatronConfig()
     ppo_mini_batch_size: int | None = count(None, "Prompts or examples an update. It divides `data.train_batch_size`")
     ppo_epochs: int = count(1, "Passes over each step's batch")
-    ppo_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch; a shared prefix counts once, and 1/32 for each further row")
+    ppo_max_token_len_per_gpu: int = count(
+        16384, "Tokens a micro-batch; a shared prefix counts once, and 1/32 for each further row"
+    )
     ppo_micro_batch_size_per_gpu: int | None = count(None, "A further limit on a micro-batch, in responses")
     loss_agg_mode: str = key("token-mean", "How tokens' losses become one", among=AGGREGATION_MODES)
     loss_scale_factor: int | None = count(None, "The divisor of `seq-mean-token-sum-norm`")

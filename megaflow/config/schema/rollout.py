@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP, AgentConfig, MultiTurnConfig
 from megaflow.config.schema.key import count, key
 
 _MOST_SAMPLES = 1 << 16
@@ -52,8 +53,28 @@ class RolloutConfig:
         None, "Release SGLang's cache and weights while another role works", unset="on a shared GPU"
     )
     log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch in the actor's pass for old log-probs")
+    max_model_len: int | None = count(
+        None,
+        "The longest context of an [agent's](agents.md#limits) call, its reply included",
+        unset="`data.max_prompt_length` and `data.max_response_length` together, within the model's context",
+        read_by=["generate"],
+    )
+    agent: AgentConfig = AgentConfig()
+    multi_turn: MultiTurnConfig = MultiTurnConfig()
     val_kwargs: ValidationSampling = ValidationSampling()
     checkpoint_engine: SyncConfig = SyncConfig()
     engine_kwargs: dict[str, Any] = key(
         {"sglang": {}}, "Other SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`", read_by=["generate"]
     )
+
+    @property
+    def default_agent_loop(self) -> str:
+        uses_tools = self.multi_turn.has_tools and self.multi_turn.enable is not False
+        return self.agent.default_agent_loop or (TOOL_LOOP if uses_tools else SINGLE_TURN)
+
+    @property
+    def has_agents(self) -> bool:
+        """Say whether rows are played as episodes, rather than each getting one response."""
+        agent = self.agent
+        has_code = agent.function or agent.environment or agent.agent_loop_config_path or self.multi_turn.has_tools
+        return bool(has_code) or self.default_agent_loop != SINGLE_TURN

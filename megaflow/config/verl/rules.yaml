@@ -31,6 +31,7 @@ renamed:
   rollout.enforce_eager: rollout.engine_kwargs.sglang.disable_cuda_graph
   data.seed: trainer.seed
   data.n_samples: rollout.n
+  rollout.multi_turn.max_turns: rollout.multi_turn.max_assistant_turns
   trainer.max_ckpt_to_keep: trainer.max_actor_ckpt_to_keep
   # The SFT trainers.
   model.partial_pretrain: model.path
@@ -51,11 +52,11 @@ imply_sft: [model.partial_pretrain, optim.*, engine, engine.*, data.micro_batch_
 missing:
   LoRA:
     {"*model.lora_rank": [], "*model.lora.rank": [], "*model.lora_adapter_path": [], "*model.lora.adapter_path": []}
-  multi-turn rollouts, tools and agents:
-    rollout.multi_turn.enable: []
-    rollout.agent.default_agent_loop: [single_turn_agent]
-    rollout.agent.custom_async_server.path: []
-    "*sandbox_fusion.url": []
+  a server or a manager of your own for agents (see rollout.agent.function):
+    {rollout.agent.custom_async_server.path: [], rollout.agent.agent_loop_manager_class: []}
+  verl's interactions (write the simulated user as rollout.agent.environment):
+    {rollout.multi_turn.interaction_config_path: []}
+  Sandbox Fusion (call it from a tool or a reward function of your own): {"*sandbox_fusion.url": []}
   quantization (for SGLang alone, try rollout.engine_kwargs.sglang.quantization):
     {rollout.quantization: [], "*.qat.enable": [], "*.override_transformer_config.fp[48]*": []}
   multi-token prediction: {"*.mtp.enable*": [], "*.override_transformer_config.mtp_num_layers": []}
@@ -164,7 +165,7 @@ no_meaning:
   a reward model is a Megatron group, laid out by reward.reward_model.megatron and placement:
     [reward.reward_model.rollout*, reward.reward_model.n_gpus_per_node, reward.reward_model.nnodes]
   lengths follow from data.max_prompt_length and data.max_response_length:
-    [rollout.max_model_len, reward.reward_model.max_length]
+    [reward.reward_model.max_length]
   batches are always unpadded, balanced, and packed to the *_max_token_len_per_gpu limits:
     - "*use_remove_padding"
     - "*.pad_*"
@@ -249,8 +250,12 @@ no_meaning:
     - actor.policy_loss.ppo_kl_coef
     - actor.policy_loss.dro_beta
     - algorithm.pf_ppo.*
-    - rollout.multi_turn.*
-    - rollout.agent.*
+    - rollout.multi_turn.use_inference_chat_template
+    - rollout.multi_turn.*tokenization_sanity_check*
+    - rollout.multi_turn.num_repeat_rollouts
+    - rollout.multi_turn.completion_callback
+    - rollout.multi_turn.enable_continuous_token
+    - rollout.agent.custom_async_server*
     - rollout.disaggregation.*
     - rollout.quantization_config_file
     - data.*tool*_path

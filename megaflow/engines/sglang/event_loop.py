@@ -1,4 +1,4 @@
-"""Keep SGLang's event loop running, so that requests go on between the driver's calls."""
+"""Keep an event loop running in a worker, so that its work goes on between the driver's calls."""
 
 import asyncio
 import threading
@@ -7,11 +7,11 @@ from concurrent.futures import Future
 
 
 class RunningLoop:
-    """A loop that runs in a thread. It takes the place of the one on which the methods of SGLang's engine block."""
+    """A loop that runs in a thread. It can take the place of the one on which SGLang's engine blocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._run, name="sglang-loop", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=f"{name}-loop", daemon=True)
         self._thread.start()
 
     def submit[Result](self, work: Awaitable[Result]) -> Future[Result]:

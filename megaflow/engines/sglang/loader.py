@@ -11,6 +11,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from megaflow.cpu.process import sharing_cores
+from megaflow.engines.sglang.stop_strings import stop_at_strings
 from megaflow.models.hub import weight_files
 from megaflow.weights.handover import Handle
 from megaflow.weights.link import Link
@@ -51,6 +52,9 @@ class Loader:
             ranks = plan.trainer.world + plan.engine.world
             link = Link.connect(url, plan.trainer.world + self._rank, ranks, self._device)
         self._receiver = Receiver(plan, self._rank, link, dtype)
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        stop_at_strings(tokenizer)
 
     def begin(self, handles: list[Handle | None]) -> None:
         self._receiver.begin(handles[self._rank] if self._plan.shared else None)

@@ -1,5 +1,6 @@
 """What a replica is asked for, and what it answers. Tokens are arrays, since millions of them are pickled."""
 
+import hashlib
 from typing import NamedTuple
 
 import numpy as np
@@ -19,3 +20,8 @@ class Response(NamedTuple):
     is_truncated: bool
     cached_tokens: int  # of the prompt, which were not computed again
     weights_version: int
+
+
+def seed_of(*parts: object) -> int:
+    """Return a seed of 63 bits that depends on the parts alone."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1

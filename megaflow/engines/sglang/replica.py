@@ -20,6 +20,7 @@ from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.internals.sglang import cache_capacity
 from megaflow.weights.handover import Handle
 
@@ -105,7 +106,7 @@ class Replica:
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
         self.server = _Server(**arguments | settings.arguments())
-        self.server.loop = RunningLoop()
+        self.server.loop = RunningLoop("sglang")
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
 
@@ -147,20 +148,22 @@ class Replica:
             arguments = {"input_ids": prompts, "sampling_params": parameters, "return_logprob": True}
             async for reply in await self.server.async_generate(**arguments, stream=True):
                 if reply["meta_info"]["finish_reason"]:
-                    self._outcomes.put((numbers[reply["index"]], self._response(reply["meta_info"])))
+                    index = reply["index"]
+                    self._outcomes.put((numbers[index], self._response(reply["meta_info"], parameters[index])))
         except Exception as error:
             self._outcomes.put((numbers[0], error))
 
-    def _response(self, facts: dict[str, Any]) -> Response:
+    def _response(self, facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
         reason = facts["finish_reason"]
         if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
             raise RuntimeError(f"SGLang gave up on a request: {reason}")
         log_probs, tokens, _ = zip(*facts["output_token_logprobs"], strict=True)
+        is_at_stop_string = "custom_params" in parameters and reason["type"] == "stop"
         return Response(
             tokens=np.array(tokens, np.int32),
             log_probs=np.array(log_probs, np.float32),
             # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
-            is_truncated=tokens[-1] not in self._settings.stop_tokens,
+            is_truncated=tokens[-1] not in parameters["stop_token_ids"] and not is_at_stop_string,
             cached_tokens=facts["cached_tokens"],
             weights_version=self._weights_version,
         )
@@ -211,7 +214,8 @@ class Replica:
 
     def _parameters(self, sampling: Sampling) -> dict[str, Any]:
         """Spell out every sampling parameter, so that no generation_config.json can make samples off-policy."""
-        return {
+        stop_strings = {"custom_params": {STOP_PARAMETER: list(sampling.stop)}} if sampling.stop else {}
+        return stop_strings | {
             "max_new_tokens": sampling.max_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -221,7 +225,7 @@ class Replica:
             "frequency_penalty": 0.0,
             "presence_penalty": 0.0,
             "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
-            "stop_token_ids": list(self._settings.stop_tokens),
+            "stop_token_ids": [*self._settings.stop_tokens, *sampling.stop_tokens],
         }
 
     def _prefill(self, prompts: list[list[int]]) -> None:

@@ -38,6 +38,8 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = -1
+    stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these
+    stop_tokens: tuple[int, ...] = ()  # besides the model's own
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,10 @@ class Encoder:
                 encoded[index] = self._encode([first])[0] + [token for rest in others for token in self._after(rest)]
         return encoded
 
+    def following(self, end: str, text: str) -> list[int]:
+        """Return the ids of text that follows a sampled turn, which closed with the stop token `end` or with none."""
+        return self.encode([end + text])[0][1:] if end in self.added_tokens else self.encode([SEAM + text])[0]
+
     def prompt_ids(self, prompts: Sequence[Passage]) -> list[list[int]]:
         encoded = self.encode([prompt.prompt for prompt in prompts])
         return [self._with_bos(ids, prompt) for ids, prompt in zip(encoded, prompts, strict=True)]

@@ -26,6 +26,7 @@ from megaflow.models.chat.conversation import (
 from megaflow.models.chat.dialect import ROLES, Dialect, is_tools_role
 from megaflow.models.chat.encoder import SEAM, Encoder, any_of, check_text
 from megaflow.models.chat.endings import Endings
+from megaflow.models.chat.joint import Joint, joint_after_last_turn
 from megaflow.models.chat.proof import PieceKind, TextPiece, first_lost, marked, message_pieces, pieces_of, shape_of
 from megaflow.models.chat.template import OTHER_TEMPLATE, ChatTemplate, TemplateRefusal
 from megaflow.models.chat.turn import written_turn
@@ -63,6 +64,10 @@ class Renderer:
     def has_template(self) -> bool:
         return bool(self._template.source)
 
+    @property
+    def template_source(self) -> str:
+        return self._template.source
+
     @cached_property
     def endings(self) -> Endings:
         return Endings(self._template, self.dialect, self.encoder, self._declared_stops)
@@ -83,6 +88,19 @@ class Renderer:
         if self._template.prompt_options:
             conversation = conversation._replace(options={**conversation.options, **self._template.prompt_options})
         return Passage(self._context(conversation, opens_turn=True), "", is_templated=True)
+
+    def joint(self, conversation: Conversation) -> Joint | None:
+        """Render what lies between the assistant's last turn and the start of its next, if a stop token parts them."""
+        conversation = self._prepared(conversation)
+
+        def write(messages: Sequence[Message]) -> str:
+            return self._write(conversation.holding(messages), opens_turn=True)
+
+        return joint_after_last_turn(write, self.endings.stops, conversation.messages)
+
+    def unarmed(self, text: str) -> str:
+        """Return text in which no control token becomes that token."""
+        return self._control.sub(lambda token: token[0][0] + SEAM + token[0][1:], text)
 
     def turns(self, conversation: Conversation, first: int = 0) -> list[Dialogue]:
         """Render the assistant's turns from the message `first` on, for training.
@@ -154,8 +172,7 @@ class Renderer:
                 notes.add(f"nothing reads the message field {name!r:.40}")
         if controls := self._control.findall(message["content"]):
             if is_from_tool:  # a web page or a file must not be able to end a turn, or to speak for another role
-                unarmed = self._control.sub(lambda token: token[0][0] + SEAM + token[0][1:], message["content"])
-                return {**message, "content": unarmed}
+                return {**message, "content": self.unarmed(message["content"])}
             if written != "assistant" or not all(map(REASONING_TAG.fullmatch, controls)):
                 notes.add(CONTROL_TOKEN_NOTE)
         return message

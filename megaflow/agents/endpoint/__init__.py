@@ -1,0 +1,1 @@
+"""The HTTP endpoint through which a harness in any process calls the model."""

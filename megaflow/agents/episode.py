@@ -1,0 +1,203 @@
+"""The one record of an episode, in token ids. Every way of writing an agent samples through it.
+
+- A call whose prompt begins with an earlier call's prompt and reply extends that call. Any other is a branch.
+- A row is a chain of calls that each extend the one before. Each sampled token is trained in exactly one row.
+- A call gets the least of its own cap, the budget left and the context left, so nothing is cut afterwards.
+"""
+
+import asyncio
+import time
+import zlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megaflow.agents.task import EpisodeLimit
+from megaflow.data.prefixes import common_length
+from megaflow.engines.sglang.messages import Request, Response, seed_of
+from megaflow.engines.sglang.settings import Sampling
+
+type Generate = Callable[[Request], Awaitable[Response]]
+
+GIVEN = -1  # in the place of a call's number, for a token that was not sampled
+
+
+class EpisodeLimits(NamedTuple):
+    """What an episode may use, besides the tokens that its `Sampling` allows in all."""
+
+    context: int
+    turn_tokens: int | None = None
+    turns: int | None = None
+
+
+@dataclass(eq=False)
+class ModelCall:
+    number: int
+    path: np.ndarray  # the prompt, and then the sampled tokens
+    response: Response
+    parent: "ModelCall | None"  # the call that this one extends
+    reusable_tokens: int  # of the prompt, which earlier calls had computed
+    reward: float | None = None
+
+    @property
+    def prompt(self) -> np.ndarray:
+        return self.path[: len(self.path) - len(self.response.tokens)]
+
+
+class EpisodeRow(NamedTuple):
+    """A path through the tree. All but the prompt have an entry for each token of the response."""
+
+    prompt: np.ndarray
+    response: np.ndarray
+    log_probs: np.ndarray
+    turns: np.ndarray  # the number of the call that sampled the token, or GIVEN
+    turn_rewards: np.ndarray
+    cached_tokens: int
+    weights_version: int
+
+
+@dataclass
+class Remarks:
+    """What an agent's loop has to say of an episode, besides its tokens."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    tool_seconds: float = 0
+    tool_rewards: list[float] = field(default_factory=list)
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    notes: set[str] = field(default_factory=set)
+
+
+class Episode:
+    """All of its coroutines run on one event loop."""
+
+    def __init__(self, generate: Generate, sampling: Sampling, seed: int, limits: EpisodeLimits) -> None:
+        self.calls: list[ModelCall] = []  # that have been answered, in the order in which they began
+        self.seed = seed
+        self.sampling = sampling
+        self.tokens = 0  # of the budget: those sampled, and those given between the calls of a row
+        self.limit: str | None = None  # that the latest call ran into
+        self.sampling_seconds = 0.0
+        self.remarks = Remarks()
+        self._generate = generate
+        self._limits = limits
+        self._begun = 0
+        self._promised = 0  # tokens of the budget that open calls may still use
+        self._asked: Counter[int] = Counter()  # how often each prompt has been, by its seed
+        self._open: set[asyncio.Task[ModelCall]] = set()
+        self._is_closed = False
+
+    @property
+    def is_truncated(self) -> bool:
+        return self.limit is not None or self.calls[-1].response.is_truncated
+
+    async def sample(
+        self,
+        prompt: Sequence[int] | np.ndarray,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        stop_tokens: Sequence[int] = (),
+    ) -> ModelCall:
+        """Sample a reply and record it. Once it has begun, that happens even if the caller gives up waiting."""
+        ids = np.array(prompt, np.int32)
+        parent = self._extended_by(ids)
+        given = len(ids) - len(parent.path) if parent else 0
+        granted = await self._grant(len(ids), given, max_tokens)
+        prompt_seed = seed_of(self.seed, zlib.crc32(ids.tobytes()), len(ids))
+        self._asked[prompt_seed] += 1  # so that a retry differs, and no seed depends on the order of other calls
+        sampling = replace(self.sampling, max_tokens=granted, stop=tuple(stop), stop_tokens=tuple(stop_tokens))
+        request = Request(ids, sampling, seed_of(prompt_seed, self._asked[prompt_seed]))
+        self.limit = None
+        self._promised += given + granted
+        task = asyncio.create_task(self._record(self._begun, request, parent, given))
+        self._begun += 1
+        self._open.add(task)
+        task.add_done_callback(self._open.discard)
+        return await asyncio.shield(task)
+
+    def refuse(self, limit: str) -> EpisodeLimit:
+        """Take note that the episode has run into a limit, and return the error that says so."""
+        self.limit = limit
+        return EpisodeLimit(limit)
+
+    async def close(self) -> None:
+        """Refuse further calls, and wait for those that are open."""
+        self._is_closed = True
+        await asyncio.gather(*self._open)
+
+    def rows(self) -> list[EpisodeRow]:
+        chains: list[list[ModelCall]] = []
+        ending_in: dict[ModelCall | None, list[ModelCall]] = {}
+        for call in self.calls:
+            chain = ending_in.pop(call.parent, [])
+            if not chain:
+                chains.append(chain)
+            chain.append(call)
+            ending_in[call] = chain
+        return [_row(chain) for chain in chains]
+
+    def _extended_by(self, prompt: np.ndarray) -> ModelCall | None:
+        longest_first = sorted(self.calls, key=lambda call: len(call.path))[::-1]
+        return next((call for call in longest_first if np.array_equal(prompt[: len(call.path)], call.path)), None)
+
+    async def _grant(self, prompt: int, given: int, max_tokens: int | None) -> int:
+        """Return how many tokens a call may sample. It waits for open calls if they could take some of those."""
+        limits = self._limits
+        while True:
+            if self._is_closed:
+                raise EpisodeLimit("the episode is over")
+            if prompt >= limits.context:
+                raise self.refuse(
+                    f"This model's maximum context length is {limits.context} tokens. "
+                    f"However, your messages resulted in {prompt} tokens"
+                )
+            if limits.turns is not None and self._begun >= limits.turns:
+                raise self.refuse(f"the episode has had its {limits.turns} turn(s)")
+            left = self.sampling.max_tokens - self.tokens - given
+            if left <= 0:
+                raise self.refuse(f"the episode has used its {self.sampling.max_tokens} tokens")
+            granted = min(left, limits.context - prompt, max_tokens or left, limits.turn_tokens or left)
+            if granted <= left - self._promised:
+                return granted
+            await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
+
+    async def _record(self, number: int, request: Request, parent: ModelCall | None, given: int) -> ModelCall:
+        reusable = self._computed_before(request.prompt, parent)
+        began = time.monotonic()
+        try:
+            response = await self._generate(request)
+        finally:
+            self._promised -= given + request.sampling.max_tokens
+        self.sampling_seconds += time.monotonic() - began
+        self.tokens += given + len(response.tokens)
+        call = ModelCall(number, np.concatenate([request.prompt, response.tokens]), response, parent, reusable)
+        ancestor = parent
+        while ancestor:  # they share its memory, which would otherwise grow with the square of the turns
+            ancestor.path = call.path[: len(ancestor.path)]
+            ancestor = ancestor.parent
+        self.calls.append(call)
+        self.calls.sort(key=lambda each: each.number)
+        return call
+
+    def _computed_before(self, prompt: np.ndarray, parent: ModelCall | None) -> int:
+        """Count the prompt's tokens that could come from the cache. A reply's last token was never computed."""
+        earlier = [parent] if parent else self.calls
+        return max((common_length(prompt[:-1], call.path[:-1]) for call in earlier), default=0)
+
+
+def _row(chain: list[ModelCall]) -> EpisodeRow:
+    start = len(chain[0].prompt)
+    response = chain[-1].path[start:]
+    log_probs = np.zeros(len(response), np.float32)
+    turns = np.full(len(response), GIVEN, np.int32)
+    turn_rewards = np.zeros(len(response), np.float32)
+    for call in chain:
+        sampled = slice(len(call.prompt) - start, len(call.path) - start)
+        log_probs[sampled] = call.response.log_probs
+        turns[sampled] = call.number
+        turn_rewards[sampled.stop - 1] = call.reward or 0
+    cached_tokens = sum(call.response.cached_tokens for call in chain)
+    oldest = min(call.response.weights_version for call in chain)
+    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, oldest)

@@ -1,0 +1,40 @@
+"""What the driver and an agent worker send each other."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from megaflow.agents.episode import EpisodeRow
+from megaflow.agents.task import AgentTask
+from megaflow.engines.sglang.messages import Request
+from megaflow.engines.sglang.settings import Sampling
+
+
+class Assignment(NamedTuple):
+    number: int  # of the episode, among those of its batch
+    task: AgentTask
+    prompt: np.ndarray  # the row's own tokens, from which a single turn is sampled
+    sampling: Sampling  # its `max_tokens` is the whole episode's budget
+    seed: int
+
+
+class ModelRequest(NamedTuple):
+    ticket: int  # under which the response goes back
+    episode: int
+    request: Request
+
+
+class FinishedEpisode(NamedTuple):
+    number: int
+    rows: list[EpisodeRow]
+    is_truncated: bool
+    record: dict[str, Any]  # in JSON's types; see `agents.record`
+    notes: set[str]
+
+
+class FailedEpisode(NamedTuple):
+    number: int
+    reason: str
+
+
+type Event = ModelRequest | FinishedEpisode | FailedEpisode

@@ -1,0 +1,50 @@
+"""The model as an agent holds it, for the length of one episode."""
+
+import asyncio
+import copy
+import math
+from collections.abc import Coroutine, Sequence
+from typing import Any
+
+from megaflow.agents.chat import Chat, ChatRequest
+from megaflow.agents.episode import Episode
+from megaflow.agents.task import ChatReply
+
+
+class AgentModel:
+    """It may be called from any thread's event loop. The episode itself is kept on the loop that made this."""
+
+    name = "megaflow"  # the endpoint answers to any name
+
+    def __init__(self, episode: Episode, chat: Chat, base_url: str, api_key: str) -> None:
+        self.base_url = base_url
+        self.api_key = api_key
+        self.episode = episode
+        self._chat = chat
+        self._loop = asyncio.get_running_loop()
+
+    async def chat(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Any] | None = None,
+        stop: str | Sequence[str] | None = None,
+        max_tokens: int | None = None,
+    ) -> ChatReply:
+        """Sample the assistant's next turn. Raises `EpisodeLimit` if the episode has no room for one."""
+        if isinstance(messages, str):
+            messages = [{"role": "user", "content": messages}]
+        plain = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
+        request = ChatRequest.of(copy.deepcopy(plain), list(tools or ()), stop, max_tokens)
+        return await self.on_episodes_loop(self._chat.ask(request))
+
+    def reward_turn(self, reward: float, reply: ChatReply | None = None) -> None:
+        """Add a reward to a turn, by default the latest. It is part of the episode's score."""
+        if not math.isfinite(reward):
+            raise ValueError(f"a turn's reward should be a finite number, not {reward!r}")
+        calls = [call for call in self.episode.calls if reply is None or call.number == reply.number]
+        if not calls:
+            raise ValueError("there is no turn to reward yet")
+        calls[-1].reward = (calls[-1].reward or 0) + float(reward)
+
+    async def on_episodes_loop[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -1,0 +1,105 @@
+"""Read a sampled turn as a message: its reasoning, its text and its calls."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from megaflow.agents.call_formats import CallFormat, ParsedTurn, find_call_format
+from megaflow.agents.episode import ModelCall
+from megaflow.agents.harmony import HARMONY_TAG, has_analysis, split_channels
+from megaflow.agents.task import ChatReply, ToolCall
+from megaflow.engines.sglang.messages import seed_of
+from megaflow.models.chat.conversation import REASONING, REASONING_TAG
+from megaflow.models.chat.encoder import any_of
+from megaflow.models.chat.renderer import Renderer
+from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_reasoning
+
+_PROMPTS_LAST_TOKENS = 32
+_CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only
+
+
+class ReplyReader:
+    def __init__(self, renderer: Renderer, stop_tokens: Sequence[int], format_name: str | None) -> None:
+        self._renderer = renderer
+        self._decode = renderer.encoder.decode
+        self._stop_tokens = set(stop_tokens)
+        self._format_name = format_name
+        self._format: CallFormat | None = None
+        self._finding_format = asyncio.Lock()
+        self._is_harmony = HARMONY_TAG in renderer.template_source
+        self._special: re.Pattern[str] = any_of(
+            token for token in renderer.encoder.special_tokens if not is_reasoning_tag(token)
+        )
+
+    @property
+    def call_format(self) -> CallFormat:
+        if self._format is None:
+            self._format = find_call_format(self._renderer, self._format_name)
+        return self._format
+
+    async def prepare_for(self, tools: Sequence[Mapping[str, Any]]) -> None:
+        """Find the parser when a call first has tools. Its import takes seconds, which other agents are spared."""
+        if tools and self._format is None:
+            async with self._finding_format:
+                await asyncio.to_thread(lambda: self.call_format)
+
+    def end_of(self, call: ModelCall) -> str:
+        """Return the stop token with which a reply ends, or no text."""
+        last = int(call.response.tokens[-1])
+        return self._decode([last]) if last in self._stop_tokens else ""
+
+    def has_reasoning(self, text: str) -> bool:
+        return has_analysis(text) if self._is_harmony else bool(REASONING_TAG.search(text))
+
+    def own_words(self, call: ModelCall) -> str:
+        """Return all that a reply says outside its reasoning."""
+        return self._special.sub("", self._split(call, self._decode(call.response.tokens.tolist()))[1])
+
+    def read(self, call: ModelCall, seed: int, stops: Sequence[str], tools: Sequence[Mapping[str, Any]]) -> ChatReply:
+        """Read a reply. The ids of its calls follow from the episode's `seed`, since some templates show them."""
+        written = self._decode(call.response.tokens.tolist())
+        stop = min((text for text in stops if text in written), key=written.index, default=None)
+        before_stop = written[: written.index(stop)] if stop else written.removesuffix(self.end_of(call))
+        reasoning, answer = self._split(call, before_stop)
+        parsed = ParsedTurn(answer, [], False)
+        if tools and not call.response.is_truncated:  # a parser may take a call that was cut off for a whole one
+            with_stop = self.call_format.parse(self._split(call, before_stop + (stop or ""))[1], tools)
+            parsed = with_stop if with_stop.calls else parsed._replace(is_unreadable=with_stop.is_unreadable)
+        text = self._special.sub("", parsed.text)
+        calls = [
+            ToolCall(f"{seed_of(seed, call.number, index) % _CALL_IDS:09x}", name, arguments)
+            for index, (name, arguments) in enumerate(parsed.calls)
+        ]
+        return ChatReply(
+            number=call.number,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
+            has_unreadable_call=parsed.is_unreadable,
+            message=self._message(before_stop, reasoning, text, calls),
+            finish_reason="length" if call.response.is_truncated else "tool_calls" if calls else "stop",
+            stop=stop,
+            prompt_tokens=len(call.prompt),
+            completion_tokens=len(call.response.tokens),
+        )
+
+    def _split(self, call: ModelCall, written: str) -> tuple[str, str]:
+        """Return a reply's reasoning, and the rest. A call that is only drafted in the reasoning so never runs."""
+        if self._is_harmony:
+            return split_channels(written)
+        opened = opened_reasoning(self._decode(call.prompt[-_PROMPTS_LAST_TOKENS:].tolist()))
+        reasoning, answer = split_reasoning(opened + written)
+        return reasoning.strip(), answer if answer == written else answer.lstrip()
+
+    def _message(self, written: str, reasoning: str, text: str, calls: list[ToolCall]) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": text}
+        if reasoning and self._renderer.dialect.reasoning_field:
+            message[REASONING] = reasoning
+        elif reasoning:  # the template has no field for it, and would drop it
+            closings = [tag.end() for tag in REASONING_TAG.finditer(written) if tag[0][1] == "/"]
+            thought = written[: closings[-1]] if closings else written
+            message["content"] = self._special.sub("", thought + text if calls else written)
+        if calls:
+            message["tool_calls"] = [call.in_openai_form() for call in calls]
+        return message

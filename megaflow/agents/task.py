@@ -1,0 +1,49 @@
+"""What an agent is given, and what it gets back from the model. See `docs/agents.md`."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+
+class EpisodeLimit(Exception):
+    """A call of the model that the episode has no room for. An agent that lets it pass ends, and counts as cut off."""
+
+
+@dataclass
+class AgentTask:
+    """One row of the data, as an episode gets it. Each episode has a copy of its own."""
+
+    messages: list[dict[str, Any]]
+    ground_truth: Any
+    extra_info: Any
+    data_source: str
+    row: dict[str, Any]  # every column
+    seed: int  # the same for the episodes of one group, so that they can face the same world
+    tools: list[dict[str, Any]] = field(default_factory=list)  # the schemas of the row's tools, or else the config's
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    def in_openai_form(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": json.dumps(self.arguments, ensure_ascii=False)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """One turn of the model's."""
+
+    number: int  # among the episode's calls, from 0
+    text: str  # without the reasoning, the calls and any stop string
+    reasoning: str
+    tool_calls: list[ToolCall]
+    has_unreadable_call: bool
+    message: dict[str, Any]  # in OpenAI's form, to be appended to the conversation
+    finish_reason: str  # stop, length or tool_calls
+    stop: str | None  # the stop string at which it ended
+    prompt_tokens: int
+    completion_tokens: int

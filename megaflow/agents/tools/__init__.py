@@ -1,0 +1,1 @@
+"""The built-in tool loop, and the tools that it calls."""

@@ -1,0 +1,96 @@
+"""The classes and the decorator that verl's tools are written with."""
+
+import inspect
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+SCHEMA_ATTRIBUTE = "megaflow_tool_schema"  # which `function_tool` gives a function
+
+
+class _Open(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+
+class OpenAIFunctionPropertySchema(_Open):
+    type: Any = None
+    description: str | None = None
+    enum: list[Any] | None = None
+
+
+class OpenAIFunctionParametersSchema(_Open):
+    type: str = "object"
+    properties: dict[str, OpenAIFunctionPropertySchema] = {}
+    required: list[str] = []
+
+
+class OpenAIFunctionSchema(_Open):
+    name: str
+    description: str = ""
+    parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
+    strict: bool = False
+
+
+class OpenAIFunctionToolSchema(_Open):
+    type: str = "function"
+    function: OpenAIFunctionSchema
+
+
+class ToolResponse(BaseModel):
+    text: str | None = None
+    image: list[Any] | None = None
+    video: list[Any] | None = None
+
+    def is_empty(self) -> bool:
+        return not (self.text or self.image or self.video)
+
+    def is_text_only(self) -> bool:
+        return bool(self.text) and not (self.image or self.video)
+
+
+class BaseTool:
+    def __init__(self, config: Any, tool_schema: OpenAIFunctionToolSchema | None) -> None:
+        self.config = config
+        self.tool_schema: Any = tool_schema or self.get_openai_tool_schema()
+        if self.tool_schema is None:
+            raise ValueError("it has no schema: give it a tool_schema, or a method get_openai_tool_schema")
+        self.name = self.tool_schema.function.name
+
+    def get_openai_tool_schema(self) -> OpenAIFunctionToolSchema | None:
+        return getattr(self, "tool_schema", None)
+
+    async def create(self, instance_id: str | None = None, **options: Any) -> tuple[str, ToolResponse]:
+        return instance_id or str(uuid.uuid4()), ToolResponse()
+
+    async def execute(self, instance_id: str, parameters: dict[str, Any], **options: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no method execute")
+
+    async def calc_reward(self, instance_id: str, **options: Any) -> float:
+        return 0.0
+
+    async def release(self, instance_id: str, **options: Any) -> None:
+        pass
+
+
+def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """Mark a function as a tool. Without a `schema`, that comes from its type hints and its Google-style docstring."""
+
+    def mark(function: Callable[..., Any]) -> Callable[..., Any]:
+        from transformers.utils import get_json_schema
+
+        described = as_plain_schema(schema) if schema else get_json_schema(function)
+        described["function"].pop("return", None)
+        if isinstance(name, str):
+            described["function"]["name"] = name
+        setattr(function, SCHEMA_ATTRIBUTE, described)
+        return function
+
+    return mark(name) if inspect.isroutine(name) else mark
+
+
+def as_plain_schema(schema: Any) -> dict[str, Any]:
+    """Return a tool's schema as a new dict in OpenAI's form, with only what its author wrote."""
+    written = schema.model_dump(exclude_unset=True, exclude_none=True) if isinstance(schema, BaseModel) else schema
+    return {"type": "function", "function": dict(written.get("function", written))}

@@ -1,0 +1,82 @@
+"""The Ray actor that runs episodes. The driver carries its requests to the replicas, and their responses back."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import queue
+import resource
+import traceback
+import uuid
+from concurrent.futures import Future
+from pathlib import Path
+
+from megaflow.agents.loops import AgentSetup
+from megaflow.agents.messages import Assignment, Event, FailedEpisode, ModelRequest
+from megaflow.agents.runner import EpisodeRunner
+from megaflow.cluster.network import LOOPBACK, address_on
+from megaflow.cluster.shell import Shell
+from megaflow.engines.sglang.messages import Request, Response
+from megaflow.errors import UserError
+from megaflow.rewards.worker import Surroundings, worker_folder
+
+_POLL_S = 0.05
+_MOST_EVENTS = 1024
+_GATHERING_S = 0.003  # a group's first requests should travel together, so that their prompt is computed once
+
+
+class AgentWorker:
+    def start(self, setup: AgentSetup, surroundings: Surroundings, log: Path, workers: int) -> str | None:
+        """Load the agents, as one of so many `workers`. If that fails, return why."""
+        Shell().enter({}, log, log.stem)
+        surroundings.enter()
+        with contextlib.suppress(ValueError, OSError):  # each harness holds a connection
+            most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._tickets = itertools.count()
+        self._awaited: dict[int, Future[Response]] = {}
+        try:
+            interface = setup.config.rollout.agent.interface
+            host = address_on(interface) if interface else LOOPBACK
+            for name in "no_proxy", "NO_PROXY":  # a cluster's proxy must not get a harness's calls
+                os.environ[name] = ",".join(filter(None, [os.environ.get(name), host]))
+            setup.files.unpack_neighbours(worker_folder(uuid.uuid4().hex))
+            self._runner = EpisodeRunner(setup, self._generate, host, workers)
+        except UserError as error:
+            return str(error)
+        except Exception:
+            return traceback.format_exc().strip()
+        print(f"the endpoint is {self._runner.base_url}", flush=True)
+        return None
+
+    def exchange(self, assignments: list[Assignment], responses: dict[int, Response], gives_up: bool) -> list[Event]:
+        """Begin episodes and hand on responses. Return what has happened, after waiting briefly for something to."""
+        runner = self._runner
+        if gives_up:
+            runner.loop.submit(runner.give_up())
+        elif assignments:
+            runner.is_giving_up = False
+        for assignment in assignments:
+            runner.loop.submit(self._run(assignment))
+        for ticket, response in responses.items():
+            self._awaited.pop(ticket).set_result(response)
+        events = []
+        with contextlib.suppress(queue.Empty):
+            events.append(self._events.get(timeout=_POLL_S))
+            while len(events) < _MOST_EVENTS:
+                events.append(self._events.get(timeout=_GATHERING_S))
+        return events
+
+    async def _run(self, assignment: Assignment) -> None:
+        outcome = await self._runner.run(assignment)
+        if isinstance(outcome, FailedEpisode):
+            print(f"an episode failed: {outcome.reason}", flush=True)
+        self._events.put(outcome)
+
+    async def _generate(self, episode: int, request: Request) -> Response:
+        ticket = next(self._tickets)
+        self._awaited[ticket] = Future()
+        response = asyncio.wrap_future(self._awaited[ticket])
+        self._events.put(ModelRequest(ticket, episode, request))
+        return await response

@@ -1,0 +1,113 @@
+"""Score episodes: each once, by what its agent returned or else by the configured reward, plus its turns' rewards."""
+
+from concurrent.futures import Future
+from typing import Any
+
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.roles import ScoreConfig
+from megaflow.data.prefixes import common_length
+from megaflow.errors import RunError, UserError
+from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.verdicts import Verdict
+from megaflow.roles.mixed_rewards import ModelReward
+from megaflow.roles.reward import Reward
+from megaflow.roles.role import when_done
+
+
+class EpisodeReward:
+    """It scores as a `Reward` does. Each of an episode's rows gets the episode's result."""
+
+    def __init__(
+        self, section: str, keys: ScoreConfig, scorer: Reward | ModelReward, rule: RewardFunction | None
+    ) -> None:
+        self._is_reward = section == "reward"  # what an agent returns is no cost
+        self._keys = keys
+        self._scorer = scorer
+        self._rule = rule
+
+    def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
+        return when_done(self._score, source, phase)
+
+    def _score(self, batch: Batch, phase: str | None) -> Batch:
+        if "episode_record" not in batch:  # a flow has sampled these from the rollout itself
+            return self._scorer.score(batch, phase).result()
+        rows_of_episodes = batch.rows_by("episode")
+        episodes = _as_scorers_read_them(batch, rows_of_episodes)
+        verdicts = [self._without_scorer(episodes, index) for index in range(len(episodes))]
+        left = [index for index, verdict in enumerate(verdicts) if verdict is None]
+        if left:
+            scored = self._scorer.score(episodes.select(left), phase).result()
+            for index, verdict, score in zip(left, scored["verdict"], scored["score"].tolist(), strict=True):
+                verdicts[index] = verdict | {"score": score}
+        by_row: dict[int, Verdict] = {}
+        for index, (rows, found) in enumerate(zip(rows_of_episodes, verdicts, strict=True)):
+            assert found is not None
+            if self._is_reward and not self._has_fixed_score(episodes, index):
+                found["score"] += sum(episodes["episode_record"][index]["extra_info"]["turn_scores"])
+            by_row |= dict.fromkeys(rows, found)
+        in_rows = [by_row[row] for row in range(len(batch))]
+        return Batch(
+            score=torch.tensor([verdict["score"] for verdict in in_rows], dtype=torch.float32),
+            verdict=in_rows,
+            text=[record["text"] for record in batch["episode_record"]],
+            episode=batch["episode"],
+        )
+
+    def _has_fixed_score(self, episodes: Batch, index: int) -> bool:
+        return self._keys.truncated_score is not None and bool(episodes["truncated"][index])
+
+    def _without_scorer(self, episodes: Batch, index: int) -> Verdict | None:
+        """Return an episode's verdict, or None if that is for the configured reward to give."""
+        record = episodes["episode_record"][index]
+        if not self._is_reward or (record["verdict"] is None and self._scorer_applies(episodes, index)):
+            return None
+        has_turn_rewards = bool(record["extra_info"]["turn_scores"])
+        verdict = dict(record["verdict"] or ({"score": 0.0} if has_turn_rewards else {"score": 0.0, "acc": 0.0}))
+        if self._rule and self._rule.overlong:
+            self._rule.overlong.apply(verdict, episodes["responses"].lengths[index])
+        if self._has_fixed_score(episodes, index):
+            verdict |= {"score": self._keys.truncated_score} | ({"acc": 0.0} if "acc" in verdict else {})
+        return verdict
+
+    def _scorer_applies(self, episodes: Batch, index: int) -> bool:
+        """Say whether the configured reward scores an episode whose agent has returned nothing."""
+        if self._rule is None or not self._rule.is_optional:
+            return True
+        if episodes["episode_record"][index]["extra_info"]["turn_scores"]:
+            return False
+        try:
+            self._rule.check_row(*(episodes[name][index] for name in ("origin", "data_source", "ground_truth")))
+        except UserError as error:
+            if episodes["truncated"][index]:  # a limit has ended the agent before it could return
+                return False
+            raise RunError(f"the agent returned no score, and no reward can give one. {error}") from None
+        return True
+
+
+def _as_scorers_read_them(batch: Batch, rows_of_episodes: list[list[int]]) -> Batch:
+    """Return a row for each episode. As in verl, its response is the last call's context and reply, less the prompt."""
+    prompts = batch["prompts"].rows()
+    responses = batch["responses"].rows()
+    latest_turns = [int(turns.max()) for turns in batch["turns"].rows()]
+    transcripts = []
+    for rows in rows_of_episodes:
+        last = max(rows, key=latest_turns.__getitem__)
+        start = common_length(prompts[rows[0]].numpy(), prompts[last].numpy())
+        transcripts.append(torch.cat([prompts[last][start:], responses[last]]))
+    episodes = batch.by_episode()
+    records = episodes["episode_record"]
+    return episodes.join(
+        responses=Ragged(torch.cat(transcripts), [len(transcript) for transcript in transcripts]),
+        own_words=[record["own_words"] for record in records],
+        extra_info=[_extended(info, record) for info, record in zip(episodes["extra_info"], records, strict=True)],
+    )
+
+
+def _extended(extra_info: Any, record: dict[str, Any]) -> Any:
+    if not isinstance(extra_info, dict):
+        return extra_info
+    extended = extra_info.copy()  # which keeps a struct's null fields
+    extended.update(record["extra_info"])
+    return extended
