@@ -6,6 +6,7 @@ import itertools
 import os
 import queue
 import resource
+import sys
 import traceback
 import uuid
 from concurrent.futures import Future
@@ -25,24 +26,47 @@ _MOST_EVENTS = 1024
 _GATHERING_S = 0.003  # a group's first requests should travel together, so that their prompt is computed once
 
 
+class _Relay:
+    """What the episodes have for the driver, and the requests that await its answers."""
+
+    def __init__(self) -> None:
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.awaited: dict[int, Future[Response]] = {}
+        self._tickets = itertools.count()
+
+    async def run(self, runner: EpisodeRunner, assignment: Assignment) -> None:
+        outcome = await runner.run(assignment)
+        if isinstance(outcome, FailedEpisode):
+            print(f"an episode failed: {outcome.reason}", flush=True)
+        self.events.put(outcome)
+
+    async def generate(self, episode: int, request: Request) -> Response:
+        ticket = next(self._tickets)
+        self.awaited[ticket] = Future()
+        response = asyncio.wrap_future(self.awaited[ticket])
+        self.events.put(ModelRequest(ticket, episode, request))
+        return await response
+
+
 class AgentWorker:
+    """It has no async method, or Ray would run all of them off the main thread."""
+
     def start(self, setup: AgentSetup, surroundings: Surroundings, log: Path, workers: int) -> str | None:
         """Load the agents, as one of so many `workers`. If that fails, return why."""
         Shell().enter({}, log, log.stem)
+        sys.stdout = sys.stderr  # which is not buffered, so that prints survive the worker's end
         surroundings.enter()
         with contextlib.suppress(ValueError, OSError):  # each harness holds a connection
             most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self._tickets = itertools.count()
-        self._awaited: dict[int, Future[Response]] = {}
+        self._relay = _Relay()
         try:
             interface = setup.config.rollout.agent.interface
             host = address_on(interface) if interface else LOOPBACK
             for name in "no_proxy", "NO_PROXY":  # a cluster's proxy must not get a harness's calls
                 os.environ[name] = ",".join(filter(None, [os.environ.get(name), host]))
             setup.files.unpack_neighbours(worker_folder(uuid.uuid4().hex))
-            self._runner = EpisodeRunner(setup, self._generate, host, workers)
+            self._runner = EpisodeRunner(setup, self._relay.generate, host, workers)
         except UserError as error:
             return str(error)
         except Exception:
@@ -58,25 +82,12 @@ class AgentWorker:
         elif assignments:
             runner.is_giving_up = False
         for assignment in assignments:
-            runner.loop.submit(self._run(assignment))
+            runner.loop.submit(self._relay.run(runner, assignment))
         for ticket, response in responses.items():
-            self._awaited.pop(ticket).set_result(response)
+            self._relay.awaited.pop(ticket).set_result(response)
         events = []
         with contextlib.suppress(queue.Empty):
-            events.append(self._events.get(timeout=_POLL_S))
+            events.append(self._relay.events.get(timeout=_POLL_S))
             while len(events) < _MOST_EVENTS:
-                events.append(self._events.get(timeout=_GATHERING_S))
+                events.append(self._relay.events.get(timeout=_GATHERING_S))
         return events
-
-    async def _run(self, assignment: Assignment) -> None:
-        outcome = await self._runner.run(assignment)
-        if isinstance(outcome, FailedEpisode):
-            print(f"an episode failed: {outcome.reason}", flush=True)
-        self._events.put(outcome)
-
-    async def _generate(self, episode: int, request: Request) -> Response:
-        ticket = next(self._tickets)
-        self._awaited[ticket] = Future()
-        response = asyncio.wrap_future(self._awaited[ticket])
-        self._events.put(ModelRequest(ticket, episode, request))
-        return await response

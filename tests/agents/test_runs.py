@@ -1,0 +1,244 @@
+"""Whole runs of agents on the real SGLang, Megatron and Ray."""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+import transformers
+
+from megaflow.cli import main
+from megaflow.errors import RunError
+from megaflow.extend import sample
+from tests.agents.support import END, HERMES, hermes, write
+from tests.support import oracle
+from tests.support.chat import said, save_chat_model
+from tests.support.runs import megatron, read_metrics, tiny_run, train
+
+GAP = "training/rollout_logprob_gap"
+SCORE = "critic/score/mean"
+NO_REWARD = "reward.custom_reward_function.path=null"
+ROOM = "data.max_response_length=160", "actor.ppo_max_token_len_per_gpu=512", "trainer.total_training_steps=2"
+TOOL = '''
+    from verl.tools.function_tool import function_tool
+
+    @function_tool
+    def look(key: str):
+        """Look.
+
+        Args:
+            key: A key.
+        """
+        return "7", 0.5
+'''
+# It branches, edits its history and retries, and its score depends on all that it has been told.
+BRANCHING = """
+    import zlib
+
+    async def solve(task, model):
+        first = await model.chat(task.messages, max_tokens=5)
+        model.reward_turn(0.25)
+        going_on = [*task.messages, first.message, {"role": "user", "content": "More"}]
+        aside = await model.chat([{"role": "user", "content": "Aside"}], max_tokens=4)
+        second = await model.chat(going_on, stop=["e", "t", "a"], max_tokens=20)
+        edited = await model.chat([*task.messages, {"role": "assistant", "content": "x"}, going_on[-1]], max_tokens=4)
+        digest = zlib.crc32((first.text + aside.text + second.text + edited.text).encode())
+        if task.messages[0]["content"].startswith("3") and digest % 2:
+            raise OSError("the sandbox is down")
+        return digest % 3
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A model of single bytes that has learned to call `look`, and then to answer with a digit of its own choice."""
+    folder = save_chat_model(tmp_path_factory.mktemp("caller"), HERMES, has_weights=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    student = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    start = f"<|go|>tools\nlook:Look.:key;{END}\n<|go|>user\n"
+    rest = f"{END}\n<|go|>assistant\n{hermes('look', key='k')}{END}\n<|go|>tool\n7{END}\n<|go|>assistant\nIt is "
+    rows = torch.tensor([tokenizer.encode(f"{start}{n}?{rest}{d}{END}") for n in range(1, 5) for d in (5, 7)])
+    optimizer = torch.optim.Adam(student.parameters(), lr=5e-3)
+    for _ in range(250):
+        optimizer.zero_grad()
+        student(rows, labels=rows).loss.backward()
+        optimizer.step()
+    student.save_pretrained(folder)
+    return folder
+
+
+def data(folder):
+    rows = [{"prompt": [said("user", f"{n}?")], "reward_model": {"ground_truth": "7"}} for n in range(1, 5)]
+    path = write(folder / "questions.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    return f"data.train_files={path}", f"data.val_files={path}"
+
+
+def agent(folder, source=BRANCHING):
+    return f"rollout.agent.function={write(folder / 'agent.py', source)}:solve", "rollout.agent.max_failure_share=0.25"
+
+
+def samples(folder, name):
+    return [json.loads(line) for line in (folder / f"run/samples/{name}.jsonl").read_text().splitlines()]
+
+
+def test_the_tool_loop_trains_and_a_built_in_scorer_reads_only_the_models_words(shells, model, tmp_path):
+    keys = f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}", "reward.scorer=last_number"
+    rows = train(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *keys, "rollout.val_kwargs.n=2")
+    step = rows[1]
+    assert step[GAP] < 1e-4 and step["tool_call_counts/mean"] > 0.7 and step["num_turns/max"] == 4
+    assert 0 < step[SCORE] < 1 and step["agent/cache_hit_ratio"] >= 0.9 and step["agent/rows_per_episode"] == 1
+    assert step["perf/response_tokens"] < 16 * step["response_length/mean"], "the tool's replies are not sampled"
+    assert step["perf/computed_tokens"] < step["perf/total_num_tokens"] / 2
+    assert rows[0]["val-aux/num_turns/mean"] == 4
+    shown = samples(tmp_path, "val_0")[0]
+    assert [message["role"] for message in shown["messages"]] == ["user", "assistant", "tool", "assistant"]
+    assert re.search(r"look.*tool\n7.*It is \d", shown["output"], re.DOTALL) and shown["tool_rewards"] == [0.5]
+    assert main(["report", str(tmp_path / "run")]) == 0 and "It is" in (tmp_path / "run/report.html").read_text()
+
+    # The tool has said 7, and the model's turn after it is cut off before it can.
+    cut = "data.max_response_length=72", "trainer.total_training_steps=1"
+    rows = train(shells, model, tmp_path / "cut", *data(tmp_path), *ROOM, NO_REWARD, *keys, *cut)
+    assert "tool\n7" in samples(tmp_path / "cut", "val_0")[0]["output"] and rows[0]["val-core/unknown/acc/mean@1"] == 0
+
+
+def test_a_reward_function_gets_the_tools_rewards_and_the_conversation(shells, model, tmp_path):
+    source = """
+        def compute_score(data_source, solution_str, ground_truth, extra_info):
+            said = [message["content"] for message in extra_info["messages"] if message["role"] == "tool"]
+            has_all = said == ["7"] and "tool\\n7" in solution_str and extra_info["num_turns"] == 4
+            return {"score": sum(extra_info["tool_rewards"]) + solution_str.endswith("7"), "has_all": has_all}
+    """
+    keys = [f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}"]
+    keys += [f"reward.custom_reward_function.path={write(tmp_path / 'mine.py', source)}"]
+    keys += ["algorithm.adv_estimator=remax", "trainer.total_training_steps=1"]
+    before, step = train(shells, model, tmp_path, *data(tmp_path), *ROOM, *keys)
+    assert before["val-aux/unknown/has_all/mean@1"] == 1 and step["critic/score/max"] == 1.5
+    assert step["critic/advantages/max"] - step["critic/advantages/min"] >= 1
+
+
+def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(shells, model, tmp_path, capsys):
+    layout = "trainer.n_gpus_per_node=2", megatron("actor", tp=2), "rollout.temperature=2", "rollout.agent.num_workers=2"
+    with tiny_run(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path), *layout) as run:
+        batch, scores = sample(run, run.draw())
+        batch = batch.join(scores, run.actor.old_log_probs(batch))
+        run.setup.flow(run)
+    reference = oracle.load(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    columns = (batch[name].tolist() for name in ("prompts", "responses", "turns", "rollout_log_probs", "old_log_probs"))
+    stopped = 0
+    for prompt, response, turns, *log_probs in zip(*columns, strict=True):
+        expected = oracle.score(reference, prompt, response, 2)[0].detach() * (torch.tensor(turns) >= 0)
+        for found in log_probs:
+            torch.testing.assert_close(torch.tensor(found), expected, rtol=0, atol=2e-4)
+        pieces = [tokenizer.decode([token]) for token, turn in zip(response, turns, strict=True) if turn == 2]
+        assert not re.search("[eta]", "".join(pieces[:-1])), "sampling stops with the token that has the stop string"
+        stopped += bool(re.search("[eta]", "".join(pieces[-1:])))
+    assert stopped
+    for rows in batch.rows_by("episode"):
+        assert set(batch.select(rows)["turns"].values.tolist()) - {-1} == {0, 1, 2, 3} and len(rows) >= 3
+    assert set(batch["score"].tolist()) == {0.25, 1.25, 2.25}
+
+    steps = read_metrics(tmp_path / "run")[1:]
+    assert all(step[GAP] < 1e-4 and step["agent/rows_per_episode"] >= 3 for step in steps)
+    assert sum(step["agent/failed_episodes"] for step in steps) > 0 and min(s["critic/score/min"] for s in steps) > 0
+    assert "OSError: the sandbox is down" in capsys.readouterr().err
+    assert "[branch]" in samples(tmp_path, "train_latest")[0]["output"]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "algorithm={adv_estimator:gae,use_kl_in_reward:true} actor.loss_agg_mode=seq-mean-token-mean",
+        "algorithm.filter_groups.enable=true data.gen_batch_size=8 actor.ppo_mini_batch_size=2",
+        "flow=rest",
+        "flow=safe_rlhf algorithm.adv_estimator=gae cost.custom_reward_function.path=FOLDER/reward.py",
+    ],
+    ids=["PPO", "dynamic sampling", "ReST", "Safe RLHF"],
+)
+def test_episodes_go_with_other_features(shells, model, tmp_path, keys):
+    keys = keys.replace("FOLDER", str(tmp_path)).split()
+    steps = train(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path), *keys)[1:]
+    assert len(steps) == 2 and all(step[GAP] < 1e-4 and step["perf/computed_tokens"] > 0 for step in steps)
+
+
+def test_episodes_that_were_played_ahead_survive_a_resume(shells, model, tmp_path, capsys):
+    keys = [*data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path), "algorithm.one_step_off_policy=true"]
+    keys += ["placement.pools={actor:1,rollout:1}", "data.val_files=null", "rollout.temperature=2"]
+    whole = train(shells, model, tmp_path / "whole", *keys)
+    train(shells, model, tmp_path / "parts", *keys, "trainer.stop_after_step=1")
+    resumed = train(shells, model, tmp_path / "parts", *keys)
+    for name in SCORE, "perf/response_tokens", "agent/failed_episodes", "actor/grad_norm":
+        assert resumed[-1][name] == pytest.approx(whole[-1][name], rel=1e-4)
+    assert resumed[-1]["training/off_policy/staleness"] == 1 and "samples anew" not in capsys.readouterr().err
+
+
+def test_a_harness_in_another_process_trains_on_the_tokens_that_its_usage_reports(shells, model, tmp_path):
+    harness = """
+        import json, sys, openai
+
+        client = openai.OpenAI()
+        used = []
+
+        def ask(messages):
+            options = dict(stream=True, stream_options={"include_usage": True}, temperature=0, max_tokens=6)
+            *chunks, last = client.chat.completions.create(model="any", messages=messages, **options)
+            used.append(last.usage.completion_tokens)
+            return {"role": "assistant", "content": "".join(chunk.choices[0].delta.content or "" for chunk in chunks)}
+
+        history = json.loads(sys.argv[1])
+        history += [ask(history), {"role": "user", "content": "More"}]
+        answers = [ask(history), ask(history)]
+        history[1] = {"role": "assistant", "content": "A summary"}
+        answers.append(ask(history))
+        print(json.dumps({"score": sum(map(ord, str(answers))) % 5, "used": sum(used)}))
+    """
+    source = f"""
+        import json, os, subprocess
+
+        async def solve(task, model):
+            access = {{"OPENAI_BASE_URL": model.base_url, "OPENAI_API_KEY": model.api_key}}
+            command = [{sys.executable!r}, {str(write(tmp_path / "harness.py", harness))!r}, json.dumps(task.messages)]
+            return json.loads(subprocess.check_output(command, env=os.environ | access))
+    """
+    keys = "data.val_files=null", "data.train_batch_size=1", "rollout.temperature=2"
+    for step in train(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path, source), *keys):
+        assert step["perf/response_tokens"] == 4 * step["reward/used/mean"] and step["agent/rows_per_episode"] >= 3
+        assert step[GAP] < 1e-4 and step["actor/grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("raise KeyError('mine')", r"episodes failed, over rollout.agent.max_failure_share=0.25(.|\n)*KeyError: 'mine'"),
+        ("os._exit(1)", r"16 of 16 episodes failed(.|\n)*its worker died"),
+        ("return None", "returned no score, and no reward can give one"),
+    ],
+    ids=["raises", "dies", "returns nothing"],
+)
+def test_agents_that_fail_stop_the_run_before_it_trains(shells, model, tmp_path, ending, words):
+    source = f"""
+        import asyncio, os
+
+        async def solve(task, model):
+            await model.chat(task.messages, stop=["<", "o", " "])
+            if task.messages[0]["content"] in ("1?", "2?") or {"return" in ending}:
+                {ending}
+            await asyncio.sleep(500)
+    """
+    keys = [*data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path, source), "data.val_files=null"]
+    with pytest.raises(RunError, match=words):
+        train(shells, model, tmp_path, *keys)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_generate_writes_whole_episodes(shells, model, tmp_path):
+    tools = f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}"
+    paths = data(tmp_path)[0].replace("train_files", "path"), f"data.output_path={tmp_path / 'out.jsonl'}"
+    assert main(["generate", f"model.path={model}", *paths, tools, "rollout.temperature=0"]) == 0
+    rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert len(rows) == 4
+    for row in rows:
+        (episode,) = map(json.loads, row["episodes"])
+        assert episode["messages"][2]["content"] == "7" and not episode["failed"]
+        assert re.fullmatch(r'.*"look".*\nIt is \d', row["responses"][0])
