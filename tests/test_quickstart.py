@@ -18,6 +18,7 @@ from tests.support.runs import read_metrics
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 ROOT = Path(__file__).parents[1]
 ACCURACY = "val-core/addition/acc/mean@1"
+AGENTS_SUCCESS = "val-core/codes/acc/mean@2"
 
 
 def accuracy_in_transformers(folder):
@@ -45,6 +46,15 @@ def test_held_out_accuracy_rises(tmp_path, recipe):
     assert after[ACCURACY] >= before[ACCURACY] + 0.5
     assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows[1:])
     assert accuracy_in_transformers(tmp_path / "final") == after[ACCURACY]
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_agent_learns_to_use_its_tool(tmp_path, seed):
+    keys = f"trainer.seed={seed}", f"trainer.default_local_dir={tmp_path}"
+    subprocess.run([sys.executable, "-m", "megaflow", "train", "quickstart_agent", *keys], check=True)
+    before, *_, after = rows = read_metrics(tmp_path)
+    assert after[AGENTS_SUCCESS] >= max(0.9, before[AGENTS_SUCCESS] + 0.25)
+    assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows[1:])
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -41,7 +41,7 @@ class Unit(NamedTuple):
 
 
 @dataclass
-class Part:
+class Load:
     """Rows that are computed together. They cost at most `cost`, and less if they share more than was counted."""
 
     cost: float = 0
@@ -100,9 +100,9 @@ def _units(batch: Batch, share: bool) -> list[Unit]:
 
 def _groups(
     units: list[Unit], max_cost: float = math.inf, max_rows: float = math.inf, pieces_of: float = math.inf
-) -> Iterator[Part]:
+) -> Iterator[Load]:
     """Yield runs of close units. A run ends before it would pass a maximum, or once it costs `pieces_of`."""
-    group = Part()
+    group = Load()
     for unit in units:
         has_room = group.cost + unit.cost_after_previous <= max_cost and len(group.rows) + len(unit.rows) <= max_rows
         if group.rows and unit.is_close_to_previous and has_room and group.cost < pieces_of:
@@ -111,14 +111,14 @@ def _groups(
             continue
         if group.rows:
             yield group
-        group = Part(min(unit.cost_alone, max_cost), list(unit.rows))  # a pair whose tokens fit is never refused
+        group = Load(min(unit.cost_alone, max_cost), list(unit.rows))  # a pair whose tokens fit is never refused
     if group.rows:
         yield group
 
 
-def _deal(groups: list[Part], count: int) -> list[Part]:
+def _deal(groups: list[Load], count: int) -> list[Load]:
     """Deal the groups into `count` parts: the largest first, each to the lightest part."""
-    parts = [Part() for _ in range(count)]
+    parts = [Load() for _ in range(count)]
     lightest = [(0.0, index) for index in range(count)]
     for group in sorted(groups, key=lambda group: -group.cost):
         index = lightest[0][1]
@@ -128,7 +128,7 @@ def _deal(groups: list[Part], count: int) -> list[Part]:
     return parts
 
 
-def _cut_evenly(units: list[Unit], count: int) -> list[Part]:
+def _cut_evenly(units: list[Unit], count: int) -> list[Load]:
     """Cut the units into `count` runs, the heaviest as light as can be. This suits rows that all share one prefix."""
     totals = list(itertools.accumulate(unit.cost_after_previous for unit in units))
 
@@ -147,13 +147,13 @@ def _cut_evenly(units: list[Unit], count: int) -> list[Part]:
     parts = []
     for start, stop in cut(least):
         cost = units[start].cost_alone + totals[stop - 1] - totals[start]
-        parts.append(Part(cost, [row for unit in units[start:stop] for row in unit.rows]))
-    return parts + [Part() for _ in range(count - len(parts))]
+        parts.append(Load(cost, [row for unit in units[start:stop] for row in unit.rows]))
+    return parts + [Load() for _ in range(count - len(parts))]
 
 
-def _heaviest(parts: list[Part]) -> float:
+def _heaviest(parts: list[Load]) -> float:
     return max(part.cost for part in parts)
 
 
-def _rows(parts: list[Part]) -> list[list[int]]:
+def _rows(parts: list[Load]) -> list[list[int]]:
     return [sorted(part.rows) for part in parts]

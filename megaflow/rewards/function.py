@@ -47,7 +47,7 @@ class RewardFunction:
     def is_optional(self) -> bool:
         """Say whether the config names no reward, and has agents that may give their own scores."""
         agent = self.whole.rollout.agent
-        is_named = self.source or self.manager_source or self.config.scorer or self.config.reward_model.enable
+        is_named = self.source or self.manager_source or self.config.scorer or self.whole.reward.reward_model.enable
         has_own_agents = agent.function or agent.environment or agent.agent_loop_config_path
         return self.section == "reward" and bool(has_own_agents) and not is_named
 

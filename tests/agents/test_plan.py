@@ -16,7 +16,9 @@ TOOLS = "rollout.multi_turn.function_tool_path=tools.py"
 def plan(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "tools.py", TOOL)
-    write(tmp_path / "agent.py", "async def solve(task, model): ...\ndef lone(task): ...\nclass Half:\n def reset(): ...")
+    write(
+        tmp_path / "agent.py", "async def solve(task, model): ...\ndef lone(task): ...\nclass Half:\n def reset(): ..."
+    )
 
     def facts(*keys, template=HERMES, **columns):
         row = {"prompt": [said("user", "Go.")], "data_source": "openai/gsm8k", "reward_model": {"ground_truth": "7"}}

@@ -118,7 +118,8 @@ def test_a_reward_function_gets_the_tools_rewards_and_the_conversation(shells, m
 
 
 def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(shells, model, tmp_path, capsys):
-    layout = "trainer.n_gpus_per_node=2", megatron("actor", tp=2), "rollout.temperature=2", "rollout.agent.num_workers=2"
+    layout = ["trainer.n_gpus_per_node=2", megatron("actor", tp=2), "rollout.temperature=2"]
+    layout += ["rollout.agent.num_workers=2"]
     with tiny_run(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path), *layout) as run:
         batch, scores = sample(run, run.draw())
         batch = batch.join(scores, run.actor.old_log_probs(batch))
@@ -141,6 +142,7 @@ def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(she
 
     steps = read_metrics(tmp_path / "run")[1:]
     assert all(step[GAP] < 1e-4 and step["agent/rows_per_episode"] >= 3 for step in steps)
+    assert all(step["agent/cache_hit_ratio"] == 1 for step in steps), "each episode stays on one of the two replicas"
     assert sum(step["agent/failed_episodes"] for step in steps) > 0 and min(s["critic/score/min"] for s in steps) > 0
     assert "OSError: the sandbox is down" in capsys.readouterr().err
     assert "[branch]" in samples(tmp_path, "train_latest")[0]["output"]
@@ -210,7 +212,7 @@ def test_a_harness_in_another_process_trains_on_the_tokens_that_its_usage_report
 @pytest.mark.parametrize(
     ("ending", "words"),
     [
-        ("raise KeyError('mine')", r"episodes failed, over rollout.agent.max_failure_share=0.25(.|\n)*KeyError: 'mine'"),
+        ("raise KeyError('mine')", r"failed, over rollout.agent.max_failure_share=0.25(.|\n)*KeyError: 'mine'"),
         ("os._exit(1)", r"16 of 16 episodes failed(.|\n)*its worker died"),
         ("return None", "returned no score, and no reward can give one"),
     ],

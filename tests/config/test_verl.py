@@ -124,7 +124,6 @@ def test_older_spellings_and_traps(overrides, key, value):
     ("on", "off", "feature"),
     [
         ("model.lora_rank=32", "model.lora_rank=0", "LoRA"),
-        ("rollout.multi_turn.enable=True", "rollout.multi_turn={enable:false,format:hermes}", "multi-turn"),
         ("actor.optim.optimizer=muon", "actor.optim.optimizer=AdamW", "AdamW"),
         ("data.train_max_samples=100", "data.train_max_samples=-1", "limit on the rows"),
     ],

@@ -6,6 +6,7 @@ import inspect
 import json
 
 from megaflow import cli, extend
+from megaflow.agents.model import AgentModel
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.config.keys import KEYS, SOURCES
 from megaflow.roles.actor_critic import Actor, Critic
@@ -13,9 +14,9 @@ from megaflow.roles.custom import CustomRole
 from megaflow.roles.megatron import MegatronRole
 from megaflow.roles.rollout import Rollout
 
-# The methods that docs/extending.md names, by the class that a user's flow meets.
+# The methods that docs/extending.md and docs/agents.md name, by the class that a user's code meets.
 METHODS = {
-    extend.Batch: "join only select where",
+    extend.Batch: "join only select where by_episode",
     extend.Ragged: "like sum spread tolist",
     extend.Run: "steps log",
     extend.TokenRewards: "__call__",
@@ -25,8 +26,9 @@ METHODS = {
     Rollout: "load_weights",
     CustomRole: "call",
     Aggregation: "loss",
+    AgentModel: "chat reward_turn",
 }
-MADE_BY_MEGAFLOW = extend.Run, extend.Worker
+MADE_BY_MEGAFLOW = extend.Run, extend.Worker, extend.EpisodeLimit
 
 
 def parameters(function):
