@@ -45,7 +45,8 @@ class Classifier(MegatronRole):
         def score() -> Batch:
             batch = source.result() if isinstance(source, Future) else source
             texts = self._actor_tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
-            rows, is_cut = self._tokenize(batch, batch["own_words"] if "own_words" in batch else texts)
+            has_episodes = "own_words" in batch
+            rows, is_cut = self._tokenize(batch, batch["own_words"] if has_episodes else texts)
             scores = self._infer(rows, self.max_tokens)["predictions"].sum()
             if not scores.isfinite().all():
                 raise RunError(

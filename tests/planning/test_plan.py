@@ -54,7 +54,7 @@ def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
 def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
     is_agent = recipe == "quickstart_agent"  # whose worked example is long in the tiny model's tokens
     status, facts = plan(recipe, f"model.path={tiny()}", *["data.max_prompt_length=200"] * is_agent)
-    assert (status, facts["skipped"], facts["data"]["rows"]) == (0, [], 64 if is_agent else 112)
+    assert (status, facts["skipped"], facts["data"]["rows"]) == (0, [], 64 if is_agent else 112), facts
 
 
 def test_a_good_config_is_explained(plan, tiny, tmp_path):
