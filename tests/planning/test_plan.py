@@ -52,9 +52,10 @@ def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
 
 @pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - set(GPU_RECIPES)))
 def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
-    is_agent = recipe == "quickstart_agent"  # whose worked example is long in the tiny model's tokens
-    status, facts = plan(recipe, f"model.path={tiny()}", *["data.max_prompt_length=200"] * is_agent)
-    assert (status, facts["skipped"], facts["data"]["rows"]) == (0, [], 64 if is_agent else 112), facts
+    is_agent = recipe == "quickstart_agent"  # whose episodes would outgrow the tiny model's context
+    status, facts = plan(recipe, f"model.path={tiny()}", *["data.max_response_length=32"] * is_agent)
+    assert (status, facts["faults"], facts["skipped"]) == (0, [], [])
+    assert facts["data"]["rows"] == (64 if is_agent else 112)
 
 
 def test_a_good_config_is_explained(plan, tiny, tmp_path):
