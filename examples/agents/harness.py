@@ -8,6 +8,9 @@ import os
 import sys
 from typing import Any
 
+# A step can have thousands of episodes, and so many processes would not fit in memory.
+_PROCESSES = asyncio.Semaphore(32)
+
 
 def main(question: str) -> None:
     import openai
@@ -25,15 +28,16 @@ def main(question: str) -> None:
 async def solve(task: Any, model: Any) -> None:
     """Run the harness above in a process of its own."""
     access = {"OPENAI_BASE_URL": model.base_url, "OPENAI_API_KEY": model.api_key}
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, __file__, task.messages[-1]["content"], env=os.environ | access
-    )
-    try:
-        if await process.wait():
-            raise RuntimeError(f"the harness ended with status {process.returncode}")
-    finally:
-        if process.returncode is None:  # the episode has run out of time
-            process.kill()
+    async with _PROCESSES:
+        process = await asyncio.create_subprocess_exec(
+            sys.executable, __file__, task.messages[-1]["content"], env=os.environ | access
+        )
+        try:
+            if await process.wait():
+                raise RuntimeError(f"the harness ended with status {process.returncode}")
+        finally:
+            if process.returncode is None:  # the episode has run out of time
+                process.kill()
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ class ChatRequest(NamedTuple):
     stop: list[str]
     max_tokens: int | None
     may_call_tools: bool = True
+    template_variables: Mapping[str, Any] = {}
 
     @classmethod
     def of(cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None) -> "ChatRequest":
@@ -63,7 +64,7 @@ class _Digest(NamedTuple):
 
 class _PastTurn(NamedTuple):
     call: ModelCall
-    history: _Digest  # of the tools and the messages before it
+    history: _Digest  # of the tools, the template's variables and the messages before it
     prompt: _Digest | None  # of the template's text for those, unless it refused them
     written: str  # the sampled tokens, decoded
     reasoning: str
@@ -85,8 +86,9 @@ class Chat:
         self._turns: list[_PastTurn] = []
 
     async def ask(self, request: ChatRequest) -> ChatReply:
-        conversation = Conversation(request.messages, request.tools, self._options, set())
-        history = (json.dumps(request.tools, default=str), *map(_gist, request.messages))
+        options = {**self._options, **request.template_variables}
+        conversation = Conversation(request.messages, request.tools, options, set())
+        history = (json.dumps([request.tools, options], default=str), *map(_gist, request.messages))
         text, ids = self._prompt(conversation, history)
         tools = request.tools if request.may_call_tools else []
         await self._reader.prepare_for(tools)

@@ -10,7 +10,7 @@ from megaflow.agents.task import AgentTask
 from megaflow.agents.threads import OwnThread
 from megaflow.models.chat.renderer import Renderer
 
-_OUTCOME_FIELDS = ("reward", "done", "metadata")
+_OUTCOME_FIELDS = ("reward", "done", "terminated", "truncated", "info", "metadata")
 
 
 class _Outcome(NamedTuple):
@@ -40,7 +40,8 @@ async def play(
                 if observations == most_observations:
                     raise model.episode.refuse(f"the episode has had its {observations} observation(s)")
                 observations += 1
-                messages += [reply.message, *_as_messages(outcome.observation or "", renderer)]
+                observation = "" if outcome.observation is None else outcome.observation
+                messages += [reply.message, *_as_messages(observation, renderer)]
         finally:
             if hasattr(environment, "close"):
                 await thread.call(environment.close)
@@ -63,19 +64,14 @@ def _outcome(result: Any) -> _Outcome:
     if isinstance(result, tuple) and len(result) in (3, 4, 5):
         is_cut_short = len(result) == 5 and result[3]
         observation, reward, is_done = result[:3]
-        return _Outcome(_present(observation), reward, bool(is_done or is_cut_short))
+        return _Outcome(observation, reward, bool(is_done or is_cut_short))
     fields = _fields(result)
     if "done" not in fields:
         raise TypeError(
             f"step returned {result!r:.80}; it should return (observation, reward, done), Gym's tuple of four or five, "
             "or an object or dict with `reward` and `done`"
         )
-    return _Outcome(_present(_observation_in(fields)), fields.get("reward"), bool(fields["done"]))
-
-
-def _present(observation: Any) -> Any:
-    """Return a number as text, so that an observation of 0 is not taken for none."""
-    return str(observation) if isinstance(observation, int | float) else observation
+    return _Outcome(_observation_in(fields), fields.get("reward"), bool(fields["done"]))
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
@@ -98,8 +94,13 @@ def _as_messages(observation: Any, renderer: Renderer) -> list[dict[str, Any]]:
     if isinstance(messages, list) and messages and all(isinstance(each, dict) and "role" in each for each in messages):
         return messages
     if not isinstance(observation, str):
-        observation = json.dumps(dict(_fields(observation)) or observation, ensure_ascii=False, default=str)
+        observation = json.dumps(dict(_fields(observation)) or observation, ensure_ascii=False, default=_plain)
     return [{"role": "user", "content": renderer.unarmed(observation)}]
+
+
+def _plain(value: Any) -> Any:
+    """Return an array as a list, since its text would leave out the middle of a long one."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _opening(prompt: list[dict[str, Any]], first: list[dict[str, Any]]) -> list[dict[str, Any]]:

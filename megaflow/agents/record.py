@@ -20,15 +20,19 @@ def record_of(
     """Describe an episode. The `messages` are those of its last call, and the `verdict` is the agent's own."""
     calls = episode.calls
     remarks = episode.remarks
+    turn_rewards = [call.reward for call in calls if call.reward is not None]
+    words = [reader.own_words(call) for call in calls]
     for_reward = {
         "num_turns": remarks.counts.pop("num_turns", 0) or 2 * len(calls),  # as in verl, with the prompt as a turn
         "tool_rewards": remarks.tool_rewards,
-        "turn_scores": [call.reward for call in calls if call.reward is not None],
+        "turn_scores": turn_rewards,
         "messages": list(messages),
     }
     return {
         "verdict": verdict,
-        "own_words": "\n".join(reader.own_words(call) for call in calls),
+        "turn_rewards": turn_rewards,  # a loop's extra fields can replace those in extra_info, but not these
+        "own_words": "\n".join(words),
+        "last_words": words[-1],
         "text": _BRANCH.join(tokenizer.batch_decode(_new_tokens(episode.rows()), skip_special_tokens=True)),
         "extra_info": in_json_types(for_reward | remarks.extra_fields),
         "tokens": episode.tokens,

@@ -13,7 +13,7 @@ from megaflow.engines.sglang.messages import seed_of
 from megaflow.models.chat.conversation import REASONING, REASONING_TAG
 from megaflow.models.chat.encoder import any_of
 from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_reasoning
+from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_leading_reasoning, split_reasoning
 
 _PROMPTS_LAST_TOKENS = 32
 _CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only
@@ -53,8 +53,9 @@ class ReplyReader:
         return has_analysis(text) if self._is_harmony else bool(REASONING_TAG.search(text))
 
     def own_words(self, call: ModelCall) -> str:
-        """Return all that a reply says outside its reasoning."""
-        return self._special.sub("", self._split(call, self._decode(call.response.tokens.tolist()))[1])
+        """Return all that a reply says outside its reasoning. No tag is left that could hide another turn."""
+        _, answer = self._split(call, self._decode(call.response.tokens.tolist()))
+        return self._special.sub("", split_reasoning(answer)[1])
 
     def read(self, call: ModelCall, seed: int, stops: Sequence[str], tools: Sequence[Mapping[str, Any]]) -> ChatReply:
         """Read a reply. The ids of its calls follow from the episode's `seed`, since some templates show them."""
@@ -89,7 +90,7 @@ class ReplyReader:
         if self._is_harmony:
             return split_channels(written)
         opened = opened_reasoning(self._decode(call.prompt[-_PROMPTS_LAST_TOKENS:].tolist()))
-        reasoning, answer = split_reasoning(opened + written)
+        reasoning, answer = split_leading_reasoning(opened + written)
         return reasoning.strip(), answer if answer == written else answer.lstrip()
 
     def _message(self, written: str, reasoning: str, text: str, calls: list[ToolCall]) -> dict[str, Any]:
@@ -98,7 +99,7 @@ class ReplyReader:
             message[REASONING] = reasoning
         elif reasoning:  # the template has no field for it, and would drop it
             closings = [tag.end() for tag in REASONING_TAG.finditer(written) if tag[0][1] == "/"]
-            thought = written[: closings[-1]] if closings else written
+            thought = written[: closings[0]] if closings else written
             message["content"] = self._special.sub("", thought + text if calls else written)
         if calls:
             message["tool_calls"] = [call.in_openai_form() for call in calls]

@@ -110,8 +110,10 @@ class EpisodeRunner:
         except Exception as error:
             if deadline.expired():
                 raise _EpisodeFailure(f"it ran past rollout.agent.timeout_s={self._keys.timeout_s:g}") from None
-            # A harness fails in a way of its own when the endpoint refuses it.
-            if episode.limit and (_is_limit(error) or admission.was_refused):
+            if _is_limit(error):
+                episode.limit = episode.limit or str(error)  # a call beside the refused one may have gone on since
+                return None
+            if episode.limit and admission.was_refused:  # a harness then fails in a way of its own
                 return None
             raise _EpisodeFailure(_users_traceback(error)) from None
         finally:

@@ -23,7 +23,7 @@ from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.messages import Response
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError, ray_reason
-from megaflow.experience.episode_rows import assignments_of, rows_of
+from megaflow.experience.episode_rows import assignments_of, rows_of, with_task_seeds
 from megaflow.rewards.worker import Surroundings
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import notice
@@ -119,7 +119,8 @@ class Agents:
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
         """Return the rows of each episode that did not fail. `sampling.max_tokens` is an episode's budget."""
         batch = self._rollout.with_seeds(batch, occasion)
-        assignments = assignments_of(batch, sampling, self._rollout.settings.seed, occasion)
+        batch = with_task_seeds(batch, self._rollout.settings.seed, occasion)
+        assignments = assignments_of(batch, sampling)
         version_columns = self._rollout.version_check()
 
         def play() -> Batch:

@@ -14,6 +14,7 @@ from megaflow.rewards.verdicts import Verdict
 from megaflow.roles.mixed_rewards import ModelReward
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import when_done
+from megaflow.tracking.console import notice
 
 
 class EpisodeReward:
@@ -26,6 +27,7 @@ class EpisodeReward:
         self._keys = keys
         self._scorer = scorer
         self._rule = rule
+        self._has_noticed_cut_off = False
 
     def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
         return when_done(self._score, source, phase)
@@ -41,11 +43,15 @@ class EpisodeReward:
             scored = self._scorer.score(episodes.select(left), phase).result()
             for index, verdict, score in zip(left, scored["verdict"], scored["score"].tolist(), strict=True):
                 verdicts[index] = verdict | {"score": score}
+        has_accuracy = any(verdict and "acc" in verdict for verdict in verdicts)
         by_row: dict[int, Verdict] = {}
         for index, (rows, found) in enumerate(zip(rows_of_episodes, verdicts, strict=True)):
             assert found is not None
+            record = episodes["episode_record"][index]
             if self._is_reward and not self._has_fixed_score(episodes, index):
-                found["score"] += sum(episodes["episode_record"][index]["extra_info"]["turn_scores"])
+                found["score"] += sum(record["turn_rewards"])
+            if has_accuracy and record["verdict"] is None and episodes["truncated"][index]:
+                found.setdefault("acc", 0.0)  # or the accuracy would be that of the finished episodes alone
             by_row |= dict.fromkeys(rows, found)
         in_rows = [by_row[row] for row in range(len(batch))]
         return Batch(
@@ -63,19 +69,28 @@ class EpisodeReward:
         record = episodes["episode_record"][index]
         if not self._is_reward or (record["verdict"] is None and self._scorer_applies(episodes, index)):
             return None
-        has_turn_rewards = bool(record["extra_info"]["turn_scores"])
-        verdict = dict(record["verdict"] or ({"score": 0.0} if has_turn_rewards else {"score": 0.0, "acc": 0.0}))
+        if record["verdict"] is None and not record["turn_rewards"] and self._keys.truncated_score is None:
+            self._notice_cut_off()
+        verdict = dict(record["verdict"] or {"score": 0.0})
         if self._rule and self._rule.overlong:
-            self._rule.overlong.apply(verdict, episodes["responses"].lengths[index])
+            self._rule.overlong.apply(verdict, record["tokens"])
         if self._has_fixed_score(episodes, index):
             verdict |= {"score": self._keys.truncated_score} | ({"acc": 0.0} if "acc" in verdict else {})
         return verdict
+
+    def _notice_cut_off(self) -> None:
+        if not self._has_noticed_cut_off:
+            self._has_noticed_cut_off = True
+            notice(
+                "a limit ended an episode before its agent returned a score, so it scores 0. "
+                "If 0 is not your worst score, set reward.truncated_score"
+            )
 
     def _scorer_applies(self, episodes: Batch, index: int) -> bool:
         """Say whether the configured reward scores an episode whose agent has returned nothing."""
         if self._rule is None or not self._rule.is_optional:
             return True
-        if episodes["episode_record"][index]["extra_info"]["turn_scores"]:
+        if episodes["episode_record"][index]["turn_rewards"]:
             return False
         try:
             self._rule.check_row(*(episodes[name][index] for name in ("origin", "data_source", "ground_truth")))
@@ -101,6 +116,8 @@ def _as_scorers_read_them(batch: Batch, rows_of_episodes: list[list[int]]) -> Ba
     return episodes.join(
         responses=Ragged(torch.cat(transcripts), [len(transcript) for transcript in transcripts]),
         own_words=[record["own_words"] for record in records],
+        last_words=[record["last_words"] for record in records],
+        episode_tokens=[record["tokens"] for record in records],
         extra_info=[_extended(info, record) for info, record in zip(episodes["extra_info"], records, strict=True)],
     )
 

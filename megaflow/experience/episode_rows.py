@@ -14,7 +14,15 @@ from megaflow.engines.sglang.messages import seed_of
 from megaflow.engines.sglang.settings import Sampling
 
 
-def assignments_of(batch: Batch, sampling: Sampling, run_seed: int, occasion: object) -> list[Assignment]:
+def with_task_seeds(batch: Batch, run_seed: int, occasion: object) -> Batch:
+    """Give each prompt the seed of its world. Rows that are played again, as for ReMax's baseline, keep theirs."""
+    if "task_seed" in batch:
+        return batch
+    seeds = [seed_of(run_seed, occasion, row) % 2**31 for row in batch["row"].tolist()]
+    return batch.join(task_seed=torch.tensor(seeds, dtype=torch.long))
+
+
+def assignments_of(batch: Batch, sampling: Sampling) -> list[Assignment]:
     assignments = []
     for number, prompt in enumerate(batch["prompts"].rows()):
         task = AgentTask(
@@ -23,7 +31,7 @@ def assignments_of(batch: Batch, sampling: Sampling, run_seed: int, occasion: ob
             extra_info=batch["extra_info"][number],
             data_source=batch["data_source"][number],
             row=batch["columns"][number],
-            seed=seed_of(run_seed, occasion, int(batch["row"][number])) % 2**31,
+            seed=int(batch["task_seed"][number]),
         )
         assignments.append(Assignment(number, task, prompt.numpy(), sampling, int(batch["seed"][number])))
     return assignments

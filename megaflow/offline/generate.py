@@ -187,7 +187,9 @@ def _agents(config: Config, model: Model, tokenizer: Any, prompts: Prompts) -> A
 def _what_samples_depend_on(config: Config, model: Model, prompts: Prompts) -> dict[str, Any]:
     weights = [(str(path), path.stat().st_mtime_ns) for path in weight_files(model.folder)]
     keys = config.rollout
-    agents = [keys.agent.function, keys.agent.environment, keys.default_agent_loop, asdict(keys.multi_turn)]
+    agent = keys.agent
+    loops = [agent.function, agent.environment, agent.agent_loop_config_path, keys.default_agent_loop]
+    agents = [*loops, agent.keep_reasoning, agent.max_turn_tokens, keys.max_model_len, asdict(keys.multi_turn)]
     return {
         "set of prompts": prompts.digest(),
         "model": weights,

@@ -64,6 +64,17 @@ def split_reasoning(response: str) -> tuple[str, str]:
     return "\n".join(reasoning), "\n".join(parts)
 
 
+def split_leading_reasoning(response: str) -> tuple[str, str]:
+    """Return the text of the reasoning block with which a response begins, and the rest, whose tags are mere text."""
+    opening = _REASONING_TAG.match(response, len(response) - len(response.lstrip()))
+    if not opening or opening["closing"]:
+        return "", response
+    closing = next((tag for tag in _REASONING_TAG.finditer(response) if tag["closing"]), None)
+    if closing is None:
+        return response[opening.end() :], ""
+    return response[opening.end() : closing.start()], response[closing.end() :]
+
+
 def is_reasoning_tag(text: str) -> bool:
     return bool(_REASONING_TAG.fullmatch(text))
 

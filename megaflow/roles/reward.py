@@ -11,6 +11,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.requests import ManagerRow, request_for
+from megaflow.rewards.scorers import scorer_of
 from megaflow.rewards.scoring import Scoring
 from megaflow.rewards.tagged import TaggedResponses
 from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict
@@ -56,7 +57,7 @@ class Reward:
                 texts[row] = text
             scored = decoded
             if self._tagged:  # a built-in scorer must not find its answer in what a tool has said
-                scored = piece["own_words"] if "own_words" in piece else self._tagged.texts(piece, decoded)
+                scored = self._models_words(piece) if "own_words" in piece else self._tagged.texts(piece, decoded)
             calls: list[Call] = [
                 (prompts["data_source"][r], text, prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
                 for r, text in zip(rows, scored, strict=True)
@@ -70,6 +71,14 @@ class Reward:
         batch = source.result() if isinstance(source, Future) else source
         return self._columns(batch, [found[row] for row in range(len(batch))]).join(text=texts)
 
+    def _models_words(self, episodes: Batch) -> list[str]:
+        """Return all of each episode's turns, or only the last for the scorer that judges a whole text."""
+        columns = episodes["data_source"], episodes["own_words"], episodes["last_words"]
+        return [
+            last if (self._function.config.scorer or scorer_of(source)) == "exact_match" else words
+            for source, words, last in zip(*columns, strict=True)
+        ]
+
     def _seeds(self, batch: Batch) -> list[int]:
         """Derive each call's seed from its sample's, so that no random number depends on the worker or on the order."""
         samples = batch["seed"].tolist() if "seed" in batch else range(len(batch))
@@ -79,11 +88,13 @@ class Reward:
     def _columns(self, batch: Batch, verdicts: list[Verdict]) -> Batch:
         truncated_score = self._function.config.truncated_score
         lengths = batch["responses"].lengths
+        is_of_episodes = "episode_tokens" in batch
+        spent = batch["episode_tokens"] if is_of_episodes else lengths  # of data.max_response_length
         by_token = [verdict.pop(TOKEN_SCORES, None) for verdict in verdicts]
         has_accuracy = any("acc" in verdict for verdict in verdicts)
         for row, verdict in enumerate(verdicts):
             if self._function.overlong:
-                self._function.overlong.apply(verdict, lengths[row])
+                self._function.overlong.apply(verdict, spent[row])
             is_cut_off = truncated_score is not None and bool(batch["truncated"][row])
             if is_cut_off:
                 verdict["score"] = truncated_score

@@ -106,6 +106,17 @@ def test_anthropics_client_calls_a_tool_and_goes_on_in_one_row(player, streams):
     assert "system\nBe brief." in player.script.prompts[0] and "<|go|>tool\nHigh" in player.script.prompts[1]
 
 
+def test_a_requests_template_variables_reach_the_template(tmp_path):
+    path = write(tmp_path / "waits.py", WAITING_AGENT)
+    player = Player(f"rollout.agent.function={path}:agent", template="{{ mood }}" + HERMES)
+    with episode(player, f"a{END}", f"b{END}") as access:
+        create = openai.OpenAI(**access).chat.completions.create
+        create(model="m", messages=ASKING, extra_body={"chat_template_kwargs": {"mood": "calm"}})
+        going_on = [*ASKING, said("assistant", "a"), said("user", "More")]
+        create(model="m", messages=going_on, extra_body={"chat_template_kwargs": {"mood": "bold"}})
+    assert [prompt[:4] for prompt in player.script.prompts] == ["calm", "bold"]
+
+
 def test_only_a_running_episodes_key_is_let_in(player):
     with episode(player, f"a{END}") as access:
         assert access["base_url"].startswith("http://127.0.0.1:")
@@ -126,6 +137,7 @@ def test_a_bad_request_is_refused_and_samples_nothing(player):
     changes = [{"n": 2}, {"logit_bias": {"1": 5}}, {"tool_choice": "required"}, {"max_tokens": -1}, {"stop": [""]}]
     changes += [{"response_format": {"type": "json_object"}}, {"messages": []}, {"messages": [{"role": 1}]}]
     changes += [{"messages": [said("user", [{"type": "image_url", "image_url": {}}])]}, {"tools": 3}, {"tools": [{}]}]
+    changes += [{"chat_template_kwargs": each} for each in (3, {"chat_template": "x"}, {"tools": []})]
     with episode(player) as access:
         client = httpx.Client(base_url=access["base_url"], headers={"Authorization": f"Bearer {access['api_key']}"})
         for change in changes:

@@ -151,6 +151,30 @@ def test_verls_tool_classes_run_as_they_are(tmp_path):
     assert row.prompt.tolist() == [9, 8]
 
 
+def test_a_tool_class_that_blocks_times_out_and_is_released_afterwards(tmp_path):
+    source = """
+        import threading
+        from verl.tools.base_tool import BaseTool
+
+        class Check(BaseTool):
+            may_end, is_released = threading.Event(), threading.Event()
+
+            def execute(self, instance_id, parameters, **kwargs):
+                self.may_end.wait(20)
+
+            def release(self, instance_id):
+                self.is_released.set()
+    """
+    write(tmp_path / "my_waits.py", source)
+    listed = write(tmp_path / "tools.yaml", TOOL_YAML.replace("my_checks", "my_waits"))
+    player = with_functions(tmp_path, f"tool_config_path={listed}", "tool_timeout_s=0.3")
+    episode = player.play(hermes("check", answer="5") + END, DONE)
+    tool = sys.modules["my_waits"].Check
+    assert "did not answer" in observations(episode)[0] and not tool.is_released.is_set()
+    tool.may_end.set()
+    assert tool.is_released.wait(60)
+
+
 def test_an_mcp_servers_tools_are_called_over_stdio(tmp_path, capfd):
     server = """
         from mcp.server import MCPServer
@@ -160,6 +184,8 @@ def test_an_mcp_servers_tools_are_called_over_stdio(tmp_path, capfd):
         @server.tool()
         def divide(a: int, b: int) -> str:
             "Divide."
+            if a < 0:
+                __import__("os")._exit(1)
             return str(a // b)
 
         server.run()
@@ -169,6 +195,9 @@ def test_an_mcp_servers_tools_are_called_over_stdio(tmp_path, capfd):
     episode = player.play(hermes("divide", a=6, b=2) + END, hermes("divide", a=1, b=0) + END, DONE)
     right, wrong = observations(episode)
     assert right == "3" and wrong.startswith("Error") and episode.record["counts"]["tool_errors"] == 1
+    for a in -1, 6:
+        failed = player.play(hermes("divide", a=a, b=2) + END, DONE)
+        assert isinstance(failed, FailedEpisode) and "'sums' has ended" in failed.reason
 
 
 @pytest.mark.parametrize(
@@ -230,6 +259,29 @@ def test_an_environment_is_played_with_a_reward_for_each_turn(tmp_path, reset, s
     (row,) = episode.rows
     assert row.turn_rewards.nonzero()[0].tolist() == [1, len(row.response) - 1] and row.turn_rewards.sum() == 0.5
     assert sys.modules["megaflow_agent_agent"].agent.closed == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "shown"),
+    [
+        ("(0, 0, False)", "0"),
+        ("([], 0, False)", "[]"),
+        ("(numpy.zeros(2000, int), 0, False)", str([0] * 2000)),
+        ("{'text': 'cold', 'reward': 0, 'done': False, 'truncated': False, 'info': {'answer': 57}}", "cold"),
+    ],
+    ids=["zero", "empty", "array", "with info"],
+)
+def test_an_observation_is_shown_whole_and_nothing_else_is(tmp_path, step, shown):
+    source = f"""
+        import numpy
+
+        class agent:
+            def reset(self): pass
+            def step(self, action): return ("", 1, True) if action == "b" else {step}
+    """
+    path = write(tmp_path / "agent.py", source)
+    player = Player(f"rollout.agent.environment={path}:agent", context=9000)
+    assert observations(player.play(f"a{END}", f"b{END}", budget=8000)) == [shown]
 
 
 def test_verls_agent_loop_runs_as_it_is(tmp_path):
@@ -315,3 +367,13 @@ def test_a_limit_ends_an_agent_as_cut_off_and_not_as_failed(tmp_path):
     assert 40 < len(episode.rows[0].response) == episode.record["tokens"] <= 80
     silent = with_agent(tmp_path, "def agent(task, model): return 1").play()
     assert isinstance(silent, FailedEpisode) and "never called" in silent.reason
+
+
+def test_a_limit_cuts_off_though_a_call_beside_it_has_gone_on(tmp_path):
+    source = """
+        import asyncio
+
+        async def agent(task, model):
+            await asyncio.gather(model.chat([{"role": "user", "content": "x" * 5000}]), model.chat(task.messages))
+    """
+    assert with_agent(tmp_path, source).play(DONE).is_truncated

@@ -117,6 +117,42 @@ def test_a_reward_function_gets_the_tools_rewards_and_the_conversation(shells, m
     assert step["critic/advantages/max"] - step["critic/advantages/min"] >= 1
 
 
+def test_exact_match_reads_the_last_turn_and_the_overlong_penalty_counts_every_branch(shells, model, tmp_path):
+    source = """
+        async def solve(task, model):
+            await model.chat([{"role": "user", "content": "Aside"}], max_tokens=4)
+            call = await model.chat(task.messages, task.tools)
+            await model.chat([*task.messages, call.message, {"role": "tool", "content": "7"}], task.tools)
+            model.episode.remarks.extra_fields |= {"turn_scores": [100], "spent": model.episode.tokens}
+    """
+    keys = [*data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path, source), "reward.scorer=exact_match"]
+    keys += [f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}"]
+    keys += ["reward.reward_kwargs={overlong_buffer_cfg:{len:160,log:true}}"]
+    with tiny_run(shells, model, tmp_path, *keys) as run:
+        prompts = run.draw()
+        batch, scores = sample(run, prompts.join(ground_truth=["It is 7"] * len(prompts)))
+        batch = batch.join(scores).by_episode()
+    for verdict, record in zip(batch["verdict"], batch["episode_record"], strict=True):
+        is_right = record["extra_info"]["messages"][-1]["content"] == "It is 7"
+        assert verdict["score"] == pytest.approx(is_right - record["extra_info"]["spent"] / 160)
+    assert any(verdict["acc"] for verdict in batch["verdict"])
+
+
+def test_remaxs_baseline_faces_the_same_world_and_a_cut_off_without_a_score_is_noticed(shells, model, tmp_path, capsys):
+    source = """
+        async def solve(task, model):
+            await model.chat(task.messages, max_tokens=2)
+            if task.messages[0]["content"] == "1?":
+                await model.chat([{"role": "user", "content": "x" * 999}])
+            return {"score": 1 + task.seed % 1000}
+    """
+    keys = "algorithm.adv_estimator=remax", "trainer.total_training_steps=1"
+    before, step = train(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path, source), *keys)
+    assert step["critic/advantages/max"] == step["critic/advantages/min"] == step["critic/score/min"] == 0 < step[SCORE]
+    assert not [name for name in before if "/acc/" in name]
+    assert capsys.readouterr().err.count("set reward.truncated_score") == 1
+
+
 def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(shells, model, tmp_path, capsys):
     layout = ["trainer.n_gpus_per_node=2", megatron("actor", tp=2), "rollout.temperature=2"]
     layout += ["rollout.agent.num_workers=2"]

@@ -170,6 +170,14 @@ def test_a_call_that_is_drafted_in_the_reasoning_does_not_run(opening):
     assert [call.arguments for call in talk.ask(ASKING, TOOLS).tool_calls] == [{"port": "real"}]
 
 
+@pytest.mark.parametrize("thought", ["", "\n<think>Hm.</think>"])
+@pytest.mark.parametrize("port", ["a </think> b", "<reasoning>c"])
+def test_a_reasoning_tag_in_a_calls_arguments_is_text(thought, port):
+    reply = Talk(HERMES, [f"{thought}{hermes('tide', port=port)}{END}"]).ask(ASKING, TOOLS)
+    assert [call.arguments for call in reply.tool_calls] == [{"port": port}]
+    assert (reply.reasoning, reply.message["content"]) == ("Hm." if thought else "", thought)
+
+
 def test_a_call_that_was_cut_off_does_not_run():
     talk = Talk(HERMES, [hermes("tide", port="A").removesuffix("</tool_call>")])
     reply = talk.ask(ASKING, TOOLS)

@@ -21,6 +21,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "continue_final_message": (False,),
     **dict.fromkeys(("regex", "ebnf", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
+_NO_VARIABLES = frozenset({"chat_template", "add_generation_prompt", "continue_final_message", "tools"})
 
 
 def request_of(body: dict[str, Any]) -> ChatRequest:
@@ -29,7 +30,10 @@ def request_of(body: dict[str, Any]) -> ChatRequest:
             raise UserError(f"{name}={body[name]!r:.60} is not supported: each call gets one free sample of the policy")
     length = body.get("max_completion_tokens") or body.get("max_tokens")
     request = ChatRequest.of(body.get("messages"), body.get("tools"), body.get("stop"), length)
-    return request._replace(may_call_tools=body.get("tool_choice") != "none")
+    variables = body.get("chat_template_kwargs") or {}
+    if not isinstance(variables, dict) or not _NO_VARIABLES.isdisjoint(variables):
+        raise UserError(f"chat_template_kwargs should hold a template's variables, not {variables!r:.60}")
+    return request._replace(may_call_tools=body.get("tool_choice") != "none", template_variables=variables)
 
 
 def whole_reply(reply: ChatReply, body: dict[str, Any]) -> dict[str, Any]:

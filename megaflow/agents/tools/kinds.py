@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, ToolResponse, as_plain_
 from megaflow.errors import UserError
 
 _MCP_START_S = 120
-_SERVING: set[asyncio.Task[None]] = set()  # the loop itself holds its tasks only weakly
+_IN_BACKGROUND: set[asyncio.Task[Any]] = set()  # the loop itself holds its tasks only weakly
 
 
 @dataclass
@@ -32,6 +32,10 @@ class ToolResult(NamedTuple):
 
 class ReportedError(Exception):
     """A failure in a tool's own words."""
+
+
+class LostServer(Exception):
+    """A tool's server has ended. That is no fault of the model's, so it fails the episode."""
 
 
 class Tool(NamedTuple):
@@ -56,7 +60,7 @@ def instance_as_tool(instance: Any) -> Tool:
     """Wrap a `BaseTool`. As in verl, each call creates, executes and releases."""
     schema = as_plain_schema(instance.tool_schema)
 
-    async def run(arguments: dict[str, Any], agent_data: AgentData) -> ToolResult:
+    async def call(arguments: dict[str, Any], agent_data: AgentData) -> ToolResult:
         options = agent_data.tools_kwargs.get(schema["function"]["name"]) or {}
         with OwnThread() as thread:
             created = await thread.call(instance.create, create_kwargs=options.get("create_kwargs") or {})
@@ -65,6 +69,14 @@ def instance_as_tool(instance: Any) -> Tool:
                 return _result(await thread.call(instance.execute, identity, arguments, agent_data=agent_data))
             finally:
                 await thread.call(instance.release, identity)
+
+    async def run(arguments: dict[str, Any], agent_data: AgentData) -> ToolResult:
+        """Do not wait for the release after a timeout, since it has to wait for an `execute` that blocks."""
+        task = _in_background(call(arguments, agent_data))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
 
     return Tool(schema, run)
 
@@ -88,7 +100,7 @@ async def mcp_tools(name: str, server: Any) -> list[Tool]:
                 while page.next_cursor:
                     page = await client.list_tools(cursor=page.next_cursor)
                     listed += page.tools
-                connected.set_result([_mcp_tool(client, tool) for tool in listed])
+                connected.set_result([_mcp_tool(name, client, tool) for tool in listed])
                 await asyncio.Event().wait()
         except Exception as error:
             while isinstance(error, ExceptionGroup):
@@ -96,16 +108,21 @@ async def mcp_tools(name: str, server: Any) -> list[Tool]:
             if not connected.done():
                 connected.set_exception(UserError(f"the MCP server {name!r} did not start: {error}"))
 
-    _SERVING.add(asyncio.create_task(serve()))
+    _in_background(serve())
     try:
         return await asyncio.wait_for(connected, _MCP_START_S)
     except TimeoutError:
         raise UserError(f"the MCP server {name!r} did not list its tools in {_MCP_START_S} s") from None
 
 
-def _mcp_tool(client: Any, listed: Any) -> Tool:
+def _mcp_tool(server_name: str, client: Any, listed: Any) -> Tool:
+    from mcp.shared.exceptions import ConnectionClosedError
+
     async def run(arguments: dict[str, Any], agent_data: AgentData) -> ToolResult:
-        result = await client.call_tool(listed.name, arguments)
+        try:
+            result = await client.call_tool(listed.name, arguments)
+        except ConnectionClosedError:
+            raise LostServer(f"the MCP server {server_name!r} has ended") from None
         text = "\n".join(getattr(part, "text", f"[{part.type} left out]") for part in result.content)
         if result.is_error:
             raise ReportedError(text)
@@ -113,6 +130,13 @@ def _mcp_tool(client: Any, listed: Any) -> Tool:
 
     function = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
     return Tool({"type": "function", "function": function}, run)
+
+
+def _in_background[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    task = asyncio.create_task(work)
+    _IN_BACKGROUND.add(task)
+    task.add_done_callback(_IN_BACKGROUND.discard)
+    return task
 
 
 def _result(returned: Any) -> ToolResult:

@@ -1,4 +1,4 @@
-"""The built-in tool loop. Whatever goes wrong in a call becomes a message to the model, and no call is made twice."""
+"""The built-in tool loop. What goes wrong in a call becomes a message to the model, and no call is made twice."""
 
 import asyncio
 import time
@@ -11,7 +11,7 @@ import jsonschema
 from megaflow.agents.episode import Remarks
 from megaflow.agents.model import AgentModel
 from megaflow.agents.task import AgentTask, ToolCall
-from megaflow.agents.tools.kinds import AgentData, ReportedError, Tool
+from megaflow.agents.tools.kinds import AgentData, LostServer, ReportedError, Tool
 from megaflow.config.schema.agent import MultiTurnConfig
 from megaflow.errors import UserError
 
@@ -78,6 +78,8 @@ class _ToolCaller:
         try:
             async with deadline:
                 result = await self._tools[call.name].run(dict(call.arguments), self._agent_data)
+        except LostServer:
+            raise
         except Exception as error:
             if deadline.expired():
                 counts["tool_timeouts"] += 1
