@@ -29,7 +29,7 @@ QUICK += (
     "agents/test_tokens.py checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
 )
 # These start interpreters, or work at the size of a cluster or of a limit.
-TAKES_SECONDS = re.compile("test_allocator|1024_ranks|exactly_once|interruption_anywhere|limit_on_size")
+TAKES_SECONDS = re.compile("test_allocator|1024_ranks|exactly_once|interruption_anywhere|limit_on_size|the_first_save")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -40,6 +40,9 @@ def pytest_collection_modifyitems(items):
         is_heavy = is_heavy or TAKES_SECONDS.search(item.nodeid)
         if not is_heavy and any(map(item.path.is_relative_to, places)):
             item.add_marker("quick")
+    # A loop on the null GPU takes over 10 GB, so those go before the warm workers of other tests fill the memory.
+    emulated = Path(__file__).parent / "emulated"
+    items.sort(key=lambda item: not item.path.is_relative_to(emulated) or "ray_cluster" in item.fixturenames)
 
 
 def asks_for_gpu(markers):

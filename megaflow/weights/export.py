@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16:
 _COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
 _TOKENIZER_CODE = ("*.py", "*.tiktoken")
 _NAMED_TEMPLATES = "additional_chat_templates"
+# A background save may overlap an export, and transformers' first import fails if two threads make it at once.
+_USING_TRANSFORMERS = threading.Lock()
 
 
 def write_model(
@@ -77,11 +80,12 @@ def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str
 def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool = False) -> None:
     """Write all of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
-    _write_config(folder, source, dtype, head_bias)
     patterns = _COMPANIONS + _TOKENIZER_CODE if has_code(source.folder) else _COMPANIONS
     for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
-    correct_tokenizer_class(folder)
+    with _USING_TRANSFORMERS:
+        _write_config(folder, source, dtype, head_bias)
+        correct_tokenizer_class(folder)
     if source.chat_template:
         _write_chat_template(folder, source.chat_template)
     elif (source.folder / _NAMED_TEMPLATES).is_dir():

@@ -19,7 +19,7 @@ REWARD = """
 def compute_score(data_source, solution_str, ground_truth):
     return sum(character.isupper() for character in solution_str) / 4
 """
-_MOST_IDLE = 4  # of a kind; each holds about 1 GB while other tests run
+_MOST_IDLE = 6  # of a kind; each holds about 1 GB while other tests run
 
 
 def _forget_the_run(shell):
