@@ -190,7 +190,10 @@ def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(she
         "algorithm={adv_estimator:gae,use_kl_in_reward:true} actor.loss_agg_mode=seq-mean-token-mean",
         "algorithm.filter_groups.enable=true data.gen_batch_size=8 actor.ppo_mini_batch_size=2",
         "flow=rest",
-        "flow=safe_rlhf algorithm.adv_estimator=gae cost.custom_reward_function.path=FOLDER/reward.py",
+        pytest.param(
+            "flow=safe_rlhf algorithm.adv_estimator=gae cost.custom_reward_function.path=FOLDER/reward.py",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["PPO", "dynamic sampling", "ReST", "Safe RLHF"],
 )

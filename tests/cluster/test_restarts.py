@@ -50,6 +50,7 @@ def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
             stop.receive(signal.SIGINT, None)
 
 
+@pytest.mark.slow
 def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spent(shells, tiny, tmp_path, capsys):
     call, close, outcomes = WorkerGroup.call, Pools.close, iter([True, False, True, True, False, False])
 

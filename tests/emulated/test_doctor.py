@@ -15,6 +15,7 @@ def doctor(folder, **variables):
     return {line[9:29].strip(): line[:9].strip() for line in output.splitlines()}, output
 
 
+@pytest.mark.slow
 def test_all_holds_but_the_gap(tmp_path):
     states, output = doctor(tmp_path)
     for pools in "shared", "separate":

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import value_loss
+from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.roles import CriticConfig
 from megaflow.data.balance import PackLimits
 from megaflow.engines.megatron.engine import Engine
@@ -90,8 +91,7 @@ def _count_work(model, cases):
 
     engine, counts = Engine(model, Case().config, torch.bfloat16, OPTIM), []
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    for groups, share in cases:
-        batch = ragged_batch(0, groups)
+    for batch, share in cases:
         with FlopCounterMode(display=False, custom_mapping={kernel: attention}) as counter:
             engine.backward(batch, loss_for(batch), PackLimits(16384, share_prompts=share))
         work = counter.get_flop_counts()["Global"]
@@ -99,9 +99,16 @@ def _count_work(model, cases):
     return counts
 
 
+def starting_with(token, batch):
+    """Return the batch with this first token in each prompt, so that it shares no prefix with its other copies."""
+    prompts = Ragged.of([[token, *prompt[1:]] for prompt in batch["prompts"].tolist()])
+    return Batch(prompts=prompts, **{name: batch[name] for name in ("responses", "response_mask", "advantages")})
+
+
 def test_work_follows_the_real_tokens(tiny):
-    group = (100, (2,) * 8)
-    cases = [([group], True), ([group] * 16, True), ([group], False)]
+    group = ragged_batch(0, [(100, (2,) * 8)])
+    groups = Batch.concatenate([starting_with(token, group) for token in range(16)])
+    cases = [(group, True), (groups, True), (group, False)]
     one, many, unshared = run_ranks(1, _count_work, Model.find(str(tiny())), cases)[0]
     assert many[0] == 16 * one[0], "attention should be linear in the pack"
     assert unshared[0] > 7 * one[0] and unshared[1] > 7 * one[1], "a shared prompt should be computed once"
