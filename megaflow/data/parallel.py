@@ -1,6 +1,7 @@
 """Spread work on a large file's rows over this machine's cores."""
 
 import ctypes
+import gc
 import itertools
 import multiprocessing
 import os
@@ -28,6 +29,8 @@ def map_blocks[Item, Result](
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool:
         running: deque[Future[Result]] = deque()
         for block in blocks:
+            if not running:
+                gc.freeze()  # or the rows in flight would make each process search all its modules again and again
             running.append(pool.submit(_run, block))
             if len(running) > 2 * processes:
                 yield running.popleft().result()

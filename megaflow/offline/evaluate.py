@@ -1,10 +1,11 @@
 """`megaflow eval`: stream a file of responses through the reward workers. It imports no engine."""
 
+import gc
 import itertools
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 import pyarrow
@@ -70,10 +71,11 @@ class Evaluation:
                     progress.add(len(block))
                     yield from block
 
-            if self._output:
-                self._output.write(itertools.starmap(self._with_scores, tallied()))
-            else:
-                deque(tallied(), maxlen=0)
+            with _collecting_only_new_objects():
+                if self._output:
+                    self._output.write(itertools.starmap(self._with_scores, tallied()))
+                else:
+                    deque(tallied(), maxlen=0)
         for line in scoring.notices():
             notice(line)
         totals = {"rows": self._rows, "responses": self._responses}
@@ -140,6 +142,16 @@ class Evaluation:
         # A Parquet column has one type, and a reward may report anything.
         written = [json.dumps(v, ensure_ascii=False) for v in verdicts] if self._output.is_parquet else verdicts
         return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
+
+
+@contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Rows in flight set off full garbage collections, and each would search all the imported modules again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _renderer(config: Config) -> Renderer:

@@ -1,6 +1,7 @@
 """Rendered text as token ids, with the tokens that the model is to produce marked."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -23,12 +24,16 @@ class Encoder:
         added = tokenizer.added_tokens_decoder
         self.added_tokens = {token.content: number for number, token in added.items() if token.content.strip()}
         self.special_tokens = {token.content for token in added.values() if token.special} & set(self.added_tokens)
+        # These are found in the raw text, whatever stands beside them, and each side is then tokenised alone.
+        self._divider = any_of(
+            token.content for token in added.values() if token.special and not (token.normalized or token.single_word)
+        )
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Return the texts' ids, with no token added."""
         encoded = self._encode(texts)
         for index, text in enumerate(texts):
-            if SEAM in text or _ESCAPED_SEAM in text:
+            if _has_seam(text):
                 first, *others = text.replace(_ESCAPED_SEAM, SEAM).split(SEAM)
                 encoded[index] = self._encode([first])[0] + [token for rest in others for token in self._after(rest)]
         return encoded
@@ -38,7 +43,7 @@ class Encoder:
         return self.encode([end + text])[0][1:] if end in self.added_tokens else self.encode([SEAM + text])[0]
 
     def prompt_ids(self, prompts: Sequence[Passage]) -> list[list[int]]:
-        encoded = self.encode([prompt.prompt for prompt in prompts])
+        encoded = self._encode_opening_once([prompt.prompt for prompt in prompts])
         return [self._with_bos(ids, prompt) for ids, prompt in zip(encoded, prompts, strict=True)]
 
     def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
@@ -51,6 +56,30 @@ class Encoder:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+
+    def _encode_opening_once(self, texts: Sequence[str]) -> list[list[int]]:
+        """Return what `encode` does, without tokenising the texts' shared system prompt and tools for each of them."""
+        divider = self._last_shared_divider(texts)
+        if not divider:
+            return self.encode(texts)
+        (first,) = self.encode(texts[:1])
+        rests = self.encode([text[divider.start() :] for text in texts])
+        opening = first[: len(first) - len(rests[0])]
+        if rests[0][:1] != [self.added_tokens.get(divider[0])] or opening + rests[0] != first:
+            return self.encode(texts)
+        return [opening + rest for rest in rests]
+
+    def _last_shared_divider(self, texts: Sequence[str]) -> re.Match[str] | None:
+        """Return the last special token before the texts differ, if what follows it cannot change what comes before."""
+        if len(texts) < 2 or not self.tokenizer.is_fast:
+            return None
+        shared = os.path.commonprefix(list(texts))
+        dividers = list(self._divider.finditer(shared))
+        if not dividers or _has_seam(shared):
+            return None
+        last = dividers[-1]
+        is_in_longer_token = any(last[0] in token and last[0] != token for token in self.added_tokens)
+        return None if is_in_longer_token else last
 
     def _passage(self, passage: Passage, encoded: Iterator[list[int]]) -> Tokens:
         prompt = self._with_bos(next(encoded), passage)
@@ -103,6 +132,10 @@ class Encoder:
             encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
             return [encoding.ids for encoding in encodings]
         return list(self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _has_seam(text: str) -> bool:
+    return SEAM in text or _ESCAPED_SEAM in text
 
 
 def _parts(text: Text) -> Iterator[str]:
