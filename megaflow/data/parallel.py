@@ -9,6 +9,7 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 _BLOCKS_BEFORE_FORKING = 8
@@ -26,16 +27,27 @@ def map_blocks[Item, Result](
     yield from map(work, itertools.islice(blocks, _BLOCKS_BEFORE_FORKING))
     processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
     # Forked, so that they have the tokenizer without importing transformers again. They start with the first block.
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool:
+    with (
+        collecting_only_new_objects(),
+        ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool,
+    ):
         running: deque[Future[Result]] = deque()
         for block in blocks:
-            if not running:
-                gc.freeze()  # or the rows in flight would make each process search all its modules again and again
             running.append(pool.submit(_run, block))
             if len(running) > 2 * processes:
                 yield running.popleft().result()
         for future in running:
             yield future.result()
+
+
+@contextmanager
+def collecting_only_new_objects() -> Iterator[None]:
+    """Rows in flight set off full garbage collections, and each would search all the imported modules again."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _enter(work: Callable[[Any], Any]) -> None:

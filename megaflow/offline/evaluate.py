@@ -1,11 +1,10 @@
 """`megaflow eval`: stream a file of responses through the reward workers. It imports no engine."""
 
-import gc
 import itertools
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from typing import Any
 
 import pyarrow
@@ -15,6 +14,7 @@ from megaflow.config.schema import Config
 from megaflow.data.fields import extra_info_of, named, prompt_of, responses_of, source_of, truth_of
 from megaflow.data.files import Row, read_rows
 from megaflow.data.output import Output
+from megaflow.data.parallel import collecting_only_new_objects
 from megaflow.errors import UserError
 from megaflow.models.chat.encoder import check_text
 from megaflow.models.chat.renderer import Renderer
@@ -71,7 +71,7 @@ class Evaluation:
                     progress.add(len(block))
                     yield from block
 
-            with _collecting_only_new_objects():
+            with collecting_only_new_objects():
                 if self._output:
                     self._output.write(itertools.starmap(self._with_scores, tallied()))
                 else:
@@ -142,16 +142,6 @@ class Evaluation:
         # A Parquet column has one type, and a reward may report anything.
         written = [json.dumps(v, ensure_ascii=False) for v in verdicts] if self._output.is_parquet else verdicts
         return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
-
-
-@contextmanager
-def _collecting_only_new_objects() -> Iterator[None]:
-    """Rows in flight set off full garbage collections, and each would search all the imported modules again."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _renderer(config: Config) -> Renderer:

@@ -73,7 +73,7 @@ class Encoder:
         """Return the last special token before the texts differ, if what follows it cannot change what comes before."""
         if len(texts) < 2 or not self.tokenizer.is_fast:
             return None
-        shared = os.path.commonprefix(list(texts))
+        shared = os.path.commonprefix(list(texts))  # noqa: RUF071 (these are texts, not paths)
         dividers = list(self._divider.finditer(shared))
         if not dividers or _has_seam(shared):
             return None
