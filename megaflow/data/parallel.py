@@ -1,7 +1,6 @@
 """Spread work on a large file's rows over this machine's cores."""
 
 import ctypes
-import gc
 import itertools
 import multiprocessing
 import os
@@ -9,7 +8,6 @@ import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 _BLOCKS_BEFORE_FORKING = 8
@@ -27,10 +25,7 @@ def map_blocks[Item, Result](
     yield from map(work, itertools.islice(blocks, _BLOCKS_BEFORE_FORKING))
     processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
     # Forked, so that they have the tokenizer without importing transformers again. They start with the first block.
-    with (
-        collecting_only_new_objects(),
-        ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool,
-    ):
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool:
         running: deque[Future[Result]] = deque()
         for block in blocks:
             running.append(pool.submit(_run, block))
@@ -38,16 +33,6 @@ def map_blocks[Item, Result](
                 yield running.popleft().result()
         for future in running:
             yield future.result()
-
-
-@contextmanager
-def collecting_only_new_objects() -> Iterator[None]:
-    """Rows in flight set off full garbage collections, and each would search all the imported modules again."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _enter(work: Callable[[Any], Any]) -> None:

@@ -14,7 +14,6 @@ from megaflow.config.schema import Config
 from megaflow.data.fields import extra_info_of, named, prompt_of, responses_of, source_of, truth_of
 from megaflow.data.files import Row, read_rows
 from megaflow.data.output import Output
-from megaflow.data.parallel import collecting_only_new_objects
 from megaflow.errors import UserError
 from megaflow.models.chat.encoder import check_text
 from megaflow.models.chat.renderer import Renderer
@@ -71,11 +70,10 @@ class Evaluation:
                     progress.add(len(block))
                     yield from block
 
-            with collecting_only_new_objects():
-                if self._output:
-                    self._output.write(itertools.starmap(self._with_scores, tallied()))
-                else:
-                    deque(tallied(), maxlen=0)
+            if self._output:
+                self._output.write(itertools.starmap(self._with_scores, tallied()))
+            else:
+                deque(tallied(), maxlen=0)
         for line in scoring.notices():
             notice(line)
         totals = {"rows": self._rows, "responses": self._responses}

@@ -1,7 +1,6 @@
 """Rendered text as token ids, with the tokens that the model is to produce marked."""
 
 import json
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -73,13 +72,14 @@ class Encoder:
         """Return the last special token before the texts differ, if what follows it cannot change what comes before."""
         if len(texts) < 2 or not self.tokenizer.is_fast:
             return None
-        shared = os.path.commonprefix(list(texts))  # noqa: RUF071 (these are texts, not paths)
+        first, last = min(texts), max(texts)  # the others sort between these, so they open alike at least as far
+        shared = first[: common_length(first, last)]
         dividers = list(self._divider.finditer(shared))
         if not dividers or _has_seam(shared):
             return None
-        last = dividers[-1]
-        is_in_longer_token = any(last[0] in token and last[0] != token for token in self.added_tokens)
-        return None if is_in_longer_token else last
+        divider = dividers[-1]
+        is_in_longer_token = any(divider[0] in token and divider[0] != token for token in self.added_tokens)
+        return None if is_in_longer_token else divider
 
     def _passage(self, passage: Passage, encoded: Iterator[list[int]]) -> Tokens:
         prompt = self._with_bos(next(encoded), passage)
