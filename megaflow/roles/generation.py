@@ -56,6 +56,7 @@ class Generation(Future[Batch]):
     def __init__(self, prompts: Batch) -> None:
         super().__init__()
         self.prompts = prompts
+        self._prompt_tokens = prompts["prompts"].rows()
         self._pieces: list[tuple[list[int], Batch]] = []
         self._changed = threading.Condition()
 
@@ -71,8 +72,11 @@ class Generation(Future[Batch]):
             yield self._pieces[index]
 
     def add(self, rows: list[int], responses: Batch) -> None:
+        """Hand out some rows' responses, with their prompts' tokens, by which a scorer sees reasoning left open."""
+        tokens = [self._prompt_tokens[row] for row in rows]
+        piece = responses.join(prompts=Ragged(torch.cat(tokens), [len(prompt) for prompt in tokens]))
         with self._changed:
-            self._pieces.append((rows, responses))
+            self._pieces.append((rows, piece))
             self._changed.notify_all()
 
     def end_with(self, work: Future[Batch]) -> None:

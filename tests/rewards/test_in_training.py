@@ -37,3 +37,12 @@ def test_scoring_starts_while_sampling_goes_on_and_validation_reports_pass_at_k(
     right = {sample["input"] for sample in samples if sample["output"][:1].isupper()}
     assert 0 < len(right) < 6 and metrics["val-core/toy/acc/pass@2"] == len(right) / 6
     assert metrics["reward/timeouts"] == metrics["reward/errors"] == 0 < metrics["reward/when/mean"]
+
+
+def test_a_built_in_scorer_gets_single_turns_as_they_finish(shells, tiny, tmp_path):
+    keys = "reward={custom_reward_function:{path:null},scorer:last_number}", "data.max_response_length=3"
+    with tiny_run(shells, tiny(), tmp_path, *keys) as run:
+        sampled = run.rollout.generate(run.draw().repeat(64), Sampling(1), "once")
+        batch = sampled.result().join(run.reward.score(sampled))
+    assert batch["score"].tolist() == [text == "7" for text in batch["text"]]
+    assert batch["score"].any()
