@@ -30,6 +30,7 @@ DEFINED_IN = {
         "_compute_lm_head": "sglang/srt/layers/logits_processor.py",
         "_set_envs_and_config": "sglang/srt/entrypoints/engine.py",
         "_scheduler_init_result": "sglang/srt/entrypoints/engine.py",
+        "_engine_paused": "sglang/srt/managers/scheduler.py",
         "_run_sdpa_forward_decode": "sglang/srt/layers/attention/torch_native_backend.py",
         "_run_sdpa_forward_extend": "sglang/srt/layers/attention/torch_native_backend.py",
     },

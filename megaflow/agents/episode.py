@@ -56,7 +56,7 @@ class EpisodeRow(NamedTuple):
     turns: np.ndarray  # the number of the call that sampled the token, or GIVEN
     turn_rewards: np.ndarray
     cached_tokens: int
-    weights_version: int
+    versions: np.ndarray  # of the weights that sampled each token; a given token has that of the next sampled one
 
 
 @dataclass
@@ -193,11 +193,13 @@ def _row(chain: list[ModelCall]) -> EpisodeRow:
     log_probs = np.zeros(len(response), np.float32)
     turns = np.full(len(response), GIVEN, np.int32)
     turn_rewards = np.zeros(len(response), np.float32)
-    for call in chain:
+    versions = np.zeros(len(response), np.int32)
+    for call in reversed(chain):
         sampled = slice(len(call.prompt) - start, len(call.path) - start)
         log_probs[sampled] = call.response.log_probs
         turns[sampled] = call.number
+        versions[: sampled.start] = call.response.weights_version
+        versions[sampled] = call.response.token_versions()
         turn_rewards[sampled.stop - 1] = call.reward or 0
     cached_tokens = sum(call.response.cached_tokens for call in chain)
-    oldest = min(call.response.weights_version for call in chain)
-    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, oldest)
+    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, versions)

@@ -6,16 +6,27 @@ import numpy as np
 
 from megaflow.agents.episode import EpisodeRow
 from megaflow.agents.task import AgentTask
-from megaflow.engines.sglang.messages import Request
+from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import Sampling
+
+GIVEN_UP = "the run has no more use for it"  # the reason of an episode that the driver has ended
 
 
 class Assignment(NamedTuple):
-    number: int  # of the episode, among those of its batch
+    number: int  # of the episode
     task: AgentTask
     prompt: np.ndarray  # the row's own tokens, from which a single turn is sampled
     sampling: Sampling  # its `max_tokens` is the whole episode's budget
     seed: int
+
+
+class Orders(NamedTuple):
+    """What the driver has for a worker since their last exchange."""
+
+    assignments: list[Assignment]
+    responses: dict[int, Response]  # by ticket
+    given_up: list[int]  # episodes that should end now, as failed
+    paused_s: float  # the time for which the engines have stood still in this run, which counts against no episode
 
 
 class ModelRequest(NamedTuple):

@@ -17,7 +17,7 @@ from megaflow.agents.chat import Chat
 from megaflow.agents.endpoint.server import Admission, Endpoint
 from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.loops import Agent, AgentLoops, AgentSetup
-from megaflow.agents.messages import Assignment, FailedEpisode, FinishedEpisode
+from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode
 from megaflow.agents.model import AgentModel
 from megaflow.agents.record import record_of
 from megaflow.agents.task import AgentTask, EpisodeLimit
@@ -47,21 +47,29 @@ class EpisodeRunner:
         self._generate = generate
         self._limits = EpisodeLimits(setup.context, keys.agent.max_turn_tokens, keys.multi_turn.max_assistant_turns)
         self._room = asyncio.Semaphore(math.ceil(keys.agent.max_concurrent / workers))
-        self._deadlines: set[asyncio.Timeout] = set()
-        self.is_giving_up = False
+        self._wanted: set[int] = set()  # the open episodes that have not been given up
+        self._deadlines: dict[int, asyncio.Timeout] = {}
         self._loops: AgentLoops = self._users_loop.run_until_complete(AgentLoops(setup).load())
         self.loop.run_until_complete(self._loops.reader.prepare_for([t.schema for t in self._loops.tools.values()]))
         self._endpoint = Endpoint()
         self.base_url: str = self.loop.run_until_complete(self._endpoint.start(host))
 
-    async def give_up(self) -> None:
-        """End the episodes that are running or waiting, as failed."""
-        self.is_giving_up = True
-        for deadline in self._deadlines:
-            if not deadline.expired():
+    async def give_up(self, numbers: list[int]) -> None:
+        """End these episodes as failed, whether they are running or waiting."""
+        self._wanted.difference_update(numbers)
+        for number in numbers:
+            deadline = self._deadlines.get(number)
+            if deadline and not deadline.expired():
                 deadline.reschedule(0)
 
+    async def extend_deadlines(self, seconds: float) -> None:
+        for deadline in self._deadlines.values():
+            when = deadline.when()
+            if when and not deadline.expired():
+                deadline.reschedule(when + seconds)
+
     async def run(self, assignment: Assignment) -> FinishedEpisode | FailedEpisode:
+        self._wanted.add(assignment.number)
         async with self._room:
             try:
                 return await self._play(assignment)
@@ -69,10 +77,12 @@ class EpisodeRunner:
                 return FailedEpisode(assignment.number, str(failure))
             except Exception:
                 return FailedEpisode(assignment.number, traceback.format_exc().strip())
+            finally:
+                self._wanted.discard(assignment.number)
 
     async def _play(self, assignment: Assignment) -> FinishedEpisode:
-        if self.is_giving_up:
-            raise _EpisodeFailure("the run is stopping")
+        if assignment.number not in self._wanted:
+            raise _EpisodeFailure(GIVEN_UP)
         loops = self._loops
         task = copy.deepcopy(assignment.task)  # a group's episodes may have come with the same objects
         row = Columns(task.row, self._setup.config.data).conversation([])
@@ -88,7 +98,7 @@ class EpisodeRunner:
             if agent is None:
                 await episode.sample(assignment.prompt)
             else:
-                verdict = _verdict(await self._result(agent, task, episode, chat))
+                verdict = _verdict(await self._result(assignment.number, agent, task, episode, chat))
         finally:
             await episode.close()
         if not episode.calls:
@@ -96,7 +106,7 @@ class EpisodeRunner:
         record = record_of(episode, chat.messages, verdict, loops.reader, self._setup.tokenizer)
         return FinishedEpisode(assignment.number, episode.rows(), episode.is_truncated, record, episode.remarks.notes)
 
-    async def _result(self, agent: Agent, task: AgentTask, episode: Episode, chat: Chat) -> Any:
+    async def _result(self, number: int, agent: Agent, task: AgentTask, episode: Episode, chat: Chat) -> Any:
         """Return what the agent returns, or None if one of the episode's limits has ended it."""
         api_key = f"sk-{secrets.token_hex(24)}"
         admission = Admission(chat)
@@ -105,9 +115,11 @@ class EpisodeRunner:
         self._endpoint.admitted[api_key] = admission
         try:
             async with deadline:
-                self._deadlines.add(deadline)
+                self._deadlines[number] = deadline
                 return await asyncio.wrap_future(self._users_loop.submit(_guarded(agent, task, model)))
         except Exception as error:
+            if number not in self._wanted:
+                raise _EpisodeFailure(GIVEN_UP) from None
             if deadline.expired():
                 raise _EpisodeFailure(f"it ran past rollout.agent.timeout_s={self._keys.timeout_s:g}") from None
             if _is_limit(error):
@@ -117,7 +129,7 @@ class EpisodeRunner:
                 return None
             raise _EpisodeFailure(_users_traceback(error)) from None
         finally:
-            self._deadlines.discard(deadline)
+            self._deadlines.pop(number, None)
             del self._endpoint.admitted[api_key]
 
 

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import Assignment, Event, FailedEpisode, ModelRequest
+from megaflow.agents.messages import Assignment, Event, FailedEpisode, ModelRequest, Orders
 from megaflow.agents.runner import EpisodeRunner
 from megaflow.cluster.network import LOOPBACK, address_on
 from megaflow.cluster.shell import Shell
@@ -60,6 +60,7 @@ class AgentWorker:
             most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._relay = _Relay()
+        self._paused_s = 0.0
         try:
             interface = setup.config.rollout.agent.interface
             host = address_on(interface) if interface else LOOPBACK
@@ -74,16 +75,17 @@ class AgentWorker:
         print(f"the endpoint is {self._runner.base_url}", flush=True)
         return None
 
-    def exchange(self, assignments: list[Assignment], responses: dict[int, Response], gives_up: bool) -> list[Event]:
+    def exchange(self, orders: Orders) -> list[Event]:
         """Begin episodes and hand on responses. Return what has happened, after waiting briefly for something to."""
         runner = self._runner
-        if gives_up:
-            runner.loop.submit(runner.give_up())
-        elif assignments:
-            runner.is_giving_up = False
-        for assignment in assignments:
+        if orders.paused_s > self._paused_s:
+            runner.loop.submit(runner.extend_deadlines(orders.paused_s - self._paused_s))
+            self._paused_s = orders.paused_s
+        for assignment in orders.assignments:
             runner.loop.submit(self._relay.run(runner, assignment))
-        for ticket, response in responses.items():
+        if orders.given_up:
+            runner.loop.submit(runner.give_up(orders.given_up))
+        for ticket, response in orders.responses.items():
             self._relay.awaited.pop(ticket).set_result(response)
         events = []
         with contextlib.suppress(queue.Empty):

@@ -1,5 +1,6 @@
 """A worker group: ranks on one pool that the driver calls as if they were one object."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,19 +80,48 @@ class WorkerGroup:
         self.settings = settings
         self.places: list[Place] = []
         self.members: list[Member] = []
+        self._worker_class = worker_class
         self._shells = []
         self._starts = []
         for node, place in _places(pool, span, settings.device_type):
-            own = {"CUDA_VISIBLE_DEVICES": node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(settings.call_timeout_s)}
-            shell = spawn(worker_class, node)
             title = f"{name} worker {place.index} on {node.name}"
-            log = settings.logs / f"{name}-{place.index}.log"
-            entered = shell.enter.remote(settings.environment | own, log, title)
-            self.members.append(Member(title, log, pool, node))
-            self._starts.append((entered, shell.create.remote(worker_class, place)))
-            self._shells.append(shell)
+            self.members.append(Member(title, settings.logs / f"{name}-{place.index}.log", pool, node))
             self.places.append(place)
+            shell, start = self._spawn(self.members[-1], place)
+            self._shells.append(shell)
+            self._starts.append(start)
         self.replicas = Replicas([0] * len(self.places), [0])
+
+    def only(self, replicas: Sequence[int]) -> "WorkerGroup":
+        """Return some replicas' present workers as a group of their own, in which they are numbered anew."""
+        workers = [worker for replica in replicas for worker in self._workers_of(replica)]
+        part = copy.copy(self)
+        for name in "places", "members", "_shells", "_starts":
+            setattr(part, name, [getattr(self, name)[worker] for worker in workers])
+        part.replicas = Replicas(
+            [replicas.index(self.replicas.of_worker[worker]) for worker in workers],
+            [workers.index(self.replicas.output_workers[replica]) for replica in replicas],
+            self.replicas.share_prompts,
+        )
+        return part
+
+    def kill(self) -> None:
+        for shell in self._shells:
+            ray.kill(shell)
+
+    def respawn(self, replica: int) -> None:
+        """Put new workers in the places of a replica's, which have been killed."""
+        for worker in self._workers_of(replica):
+            self.members[worker].pid = None
+            self._shells[worker], self._starts[worker] = self._spawn(self.members[worker], self.places[worker])
+
+    def _spawn(self, member: Member, place: Place) -> tuple[Any, tuple[Any, Any]]:
+        """Return a new worker's actor, and Ray's references to the two stages of its start."""
+        settings = self.settings
+        own = {"CUDA_VISIBLE_DEVICES": member.node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(settings.call_timeout_s)}
+        shell = spawn(self._worker_class, member.node)
+        entered = shell.enter.remote(settings.environment | own, member.log, member.title)
+        return shell, (entered, shell.create.remote(self._worker_class, place))
 
     def wait_until_up(self) -> None:
         """Workers import their engines in the background from the moment that the group is made."""

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from megaflow.cluster.on_node import Inspector, describe, sees
 from megaflow.cluster.reservation import Bundle, node_name, reserve
+from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.errors import RunError
 
 _ANSWER_DEADLINE_S = 300
@@ -59,6 +60,7 @@ class Pool:
         self.nodes = nodes
         self.size = sum(node.devices for node in nodes)
         self.is_closed = False
+        self.busy = Stopwatch()  # with a model's passes and updates
         self.queue = ThreadPoolExecutor(1, f"pool-{name}")
         self.residences: dict[Resident, Residence] = {}  # as they will be once the queue has run
 

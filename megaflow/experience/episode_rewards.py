@@ -1,6 +1,8 @@
 """Score episodes: each once, by what its agent returned or else by the configured reward, plus its turns' rewards."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from megaflow.config.schema.roles import ScoreConfig
 from megaflow.data.prefixes import common_length
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.scoring import Cohort
 from megaflow.rewards.verdicts import Verdict
 from megaflow.roles.mixed_rewards import ModelReward
 from megaflow.roles.reward import Reward
@@ -30,17 +33,25 @@ class EpisodeReward:
         self._has_noticed_cut_off = False
 
     def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
-        return when_done(self._score, source, phase)
+        return when_done(self._score, source, partial(self._scorer.score, phase=phase))
 
-    def _score(self, batch: Batch, phase: str | None) -> Batch:
+    @property
+    def scores_groups(self) -> bool:
+        return self._scorer.scores_groups
+
+    def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
+        assert isinstance(self._scorer, Reward)
+        return when_done(self._score, group, partial(self._scorer.score_group, cohort=cohort))
+
+    def _score(self, batch: Batch, by_scorer: Callable[[Batch], Future[Batch]]) -> Batch:
         if "episode_record" not in batch:  # a flow has sampled these from the rollout itself
-            return self._scorer.score(batch, phase).result()
+            return by_scorer(batch).result()
         rows_of_episodes = batch.rows_by("episode")
         episodes = _as_scorers_read_them(batch, rows_of_episodes)
         verdicts = [self._without_scorer(episodes, index) for index in range(len(episodes))]
         left = [index for index, verdict in enumerate(verdicts) if verdict is None]
         if left:
-            scored = self._scorer.score(episodes.select(left), phase).result()
+            scored = by_scorer(episodes.select(left)).result()
             for index, verdict, score in zip(left, scored["verdict"], scored["score"].tolist(), strict=True):
                 verdicts[index] = verdict | {"score": score}
         has_accuracy = any(verdict and "acc" in verdict for verdict in verdicts)

@@ -61,7 +61,16 @@ def rows_of(batch: Batch, episodes: list[FinishedEpisode]) -> Batch:
     )
 
 
-def played_on(episodes: Batch, requests: Batch) -> Batch | None:
+def as_answers_to(sampled: Batch, requests: Batch, has_agents: bool) -> Batch | None:
+    """Return what was sampled ahead with the columns of these requests, or None if it does not answer them."""
+    if ("episode" in sampled) != has_agents:  # a resumed run may have changed that
+        return None
+    if has_agents:
+        return _played_on(sampled, requests)
+    return sampled.join(requests) if sampled["prompts"].tolist() == requests["prompts"].tolist() else None
+
+
+def _played_on(episodes: Batch, requests: Batch) -> Batch | None:
     """Return episodes with the columns of these requests, or None if they were played on other prompts."""
     numbers = episodes["asked_row"].tolist()
     if max(numbers) >= len(requests) or not torch.equal(_checksums(requests)[numbers], episodes["asked_checksum"]):

@@ -1,4 +1,4 @@
-"""The feed decides which responses a step gets: when they are sampled, and which of them are kept.
+"""The feed of a run that samples whole batches. It decides when they are sampled, and which responses are kept.
 
 - A step's first attempt is sampled during the step, or one step ahead under `algorithm.one_step_off_policy`.
 - Under dynamic sampling, further attempts with the current weights fill what the first one leaves.
@@ -10,22 +10,20 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
-from megaflow.algorithms.losses import old_policy_gap
-from megaflow.batch import Batch, Ragged
+from megaflow.batch import Batch
 from megaflow.checkpoint.carried import load_carried
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.experience.agents import Agents
-from megaflow.experience.episode_rows import played_on
+from megaflow.experience.episode_rows import as_answers_to
+from megaflow.experience.gap import gap_on_rescored_tokens
 from megaflow.experience.informative import InformativeGroups
 from megaflow.experience.rows import RowStream
 from megaflow.roles.actor_critic import Actor
-from megaflow.roles.role import Metrics, finished, when_done
+from megaflow.roles.role import Metrics, finished
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import notice
 
 type Scorer = Callable[[Batch | Future[Batch]], Future[Batch]]
-
-_CHECKED_TOKENS = 32
 
 
 class _Ahead(NamedTuple):
@@ -50,6 +48,9 @@ class Feed:
         self._ahead: _Ahead | None = None
         self._reports: list[Future[Metrics]] = []
 
+    def prompts_for(self, step: int) -> Batch:
+        return self._rows.draw()
+
     def sample(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch] | None]:
         """Return the responses, and their scores to `join`, which may still be on their way."""
         algorithm = self._config.algorithm
@@ -65,7 +66,7 @@ class Feed:
             self._reports.append(finished({"agent/failed_episodes": self._failed_episodes}))
         self._actor.note_sampling(self._rollout.sent_version)
         if algorithm.one_step_off_policy:
-            self._reports.append(self._gap_on_a_few(batch))
+            self._reports.append(gap_on_rescored_tokens(batch, self._actor, self._rollout))
             self._reports.append(finished({"training/off_policy/staleness": self._actor.staleness(batch)}))
             self._sample_ahead(step + 1)
         elif self._rollout.is_up_to_date:
@@ -84,8 +85,12 @@ class Feed:
 
     def restore(self, checkpoint: Path, step: int) -> None:
         carried = load_carried(checkpoint)
-        if carried is not None and self._config.algorithm.one_step_off_policy:
+        # A streaming feed's groups answer other prompts than the next step's.
+        if carried is not None and "token_versions" not in carried and self._config.algorithm.one_step_off_policy:
             self._ahead = _Ahead(step + 1, finished(carried))
+
+    def close(self) -> None:
+        """Do nothing: what was sampled ahead is in its pool's queue, and ends with that."""
 
     def _first_attempt(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch]]:
         if self._config.algorithm.filter_groups.enable:
@@ -95,7 +100,7 @@ class Feed:
             self._ahead = None
             requests = prompts.repeat(self._config.rollout.n)
             sampled = ahead.sampled.result()
-            batch = self._as_answers_to(sampled, requests)
+            batch = as_answers_to(sampled, requests, isinstance(self._sampler, Agents))
             if batch is not None:
                 scores = ahead.scores if _has_same_facts(sampled, batch) else None
                 return batch, scores or self._score(batch)
@@ -103,14 +108,6 @@ class Feed:
         generation = self._generate(prompts, step)
         scores = self._score(generation)
         return generation.result(), scores
-
-    def _as_answers_to(self, sampled: Batch, requests: Batch) -> Batch | None:
-        """Return what was sampled ahead with the columns of these requests, or None if it does not answer them."""
-        if ("episode" in sampled) != isinstance(self._sampler, Agents):  # a resumed run may have changed that
-            return None
-        if "episode" in sampled:
-            return played_on(sampled, requests)
-        return sampled.join(requests) if sampled["prompts"].tolist() == requests["prompts"].tolist() else None
 
     def _failures(self, attempt: Batch, prompts: int) -> int:
         """Count the episodes that an attempt lacks. `prompts` is the size of the flow's own draw."""
@@ -166,18 +163,6 @@ class Feed:
         keys = self._config.rollout
         sampling = Sampling(self._config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
         return self._sampler.generate(prompts.repeat(keys.n), sampling, occasion)
-
-    def _gap_on_a_few(self, batch: Batch) -> Future[Metrics]:
-        """Measure the log-prob gap.
-
-        The responses are from older weights, so both sides score some anew to show that they agree.
-        """
-        few = batch.select(range(max(len(batch) // 16, 1)))
-        tokens = Ragged.of([response[:_CHECKED_TOKENS] for response in few["responses"].tolist()])
-        few = few.only("prompts").join(responses=tokens, response_mask=tokens.like(tokens.values >= 0))
-        by_rollout = self._rollout.log_probs(few)
-        by_actor = self._actor.old_log_probs(few)
-        return when_done(lambda *columns: old_policy_gap(few.join(*columns)), by_rollout, by_actor)
 
 
 def _has_same_facts(scored: Batch, requests: Batch) -> bool:

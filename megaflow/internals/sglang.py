@@ -16,6 +16,10 @@ def cache_capacity(server: Any) -> int:
     return server._scheduler_init_result.scheduler_infos[0]["max_total_num_tokens"]
 
 
+def is_paused(scheduler: Any) -> bool:
+    return scheduler._engine_paused
+
+
 class OwnDecodeAttention:
     """A mixin for `TorchNativeAttnBackend`, which hands `decode` each batch that has one new token a request."""
 

@@ -41,6 +41,8 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
             yield f"{section}.reward_kwargs belongs to a rule, and with {section}.reward_model alone there is none"
     if "rollout" in roles:
         yield from _sampling_faults(config)
+        if config.algorithm.max_staleness and "reward" not in flow.scores:
+            yield f"algorithm.max_staleness scores ahead, so flow={config.flow} needs 'reward' among its scores"
     if flow.uses_policy_loss:
         yield from correction_faults(config.algorithm.rollout_correction)
 
@@ -86,9 +88,9 @@ def _trained_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
 def _sampling_faults(config: Config) -> Iterator[str]:
     data = config.data
     filters = config.algorithm.filter_groups.enable
-    responses = (data.gen_batch_size or data.train_batch_size) * config.rollout.n
+    responses = config.prompts_in_flight * config.rollout.n
     if responses > _MOST_RESPONSES:
-        yield f"the batch x rollout.n makes {responses} responses at once, over the limit of {_MOST_RESPONSES}"
+        yield f"the prompts in flight x rollout.n make {responses} responses at once, over the limit of {_MOST_RESPONSES}"
     if config.rollout.top_k == 1:
         yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
     if filters and config.rollout.n < 2:
@@ -97,5 +99,7 @@ def _sampling_faults(config: Config) -> Iterator[str]:
         yield f"data.gen_batch_size={data.gen_batch_size} should be a multiple of the batch of {data.train_batch_size}"
     elif data.gen_batch_size not in (None, data.train_batch_size) and not filters:
         yield "data.gen_batch_size is for dynamic sampling: set algorithm.filter_groups.enable=true"
+    if config.algorithm.max_staleness and config.algorithm.one_step_off_policy:
+        yield "algorithm.max_staleness and algorithm.one_step_off_policy both sample ahead: set only one"
     yield from engine_faults(config.rollout)
     yield from agent_faults(config)

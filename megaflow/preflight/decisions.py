@@ -30,7 +30,7 @@ def decided(
         "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
         "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
     }
-    if config.algorithm.one_step_off_policy and not config.algorithm.rollout_correction.is_on:
+    if config.algorithm.allowed_staleness and not config.algorithm.rollout_correction.is_on:
         values["algorithm.rollout_correction.bypass_mode"] = True  # stale responses need one correction or the other
     for section in SCORE_SECTIONS:
         if f"{section}_model" in roles:

@@ -11,6 +11,7 @@ from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.roles.specs import RoleSpec
 
 _PROMPTS = "data.max_prompt_length data.max_response_length data.gen_batch_size data.reward_ data.ground_truth_key"
+_SAMPLING_AHEAD = "algorithm.one_step algorithm.max_staleness algorithm.slow_groups"
 _EXAMPLES = "data.max_length data.messages_key data.response_key data.prompt_dict_keys data.response_dict_keys"
 _POLICY_GRADIENT = (
     "actor.policy_loss actor.clip_ratio actor.tau_ actor.entropy_coeff actor.use_kl_loss actor.kl_loss_ "
@@ -40,9 +41,10 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
     yield True, "custom", "only a flow of your own reads them"
     yield (
         not is_sampled,
-        f"rollout. reward. algorithm.filter_groups algorithm.one_step trainer.max_logprob {_PROMPTS}",
+        f"rollout. reward. algorithm.filter_groups {_SAMPLING_AHEAD} trainer.max_logprob {_PROMPTS}",
         of_flow,
     )
+    yield not algorithm.max_staleness, "algorithm.slow_groups rollout.at_sync", "algorithm.max_staleness is 0"
     keys = config.rollout
     yield not keys.has_agents, "rollout.agent. rollout.multi_turn. rollout.max_model_len", "this run has no agents"
     of_tools = "rollout.multi_turn.max_parallel rollout.multi_turn.max_tool rollout.multi_turn.tool_"

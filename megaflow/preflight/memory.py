@@ -185,8 +185,7 @@ class Budget(NamedTuple):
         rollout = self.config.rollout
         tp = rollout.tensor_model_parallel_size
         replicas = max(self.placement.size("rollout") // tp, 1)
-        prompts = self.config.data.gen_batch_size or self.config.data.train_batch_size
-        requests = requests_a_replica(rollout, self.rows(prompts), replicas)
+        requests = requests_a_replica(rollout, self.rows(self.config.prompts_in_flight), replicas)
         return requests * self.specs["rollout"].vocab * 4 * (_LOGITS_COPIES_UNDER_TP if tp > 1 else 1)
 
     def _resting(self, name: str, with_weights: bool = False) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from megaflow.config.schema import BUILT_IN_ROLES, Config
 from megaflow.config.schema.megatron import MegatronConfig
+from megaflow.config.schema.rollout import KEEP_CACHE
 from megaflow.errors import UserError, refuse
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.transformer_options import option_faults
@@ -71,6 +72,9 @@ class Placement:
                 "algorithm.one_step_off_policy needs a pool for the rollout alone, "
                 "such as 'placement.pools={actor:4,rollout:4}'"
             )
+        keeps_cache = config.algorithm.max_staleness and config.rollout.at_sync == KEEP_CACHE
+        if keeps_cache and "rollout" in roles and self.is_shared("rollout"):
+            yield f"rollout.at_sync={KEEP_CACHE} needs a pool for the rollout alone, where its cache can stay"
         for spec in (spec for spec in roles.values() if isinstance(spec, FrozenModel)):
             options = spec.megatron(config).transformer_kwargs
             follows_actor = spec.section == "ref" and options == config.actor.megatron.transformer_kwargs

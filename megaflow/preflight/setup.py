@@ -52,8 +52,7 @@ class Setup(Review):
     def engine(self) -> EngineSettings:
         """Return SGLang's settings, for a flow with a rollout."""
         config = self.config
-        data = self.config.data
-        training = (data.gen_batch_size or data.train_batch_size) * config.rollout.n
+        training = config.prompts_in_flight * config.rollout.n
         return EngineSettings(
             model=self.models["actor"],
             config=config.rollout,
@@ -63,6 +62,7 @@ class Setup(Review):
             max_requests=max(training, len(self.inputs.validation or ()) * config.rollout.val_kwargs.n),
             stop_tokens=stop_tokens(self.models["actor"], self.tokenizer),
             seed=config.trainer.seed,
+            samples_ahead=config.algorithm.max_staleness > 0,
         )
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 from megaflow.config.secrets import scrubbed
@@ -14,6 +15,13 @@ from megaflow.rewards.verdicts import ERROR, FAILURE, INVALID, TIMEOUT, Call, Fa
 _VERBS = {TIMEOUT: "timed out", ERROR: "failed"}
 
 
+@dataclass(eq=False)
+class Cohort:
+    """A batch's worth of groups that are sampled and scored one by one. Limits on a share of failures apply to it."""
+
+    responses: int
+
+
 class Scoring:
     def __init__(self, reward: RewardFunction, pool: RewardPool, responses: int) -> None:
         self._reward = reward
@@ -21,6 +29,7 @@ class Scoring:
         self._responses = responses
         self.failures: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
+        self._noticed: set[str] = set()
         self._stop: RunError | None = None
 
     def submit(self, work: list[Call] | WholeBatch, origins: Sequence[str]) -> Callable[[], list[Verdict]]:
@@ -35,7 +44,10 @@ class Scoring:
         return lambda: [self._failed(outcome) if type(outcome) is Failure else outcome for outcome in future.result()]
 
     def notices(self) -> list[str]:
-        return [self._describe(kind) for kind in self.failures]
+        """Describe each kind of failure that no earlier call has."""
+        kinds = [kind for kind in list(self._firsts) if kind not in self._noticed]
+        self._noticed.update(kinds)
+        return [self._describe(kind) for kind in kinds]
 
     def _batch_verdicts(self, future: Future[list[Any]], origins: Sequence[str]) -> list[Verdict]:
         (outcomes,) = future.result()

@@ -1,7 +1,10 @@
 """The trained roles of policy-gradient algorithms."""
 
+from bisect import bisect_right
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -26,6 +29,7 @@ class Actor(TrainedRole):
     reference: MegatronRole | None = None
     _unchecked: Batch | None = None  # samples of the present weights, whose gap has not been measured yet
     _newest_sampled_version = 0
+    _restored_update_steps: tuple[int, ...] = ()
     _last_old_policy: tuple[Batch, Future[Batch]] | None = None  # a batch, and its log-probs before its first update
 
     @property
@@ -75,8 +79,29 @@ class Actor(TrainedRole):
 
     def staleness(self, batch: Batch) -> int:
         """Count the earlier steps whose updates the weights of the oldest sample lacked."""
-        oldest = self._step_of_oldest_weights(batch)
-        return len({step for step in self.update_steps if oldest < step < self.step})
+        return self.age_of(self._step_of_oldest_weights(batch))
+
+    def age_of(self, weights_version: int) -> int:
+        """Count the earlier steps that have updated the actor since the weights of that step."""
+        return len({step for step in self._update_steps_after(weights_version) if step < self.step})
+
+    def last_step_for(self, weights_version: int) -> int:
+        """Return the last step that is sure to be allowed to train on samples of that step's weights."""
+        first_missed = min(self._update_steps_after(weights_version), default=max(weights_version + 1, self.step))
+        return first_missed + self.config.algorithm.allowed_staleness
+
+    def progress(self) -> dict[str, Any]:
+        """Add the latest steps that updated, by which a resumed run tells the age of what was sampled ahead."""
+        steps = sorted(set(self._update_steps_after(0)))
+        return super().progress() | {"update_steps": steps[-self.config.algorithm.allowed_staleness - 1 :]}
+
+    def restore_progress(self, saved: Mapping[str, Any]) -> None:
+        super().restore_progress(saved)
+        self._restored_update_steps = tuple(saved.get("update_steps", ()))
+
+    def _update_steps_after(self, weights_version: int) -> list[int]:
+        restored = [step for step in self._restored_update_steps if step > weights_version]
+        return restored + self.update_steps[bisect_right(self.update_steps, weights_version) :]
 
     def take_reports(self) -> list[Future[Metrics]]:
         self._measure_gap()
@@ -117,7 +142,7 @@ class Actor(TrainedRole):
         return self.update_steps[self._newest_sampled_version]
 
     def _require_recent(self, batch: Batch) -> None:
-        allowed = 1 if self.config.algorithm.one_step_off_policy else 0
+        allowed = self.config.algorithm.allowed_staleness
         is_sampled = "weights_version" in batch or "rollout_log_probs" in batch
         if is_sampled and (staleness := self.staleness(batch)) > allowed:
             raise RunError(

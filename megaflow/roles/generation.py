@@ -17,6 +17,8 @@ from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
 from megaflow.roles.generator import Generator
 
+LOOK_EVERY_S = 0.5  # whether any replica is left to answer
+
 
 def responses_to(
     batch: Batch, sampling: Sampling, generator: Generator, replicas: int
@@ -33,10 +35,18 @@ def responses_to(
     done: queue.SimpleQueue[Future[Response]] = queue.SimpleQueue()
     for future in futures:
         future.add_done_callback(done.put)
-    while row_of:
-        finished = [done.get()]
-        finished += [done.get() for _ in range(done.qsize())]
-        yield [row_of.pop(future) for future in finished], [future.result() for future in finished]
+    try:
+        while row_of:
+            try:
+                finished = [done.get(timeout=LOOK_EVERY_S)]
+            except queue.Empty:
+                generator.require_a_replica()
+                continue
+            finished += [done.get() for _ in range(done.qsize())]
+            yield [row_of.pop(future) for future in finished], [future.result() for future in finished]
+    finally:
+        for future in row_of:
+            future.cancel()
 
 
 def response_columns(responses: Sequence[Response]) -> Batch:

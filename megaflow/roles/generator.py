@@ -4,24 +4,43 @@
 - A replica is sent little more than it runs at once. The rest waits here, for the first replica that has room.
 - Requests that are submitted as one group go to one replica, which then computes their common prompt once.
 - A request that names its replica waits for that one, ahead of those that could go anywhere.
-- After one failure, every open and later request fails with it.
+- Cancelling a future ends its request.
+- After one failure, every open and later request fails with it. Where lost replicas are replaced, a failed replica's
+  requests start again on the others instead.
 """
 
 import itertools
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 
 from megaflow.cluster.group import WorkerGroup
+from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.cluster.watch import Deadline
 from megaflow.engines.sglang.messages import Request, Response
+from megaflow.errors import RunError
+from megaflow.roles.futures import settle
 from megaflow.roles.rollout_worker import RolloutWorker
 
 _BACKLOG = 1.25  # of what a replica runs at once, so that a slot does not idle until the driver hears of it
+_MOST_LOSSES = 2  # of replicas under one request, which after that is more likely their cause
 
-type _Group = list[tuple[Request, Future[Response]]]
+
+class NoReplicaLeft(RunError):
+    """Every replica is lost. Their replacements serve only after a weight sync."""
+
+
+@dataclass
+class _Ticket:
+    request: Request
+    future: Future[Response] = field(default_factory=Future)
+    losses: int = 0
+
+
+type _Group = list[_Ticket]
 
 
 @dataclass
@@ -30,68 +49,184 @@ class _Share:
 
     replica: int
     unsent: dict[int, Request] = field(default_factory=dict)
-    open: dict[int, Future[Response]] = field(default_factory=dict)  # sent or not
+    open: dict[int, _Ticket] = field(default_factory=dict)  # sent or not
+    cancelled: set[int] = field(default_factory=set)  # since they were sent
     waiting: deque[_Group] = field(default_factory=deque)  # for this replica alone
-    is_served: bool = False  # by a thread, which lasts for as long as any request is open
+    served: Stopwatch = field(default_factory=Stopwatch)  # by a thread, for as long as any request is being sampled
+    is_lost: bool = False
 
 
 class Generator:
-    def __init__(self, workers: WorkerGroup, requests_at_once: int) -> None:
+    def __init__(
+        self, workers: WorkerGroup, requests_at_once: int, on_loss: Callable[[int, RunError], None] | None = None
+    ) -> None:
+        """`on_loss` is told of a replica that has failed, and should replace it."""
+        self.paused = Stopwatch()
         self._workers = workers
         self._most_open = _BACKLOG * requests_at_once
+        self._on_loss = on_loss
         self._shares = [_Share(replica) for replica in range(len(workers.replicas.output_workers))]
-        self._lock = threading.Lock()
+        self.lock = threading.Condition()  # `on_loss` is called with it held
         self._waiting: deque[_Group] = deque()
         self._numbers = itertools.count()
         self._failure: BaseException | None = None
+        self.reissued_requests = 0
+
+    @property
+    def capacity(self) -> float:
+        """Return the number of requests that keeps every replica busy."""
+        return self._most_open * len(self._shares)
+
+    @property
+    def serving(self) -> list[int]:
+        return [share.replica for share in self._shares if not share.is_lost]
+
+    @property
+    def busy_seconds(self) -> float:
+        """Return the time for which a replica has been sampling, on average."""
+        return sum(share.served.seconds for share in self._shares) / len(self._shares)
 
     def submit(self, groups: Sequence[Sequence[Request]], replica: int | None = None) -> list[Future[Response]]:
         """Return a future for each request, in order."""
-        waiting: list[_Group] = [[(request, Future()) for request in group] for group in groups]
-        with self._lock:
+        waiting = [[_Ticket(request) for request in group] for group in groups]
+        with self.lock:
             self.check()
-            (self._waiting if replica is None else self._shares[replica].waiting).extend(waiting)
+            if replica is None or self._shares[replica].is_lost:
+                self._waiting.extend(waiting)
+            else:
+                self._shares[replica].waiting.extend(waiting)
             self._deal()
-        return [future for group in waiting for _, future in group]
+        return [ticket.future for group in waiting for ticket in group]
 
     def check(self) -> None:
         """Raise the failure that has ended the generator, if one has."""
         if self._failure:
             raise self._failure
 
+    def require_a_replica(self) -> None:
+        """Raise unless open requests can finish without a weight sync."""
+        self.check()
+        if not self.serving:
+            raise NoReplicaLeft("every rollout replica was lost while the flow was waiting for responses")
+
+    def pause(self) -> None:
+        """Return once no replica is being called. Requests stay open, and further ones wait."""
+        with self.lock:
+            self.paused.start()
+            self.lock.wait_for(lambda: not any(share.served.is_running for share in self._shares))
+
+    def resume(self) -> None:
+        with self.lock:
+            self.paused.stop()
+            self._deal()
+
+    def lose(self, replica: int, error: RunError) -> None:
+        """Give a failed replica's requests to the others. Raise the error if that is not to be."""
+        share = self._shares[replica]
+        with self.lock:
+            self.check()
+            if share.is_lost:
+                return
+            tickets = list(share.open.values())
+            if self._on_loss is None or any(ticket.losses == _MOST_LOSSES for ticket in tickets):
+                raise error
+            for ticket in tickets:
+                ticket.losses += 1
+            self.reissued_requests += len(tickets)
+            self._waiting.extendleft(reversed([*([ticket] for ticket in tickets), *share.waiting]))
+            share.is_lost = True
+            for held in share.open, share.unsent, share.cancelled, share.waiting:
+                held.clear()
+            self._on_loss(replica, error)
+            self._deal()
+
+    def restore(self, replica: int) -> None:
+        """Let a lost replica's replacement serve, now that it has weights."""
+        with self.lock:
+            self._shares[replica].is_lost = False
+
+    def fail(self, error: BaseException) -> None:
+        """End every open and later request."""
+        with self.lock:
+            self._failure = self._failure or error
+            tickets = [ticket for group in self._waiting for ticket in group]
+            self._waiting.clear()
+            for share in self._shares:
+                tickets += [ticket for group in share.waiting for ticket in group]
+                share.waiting.clear()
+                tickets += share.open.values()
+                share.open.clear()
+        for ticket in tickets:
+            settle(ticket.future, self._failure)
+
     def _deal(self) -> None:
         """With the lock held, give each waiting group to its replica, or to the least busy one, while there is room."""
-        for share in self._shares:
+        shares = [share for share in self._shares if not share.is_lost]
+        if self.paused.is_running or not shares:
+            return
+        for share in shares:
             while share.waiting and len(share.open) < self._most_open:
                 self._give(share, share.waiting.popleft())
         while self._waiting:
-            share = min(self._shares, key=lambda share: len(share.open))
+            share = min(shares, key=lambda share: len(share.open))
             if len(share.open) >= self._most_open:
-                return
+                break
             self._give(share, self._waiting.popleft())
+        for share in shares:
+            if (share.open or share.cancelled) and not share.served.is_running:
+                share.served.start()
+                threading.Thread(target=self._serve, args=[share], name=f"replica-{share.replica}", daemon=True).start()
 
     def _give(self, share: _Share, group: _Group) -> None:
-        for request, future in group:
+        for ticket in group:
             number = next(self._numbers)
-            share.unsent[number] = request
-            share.open[number] = future
-        if not share.is_served:
-            share.is_served = True
-            threading.Thread(target=self._serve, args=(share,), name=f"replica-{share.replica}", daemon=True).start()
+            share.unsent[number] = ticket.request
+            share.open[number] = ticket
+            ticket.future.add_done_callback(partial(self._withdraw, share, number))
+
+    def _withdraw(self, share: _Share, number: int, future: Future[Response]) -> None:
+        if future.cancelled():
+            with self.lock:
+                was_open = share.open.pop(number, None) is not None
+                if was_open and share.unsent.pop(number, None) is None:
+                    share.cancelled.add(number)
 
     def _serve(self, share: _Share) -> None:
         try:
-            deadline = self._deadline(share)
-            while (unsent := self._take_unsent(share)) is not None:
-                if unsent:
-                    self._workers.call(RolloutWorker.begin, unsent, replica=share.replica).result()
-                (responses,) = self._workers.call(RolloutWorker.finished, replica=share.replica).result()
-                if responses:
-                    self._hand_on(share, responses)
-                    deadline = self._deadline(share)
-                deadline.check()
+            try:
+                self._exchange(share)
+            except RunError as error:
+                self.lose(share.replica, error)
         except BaseException as error:
-            self._fail(error)
+            self.fail(error)
+        with self.lock:
+            share.served.stop()
+            self.lock.notify_all()
+            if not self._failure:
+                self._deal()  # requests may have come since the last look
+
+    def _exchange(self, share: _Share) -> None:
+        """Send requests and fetch responses, until the replica has nothing left to do or is paused."""
+        call = partial(self._workers.call, replica=share.replica)
+        deadline = self._deadline(share)
+        while True:
+            with self.lock:
+                if self._failure or self.paused.is_running or not (share.open or share.cancelled):
+                    return
+                self._deal()
+                unsent = share.unsent
+                cancelled = share.cancelled
+                share.unsent = {}
+                share.cancelled = set()
+            if cancelled:
+                call(RolloutWorker.abort, cancelled).result()
+            if unsent:
+                call(RolloutWorker.begin, unsent).result()
+            (responses,) = call(RolloutWorker.finished).result()
+            if responses:
+                self._hand_on(share, responses)
+                deadline = self._deadline(share)
+            deadline.check()
 
     def _deadline(self, share: _Share) -> Deadline:
         """Return a replica's deadline.
@@ -100,34 +235,9 @@ class Generator:
         """
         return Deadline(self._workers.members_of(share.replica), "generate", self._workers.settings.call_timeout_s)
 
-    def _take_unsent(self, share: _Share) -> dict[int, Request] | None:
-        """Return None once the replica has nothing left to do."""
-        with self._lock:
-            if not share.open:
-                share.is_served = False
-                return None
-            unsent = share.unsent
-            share.unsent = {}
-            return unsent
-
     def _hand_on(self, share: _Share, responses: dict[int, Response]) -> None:
-        with self._lock:
-            if self._failure:
-                return
-            futures = [share.open.pop(number) for number in responses]
+        with self.lock:
+            answered = [(share.open.pop(number), responses[number]) for number in responses if number in share.open]
             self._deal()
-        for future, response in zip(futures, responses.values(), strict=True):
-            future.set_result(response)
-
-    def _fail(self, error: BaseException) -> None:
-        with self._lock:
-            self._failure = self._failure or error
-            futures = [future for group in self._waiting for _, future in group]
-            self._waiting.clear()
-            for share in self._shares:
-                futures += [future for group in share.waiting for _, future in group]
-                share.waiting.clear()
-                futures += share.open.values()
-                share.open.clear()
-        for future in futures:
-            future.set_exception(self._failure)
+        for ticket, response in answered:
+            settle(ticket.future, response)

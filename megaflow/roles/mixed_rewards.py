@@ -14,6 +14,8 @@ from megaflow.roles.scoring_model import Classifier
 class ModelReward:
     """A model, alone or with a rule. The verdict has the parts as `model_score` and `rule_score`."""
 
+    scores_groups = False  # the model may need the devices that are sampling
+
     def __init__(self, model: Classifier, rule: Reward | None, config: ScoreConfig) -> None:
         self._model = model
         self._rule = rule

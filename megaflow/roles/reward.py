@@ -3,7 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -12,12 +14,14 @@ from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.requests import ManagerRow, request_for
 from megaflow.rewards.scorers import scorer_of
-from megaflow.rewards.scoring import Scoring
+from megaflow.rewards.scoring import Cohort, Scoring
 from megaflow.rewards.tagged import TaggedResponses
 from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict
 from megaflow.roles.generation import Generation
 from megaflow.roles.role import Deployment
 from megaflow.tracking.console import notice
+
+_MOST_THREADS = 1024  # each waits for one batch or group, and they are made only as needed
 
 
 class Reward:
@@ -28,7 +32,13 @@ class Reward:
         self._tagged = TaggedResponses(tokenizer) if is_built_in else None
         self._pools = deployment.pools
         self._pool = RewardPool(function, tokenizer, deployment.worker_settings.environment)
-        self._threads = ThreadPoolExecutor(thread_name_prefix=function.section)
+        self._threads = ThreadPoolExecutor(_MOST_THREADS, function.section)
+        self._cohorts: WeakKeyDictionary[Cohort, Scoring] = WeakKeyDictionary()
+
+    @property
+    def scores_groups(self) -> bool:
+        """Say whether a group can be scored by itself, as soon as it has finished."""
+        return not self._function.takes_whole_batch
 
     def close(self) -> None:
         """End the workers. Every run calls this, also one that failed."""
@@ -39,7 +49,12 @@ class Reward:
         """Return each response's `score`, `text` and `verdict`, and `token_scores` if a manager gives them."""
         return self._threads.submit(self._score, source, phase or self._function.section)
 
-    def _score(self, source: Batch | Future[Batch], phase: str) -> Batch:
+    def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
+        """Score as `score` does, while the steps go on."""
+        scoring = self._cohorts.setdefault(cohort, Scoring(self._function, self._pool, cohort.responses))
+        return self._threads.submit(self._score, group, None, scoring)
+
+    def _score(self, source: Batch | Future[Batch], phase: str | None, scoring: Scoring | None = None) -> Batch:
         pieces: Iterable[tuple[list[int], Batch]]
         if isinstance(source, Generation) and not self._function.takes_whole_batch:
             prompts = source.prompts
@@ -47,7 +62,7 @@ class Reward:
         else:
             prompts = source.result() if isinstance(source, Future) else source
             pieces = [(list(range(len(prompts))), prompts)] if len(prompts) else []
-        scoring = Scoring(self._function, self._pool, len(prompts))
+        scoring = scoring or Scoring(self._function, self._pool, len(prompts))
         seeds = self._seeds(prompts)
         texts = [""] * len(prompts)
         waits = []
@@ -64,7 +79,7 @@ class Reward:
             ]
             request = request_for(self._function, calls, _manager_rows(piece))
             waits.append((rows, scoring.submit(request, [prompts["origin"][row] for row in rows])))
-        with self._pools.timed(phase):  # only what generation does not hide
+        with self._pools.timed(phase) if phase else nullcontext():  # only what generation does not hide
             found = {row: verdict for rows, wait in waits for row, verdict in zip(rows, wait(), strict=True)}
         for line in scoring.notices():
             notice(line)

@@ -76,7 +76,14 @@ class Role:
         return self.pool.queue.submit(lambda: self.group.call(MeetingWorker.stop).result())
 
     def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
-        return self.deployment.pools.submit(phase, {self: need}, work)
+        def counted() -> Result:
+            self.pool.busy.start()
+            try:
+                return work()
+            finally:
+                self.pool.busy.stop()
+
+        return self.deployment.pools.submit(phase, {self: need}, counted)
 
 
 def finished[Result](result: Result) -> Future[Result]:

@@ -6,23 +6,28 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from megaflow.batch import Batch
+from megaflow.batch import Batch, Ragged
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
-from megaflow.engines.sglang.messages import Response, seed_of
+from megaflow.engines.sglang.messages import Request, Response, seed_of
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
+from megaflow.rewards.scoring import Cohort
+from megaflow.roles.fleet import Fleet
+from megaflow.roles.futures import gathered, then
 from megaflow.roles.generation import Generation, response_columns, responses_to
-from megaflow.roles.generator import Generator
+from megaflow.roles.generator import NoReplicaLeft
 from megaflow.roles.megatron import TrainedRole
-from megaflow.roles.role import Deployment, Metrics, Role
+from megaflow.roles.role import Deployment, Metrics, Role, finished
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sync import WeightSync
-from megaflow.tracking.console import say
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.plan import Plan
+
+_MOST_RECOVERIES = 2
 
 
 class Rollout(Role):
@@ -36,24 +41,20 @@ class Rollout(Role):
         self.settings = replace(settings, replicas=self.layout.replicas)
         leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
         self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
-        self.generator = Generator(self.group, config.max_num_seqs)
+        self._has_own_pool = list(deployment.pool_of_role.values()).count(deployment.pool_of_role[self.name]) == 1
+        self.fleet = Fleet(self.group, self.settings, self._has_own_pool)
+        self.generator = self.fleet.generator
+        self.after_sync: Callable[[], None] = lambda: None
         self._source: TrainedRole | None = None
         self._sync: WeightSync | None = None
+        self._synced_replicas: list[int] | None = None  # the fleet's own list, for which `_sync` was connected
         self._has_weights = settings.reads_weights
-        # Versions of the source's weights: the last that was sent, and the oldest that this step may sample with.
+        # Versions of the source's weights: the last that was sent, the last that has arrived, and the oldest that this
+        # step may sample with.
         self.sent_version = 0
+        self.served_version = 0
         self._least_version = 0
-
-        def start() -> None:
-            self.group.wait_until_up()
-            urls = self.group.call(RolloutWorker.open_rendezvous, leaders).result()
-            if settings.device_type == "cuda":
-                say("SGLang is compiling kernels and capturing graphs; on a node's first run, that takes minutes")
-            self.group.call(RolloutWorker.start, self.settings, [urls[leader] for leader in leaders]).result()
-            if settings.device_type == "cuda":
-                self.group.call(RolloutWorker.warm_up).result()
-
-        self.started = self.submit("start", Residence.ALL, start)
+        self.started = self.submit("start", Residence.ALL, self.fleet.start)
 
     @property
     def is_up_to_date(self) -> bool:
@@ -65,9 +66,22 @@ class Rollout(Role):
         self._least_version = self._source.version if self._source else 0
 
     def reside(self, residence: Residence) -> None:
+        if residence < Residence.ALL:
+            self._pause()
         if self.settings.config.free_cache_engine:
             self._has_weights &= residence >= Residence.WEIGHTS
-            self.group.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
+            self.fleet.call(RolloutWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL)
+
+    def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
+        """Queue work that does not count the pool as busy. It mostly waits, and the generator times the sampling."""
+        return self.deployment.pools.submit(phase, {self: need}, work)
+
+    def stop(self) -> Future[object]:
+        def stop() -> None:
+            self.generator.pause()
+            self.fleet.call(RolloutWorker.stop)
+
+        return self.pool.queue.submit(stop)
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Generation:
         """Return the batch with a response to each row. Seeds come from the row and the `occasion`, such as a step."""
@@ -90,6 +104,28 @@ class Rollout(Role):
         self.serve(phase, generate).add_done_callback(generation.end_with)
         return generation
 
+    def begin_group(self, group: Batch, sampling: Sampling, occasion: object, cohort: Cohort) -> Future[Batch]:
+        """Sample as `generate` does, but whenever the engines run, and with the step of each token's weights."""
+        group = self.with_seeds(group, occasion)
+        prompts = zip(group["prompts"].rows(), group["seed"].tolist(), strict=True)
+        futures = self.generator.submit([[Request(prompt.numpy(), sampling, seed) for prompt, seed in prompts]])
+
+        def with_responses(responses: list[Response]) -> Batch:
+            versions = self.token_version_columns([response.token_versions() for response in responses])
+            return group.join(response_columns(responses), versions)
+
+        return then(gathered(futures), with_responses)
+
+    def token_version_columns(self, rows: list[np.ndarray]) -> Batch:
+        """Give the engines' versions to the flow as the steps that made those weights: each token's, and the oldest."""
+        assert self._source
+        update_steps = np.array(self._source.update_steps, np.int32)
+        steps = update_steps[np.concatenate([np.empty(0, np.int32), *rows])]
+        return Batch(
+            token_versions=Ragged(torch.from_numpy(steps), [len(row) for row in rows]),
+            weights_version=torch.tensor([update_steps[row.min()] for row in rows], dtype=torch.long),
+        )
+
     def with_seeds(self, batch: Batch, occasion: object) -> Batch:
         samples = zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True)
         return batch.join(seed=torch.tensor([seed_of(self.settings.seed, occasion, *sample) for sample in samples]))
@@ -100,34 +136,88 @@ class Rollout(Role):
 
     def use_tokenizer(self, tokenizer: Any) -> Future[Any]:
         """Give the replicas the tokenizer, without which they pass over stop strings."""
-        return self.submit(
-            "start", Residence.ALL, lambda: self.group.call(RolloutWorker.use_tokenizer, tokenizer).result()
-        )
+        return self.submit("start", Residence.ALL, partial(self.fleet.use_tokenizer, tokenizer))
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
-        return self.serve("gen", lambda: self.group.call(RolloutWorker.log_probs, batch).result())
+
+        def log_probs() -> Batch:
+            while True:
+                self.generator.require_a_replica()
+                serving = self.generator.serving
+                try:
+                    return self.group.only(serving).call(RolloutWorker.log_probs, batch).result()
+                except RunError:
+                    if self.settings.samples_ahead:
+                        self.fleet.call(RolloutWorker.resume)  # it changes nothing, but finds the ones that are dead
+                    if self.generator.serving == serving:
+                        raise
+
+        return self.serve("gen", log_probs)
 
     def load_weights(self, source: TrainedRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""
         assert self._source in (None, source), "a rollout serves one model"
         self._source = source
         version = self.sent_version = source.version
+        replacing = self._replace_lost() if self.fleet.needs_the_pool else finished(None)
 
         def sync() -> Metrics:
+            replacing.result()
             self._has_weights = False
-            if self._sync is None:
-                megabytes = self.settings.config.checkpoint_engine.update_weights_bucket_megabytes
-                bucket = int(megabytes * 2**20) // self.deployment.dtype.itemsize
-                plan = Plan(source.model.spec, source.layout, self.layout, source.pool is self.pool, bucket)
-                self._sync = WeightSync(source, self.group, plan)
-            metrics = self._sync.run(version)
+            self.fleet.take_in_replacements()
+            self._pause()
+            replicas = self.fleet.up
+            metrics = self._sync_to(source, replicas).run(version) if replicas else {}
+            for replica in replicas:
+                self.generator.restore(replica)
             self._has_weights = True
+            self.served_version = version
+            self.after_sync()
+            if self._has_own_pool:
+                self._resume()
             return metrics
 
         return self.deployment.pools.submit(
             "update_weights", {source: Residence.WEIGHTS, self: Residence.WEIGHTS}, sync
         )
+
+    def despite_losses[Result](self, work: Callable[[], Result]) -> Result:
+        """Do work that waits for responses. If every replica is lost, do it again once their replacements serve."""
+        for _ in range(_MOST_RECOVERIES):
+            try:
+                return work()
+            except NoReplicaLeft:
+                assert self._source
+                self._replace_lost().result()
+                self.load_weights(self._source).result()
+        return work()
+
+    def _replace_lost(self) -> Future[None]:
+        return self.submit("start", Residence.ALL, self.fleet.wait_for_replacements)
+
+    def _sync_to(self, source: TrainedRole, replicas: list[int]) -> WeightSync:
+        """Return the sync to the replicas that are up. It is connected anew whenever one has left or joined."""
+        if self._sync is None or replicas is not self._synced_replicas:
+            megabytes = self.settings.config.checkpoint_engine.update_weights_bucket_megabytes
+            bucket = int(megabytes * 2**20) // self.deployment.dtype.itemsize
+            is_shared = source.pool is self.pool
+            # On a shared pool each engine rank is served by the trainer rank on its device, so none can be left out.
+            ranks = [rank for rank in range(self.layout.world) if is_shared or rank // self.layout.tp in replicas]
+            plan = Plan(source.model.spec, source.layout, replace(self.layout, world=len(ranks)), is_shared, bucket)
+            self._sync = WeightSync(source, self.group.only(replicas), plan, ranks)
+            self._synced_replicas = replicas
+        return self._sync
+
+    def _pause(self) -> None:
+        if self.settings.samples_ahead:
+            self.generator.pause()
+            self.fleet.call(RolloutWorker.pause)
+
+    def _resume(self) -> None:
+        if self.generator.paused.is_running:
+            self.fleet.call(RolloutWorker.resume)
+            self.generator.resume()
 
     def _version_columns(self, step: int, least_version: int, versions: list[int]) -> Batch | None:
         """Check the version that the engines report, and give it to the flow as the step that made those weights."""
@@ -142,16 +232,17 @@ class Rollout(Role):
             )
         return Batch(weights_version=torch.tensor([update_steps[version] for version in versions], dtype=torch.long))
 
-    def serve(self, phase: str, work: Callable[[], Batch]) -> Future[Batch]:
+    def serve[Result](self, phase: str, work: Callable[[], Result]) -> Future[Result]:
         """Queue work that needs the engines, with their weights and their cache."""
         was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
         reload = self.load_weights(self._source) if was_released and self._source else None
 
-        def serve() -> Batch:
+        def serve() -> Result:
             if reload is not None:
                 reload.result()
             if not self._has_weights:
                 raise RunError("the rollout engines serve nothing until a whole weight sync has succeeded")
+            self._resume()
             return work()
 
         return self.submit(phase, Residence.ALL, serve)

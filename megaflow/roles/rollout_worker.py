@@ -28,7 +28,7 @@ class RolloutWorker(MeetingWorker):
         print(f"compiling with nvcc {toolkit.version} in {toolkit.home}", flush=True)
 
     @remote()
-    def start(self, settings: EngineSettings, rendezvous: list[str]) -> None:
+    def start(self, settings: EngineSettings, rendezvous: dict[int, str]) -> None:
         from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
         place = self.place
@@ -61,6 +61,21 @@ class RolloutWorker(MeetingWorker):
             self.engine.begin(requests)
 
     @remote()
+    def abort(self, numbers: set[int]) -> None:
+        if self.leads:
+            self.engine.abort(numbers)
+
+    @remote()
+    def pause(self) -> None:
+        if self.leads:
+            self.engine.pause()
+
+    @remote()
+    def resume(self) -> None:
+        if self.leads:
+            self.engine.resume()
+
+    @remote()
     def finished(self) -> dict[int, Response] | None:
         return self.engine.finished() if self.leads else None
 
@@ -74,9 +89,10 @@ class RolloutWorker(MeetingWorker):
             self.engine.reside(weights, cache)
 
     @remote()
-    def connect(self, plan: Plan, url: str | None, dtype: torch.dtype) -> None:
+    def connect(self, plan: Plan, url: str | None, dtype: torch.dtype, ranks: list[int]) -> None:
+        """Join the sync's link. `ranks` has the pool's rank of each of the plan's engine ranks."""
         if self.leads:
-            self.engine.in_schedulers("connect", plan, self.place.first_rank, url, dtype)
+            self.engine.in_schedulers("connect", plan, ranks.index(self.place.first_rank), url, dtype)
 
     @remote()
     def begin_sync(self, handles: list[Handle | None]) -> None:

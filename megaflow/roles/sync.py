@@ -9,7 +9,8 @@ from megaflow.weights.plan import Plan
 
 
 class WeightSync:
-    def __init__(self, source: MegatronRole, engines: WorkerGroup, plan: Plan) -> None:
+    def __init__(self, source: MegatronRole, engines: WorkerGroup, plan: Plan, ranks: list[int]) -> None:
+        """`ranks` has the pool's rank of each of the plan's engine ranks."""
         self._trainers = source.group
         self._engines = engines
         self.plan = plan
@@ -17,7 +18,7 @@ class WeightSync:
         url = None if plan.shared else source.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
         sent, _ = gather(
             source.group.call(TrainerWorker.connect, plan, url),
-            engines.call(RolloutWorker.connect, plan, url, source.deployment.dtype),
+            engines.call(RolloutWorker.connect, plan, url, source.deployment.dtype, ranks),
         )
         received = int(plan.traffic()[1].sum()) * source.deployment.dtype.itemsize
         self._metrics: Metrics = {"perf/sync_bytes_sent": sum(sent), "perf/sync_bytes_received": received}

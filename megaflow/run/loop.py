@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from megaflow.errors import RunError, UserError
 from megaflow.experience.agents import Agents
 from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
+from megaflow.experience.streaming.feed import StreamingFeed
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
 from megaflow.roles.megatron import COMPUTED_TOKENS, MegatronRole, TrainedRole
@@ -81,11 +83,9 @@ class Run:
         self.critic: Critic | None = self._by_name.get("critic")
         self.reference: MegatronRole | None = self._by_name.get("ref")
         self._trained = [role for role in self.roles if isinstance(role, TrainedRole)]
-        self._feed: Feed | None = None
-        if "rollout" in self._by_name:
-            self._feed = Feed(
-                self._rows, self.actor, self.rollout, self.sampler, lambda source: self.reward.score(source)
-            )
+        self._feed = self._new_feed() if "rollout" in self._by_name else None
+        if self._feed:
+            self._closing.callback(self._feed.close)
         if resumed:
             self._restore(resumed)
         say(f"ready in {duration(time.perf_counter() - began)}")
@@ -110,7 +110,7 @@ class Run:
         return self["reward"]
 
     @property
-    def feed(self) -> Feed:
+    def feed(self) -> Feed | StreamingFeed:
         if self._feed is None:
             raise UserError(f"flow={self.config.flow} samples responses, so it needs ROLLOUT among its roles")
         return self._feed
@@ -128,7 +128,7 @@ class Run:
             self._tracker.record(0, self._validate())
         while self.step < self.total_steps and not self.is_stopped:
             self._begin_step()
-            yield self.draw()
+            yield self._feed.prompts_for(self.step) if self._feed else self.draw()
             self._end_step(is_last=self.step == self.total_steps)
         self._conclude()
 
@@ -172,12 +172,19 @@ class Run:
             self._end_step(is_last=True)
             self._conclude()
         self._finish_saving()
+        if self._feed:
+            self._feed.close()
         results([role.stop() for role in self.roles])
 
     def close(self) -> None:
         with self._closing:
             if self._pending_save:
                 self._pending_save.abandon(at_once=isinstance(sys.exception(), KeyboardInterrupt))
+
+    def _new_feed(self) -> Feed | StreamingFeed:
+        if self.config.algorithm.max_staleness:
+            return StreamingFeed(self._rows, self.actor, self.rollout, self.sampler, self.reward)
+        return Feed(self._rows, self.actor, self.rollout, self.sampler, lambda source: self.reward.score(source))
 
     def _begin_step(self) -> None:
         self.step += 1
@@ -279,7 +286,8 @@ class Run:
         began = time.perf_counter()
         if self._feed and not self.rollout.is_up_to_date:  # a flow may sync at the start of a step, not at its end
             self.rollout.load_weights(self.actor).result()
-        metrics, samples = validate(self.setup, self.__getitem__, self._validator, self.step)
+        measure = partial(validate, self.setup, self.__getitem__, self._validator, self.step)
+        metrics, samples = self.rollout.despite_losses(measure) if self._feed else measure()
         self._tracker.validation(self.step, metrics, samples)
         best = self.config.trainer.best_metric
         if best and best not in metrics:

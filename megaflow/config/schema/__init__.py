@@ -35,6 +35,13 @@ class Config:
     trainer: TrainerConfig = TrainerConfig()
     custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
 
+    @property
+    def prompts_in_flight(self) -> int:
+        """Return the most prompts of the training data that are being sampled at one time."""
+        if self.algorithm.max_staleness:
+            return (self.algorithm.max_staleness + 1) * self.data.train_batch_size
+        return self.data.gen_batch_size or self.data.train_batch_size
+
 
 def value_of(config: Config, key: str) -> Any:
     """Return the value of a dotted key. One under `custom` that is not set is None."""

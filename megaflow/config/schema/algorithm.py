@@ -5,6 +5,7 @@ from typing import Any
 
 from megaflow.config.schema.key import count, key
 
+_MOST_STALENESS = 1024
 _KL_NAMES = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
 KL_ESTIMATORS = _KL_NAMES + tuple(f"{name}+" for name in _KL_NAMES)
 _REJECTIONS = (
@@ -94,6 +95,15 @@ class AlgorithmConfig:
     use_kl_in_reward: bool = key(False, "Subtract a KL penalty from each token's reward")
     kl_penalty: str = key("kl", "Its estimator. A trailing `+` takes k2's gradient", among=KL_ESTIMATORS)
     kl_ctrl: KLControlConfig = KLControlConfig()
+    max_staleness: int = key(
+        0,
+        "[Sample ahead](asynchrony.md), with a trained token's weights at most so many steps old; 0 is on policy",
+        least=0,
+        most=_MOST_STALENESS,
+    )
+    slow_groups: str = key(
+        "wait", "Whether the trainer waits for a group that is about to be too old", among=("wait", "drop")
+    )
     one_step_off_policy: bool = key(False, "[Sample the next batch while this one trains](algorithms.md#overlap)")
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: CorrectionConfig = CorrectionConfig()
@@ -103,3 +113,8 @@ class AlgorithmConfig:
     reward_model: RankingConfig = RankingConfig()
     safe_rlhf: SafeRLHFConfig = SafeRLHFConfig()
     rest: ReSTConfig = ReSTConfig()
+
+    @property
+    def allowed_staleness(self) -> int:
+        """Return the bound on a trained token's age in steps, by either way of sampling ahead."""
+        return max(self.max_staleness, int(self.one_step_off_policy))

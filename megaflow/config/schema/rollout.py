@@ -7,6 +7,9 @@ from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP, AgentConfig, Mu
 from megaflow.config.schema.key import count, key
 
 _MOST_SAMPLES = 1 << 16
+RECOMPUTE = "recompute"
+KEEP_CACHE = "keep_cache"
+RESTART = "restart"
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,11 @@ class RolloutConfig:
     max_num_seqs: int = count(1024, "Requests that a replica runs at once", read_by=["generate"])
     free_cache_engine: bool | None = key(
         None, "Release SGLang's cache and weights while another role works", unset="on a shared GPU"
+    )
+    at_sync: str = key(
+        RECOMPUTE,
+        "What becomes of [responses that a weight sync interrupts](asynchrony.md#responses-in-flight)",
+        among=(RECOMPUTE, KEEP_CACHE, RESTART),
     )
     log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch in the actor's pass for old log-probs")
     max_model_len: int | None = count(

@@ -57,6 +57,8 @@ class Loader:
         stop_at_strings(tokenizer)
 
     def begin(self, handles: list[Handle | None]) -> None:
+        if self._device.type == "cuda":  # a paused scheduler may have left a forward pass running on its own stream
+            torch.cuda.synchronize(self._device)
         self._receiver.begin(handles[self._rank] if self._plan.shared else None)
         self._slices = None if self._plan.engine.whole else self._own_slices()
 

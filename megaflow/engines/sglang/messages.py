@@ -19,7 +19,14 @@ class Response(NamedTuple):
     log_probs: np.ndarray  # of each token, as it was sampled
     is_truncated: bool
     cached_tokens: int  # of the prompt, which were not computed again
-    weights_version: int
+    weights_version: int  # of its first token
+    later_versions: tuple[tuple[int, int], ...] = ()  # for each sync in mid-response: the next token, and its version
+
+    def token_versions(self) -> np.ndarray:
+        versions = np.full(len(self.tokens), self.weights_version, np.int32)
+        for first_token, version in self.later_versions:
+            versions[first_token:] = version
+        return versions
 
 
 def seed_of(*parts: object) -> int:

@@ -1,6 +1,7 @@
 """One SGLang replica, or the part of one that is on this node."""
 
 import asyncio
+import itertools
 import os
 import queue
 import time
@@ -13,12 +14,14 @@ import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.pausing import keep_versions_apart, sleep_while_paused
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.internals.sglang import cache_capacity
@@ -37,11 +40,12 @@ else:
     prepare_sglang()
 
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
-from sglang.srt.managers import detokenizer_manager, load_snapshot, scheduler
+from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, scheduler
 
 import megaflow.engines.sglang.models.supported  # noqa: F401
 
 _POLL_S = 0.1
+_AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
 
 class ReplicaPlace(NamedTuple):
@@ -59,6 +63,9 @@ class ReplicaPlace(NamedTuple):
 def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
+    sleep_while_paused()
+    if os.environ[_AT_SYNC_VARIABLE] == KEEP_CACHE:
+        keep_versions_apart()
     if not torch.cuda.is_available():
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
     elif server_args.enable_deterministic_inference:
@@ -84,8 +91,12 @@ class Replica:
         self._is_updating = False
         self._released: set[str] = set()
         self._weights_version = 0
-        self._open = 0  # requests whose responses have not been handed out
-        self._outcomes: queue.SimpleQueue[tuple[int, Response | Exception]] = queue.SimpleQueue()
+        self._is_paused = False
+        # By SGLang's ids: requests with their numbers until they are handed out, and its facts of finished ones.
+        self._open: dict[str, tuple[int, Request]] = {}
+        self._outcomes: queue.SimpleQueue[tuple[str, dict[str, Any]] | Exception] = queue.SimpleQueue()
+        self._ids = (f"{number:016x}" for number in itertools.count())  # of one length, as SGLang aborts by prefix
+        os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
         os.environ.update(
             MEGAFLOW_THREADS=str(place.threads),
             SGLANG_HOST_IP=place.host,  # or it asks a public DNS server for the way out
@@ -105,7 +116,7 @@ class Replica:
             arguments["base_gpu_id"] = place.first_device
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
-        self.server = _Server(**arguments | settings.arguments())
+        self.server = _Server(**arguments | settings.arguments() | {"weight_version": str(self._weights_version)})
         self.server.loop = RunningLoop("sglang")
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
@@ -121,12 +132,21 @@ class Replica:
 
     def begin(self, requests: dict[int, Request]) -> None:
         """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
-        prompts = [request.prompt.tolist() for request in requests.values()]
-        self._prefill([list(prompt) for prompt, count in Counter(map(tuple, prompts)).items() if count > 1])
-        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
-        parameters = [self._parameters(each.sampling) | {"sampling_seed": each.seed} for each in requests.values()]
-        self._open += len(requests)
-        self.server.loop.submit(self._sample(list(requests), prompts, parameters))
+        ids = [next(self._ids) for _ in requests]
+        self._open |= zip(ids, requests.items(), strict=True)
+        self.server.loop.submit(self._sample(dict(zip(ids, requests.values(), strict=True))))
+
+    def abort(self, numbers: set[int]) -> None:
+        """Stop sampling these requests. No response to them is handed out."""
+        ids = [id_ for id_, (number, _) in self._open.items() if number in numbers]
+        for id_ in ids:
+            del self._open[id_]
+
+        async def abort() -> None:
+            for id_ in ids:
+                self.server.tokenizer_manager.abort_request(id_)
+
+        self.server.loop.run_until_complete(abort())
 
     def finished(self) -> dict[int, Response]:
         """Return the responses since the last call. It waits only briefly, so that further requests can be sent."""
@@ -134,39 +154,35 @@ class Replica:
         end = time.monotonic() + _POLL_S
         while self._open:
             try:
-                number, outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
+                outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
             except queue.Empty:
                 break
             if isinstance(outcome, Exception):
                 raise outcome
-            responses[number] = outcome
-            self._open -= 1
+            id_, facts = outcome
+            if id_ in self._open:
+                number, request = self._open.pop(id_)
+                responses[number] = _response(facts, self._parameters(request.sampling))
         return responses
 
-    async def _sample(self, numbers: list[int], prompts: list[list[int]], parameters: list[dict[str, Any]]) -> None:
+    async def _sample(self, requests: dict[str, Request]) -> None:
         try:
-            arguments = {"input_ids": prompts, "sampling_params": parameters, "return_logprob": True}
-            async for reply in await self.server.async_generate(**arguments, stream=True):
+            prompts = {id_: request.prompt.tolist() for id_, request in requests.items()}
+            counts = Counter(map(tuple, prompts.values()))
+            await self._prefill([list(prompt) for prompt, count in counts.items() if count > 1])
+            ids = [id_ for id_ in requests if id_ in self._open]  # some may have been aborted meanwhile
+            if not ids:
+                return
+            # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
+            parameters = [
+                self._parameters(requests[id_].sampling) | {"sampling_seed": requests[id_].seed} for id_ in ids
+            ]
+            arguments = {"rid": ids, "input_ids": [prompts[id_] for id_ in ids], "sampling_params": parameters}
+            async for reply in await self.server.async_generate(**arguments, return_logprob=True, stream=True):
                 if reply["meta_info"]["finish_reason"]:
-                    index = reply["index"]
-                    self._outcomes.put((numbers[index], self._response(reply["meta_info"], parameters[index])))
+                    self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
         except Exception as error:
-            self._outcomes.put((numbers[0], error))
-
-    def _response(self, facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
-        reason = facts["finish_reason"]
-        if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
-            raise RuntimeError(f"SGLang gave up on a request: {reason}")
-        log_probs, tokens, _ = zip(*facts["output_token_logprobs"], strict=True)
-        is_at_stop_string = "custom_params" in parameters and reason["type"] == "stop"
-        return Response(
-            tokens=np.array(tokens, np.int32),
-            log_probs=np.array(log_probs, np.float32),
-            # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
-            is_truncated=tokens[-1] not in parameters["stop_token_ids"] and not is_at_stop_string,
-            cached_tokens=facts["cached_tokens"],
-            weights_version=self._weights_version,
-        )
+            self._outcomes.put(error)
 
     def log_probs(self, batch: Batch) -> Batch:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
@@ -198,10 +214,33 @@ class Replica:
         self.in_schedulers("end")
         _require(*self.server.end_weight_update())
         self._is_updating = False
-        _require(
-            self.server.flush_cache().success, "it refused to flush its prefix cache, which holds old weights' keys"
-        )
-        self._weights_version = version
+        is_flushed = self.server.flush_cache().success
+        _require(is_flushed or self._keeps_cache, "it refused to flush its prefix cache, which holds old weights' keys")
+        if version != self._weights_version:
+            self._weights_version = version
+            change = io_struct.UpdateWeightVersionReqInput(new_version=str(version), abort_all_requests=False)
+            self.server.loop.run_until_complete(self.server.tokenizer_manager.update_weight_version(change))
+            if self._settings.config.at_sync == RESTART and self._open:
+                interrupted = dict(self._open.values())
+                self.abort(set(interrupted))
+                self.begin(interrupted)
+
+    def pause(self) -> None:
+        """Stop sampling until `resume`. Open requests keep their tokens, and lose their cache unless a key keeps it."""
+        if not self._is_paused:
+            self._is_paused = True
+            pause = io_struct.PauseGenerationReqInput(mode="in_place" if self._keeps_cache else "retract")
+            self.server.loop.run_until_complete(self.server.tokenizer_manager.pause_generation(pause))
+
+    def resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
+            self.server.loop.run_until_complete(self.server.tokenizer_manager.continue_generation(go_on))
+
+    @property
+    def _keeps_cache(self) -> bool:
+        return self._is_paused and self._settings.config.at_sync == KEEP_CACHE
 
     def reside(self, weights: bool, cache: bool) -> None:
         """Released weights are lost: they come back empty, for a sync to fill."""
@@ -228,11 +267,29 @@ class Replica:
             "stop_token_ids": [*self._settings.stop_tokens, *sampling.stop_tokens],
         }
 
-    def _prefill(self, prompts: list[list[int]]) -> None:
+    async def _prefill(self, prompts: list[list[int]]) -> None:
         """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
         capacity = cache_capacity(self.server)
         if prompts and sum(map(len, prompts)) <= capacity // 2:
-            self.server.generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
+            await self.server.async_generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
+
+
+def _response(facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
+    reason = facts["finish_reason"]
+    if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
+        raise RuntimeError(f"SGLang gave up on a request: {reason}")
+    log_probs, tokens, _ = zip(*facts["output_token_logprobs"], strict=True)
+    is_at_stop_string = "custom_params" in parameters and reason["type"] == "stop"
+    first, *later = facts["weight_versions"]
+    return Response(
+        tokens=np.array(tokens, np.int32),
+        log_probs=np.array(log_probs, np.float32),
+        # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
+        is_truncated=tokens[-1] not in parameters["stop_token_ids"] and not is_at_stop_string,
+        cached_tokens=facts["cached_tokens"],
+        weights_version=int(first["version"]),
+        later_versions=tuple((span["start"], int(span["version"])) for span in later),
+    )
 
 
 def _require(success: bool, message: str) -> None:

@@ -55,6 +55,7 @@ class EngineSettings:
     first_step: int = 0  # without seeds for each sample, it keeps a resumed run from drawing the same numbers again
     reads_weights: bool = False  # from the model's files, where there is no actor to send them
     replicas: int = 1
+    samples_ahead: bool = False  # so that requests stay in flight through syncs and other roles' work
 
     def arguments(self) -> dict[str, Any]:
         config = self.config

@@ -1,0 +1,1 @@
+"""Sampling that runs ahead of the steps, under `algorithm.max_staleness`."""

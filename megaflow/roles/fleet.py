@@ -1,0 +1,92 @@
+"""The rollout's replicas as processes: starting them, calling those that are up, and replacing those that are lost."""
+
+from concurrent.futures import Future
+from typing import Any
+
+from megaflow.cluster.group import WorkerGroup
+from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.errors import RunError
+from megaflow.roles.generator import Generator
+from megaflow.roles.role import results, when_done
+from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.tracking.console import notice, say
+
+
+class Fleet:
+    """Only a run that samples ahead outlives a replica. On a pool of its own, the replacement starts at once."""
+
+    def __init__(self, group: WorkerGroup, settings: EngineSettings, has_own_pool: bool) -> None:
+        on_loss = self._on_loss if settings.samples_ahead else None
+        self.generator = Generator(group, settings.config.max_num_seqs, on_loss)
+        self.up = list(range(settings.replicas))  # a new list whenever it changes
+        self.losses = 0
+        self._group = group
+        self._settings = settings
+        self._has_own_pool = has_own_pool
+        self._tokenizer: Any = None
+        self._replacements: dict[int, Future[None] | None] = {}  # None until one has been begun
+
+    @property
+    def needs_the_pool(self) -> bool:
+        """Say whether a replacement is waiting for the other roles to leave its devices."""
+        return None in list(self._replacements.values())
+
+    def start(self) -> None:
+        if self._settings.device_type == "cuda":
+            say("SGLang is compiling kernels and capturing graphs; on a node's first run, that takes minutes")
+        self._start(self.up)
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.call(RolloutWorker.use_tokenizer, tokenizer)
+
+    def call(self, method: Any, *arguments: Any) -> None:
+        """Call each replica that is up."""
+        calls = {replica: self._group.call(method, *arguments, replica=replica) for replica in self.up}
+        for replica, call in calls.items():
+            try:
+                call.result()
+            except RunError as error:
+                self.generator.lose(replica, error)
+
+    def wait_for_replacements(self) -> None:
+        """Start those that have not been begun, and wait until all are up."""
+        for replica, replacement in list(self._replacements.items()):
+            self._replacements[replica] = replacement or when_done(self._replace, replica)
+        results([replacement for replacement in list(self._replacements.values()) if replacement])
+        self.take_in_replacements()
+
+    def take_in_replacements(self) -> None:
+        """Count the replacements that have started as up. They get no request until they have had a sync."""
+        for replica, replacement in list(self._replacements.items()):
+            if replacement and replacement.done():
+                replacement.result()
+                del self._replacements[replica]
+                with self.generator.lock:
+                    self.up = sorted([*self.up, replica])
+                notice(f"rollout replica {replica} has been replaced")
+
+    def _on_loss(self, replica: int, error: RunError) -> None:
+        if self._group.members[0].pool.is_closed:
+            raise error
+        notice(f"rollout replica {replica} is lost, so it is replaced and its requests start again: {error}")
+        self.up = [other for other in self.up if other != replica]
+        self.losses += 1
+        self._group.only([replica]).kill()
+        self._replacements[replica] = when_done(self._replace, replica) if self._has_own_pool else None
+
+    def _replace(self, replica: int) -> None:
+        self._group.respawn(replica)
+        self._start([replica])
+        if self._tokenizer is not None:
+            self._group.call(RolloutWorker.use_tokenizer, self._tokenizer, replica=replica).result()
+
+    def _start(self, replicas: list[int]) -> None:
+        workers = self._group.only(replicas)
+        leaders = workers.replicas.output_workers
+        workers.wait_until_up()
+        urls = workers.call(RolloutWorker.open_rendezvous, [workers.places[each].index for each in leaders]).result()
+        rendezvous = {replica: urls[leader] for replica, leader in zip(replicas, leaders, strict=True)}
+        workers.call(RolloutWorker.start, self._settings, rendezvous).result()
+        if self._settings.device_type == "cuda":
+            workers.call(RolloutWorker.warm_up).result()
