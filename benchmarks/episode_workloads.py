@@ -1,5 +1,6 @@
-"""The agent and the environment that `episodes.py` measures."""
+"""The agents and the environment that `episodes.py` and `asynchrony.py` measure."""
 
+import asyncio
 import random
 import time
 from typing import Any
@@ -33,3 +34,18 @@ class SlowTool:
     def step(self, action: str) -> tuple[str, float, bool]:
         time.sleep(self._wait_s)
         return "", 1.0, True
+
+
+async def some_wait(task: Any, model: Any) -> float:
+    """Take two short turns. In between, the tool takes as long as the row says."""
+    first = await model.chat(task.messages, max_tokens=TURN_TOKENS)
+    await asyncio.sleep(task.extra_info["wait_s"])
+    observed = [*task.messages, first.message, {"role": "user", "content": "42"}]
+    second = await model.chat(observed, max_tokens=TURN_TOKENS)
+    return len(second.text) % 2
+
+
+async def long_tailed(task: Any, model: Any) -> float:
+    """Sample once, for as many tokens as the row says."""
+    reply = await model.chat(task.messages, max_tokens=task.extra_info["tokens"])
+    return len(reply.text) % 2

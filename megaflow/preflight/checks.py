@@ -90,7 +90,7 @@ def _sampling_faults(config: Config) -> Iterator[str]:
     filters = config.algorithm.filter_groups.enable
     responses = config.prompts_in_flight * config.rollout.n
     if responses > _MOST_RESPONSES:
-        yield f"the prompts in flight x rollout.n make {responses} responses at once, over the limit of {_MOST_RESPONSES}"
+        yield f"the batches x rollout.n make {responses} responses at once, over the limit of {_MOST_RESPONSES}"
     if config.rollout.top_k == 1:
         yield "rollout.top_k=1 is greedy decoding, which leaves nothing to learn from"
     if filters and config.rollout.n < 2:

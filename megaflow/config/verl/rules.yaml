@@ -1,6 +1,6 @@
 # What becomes of each of verl's keys that megaflow does not have under the same name. Keys are without the prefix
 # `actor_rollout_ref.`, and patterns are a shell's. The sections are tried in order. `translate.py` has the few keys whose
-# values need converting.
+# values need converting, and `asynchrony.py` those of the asynchronous trainers.
 
 # A key, or everything below it. A null under an old name sets nothing.
 renamed:
@@ -91,11 +91,8 @@ missing:
     {"data.*tools_key": [tools], "data.*enable_thinking_key": [enable_thinking], data.enable_thinking_default: [none]}
   pipeline or data parallelism inside an engine (replicas fill the pool):
     {rollout.pipeline_model_parallel_size: [1], rollout.data_parallel_size: [1], rollout.disaggregation.enabled: []}
-  verl's separate pools and asynchronous trainers (see placement.pools and algorithm.one_step_off_policy):
-    rollout.nnodes: []
-    reward.reward_model.enable_resource_pool: []
-    trainer.v1.trainer_mode: [sync]
-    async_training.*: []
+  a reward model's pool by this key (see placement.pools): {reward.reward_model.enable_resource_pool: []}
+  trainers that sample while they wait (a shared pool comes closest): {trainer.v1.*.hybrid_rollout.enable_switch: []}
   other ways of sampling: {rollout.ignore_eos: [], rollout.over_sample_rate: [], rollout.repetition_penalty: [1]}
   validation alone (use megaflow generate and megaflow eval): {trainer.val_only: []}
   this variant of the algorithm:
@@ -123,6 +120,7 @@ no_meaning:
     - transfer_queue.*
     - trainer.use_v1
     - trainer.v1.*
+    - async_training.*
     - trainer.use_legacy_worker_impl
     - trainer.del_local_ckpt_after_load
     - trainer.esi_redundant_time
@@ -159,7 +157,6 @@ no_meaning:
     - rollout.skip_tokenizer_init
     - rollout.logprobs_mode
     - rollout.router_config_path
-    - rollout.n_gpus_per_node
     - rollout.checkpoint_engine.engine_kwargs*
     - rollout.checkpoint_engine.custom_backend_module
   a reward model is a Megatron group, laid out by reward.reward_model.megatron and placement:

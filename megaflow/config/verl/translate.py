@@ -1,7 +1,7 @@
 """Apply `rules.yaml`, and convert the values of verl's keys that have a counterpart in another form."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -11,10 +11,13 @@ import yaml
 
 from megaflow.config.keys import is_known
 from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
+from megaflow.config.verl.asynchrony import ASYNCHRONOUS_KEYS, asynchronous_settings
+from megaflow.errors import UserError
 
 type Setting = tuple[str, Any]
 
 _RULES = yaml.load(resources.files(__package__).joinpath("rules.yaml").read_bytes(), yaml.CSafeLoader)
+_ARE_OFF = "they belong to features that are off, or ask for what is so anyway"
 _SGLANG = "rollout.engine_kwargs.sglang"
 _OTHER_ENGINES = ("rollout.engine_kwargs.vllm", "rollout.engine_kwargs.trtllm")
 _OF_RL = ("rollout.", "algorithm.adv_estimator", "reward.", "critic.")
@@ -34,6 +37,7 @@ _CONVERTED = (
     *_WHEN_FALSE,
     *_LENGTHS,
     "rollout.do_sample",
+    *ASYNCHRONOUS_KEYS,
 )
 # verl's names for its own ways of moving weights.
 _TRANSPORTS = ("naive", "nccl", "hccl", "nixl", "mooncake", "kimi_ckpt_engine")
@@ -45,12 +49,16 @@ class Translation:
     unused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # keys, by the reason
     replaced: list[str] = field(default_factory=list)  # the settings that ask for other engines
     chose_sft: str | None = None  # the key that did
+    asynchronous: dict[str, Any] = field(default_factory=dict)  # what the keys of an asynchronous trainer came to
 
     def notes(self, most_keys: int | None = 8) -> Iterator[str]:
         if self.chose_sft:
             yield f"{self.chose_sft} is a key of verl's SFT trainer, so this run has flow={VERL_SFT_FLOW}"
         if self.replaced:
             yield f"{', '.join(self.replaced)}: megaflow trains with Megatron-Core and samples with SGLang instead"
+        if self.asynchronous:
+            settings = ", ".join(f"{key}={value}" for key, value in self.asynchronous.items())
+            yield f"verl's asynchronous trainer is {settings} here, and sampling runs as far ahead as that bound allows"
         for reason, keys in self.unused.items():
             more = f" and {len(keys) - most_keys} more" if most_keys and len(keys) > most_keys else ""
             yield f"no meaning here, since {reason}: {', '.join(keys[:most_keys])}{more}"
@@ -87,17 +95,25 @@ def is_foreign(key: str) -> bool:
     return False
 
 
-def translate(keys: Iterable[str], read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
+def translate(keys: Collection[str], read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
     """Yield the settings that foreign keys come to. `read` gives any key's value, with interpolations resolved."""
+    try:
+        result.asynchronous = asynchronous_settings(keys, read)
+    except UserError as error:
+        result.faults.append(str(error))
+    yield from result.asynchronous.items()
     for key in keys:
-        if key.endswith("_target_") or not (_matches(key, _CONVERTED) or _missing(key)):
+        if key in ASYNCHRONOUS_KEYS:
+            if not result.asynchronous:
+                result.unused[_ARE_OFF].append(key)
+        elif key.endswith("_target_") or not (_matches(key, _CONVERTED) or _missing(key)):
             result.unused[str(_reason(key))].append(key)
         elif missing := _missing(key):
             feature, off = missing
             if (value := read(key)) and (value.lower() if isinstance(value, str) else value) not in off:
                 result.faults.append(f"{key}={value} cannot be had: megaflow does not have {feature}")
             else:
-                result.unused["they belong to features that are off, or ask for what is so anyway"].append(key)
+                result.unused[_ARE_OFF].append(key)
         else:
             yield from _converted(key, read, result)
 
