@@ -1,4 +1,4 @@
-"""What sampling ahead gains: `.venv/bin/python benchmarks/asynchrony.py [tools] [lengths] [memory]`.
+"""What sampling ahead gains: `.venv/bin/python benchmarks/asynchrony.py [tools] [lengths]`.
 
 Each comparison trains on the same prompts at `algorithm.max_staleness` 0 and 4, and counts the time of all steps. The
 model is a small random Llama with SmolLM2's tokenizer. As on a GPU, its time a token grows slowly with the batch.
@@ -6,16 +6,13 @@ model is a small random Llama with SmolLM2's tokenizer. As on a GPU, its time a 
 
 import json
 import random
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean
 
-import psutil
 import transformers
-from runs import TRAIN, train
+from runs import train
 
 WORKLOADS = Path(__file__).with_name("episode_workloads.py")
 SEPARATE = "placement.pools={actor:1,rollout:1}"
@@ -25,7 +22,6 @@ STEPS = 20
 WAIT_S = 5
 MEDIAN_TOKENS = 24
 MOST_TOKENS = 512
-MEMORY_STEPS = 200
 
 
 def prepare(folder: Path) -> list[str]:
@@ -75,28 +71,6 @@ def compare(name: str, *keys: str) -> str:
     )
 
 
-def memory(folder: Path, *keys: str) -> str:
-    """Follow the memory of all of a run's processes. Responses are in flight at most syncs."""
-    more = [
-        f"trainer={{total_training_steps:{MEMORY_STEPS},default_local_dir:'{folder}'}}",
-        "data.max_response_length=48",
-    ]
-    run = psutil.Popen([*TRAIN, *keys, *more, f"algorithm.max_staleness={BOUND}"])
-    seen: dict[int, int] = {}
-    while run.poll() is None:
-        time.sleep(2)
-        try:
-            step = len((folder / "metrics.jsonl").read_text().splitlines())
-            seen[step] = sum(each.memory_full_info().pss for each in [run, *run.children(recursive=True)])
-        except (FileNotFoundError, psutil.Error):
-            continue
-    if run.returncode:
-        raise subprocess.CalledProcessError(run.returncode, TRAIN)
-    quarters = [range(first, first + MEMORY_STEPS // 4) for first in range(0, MEMORY_STEPS, MEMORY_STEPS // 4)]
-    levels = [median(seen[step] for step in quarter if step in seen) / 1e9 for quarter in quarters]
-    return f"memory in each quarter of {MEMORY_STEPS} steps: {', '.join(f'{level:.2f}' for level in levels)} GB"
-
-
 def main(parts: list[str]) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -110,10 +84,8 @@ def main(parts: list[str]) -> None:
         if "lengths" in parts:
             lines.append(compare("long-tailed lengths, separate pools", *long_tailed, SEPARATE))
             lines.append(compare("long-tailed lengths, a shared pool", *long_tailed))
-        if "memory" in parts:
-            lines.append(memory(folder / "run", *long_tailed, SEPARATE))
     print(*lines, sep="\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["tools", "lengths", "memory"])
+    main(sys.argv[1:] or ["tools", "lengths"])

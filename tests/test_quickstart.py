@@ -57,6 +57,14 @@ def test_the_agent_learns_to_use_its_tool(tmp_path, seed):
     assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows[1:])
 
 
+@pytest.mark.parametrize(("recipe", "metric"), [("quickstart", ACCURACY), ("quickstart_agent", AGENTS_SUCCESS)])
+def test_a_staleness_of_2_learns_nearly_as_well_as_on_policy(tmp_path, recipe, metric):
+    for bound in 0, 2:
+        keys = f"algorithm.max_staleness={bound}", f"trainer.default_local_dir={tmp_path / str(bound)}"
+        subprocess.run([sys.executable, "-m", "megaflow", "train", recipe, *keys], check=True)
+    assert read_metrics(tmp_path / "2")[-1][metric] >= read_metrics(tmp_path / "0")[-1][metric] - 0.1
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_quickstart_runs_from_an_install(tmp_path, source):
     """It installs what is committed."""

@@ -59,7 +59,9 @@ OLDER = (
 def test_verls_asynchronous_trainers_are_mapped(typed, expected, capsys):
     config = load_config(None, typed.split())
     assert {key: operator.attrgetter(key)(config) for key in expected} == expected
-    assert ("verl's asynchronous trainer is" in capsys.readouterr().err) == ("async" in typed and "staleness=3" not in typed)
+    assert ("verl's asynchronous trainer is" in capsys.readouterr().err) == (
+        "async" in typed and "staleness=3" not in typed
+    )
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,8 @@ def test_ctrl_c_saves_and_a_second_one_stops_at_once(tiny, tmp_path, marked):
     assert not marked.survivors_after(0)
 
 
-def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, tmp_path):
+@pytest.mark.parametrize("bound", [0, 2])
+def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, tmp_path, bound):
     def measure():
         time.sleep(2.5)  # Ray deletes released objects in batches, so a count taken at once varies with the pace
         processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -151,6 +152,7 @@ def test_memory_descriptors_and_the_object_store_stay_level(ray_cluster, tiny, t
             yield prompts
 
     keys = ["algorithm.adv_estimator=gae", "trainer={total_training_steps:200,save_freq:10,max_actor_ckpt_to_keep:1}"]
+    keys += [f"algorithm.max_staleness={bound}", "rollout.max_num_seqs=6"] if bound else []
     with patch.object(Run, "steps", measured_steps), open_run(tiny_setup(tiny(), tmp_path, *keys)) as run:
         run.setup.flow(run)
     print(*samples.items(), sep="\n")

@@ -15,6 +15,8 @@ from tests.support.runs import megatron, read_metrics, tiny_overrides, train_rec
 SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
 PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
 ALGORITHMS = {"grpo": [], "ppo": PPO}
+AHEAD = ["algorithm.max_staleness=1", "trainer.total_training_steps=3", "rollout.max_num_seqs=8"]
+AHEAD += ["data.max_response_length=64", "actor.ppo_max_token_len_per_gpu=256", "rollout.n=2"]
 
 
 def train_watched(model, folder, *overrides):
@@ -74,9 +76,15 @@ def assert_every_matrix_moved(before, after):
     assert not [name for name, new in held_by_sglang(after).items() if new.ndim > 1 and torch.equal(new, old[name])]
 
 
+def assert_sampled_ahead(rows, seen):
+    """A response that was open at the sync of step 2 has tokens of both versions, and step 3 trains on older ones."""
+    assert 2 in json.loads((seen / "versions.json").read_text())
+    assert rows[2]["training/off_policy/staleness"] == 1
+
+
 def assert_trained(rows, seen, algorithm):
     trained = ["actor", "critic"] if algorithm == "ppo" else ["actor"]
-    assert [row["training/global_step"] for row in rows] == [1, 2]
+    assert [row["training/global_step"] for row in rows] == list(range(1, int(seen.name) + 1))
     assert all(0 < row[f"{role}/grad_norm"] < math.inf for row in rows for role in trained)
     trainers = json.loads((seen / "processes.json").read_text())["trainers"]
     assert set(trainers) == ({*trained, "ref"} if algorithm == "ppo" else {*trained})
@@ -89,8 +97,9 @@ def assert_trained(rows, seen, algorithm):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("grpo", marks=pytest.mark.slow)])
-def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm):
+@pytest.mark.parametrize(("algorithm", "ahead"), [("ppo", AHEAD), pytest.param("grpo", [], marks=pytest.mark.slow)])
+def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm, ahead):
+    """It begins on policy, and may resume with sampling ahead."""
     model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
     seen = tmp_path / "seen"
     keys = [
@@ -103,28 +112,41 @@ def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorit
     assert_sglang_holds(model, seen / "start-0", tp=2)
     assert_every_matrix_moved(seen / "start-0", seen / "1")
 
-    rows = train_watched(model, tmp_path, *keys)
+    rows = train_watched(model, tmp_path, *keys, *ahead)
     for rank in range(2):
         resumed = held_by_sglang(seen / "start-1", rank)
         torch.testing.assert_close(resumed, held_by_sglang(seen / "1", rank), rtol=0, atol=0)
     assert_every_matrix_moved(seen / "1", seen / "2")
-    assert_sglang_holds(tmp_path / "run/final", seen / "2", tp=2)
-    assert_trained(rows, seen / "2", algorithm)
+    last = seen / ("3" if ahead else "2")
+    assert_sglang_holds(tmp_path / "run/final", last, tp=2)
+    assert_trained(rows, last, algorithm)
+    if ahead:
+        assert_sampled_ahead(rows, seen)
     processes = json.loads((seen / "2/processes.json").read_text())
     assert processes["released"] == [["kv_cache"]]  # the weights came back for the sync
     assert all(counters["pinned_bytes"] > 2**19 for ranks in processes["trainers"].values() for counters in ranks)
 
 
-@pytest.mark.parametrize("algorithm", ["grpo", pytest.param("ppo", marks=pytest.mark.slow)])
-def test_separate_pools_train_experts(tiny, tmp_path, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "ahead"),
+    [
+        ("grpo", AHEAD),
+        pytest.param("ppo", [], marks=pytest.mark.slow),
+        pytest.param("grpo", [*AHEAD, "rollout.at_sync=keep_cache"], marks=pytest.mark.slow),
+    ],
+)
+def test_separate_pools_train_experts(tiny, tmp_path, algorithm, ahead):
     model = tiny("qwen3_moe", moe_intermediate_size=128, **SHAPE)
     seen = tmp_path / "seen"
     keys = [megatron("actor", ep=2), "placement.pools={actor:2,rollout:1}", "trainer.n_gpus_per_node=3"]
-    rows = train_watched(model, tmp_path, *ALGORITHMS[algorithm], *keys)
+    rows = train_watched(model, tmp_path, *ALGORITHMS[algorithm], *keys, *ahead)
     assert_sglang_holds(model, seen / "start-0", tp=1)
     assert_every_matrix_moved(seen / "1", seen / "2")
-    assert_sglang_holds(tmp_path / "run/final", seen / "2", tp=1)
-    assert_trained(rows, seen / "2", algorithm)
+    last = seen / ("3" if ahead else "2")
+    assert_sglang_holds(tmp_path / "run/final", last, tp=1)
+    assert_trained(rows, last, algorithm)
+    if ahead:
+        assert_sampled_ahead(rows, seen)
 
 
 def test_sft_at_tp2_and_at_pp2_follows_the_cpu(shells, tiny, tmp_path):

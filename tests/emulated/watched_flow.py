@@ -1,7 +1,12 @@
 """The built-in RL flow, which also writes down what its processes hold at the start and after each step's sync."""
 
 import json
+from concurrent.futures import FIRST_COMPLETED, wait
 
+import numpy as np
+
+from megaflow.engines.sglang.messages import Request
+from megaflow.engines.sglang.settings import Sampling
 from megaflow.extend import flow
 from megaflow.flows.rl import rl
 from tests.support.runs import on_workers
@@ -26,6 +31,30 @@ def _write_down(run, name):
     (folder / "processes.json").write_text(json.dumps({"trainers": trainers, "released": released}))
 
 
+def _interrupt_responses(run):
+    """Holds some responses open from step 2 until its sync, and writes down how many versions each has in the end."""
+    sample = run.feed.sample
+    rollout = run.rollout
+    futures = []
+
+    def begin():
+        futures.extend(rollout.generator.submit([[Request(np.array([5, 6]), Sampling(64), n)] for n in range(24)]))
+        wait(futures, 300, FIRST_COMPLETED)
+        rollout._pause()
+
+    def end():
+        versions = [1 + len(future.result(300).later_versions) for future in futures]
+        (run.folder.path.parent / "seen/versions.json").write_text(json.dumps(versions))
+
+    def interrupting(prompts, step):
+        sampled = sample(prompts, step)
+        if step > 1:
+            rollout.serve("gen", begin if step == 2 else end).result()
+        return sampled
+
+    run.feed.sample = interrupting
+
+
 @flow(rl.roles, faults=rl.faults)
 def watched(run):
     steps = run.steps
@@ -35,6 +64,8 @@ def watched(run):
             yield prompts
             _write_down(run, str(run.step))
 
+    if run.config.algorithm.max_staleness:
+        _interrupt_responses(run)
     _write_down(run, f"start-{run.step}")
     run.steps = watched_steps
     rl(run)
