@@ -24,7 +24,7 @@ class Orders(NamedTuple):
     """What the driver has for a worker since their last exchange."""
 
     assignments: list[Assignment]
-    responses: dict[int, Response]  # by ticket
+    responses: dict[int, Response | None]  # by ticket; None for a request that was ended with its episode
     given_up: list[int]  # episodes that should end now, as failed
     paused_s: float  # the time for which the engines have stood still in this run, which counts against no episode
 

@@ -13,8 +13,9 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import Assignment, Event, FailedEpisode, ModelRequest, Orders
+from megaflow.agents.messages import GIVEN_UP, Assignment, Event, FailedEpisode, ModelRequest, Orders
 from megaflow.agents.runner import EpisodeRunner
+from megaflow.agents.task import EpisodeLimit
 from megaflow.cluster.network import LOOPBACK, address_on
 from megaflow.cluster.shell import Shell
 from megaflow.engines.sglang.messages import Request, Response
@@ -86,7 +87,11 @@ class AgentWorker:
         if orders.given_up:
             runner.loop.submit(runner.give_up(orders.given_up))
         for ticket, response in orders.responses.items():
-            self._relay.awaited.pop(ticket).set_result(response)
+            awaited = self._relay.awaited.pop(ticket)
+            if response is None:
+                awaited.set_exception(EpisodeLimit(GIVEN_UP))
+            else:
+                awaited.set_result(response)
         events = []
         with contextlib.suppress(queue.Empty):
             events.append(self._relay.events.get(timeout=_POLL_S))

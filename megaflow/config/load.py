@@ -79,7 +79,8 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
             return _resolve(tree, key)
         return None
 
-    for key, value in translate(dict.fromkeys(foreign), read, translation):
+    given = {key for key, value in settings if value is not None}
+    for key, value in translate(dict.fromkeys(foreign), given, read, translation):
         _assign(tree, key, value)
     values = {}
     for key in KEYS:

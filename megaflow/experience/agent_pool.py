@@ -70,7 +70,7 @@ class _WorkerHandle:
         self.kill()
         self.unsent: list[int] = []
         self.given_up: list[int] = []
-        self.answered: queue.SimpleQueue[tuple[int, Response]] = queue.SimpleQueue()
+        self.answered: queue.SimpleQueue[tuple[int, Response | None]] = queue.SimpleQueue()
         self._actor = ray.remote(AgentWorker).options(num_cpus=0, scheduling_strategy="SPREAD").remote()
         self._started = self._actor.start.remote(*self._start_arguments)
         self.in_flight: Any = self._started
@@ -131,6 +131,10 @@ class AgentPool:
         self._thread = threading.Thread(target=self._serve, name="agents", daemon=True)
         self._thread.start()
 
+    @property
+    def open_episodes(self) -> int:
+        return sum(len(worker.episodes) for worker in self._workers)
+
     def wait_until_up(self) -> None:
         for worker in self._workers:
             worker.wait_until_up()
@@ -174,6 +178,8 @@ class AgentPool:
         if future.cancelled():
             with self._changed:
                 worker.given_up.append(number)
+                for request in worker.episodes[number].requests if number in worker.episodes else ():
+                    request.cancel()
 
     def _serve(self) -> None:
         try:
@@ -209,6 +215,8 @@ class AgentPool:
             for (episode, event), future in zip(own, futures, strict=True):
                 episode.requests = [*(request for request in episode.requests if not request.done()), future]
                 future.add_done_callback(partial(_answer, worker.answered, event.ticket))
+                if episode.future.cancelled():
+                    future.cancel()
         for outcome in events:
             if not isinstance(outcome, ModelRequest):
                 self._end(worker, outcome)
@@ -262,6 +270,8 @@ def _dealt(episodes: int, loads: Counter[int], among: int) -> list[int]:
     return places
 
 
-def _answer(answered: queue.SimpleQueue[tuple[int, Response]], ticket: int, future: Future[Response]) -> None:
-    if not future.cancelled() and future.exception() is None:  # the generator's failure ends every episode
+def _answer(answered: queue.SimpleQueue[tuple[int, Response | None]], ticket: int, future: Future[Response]) -> None:
+    if future.cancelled():
+        answered.put((ticket, None))
+    elif future.exception() is None:  # the generator's failure ends every episode
         answered.put((ticket, future.result()))

@@ -37,6 +37,11 @@ class Agents:
         self.pool = AgentPool(setup, rollout)
         self._has_tokenizer = rollout.use_tokenizer(setup.tokenizer)
 
+    @property
+    def has_room(self) -> bool:
+        """Say whether a group that begins now would be played at once."""
+        return self.pool.open_episodes < self._keys.max_concurrent
+
     def wait_until_up(self) -> None:
         self._has_tokenizer.result()
         self.pool.wait_until_up()

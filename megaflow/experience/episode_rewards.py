@@ -40,7 +40,6 @@ class EpisodeReward:
         return self._scorer.scores_groups
 
     def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
-        assert isinstance(self._scorer, Reward)
         return when_done(self._score, group, partial(self._scorer.score_group, cohort=cohort))
 
     def _score(self, batch: Batch, by_scorer: Callable[[Batch], Future[Batch]]) -> Batch:

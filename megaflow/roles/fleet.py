@@ -69,6 +69,8 @@ class Fleet:
     def _on_loss(self, replica: int, error: RunError) -> None:
         if self._group.members[0].pool.is_closed:
             raise error
+        if replica not in self.up:
+            return
         notice(f"rollout replica {replica} is lost, so it is replaced and its requests start again: {error}")
         self.up = [other for other in self.up if other != replica]
         self.losses += 1

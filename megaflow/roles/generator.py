@@ -73,9 +73,8 @@ class Generator:
         self.reissued_requests = 0
 
     @property
-    def capacity(self) -> float:
-        """Return the number of requests that keeps every replica busy."""
-        return self._most_open * len(self._shares)
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
     @property
     def serving(self) -> list[int]:
@@ -125,8 +124,6 @@ class Generator:
         share = self._shares[replica]
         with self.lock:
             self.check()
-            if share.is_lost:
-                return
             tickets = list(share.open.values())
             if self._on_loss is None or any(ticket.losses == _MOST_LOSSES for ticket in tickets):
                 raise error

@@ -6,6 +6,7 @@ import torch
 
 from megaflow.batch import Batch
 from megaflow.config.schema.roles import ScoreConfig
+from megaflow.rewards.scoring import Cohort
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import when_done
 from megaflow.roles.scoring_model import Classifier
@@ -25,6 +26,10 @@ class ModelReward:
         by_rule = self._rule.score(source, phase) if self._rule else None
         by_model = self._model.score(source, "testing" if phase == "testing" else self._model.name)
         return when_done(self._mixed, source, by_model, by_rule)
+
+    def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
+        by_rule = self._rule.score_group(group, cohort) if self._rule else None
+        return when_done(self._mixed, group, self._model.score(group, self._model.name), by_rule)
 
     def _mixed(self, batch: Batch, by_model: Batch, by_rule: Batch | None) -> Batch:
         keys = self._config.reward_model

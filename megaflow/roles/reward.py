@@ -50,7 +50,7 @@ class Reward:
         return self._threads.submit(self._score, source, phase or self._function.section)
 
     def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
-        """Score as `score` does, while the steps go on."""
+        """Score as `score` does, but count failures with those of the rest of the cohort."""
         scoring = self._cohorts.setdefault(cohort, Scoring(self._function, self._pool, cohort.responses))
         return self._threads.submit(self._score, group, None, scoring)
 

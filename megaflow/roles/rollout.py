@@ -61,6 +61,11 @@ class Rollout(Role):
         """Say whether a sync has followed the source's last update."""
         return self._source is None or self.sent_version == self._source.version
 
+    @property
+    def has_room(self) -> bool:
+        """Say whether a group that begins now would be sampled at once."""
+        return not self.generator.has_waiting
+
     def begin_step(self, step: int) -> None:
         super().begin_step(step)
         self._least_version = self._source.version if self._source else 0
@@ -140,20 +145,8 @@ class Rollout(Role):
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
-
-        def log_probs() -> Batch:
-            while True:
-                self.generator.require_a_replica()
-                serving = self.generator.serving
-                try:
-                    return self.group.only(serving).call(RolloutWorker.log_probs, batch).result()
-                except RunError:
-                    if self.settings.samples_ahead:
-                        self.fleet.call(RolloutWorker.resume)  # it changes nothing, but finds the ones that are dead
-                    if self.generator.serving == serving:
-                        raise
-
-        return self.serve("gen", log_probs)
+        workers = self.group.only(self.generator.serving)
+        return self.serve("gen", lambda: workers.call(RolloutWorker.log_probs, batch).result())
 
     def load_weights(self, source: TrainedRole) -> Future[Metrics]:
         """Reshard the source's weights into every replica, and flush their prefix caches."""
@@ -173,9 +166,9 @@ class Rollout(Role):
                 self.generator.restore(replica)
             self._has_weights = True
             self.served_version = version
-            self.after_sync()
             if self._has_own_pool:
                 self._resume()
+            self.after_sync()
             return metrics
 
         return self.deployment.pools.submit(

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 
+from megaflow.cluster import watch
 from tests.asynchrony.support import GAP, SEPARATE, STALENESS, Versions, one_epoch, trained_batches, trained_rows
 from tests.cluster.processes import Marked, wait_for
 from tests.support.runs import on_workers, read_metrics, tiny_overrides, tiny_run, write_rows
@@ -78,6 +79,19 @@ def test_the_only_replica_is_replaced_in_training_and_in_validation(shells, tiny
         run.setup.flow(run)
     assert trained_rows(batches.values()) == list(range(10)) and run.rollout.fleet.losses == 2
     assert "val-core/toy/acc/mean@1" in read_metrics(tmp_path / "run")[-1]
+
+
+@pytest.mark.slow
+def test_a_replica_that_is_frozen_at_a_sync_is_replaced(shells, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(watch, "_INSPECT_EVERY_S", 1)
+    with tiny_run(shells, tiny(), tmp_path, *one_epoch(tmp_path, 6), *LONG, SEPARATE) as run:
+        batches = trained_batches(run)
+        frozen = schedulers(run)[0]
+        update = run.actor.update
+        run.actor.update = lambda batch, step: (step == 1 and frozen.suspend()) or update(batch, step)
+        run.setup.flow(run)
+    assert trained_rows(batches.values()) == list(range(12)) and run.rollout.fleet.losses == 1
+    assert not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.slow

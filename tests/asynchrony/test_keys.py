@@ -27,6 +27,10 @@ OLDER = (
         (f"{SHARED} trainer.v1.colocate_async.num_warmup_batches=2", {"algorithm.max_staleness": 2}),
         (f"{SHARED} algorithm.max_staleness=3", {"algorithm.max_staleness": 3}),
         (
+            f"{OLDER} algorithm.max_staleness=0 rollout.at_sync=recompute trainer.total_training_steps=7",
+            {"algorithm.max_staleness": 0, "rollout.at_sync": "recompute", "trainer.total_training_steps": 7},
+        ),
+        (
             f"{SEPARATE} trainer.v1.sampler={{max_off_policy_threshold:4,max_off_policy_strategy:drop}} "
             "trainer.nnodes=2 "
             "actor_rollout_ref.rollout.nnodes=1 actor_rollout_ref.rollout.n_gpus_per_node=4 "
@@ -74,7 +78,10 @@ def test_verls_asynchronous_trainers_are_mapped(typed, expected, capsys):
         (f"{SHARED} trainer.v1.sampler.max_off_policy_threshold=few", "should be a whole number"),
         (f"{SHARED} trainer.v1.sampler.max_off_policy_strategy=skip", "should be wait or drop"),
         ("async_training.staleness_threshold=-1", "at least 0"),
-        ("async_training.require_batches=1 data.train_batch_size=0", "actor.ppo_mini_batch_size=0 should be"),
+        (
+            "async_training.require_batches=1 data.train_batch_size=0",
+            "follows from actor.ppo_mini_batch_size: set that",
+        ),
         ("trainer.v1.separate_async.hybrid_rollout.enable_switch=true", "cannot be had"),
         ("algorithm.max_staleness=-1", "algorithm.max_staleness=-1"),
         ("algorithm.max_staleness=0.5", "algorithm.max_staleness=0.5"),

@@ -8,6 +8,7 @@ import torch
 from megaflow.config.recipe import RECIPES
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError
+from megaflow.experience import gap
 from megaflow.extend import sample
 from tests.asynchrony.support import GAP, SEPARATE, STALENESS, Versions, one_epoch, trained_batches, trained_rows
 from tests.flows.test_sampling_flows import FUNCTIONS, importance_weights, other_classifier, recorded  # noqa: F401
@@ -160,6 +161,48 @@ def test_the_guards_hold_in_a_flow_of_ones_own(shells, tiny, tmp_path):
                 batch, _ = sample(run, next(steps))
 
 
+def test_busy_engines_delay_the_gaps_check_for_only_a_few_steps(shells, tiny, tmp_path, monkeypatch):
+    """Under `keep_cache` every step scores tokens anew, and here none has the patience for that."""
+    monkeypatch.setattr(gap, "_PATIENCE_S", -1)
+    monkeypatch.setattr(gap, "LOOK_EVERY_S", 1e-3)
+    keys = SEPARATE, "algorithm.max_staleness=2", "rollout.at_sync=keep_cache"
+    rows = train(shells, tiny(), tmp_path, *one_epoch(tmp_path, 8), *STAGGERED, *keys)
+    assert [row["step"] for row in rows if GAP in row] == [4, 8] and rows[3][GAP] + rows[7][GAP] < 1e-4
+
+
+def test_a_resume_with_other_sampling_keys_samples_the_saved_groups_anew(shells, tiny, tmp_path, capsys):
+    keys = *one_epoch(tmp_path, 4), SEPARATE, "algorithm.max_staleness=2"
+    with tiny_run(shells, tiny(), tmp_path, *keys, "trainer.stop_after_step=1") as run:
+        before = trained_batches(run)
+        run.setup.flow(run)
+    with tiny_run(shells, tiny(), tmp_path, *keys, "rollout={n:2,temperature:0.5}") as run:
+        after = trained_batches(run)
+        run.setup.flow(run)
+    assert "groups are sampled anew" in capsys.readouterr().err
+    assert all(len(batch) == 4 and batch["weights_version"].min() >= 1 for batch in after.values())
+    assert trained_rows([*before.values(), *after.values()]) == list(range(8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "algorithm.adv_estimator=remax",
+        "flow=rest algorithm.rest.threshold_kind=quantile",
+        "flow=safe_rlhf algorithm.adv_estimator=gae "
+        "cost.custom_reward_function.path=${reward.custom_reward_function.path}",
+        "reward.reward_model.enable=true reward.reward_model.model_path=CLASSIFIER",
+        "rollout.at_sync=restart actor.ppo_mini_batch_size=1 actor.use_kl_loss=true",
+        "algorithm.slow_groups=drop",
+    ],
+)
+def test_it_goes_with_other_flows_and_keys(shells, tiny, tmp_path, other_classifier, keys):  # noqa: F811
+    keys = keys.replace("CLASSIFIER", str(other_classifier)).split()
+    rows = train(shells, tiny(), tmp_path, *one_epoch(tmp_path, 8), *STAGGERED, "algorithm.max_staleness=2", *keys)
+    assert len(rows) == 8 and 1 <= max(row[STALENESS] for row in rows) <= 2 and all(row[GAP] < 1e-4 for row in rows)
+    assert "restart" not in keys[0] or not any(row["fully_async/partial/partial_ratio"] for row in rows)
+
+
 def lose_the_weights(worker):
     """Each sync then reaches the scheduler's inbox, and goes no further."""
     worker.load = lambda round_: None
@@ -173,7 +216,7 @@ def test_the_gap_guard_catches_a_sync_that_did_not_arrive(shells, tiny, tmp_path
     with pytest.raises(RunError, match=r"step 2: .* differ by"):
         with tiny_run(shells, tiny(), tmp_path, *keys) as run:
             on_workers(run.rollout, lose_the_weights)
-            rescorings = recorded(run.rollout, "log_probs")
+            rescorings = recorded(run.feed._gap, "_scored_by_the_engines")
             run.setup.flow(run)
     assert read_metrics(tmp_path / "run")[0][GAP] < 1e-4
     assert len(rescorings) == (bound == 2)

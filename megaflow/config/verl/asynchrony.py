@@ -17,6 +17,7 @@ _SHARED = "colocate_async"
 _SEPARATE = "separate_async"
 _OLDER = "async_training"
 _TOTAL_PROMPTS = "rollout.total_rollout_steps"
+_OURS_TO_SET = "algorithm.max_staleness", "algorithm.slow_groups", "rollout.at_sync", "trainer.total_training_steps"
 _MOST_NODES = 1 << 16
 
 ASYNCHRONOUS_KEYS = (
@@ -47,8 +48,7 @@ def asynchronous_settings(given: Collection[str], read: Read) -> dict[str, Any]:
         )
     else:
         return {}
-    if read("algorithm.max_staleness"):
-        del settings["algorithm.max_staleness"]
+    settings = {key: value for key, value in settings.items() if key not in given or key not in _OURS_TO_SET}
     if mode == _SEPARATE and not settings.get("placement.pools", read("placement.pools")):
         raise UserError(f"{_MODE}={_SEPARATE} needs rollout.nnodes, or placement.pools")
     return settings
@@ -76,14 +76,18 @@ def _of_older_trainer(read: Read) -> Settings:
     mini_batches = _count(read, f"{_OLDER}.trigger_parameter_sync_step", 4) * _count(
         read, f"{_OLDER}.require_batches", 1
     )
-    mini_batch_size = _count(read, "actor.ppo_mini_batch_size", 1, least=1)
+    mini_batch_size = _count(read, "actor.ppo_mini_batch_size", 0)
     batch_size = read("data.train_batch_size")
-    if mini_batch_size != batch_size:  # unless it is set, it follows the batch's size, which then stands
+    if not (mini_batch_size or batch_size):
+        raise UserError("with data.train_batch_size=0, a step's size follows from actor.ppo_mini_batch_size: set that")
+    if (
+        mini_batch_size and mini_batch_size != batch_size
+    ):  # unless it is set, it follows the batch's size, which then stands
         batch_size = mini_batches * mini_batch_size
         yield "data.train_batch_size", batch_size
     if read("data.gen_batch_size") == 1:
         yield "data.gen_batch_size", None
-    if read(_TOTAL_PROMPTS) and batch_size:
+    if read(_TOTAL_PROMPTS) and isinstance(batch_size, int):
         yield "trainer.total_training_steps", max(_count(read, _TOTAL_PROMPTS, 0) // batch_size, 1)
 
 
@@ -102,8 +106,8 @@ def _pools(read: Read) -> Settings:
     yield "trainer.n_gpus_per_node", max(trainer_gpus, rollout_gpus)
 
 
-def _count(read: Read, key: str, default: int, least: int = 0) -> int:
+def _count(read: Read, key: str, default: int) -> int:
     value = default if read(key) is None else read(key)
-    if type(value) is not int or value < least:
-        raise UserError(f"{key}={value} should be a whole number of at least {least}")
+    if type(value) is not int or value < 0:
+        raise UserError(f"{key}={value} should be a whole number of at least 0")
     return value

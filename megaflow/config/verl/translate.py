@@ -95,10 +95,15 @@ def is_foreign(key: str) -> bool:
     return False
 
 
-def translate(keys: Collection[str], read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
-    """Yield the settings that foreign keys come to. `read` gives any key's value, with interpolations resolved."""
+def translate(
+    keys: Iterable[str], given: Collection[str], read: Callable[[str], Any], result: Translation
+) -> Iterator[Setting]:
+    """Yield the settings that foreign keys come to.
+
+    `given` has all keys that are set, ours too. `read` gives any key's value, with interpolations resolved.
+    """
     try:
-        result.asynchronous = asynchronous_settings(keys, read)
+        result.asynchronous = asynchronous_settings(given, read)
     except UserError as error:
         result.faults.append(str(error))
     yield from result.asynchronous.items()

@@ -53,6 +53,9 @@ class Loader:
             link = Link.connect(url, plan.trainer.world + self._rank, ranks, self._device)
         self._receiver = Receiver(plan, self._rank, link, dtype)
 
+    def answer(self) -> None:
+        """Do nothing, which shows that every rank is alive."""
+
     def use_tokenizer(self, tokenizer: Any) -> None:
         stop_at_strings(tokenizer)
 

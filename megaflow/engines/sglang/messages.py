@@ -12,6 +12,7 @@ class Request(NamedTuple):
     prompt: np.ndarray
     sampling: Sampling
     seed: int
+    scored_tokens: int = 0  # if any, nothing is sampled, and the response is that many of the prompt's last tokens
 
 
 class Response(NamedTuple):

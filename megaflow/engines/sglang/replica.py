@@ -134,7 +134,13 @@ class Replica:
         """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
         ids = [next(self._ids) for _ in requests]
         self._open |= zip(ids, requests.items(), strict=True)
-        self.server.loop.submit(self._sample(dict(zip(ids, requests.values(), strict=True))))
+        to_sample = {}
+        for id_, request in zip(ids, requests.values(), strict=True):
+            if request.scored_tokens:
+                self.server.loop.submit(self._score(id_, request))
+            else:
+                to_sample[id_] = request
+        self.server.loop.submit(self._sample(to_sample))
 
     def abort(self, numbers: set[int]) -> None:
         """Stop sampling these requests. No response to them is handed out."""
@@ -162,7 +168,8 @@ class Replica:
             id_, facts = outcome
             if id_ in self._open:
                 number, request = self._open.pop(id_)
-                responses[number] = _response(facts, self._parameters(request.sampling))
+                parameters = self._parameters(request.sampling)
+                responses[number] = _scored(facts) if request.scored_tokens else _response(facts, parameters)
         return responses
 
     async def _sample(self, requests: dict[str, Request]) -> None:
@@ -183,6 +190,20 @@ class Replica:
                     self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
         except Exception as error:
             self._outcomes.put(error)
+
+    async def _score(self, id_: str, request: Request) -> None:
+        try:
+            reply = await self.server.async_generate(
+                rid=id_,
+                input_ids=request.prompt.tolist(),
+                sampling_params={"max_new_tokens": 0},
+                return_logprob=True,
+                logprob_start_len=len(request.prompt) - request.scored_tokens - 1,
+            )
+            self._outcomes.put((id_, reply["meta_info"]))
+        except Exception as error:
+            if id_ in self._open:  # and so was not aborted
+                self._outcomes.put(error)
 
     def log_probs(self, batch: Batch) -> Batch:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
@@ -231,6 +252,7 @@ class Replica:
             self._is_paused = True
             pause = io_struct.PauseGenerationReqInput(mode="in_place" if self._keeps_cache else "retract")
             self.server.loop.run_until_complete(self.server.tokenizer_manager.pause_generation(pause))
+            self.in_schedulers("answer")  # so that a hung one is found now, and not in the middle of a transfer
 
     def resume(self) -> None:
         if self._is_paused:
@@ -290,6 +312,12 @@ def _response(facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
         weights_version=int(first["version"]),
         later_versions=tuple((span["start"], int(span["version"])) for span in later),
     )
+
+
+def _scored(facts: dict[str, Any]) -> Response:
+    log_probs, tokens, _ = zip(*facts["input_token_logprobs"][1:], strict=True)  # the first has no log-prob
+    version = int(facts["weight_version"])
+    return Response(np.array(tokens, np.int32), np.array(log_probs, np.float32), False, facts["cached_tokens"], version)
 
 
 def _require(success: bool, message: str) -> None:

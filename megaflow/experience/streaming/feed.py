@@ -4,6 +4,7 @@
 - A checkpoint keeps the groups that have finished. The data's position lists every prompt that is not yet trained.
 """
 
+import zlib
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,19 @@ from megaflow.batch import Batch, Column, Ragged
 from megaflow.checkpoint.carried import load_carried
 from megaflow.errors import RunError
 from megaflow.experience.agents import Agents
-from megaflow.experience.gap import gap_on_fresh_tokens
+from megaflow.experience.gap import StreamingGapCheck
 from megaflow.experience.informative import numbered, report_shortfall
 from megaflow.experience.rows import RowStream
 from megaflow.experience.streaming.metrics import StreamMetrics, staleness_metrics
 from megaflow.experience.streaming.queue import GroupQueue, PromptGroup
+from megaflow.rewards.scoring import Cohort
 from megaflow.rewards.verdicts import FAILURE
 from megaflow.roles.actor_critic import Actor
 from megaflow.roles.role import Metrics, finished
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import notice
+
+_KEYS_CHECKSUM = "sampling_checksum"  # a column of a checkpoint's groups
 
 
 class StreamingFeed:
@@ -35,6 +39,7 @@ class StreamingFeed:
         self._rollout = rollout
         self._sampler = sampler
         self._reward = reward
+        self._gap = StreamingGapCheck(actor, rollout)
         self._queue: GroupQueue | None = None  # until the first step, which comes after the first validation
         self._carried: Batch | None = None
         self._ready: tuple[Batch, Batch] | None = None  # the step's prompts and responses, until the flow asks for them
@@ -71,7 +76,7 @@ class StreamingFeed:
         self._actor.note_sampling(self._rollout.served_version)
         self._reports.append(finished(staleness_metrics(batch, self._actor)))
         if self._rollout.is_up_to_date:
-            self._reports.append(gap_on_fresh_tokens(batch, self._actor, self._rollout))
+            self._reports.append(self._gap.measure(batch))
         return batch, finished(batch.only("score", "verdict", "text")) if "score" in batch else self._reward.score(
             batch
         )
@@ -88,7 +93,10 @@ class StreamingFeed:
     def carried(self) -> Batch | None:
         """Return the groups that have been sampled and not trained. Their scores are not kept."""
         groups = self._queue.sampled_groups() if self._queue else []
-        return numbered(groups) if groups else None
+        if not groups:
+            return None
+        batch = numbered(groups)
+        return batch.join(**{_KEYS_CHECKSUM: torch.full((len(batch),), self._sampling_checksum())})
 
     def restore(self, checkpoint: Path, step: int) -> None:
         self._carried = load_carried(checkpoint)
@@ -101,25 +109,38 @@ class StreamingFeed:
         scorer = self._reward if self._reward.scores_groups else None
         queue = self._queue = GroupQueue(self._rows, self._actor, self._rollout, self._sampler, scorer)
         self._metrics = StreamMetrics(self._actor, self._rollout, self._sampler, queue)
-        if self._carried and "token_versions" in self._carried:  # one step off policy, a run keeps none
-            groups = self._carried.split(self._carried.rows_by("group"))
-            if unfit := len(groups) - queue.readmit(groups):
-                notice(f"{unfit} of the checkpoint's {len(groups)} finished groups do not fit this run's data or keys")
+        if self._carried and _KEYS_CHECKSUM in self._carried:  # one step off policy, a run keeps no groups
+            self._readmit(queue, self._carried)
         self._carried = None
         self._rollout.after_sync = queue.wake
         return queue
 
+    def _readmit(self, queue: GroupQueue, carried: Batch) -> None:
+        has_same_keys = int(carried[_KEYS_CHECKSUM][0]) == self._sampling_checksum()
+        groups = carried.only(*set(carried.columns) - {_KEYS_CHECKSUM}).split(carried.rows_by("group"))
+        unfit = len(groups) - (queue.readmit(groups) if has_same_keys else 0)
+        if unfit:
+            notice(
+                f"{unfit} of the checkpoint's {len(groups)} groups are sampled anew, to fit this run's data and keys"
+            )
+
+    def _sampling_checksum(self) -> int:
+        """Return a checksum of the keys that a finished group has to have been sampled with."""
+        keys = self._config.rollout
+        lengths = self._config.data.max_response_length, keys.max_model_len
+        return zlib.crc32(repr((keys.n, keys.temperature, keys.top_p, keys.top_k, *lengths)).encode())
+
     def _wait_for_batch(self, queue: GroupQueue) -> list[PromptGroup]:
         """Under dynamic sampling, a reward that takes only whole batches scores candidates until enough are kept."""
         rollout = self._rollout
+        responses = self._config.data.train_batch_size * self._config.rollout.n
         while True:
             groups = rollout.despite_losses(lambda: rollout.serve("gen", queue.wait_for_batch).result())
-            unscored = [group for group in groups if group.scores is None]
-            if not (unscored and queue.filter):
+            if not queue.filter or all(group.scores is not None for group in groups):
                 return groups
-            candidates = numbered([group.sampled or Batch() for group in unscored])
-            scores = self._reward.score(candidates).result()
-            for group, own in zip(unscored, scores.split(candidates.rows_by("group")), strict=True):
+            candidates = numbered([group.sampled or Batch() for group in groups])
+            scores = self._reward.score_group(candidates, Cohort(max(len(candidates), responses))).result()
+            for group, own in zip(groups, scores.split(candidates.rows_by("group")), strict=True):
                 queue.judge(group, own)
 
 

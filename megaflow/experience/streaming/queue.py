@@ -5,7 +5,6 @@ replica or agent waits for them.
 """
 
 import itertools
-import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -65,10 +64,6 @@ class GroupQueue:
             actor.step,
             config.algorithm.slow_groups == "drop",
         )
-        # A group that waited for room in the engines would use up its time without being sampled.
-        at_once = config.rollout.agent.max_concurrent if isinstance(sampler, Agents) else rollout.generator.capacity
-        self._most_in_flight = math.ceil(at_once / config.rollout.n) + rollout.layout.replicas
-        self._in_flight = 0
         self._admissions = itertools.count()
         self._changed = threading.Condition()
         self._events = ThreadPoolExecutor(1, "groups")
@@ -102,16 +97,24 @@ class GroupQueue:
         self._post(lambda: None)
 
     def wait_for_batch(self) -> list[PromptGroup]:
-        """Return the groups that the next step can take. They stay here until `take`."""
+        """Return the groups that the next step can take. They stay here until `take`.
+
+        If dynamic sampling has yet to judge some of them, return all groups that await their scores instead.
+        """
         with self._changed:
             while True:
                 if self._failure:
                     raise self._failure
                 self._admit()
-                if batch := self._window.next_batch():
-                    return batch
-                if self._window.finished_count == len(self._window):
-                    return self._all_that_is_left()
+                is_all_finished = self._window.finished_count == len(self._window)
+                batch = self._window.next_batch() or (self._all_that_is_left() if is_all_finished else None)
+                if batch is not None:
+                    if not self.filter or all(group.scores is not None for group in batch):
+                        return batch
+                    # Each round of scoring may take the engines' devices, so it waits for a batch's worth.
+                    unscored = [group for group in self._window if group.sampled and group.scores is None]
+                    if is_all_finished or len(unscored) >= self._config.data.train_batch_size:
+                        return unscored
                 self._rollout.generator.require_a_replica()
                 self._changed.wait(LOOK_EVERY_S)
 
@@ -152,11 +155,15 @@ class GroupQueue:
         sampling = Sampling(self._config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
         last_step = self._actor.last_step_for(self._actor.update_steps[self._rollout.served_version])
         is_spent = self.filter and self.filter.is_spent
-        while not is_spent and self._in_flight < self._most_in_flight and self._window.has_room(last_step):
+        while not is_spent and self._sampler_has_room() and self._window.has_room(last_step):
             group, number = self._new_group(self._rows.lend(), last_step)
             occasion = "group", self._first_step, number
             requests = group.prompt.repeat(keys.n)
             self._follow(group, self._sampler.begin_group(requests, sampling, occasion, group.cohort))
+
+    def _sampler_has_room(self) -> bool:
+        """Say whether to begin a group. One that had to wait for room would use up its time without being sampled."""
+        return self._sampler.has_room or self._window.finished_count == len(self._window)
 
     def _new_group(self, prompt: Batch, last_step: int) -> tuple[PromptGroup, int]:
         number = next(self._admissions)
@@ -169,14 +176,12 @@ class GroupQueue:
 
     def _follow(self, group: PromptGroup, sampling: Future[Batch]) -> None:
         group.sampling = sampling
-        self._in_flight += 1
         sampling.add_done_callback(partial(self._post, self._on_sampled, group))
 
     def _stop(self, group: PromptGroup) -> None:
         if group.sampling:
             group.sampling.cancel()
             group.sampling = None
-            self._in_flight -= 1
 
     def _on_sampled(self, group: PromptGroup, sampling: Future[Batch]) -> None:
         if group not in self._window:
