@@ -1,4 +1,4 @@
-"""What sampling ahead gains: `.venv/bin/python benchmarks/asynchrony.py [tools] [lengths]`.
+"""What sampling ahead gains: `.venv/bin/python benchmarks/asynchrony.py [tools] [lengths] [full]`.
 
 Each comparison trains on the same prompts at `algorithm.max_staleness` 0 and 4, and counts the time of all steps. The
 model is a small random Llama with SmolLM2's tokenizer. As on a GPU, its time a token grows slowly with the batch.
@@ -19,7 +19,7 @@ SEPARATE = "placement.pools={actor:1,rollout:1}"
 BOUND = 4
 BATCH_SIZE = 4
 STEPS = 20
-WAIT_S = 5
+WAIT_S = 10
 MEDIAN_TOKENS = 24
 MOST_TOKENS = 512
 
@@ -84,8 +84,11 @@ def main(parts: list[str]) -> None:
         if "lengths" in parts:
             lines.append(compare("long-tailed lengths, separate pools", *long_tailed, SEPARATE))
             lines.append(compare("long-tailed lengths, a shared pool", *long_tailed))
+        if "full" in parts:
+            full = SEPARATE, f"rollout.max_num_seqs={2 * BATCH_SIZE}"
+            lines.append(compare("long-tailed lengths, separate pools, room for one batch", *long_tailed, *full))
     print(*lines, sep="\n")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["tools", "lengths"])
+    main(sys.argv[1:] or ["tools", "lengths", "full"])

@@ -4,6 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 _STEPS_JUDGED = 10
+_HELD_UP_SHARE = 1 / 3
 _BUSY_SHARE = 0.7  # a pool that works for less of the time is not what the steps wait for
 
 
@@ -13,6 +14,7 @@ class PoolTimes(NamedTuple):
     whole: float
     sampling: float
     training: dict[str, float]  # by pool, with every pass of a Megatron role
+    held_up: float = 0  # with a whole batch finished, while a step waited for a group that was about to expire
 
 
 class Bottleneck:
@@ -36,6 +38,7 @@ class Bottleneck:
             sum(each.whole for each in self._recent),
             sum(each.sampling for each in self._recent),
             {pool: sum(each.training[pool] for each in self._recent) for pool in times.training},
+            sum(each.held_up for each in self._recent),
         )
         idle = self.idle_shares(recent)
         cause = self._describe(recent, idle)
@@ -47,6 +50,11 @@ class Bottleneck:
 
     def _describe(self, times: PoolTimes, idle: dict[str, float]) -> str:
         pool = min(idle, key=idle.__getitem__)
+        if times.held_up > _HELD_UP_SHARE * times.whole:
+            return (
+                "the bottleneck is no pool but the slowest responses or episodes, which steps wait for at the bound. "
+                "A higher algorithm.max_staleness would help most"
+            )
         if idle[pool] > 1 - _BUSY_SHARE:
             return (
                 "no pool is the bottleneck: the time goes to tools, rewards or the work between steps. "

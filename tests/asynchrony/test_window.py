@@ -81,3 +81,8 @@ def test_the_bottleneck_is_named_once_and_again_at_the_end(sampling, training, w
     bottleneck = Bottleneck("gen")
     said = {step: bottleneck.after_step(PoolTimes(10, sampling, training), step == 25) for step in range(1, 26)}
     assert [step for step, line in said.items() if line] == [10, 25] and words in said[10]
+
+
+def test_a_replica_that_one_slow_response_keeps_busy_is_not_the_bottleneck():
+    times = PoolTimes(10, 9.5, {"train": 3, "gen": 0}, held_up=5)
+    assert "no pool but the slowest responses" in Bottleneck("gen").after_step(times, is_last=True)

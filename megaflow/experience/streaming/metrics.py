@@ -58,7 +58,8 @@ class StreamMetrics:
         before = self._totals
         self._totals = self._present_totals()
         new = {name: self._totals[name] - before[name] for name in self._totals}
-        times = PoolTimes(new["seconds"], new["sampling"], {name: new[f"pool {name}"] for name in self._pools})
+        training = {name: new[f"pool {name}"] for name in self._pools}
+        times = PoolTimes(new["seconds"], new["sampling"], training, new["held_up"])
         verdict = self._bottleneck.after_step(times, is_last=self._actor.step == config.trainer.total_training_steps)
         if verdict:
             say(verdict)
@@ -66,6 +67,7 @@ class StreamMetrics:
         metrics = {
             "queue/finished_groups": finished,
             "queue/groups_in_flight": in_flight,
+            "timing_s/slow_groups": times.held_up,
             f"{_PREFIX}/evicted_samples": new["dropped_groups"] * config.rollout.n,
             "rollout/lost_replicas": new["lost_replicas"],
             "rollout/reissued_requests": new["reissued_requests"],
@@ -85,6 +87,7 @@ class StreamMetrics:
         return {
             "seconds": time.monotonic(),
             "sampling": generator.busy_seconds,
+            "held_up": self._queue.held_up.seconds,
             "lost_replicas": self._rollout.fleet.losses,
             "reissued_requests": generator.reissued_requests,
             "reissued_episodes": self._agents.pool.reissued_episodes if self._agents else 0,

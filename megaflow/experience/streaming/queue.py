@@ -14,6 +14,7 @@ from functools import partial
 from typing import Protocol
 
 from megaflow.batch import Batch
+from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
 from megaflow.experience.agents import Agents
@@ -52,6 +53,7 @@ class GroupQueue:
         assert config.trainer.total_training_steps
         self.counts = dict.fromkeys(("dropped_groups", "failed_episodes", "judged_groups", "kept_groups"), 0)
         self.filter = GroupFilter(config) if config.algorithm.filter_groups.enable else None
+        self.held_up = Stopwatch()  # by the bound, with a whole batch finished
         self._rows = rows
         self._actor = actor
         self._rollout = rollout
@@ -116,7 +118,10 @@ class GroupQueue:
                     if is_all_finished or len(unscored) >= self._config.data.train_batch_size:
                         return unscored
                 self._rollout.generator.require_a_replica()
+                if batch is None and self._window.finished_count >= self._config.data.train_batch_size:
+                    self.held_up.start()
                 self._changed.wait(LOOK_EVERY_S)
+                self.held_up.stop()
 
     def judge(self, group: PromptGroup, scores: Batch) -> None:
         """Give a group its scores. Under dynamic sampling, it may then make way for another prompt."""
