@@ -92,7 +92,7 @@ def test_dropped_groups_failed_episodes_and_a_dead_worker_are_counted(shells, mo
     assert "episodes start again, since their worker died" in notes and "the sandbox is down" in notes
 
 
-@pytest.mark.parametrize("bound", [2, 0])
+@pytest.mark.parametrize("bound", [2, pytest.param(0, marks=pytest.mark.slow)])
 def test_a_resume_trains_each_prompt_once_though_an_episode_was_in_flight(shells, model, tmp_path, bound):
     stopping = "trainer={stop_after_step:2,save_freq:1,max_actor_ckpt_to_keep:1}"
     with tiny_run(shells, model, tmp_path, *keys(tmp_path, 6, SEPARATE, stopping)) as run:

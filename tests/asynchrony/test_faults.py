@@ -60,11 +60,8 @@ def test_a_dead_replica_is_replaced_while_the_other_serves(shells, tiny, tmp_pat
     assert all(row[STALENESS] <= 2 and row.get(GAP, 0) < 1e-4 for row in rows)
 
 
-@pytest.mark.parametrize(
-    "placement",
-    ["rollout.free_cache_engine=true", pytest.param(SEPARATE, marks=pytest.mark.slow)],
-    ids=["shared", "separate"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["rollout.free_cache_engine=true", SEPARATE], ids=["shared", "separate"])
 def test_the_only_replica_is_replaced_in_training_and_in_validation(shells, tiny, tmp_path, placement):
     validating = [f"data.val_files={write_rows(tmp_path / 'val.jsonl', ['9+9='])}", "trainer.val_before_train=false"]
     with tiny_run(shells, tiny(), tmp_path, *one_epoch(tmp_path, 5), *LONG, placement, *validating) as run:

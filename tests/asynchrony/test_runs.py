@@ -161,6 +161,7 @@ def test_the_guards_hold_in_a_flow_of_ones_own(shells, tiny, tmp_path):
                 batch, _ = sample(run, next(steps))
 
 
+@pytest.mark.slow
 def test_busy_engines_delay_the_gaps_check_for_only_a_few_steps(shells, tiny, tmp_path, monkeypatch):
     """Under `keep_cache` every step scores tokens anew, and here none has the patience for that."""
     monkeypatch.setattr(gap, "_PATIENCE_S", -1)
