@@ -1,6 +1,7 @@
 """What makes a process quick on a CPU."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -8,11 +9,15 @@ import torch
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_KEPT_KERNELS = 64  # a pass uses about a dozen
 
 
 def use_cores(threads: int) -> None:
     """Set the threads, and keep freed memory for reuse: faulting pages in anew can cost as much as the arithmetic."""
     torch.set_num_threads(threads)
+    # oneDNN and PyTorch each keep a kernel for 1,024 shapes, which fill hundreds of MB as the batches' sizes vary.
+    for name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(name, str(_KEPT_KERNELS))
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
