@@ -48,9 +48,6 @@ class Feed:
         self._ahead: _Ahead | None = None
         self._reports: list[Future[Metrics]] = []
 
-    def prompts_for(self, step: int) -> Batch:
-        return self._rows.draw()
-
     def sample(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch] | None]:
         """Return the responses, and their scores to `join`, which may still be on their way."""
         algorithm = self._config.algorithm

@@ -128,7 +128,7 @@ class Run:
             self._tracker.record(0, self._validate())
         while self.step < self.total_steps and not self.is_stopped:
             self._begin_step()
-            yield self._feed.prompts_for(self.step) if self._feed else self.draw()
+            yield self._feed.prompts_for(self.step) if isinstance(self._feed, StreamingFeed) else self.draw()
             self._end_step(is_last=self.step == self.total_steps)
         self._conclude()
 

@@ -15,8 +15,8 @@ from tests.support.runs import megatron, read_metrics, tiny_overrides, train_rec
 SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
 PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
 ALGORITHMS = {"grpo": [], "ppo": PPO}
-AHEAD = ["algorithm.max_staleness=1", "trainer.total_training_steps=3"]
-AHEAD += ["data.max_response_length=16", "rollout.n=2"]
+AHEAD = ["algorithm.max_staleness=1", "trainer.total_training_steps=3", "rollout.max_num_seqs=8"]
+AHEAD += ["data.max_response_length=64", "actor.ppo_max_token_len_per_gpu=256", "rollout.n=2"]
 
 
 def train_watched(model, folder, *overrides):

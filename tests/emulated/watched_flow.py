@@ -1,6 +1,7 @@
 """The built-in RL flow, which also writes down what its processes hold at the start and after each step's sync."""
 
 import json
+from concurrent.futures import FIRST_COMPLETED, wait
 
 import numpy as np
 
@@ -37,9 +38,8 @@ def _interrupt_responses(run):
     futures = []
 
     def begin():
-        requests = [Request(np.array([5, 6]), Sampling(length), 0) for length in (2, 16, 16, 16)]
-        futures.extend(rollout.generator.submit([requests]))
-        futures[0].result(300)
+        futures.extend(rollout.generator.submit([[Request(np.array([5, 6]), Sampling(64), n)] for n in range(24)]))
+        wait(futures, 300, FIRST_COMPLETED)
         rollout._pause()
 
     def end():
