@@ -74,8 +74,10 @@ class GroupFilter:
         self._has_seen_metric |= any(value is not None for value in values)
         if scored and not self._has_seen_metric and self.judged >= self._attempt:  # one group may have only failures
             _require_metric(scored, self._metric)
-        self.kept += _differ(values)
-        return _differ(values)
+        is_informative = _differ(values)
+        if is_informative:
+            self.kept += 1
+        return is_informative
 
     def begin_step(self) -> None:
         self.judged = 0

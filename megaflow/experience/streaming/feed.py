@@ -77,9 +77,9 @@ class StreamingFeed:
         self._reports.append(finished(staleness_metrics(batch, self._actor)))
         if self._rollout.is_up_to_date:
             self._reports.append(self._gap.measure(batch))
-        return batch, finished(batch.only("score", "verdict", "text")) if "score" in batch else self._reward.score(
-            batch
-        )
+        if "score" not in batch:  # the reward takes only whole batches
+            return batch, self._reward.score(batch)
+        return batch, finished(batch.only("score", "verdict", "text"))
 
     def take_reports(self) -> list[Future[Metrics]]:
         """Hand over the step's metrics, some of which may still be on their way."""
