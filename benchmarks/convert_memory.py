@@ -24,7 +24,7 @@ def make_model(folder: Path) -> None:
     from transformers import Qwen3Config
 
     from megaflow.models.spec import ModelSpec
-    from megaflow.weights.export import stream_weights
+    from megaflow.weights.writing import write_shards
 
     config = Qwen3Config(
         hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8
@@ -36,7 +36,7 @@ def make_model(folder: Path) -> None:
     def random_bits(name: str) -> torch.Tensor:
         return torch.empty(outline[name].nbytes // 8, dtype=torch.int64).random_().view(torch.bfloat16)
 
-    stream_weights(folder, outline, random_bits)
+    write_shards(folder, outline, ((name, None, random_bits(name)) for name in outline))
     sizes = [tensor.nbytes for tensor in outline.values()]
     print(f"{sum(sizes) / 1e9:.2f} GB of weights; the largest tensor has {max(sizes) / 1e9:.2f} GB", flush=True)
 

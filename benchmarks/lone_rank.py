@@ -53,7 +53,7 @@ def play_rank(rank: int, world: int) -> None:
     dist.new_group = new_group_without_gloo
     dist.all_gather_object = gather_copies
     Slices.load = lambda slices, model: None
-    engine.check_kernels = lambda device, dtype, has_grouped_experts: None
+    engine.check_kernels = lambda *arguments, **options: None
     Dispatcher._sent = _Splits(imbalance=0)
     Dispatcher._received = _Splits(EXPERT_IMBALANCE)
 

@@ -27,13 +27,23 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
 from megaflow.data.balance import PackLimits, balance, pack
-from megaflow.models.flops import Work
+from megaflow.models.flops import Work, pair_cost, training_passes
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.weights.layout import TrainLayout
 
-RECIPES = ["grpo_0.5b", "ppo_8b", "grpo_32b", "grpo_30b_a3b", "ppo_70b"]
+RECIPES = [
+    "grpo_0.5b",
+    "grpo_8b_lora",
+    "ppo_8b",
+    "grpo_32b",
+    "grpo_32b_32k",
+    "grpo_30b_a3b",
+    "grpo_35b_a3b",
+    "ppo_70b",
+    "grpo_671b",
+]
 SHAPES = Path(__file__).parents[1] / "tests/planning/shapes"
 GPU_FLOPS = 600e12
 MOST_DENSE_WAITS = 2
@@ -79,7 +89,7 @@ def ragged_share(rank: Rank, seed: int) -> Batch:
     batch = Batch(prompts=tokens(keys.ppo_mini_batch_size, config.data.max_prompt_length)).repeat(config.rollout.n)
     responses = tokens(len(batch), config.data.max_response_length)
     batch = batch.join(responses=responses, response_mask=responses.like(responses.values >= 0))
-    return batch.select(balance(batch, rank.layout.dp, config.model.share_prompts)[0])
+    return batch.select(balance(batch, rank.layout.dp, config.model.share_prompts, pair_cost(rank.model.spec))[0])
 
 
 def with_loss(rank: Rank, batch: Batch) -> tuple[Batch, Loss]:
@@ -93,11 +103,14 @@ def with_loss(rank: Rank, batch: Batch) -> tuple[Batch, Loss]:
 
 def forward_flops_of(rank: Rank, work: Work) -> float:
     """Count this rank's FLOPs in a forward pass of this size."""
-    stage: ModelSpec = replace(rank.model.spec, layers=rank.layers)
+    spec = rank.model.spec
+    stages = rank.layout.stage_of_layer(spec.layers)
+    own = tuple(layer for layer, its in zip(spec.layer_specs, stages, strict=True) if its == rank.stage)
+    stage: ModelSpec = replace(spec, layers=rank.layers, layer_specs=own)
     has_head = rank.stage == rank.layout.pp - 1
     if not has_head:
         work = work._replace(trained=0)
-    return work.flops(stage) / rank.layout.tp
+    return work.flops(stage) / (rank.layout.tp * rank.layout.cp)
 
 
 def measure_pass(name: str, rank: Rank, limits: PackLimits, run: Callable[[Batch], Any], repeats: int) -> Pass:
@@ -114,9 +127,9 @@ def measure_pass(name: str, rank: Rank, limits: PackLimits, run: Callable[[Batch
             began = time.process_time()
             run(batch)
             host_s = time.process_time() - began
-        parts = batch.split(pack(batch, limits))
+        parts = batch.split(pack(batch, replace(limits, max_tokens=limits.max_tokens * rank.layout.cp)))
         work = Work.total(Pack.of(part, limits.share_prompts, 1).work for part in parts)
-        gpu_s = forward_flops_of(rank, work) * (3 if name == "update" else 1) / GPU_FLOPS
+        gpu_s = forward_flops_of(rank, work) * (training_passes(rank.model.spec) if name == "update" else 1) / GPU_FLOPS
         totals.append([total / len(parts) for total in (work.tokens, used.launches, used.waits, host_s, gpu_s)])
     medians = map(statistics.median, zip(*totals[1:], strict=True))
     return Pass(name, *medians, torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())

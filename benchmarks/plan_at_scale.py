@@ -1,4 +1,4 @@
-"""Plan the weight sync of two large models on 1,024 ranks: `.venv/bin/python -m benchmarks.plan_at_scale`."""
+"""Plan the weight sync of three large models on 1,024 ranks: `.venv/bin/python -m benchmarks.plan_at_scale`."""
 
 import time
 

@@ -14,7 +14,7 @@ from typing import Any
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-STEADY = ["actor.optim.lr=0", "data.shuffle=false", "data.val_files=null"]
+STEADY = ["actor.optim.lr=0", "data.shuffle=false", "data.val_files=null", "actor.skip_zero_advantages=false"]
 TRAIN = [sys.executable, "-m", "megaflow", "train", "quickstart"]
 
 

@@ -107,6 +107,9 @@ class Batch:
     def only(self, *names: str) -> Batch:
         return Batch(**{name: self[name] for name in names})
 
+    def without(self, *names: str) -> Batch:
+        return Batch(**{name: column for name, column in self.columns.items() if name not in names})
+
     def tensors(self) -> Batch:
         """Return the batch without its columns of Python objects, which no model reads."""
         return Batch(**{name: column for name, column in self.columns.items() if not isinstance(column, list)})

@@ -25,7 +25,8 @@ def pytest_configure(config):
 
 # Tests here are `quick`, unless they ask for Ray or are marked otherwise.
 QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
-QUICK += ["asynchrony/test_window.py", "asynchrony/test_keys.py"]
+QUICK += ["asynchrony/test_window.py", "asynchrony/test_keys.py", "replay/test_rows.py", "planning/test_advice.py"]
+QUICK += ["lora/test_keys.py", "distillation/test_plan.py", "judge/test_choices.py"]
 QUICK += (
     "agents/test_tokens.py checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
 )
@@ -87,3 +88,20 @@ def shells(_warm_shells, monkeypatch):
     monkeypatch.setattr("megaflow.cluster.group.spawn", _warm_shells.spawn)
     yield _warm_shells
     _warm_shells.take_back()
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch):
+    """The exit status, and the facts or the text."""
+
+    from megaflow.cli import main
+
+    def run(*words, as_json=True):
+        with monkeypatch.context() as patch:
+            patch.setattr("ray.init", lambda *args, **options: pytest.fail("Ray was started"))
+            capsys.readouterr()
+            status = main(["plan", *map(str, words), *["--json"] * as_json])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if as_json else out + err
+
+    return run

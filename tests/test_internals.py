@@ -30,9 +30,10 @@ DEFINED_IN = {
         "_compute_lm_head": "sglang/srt/layers/logits_processor.py",
         "_set_envs_and_config": "sglang/srt/entrypoints/engine.py",
         "_scheduler_init_result": "sglang/srt/entrypoints/engine.py",
+        "_maybe_collect_routed_experts": "sglang/srt/managers/scheduler_components/batch_result_processor.py",
+        "_gather_attn_tp_logits": "sglang/srt/layers/logits_processor.py",
+        "_is_cpu": "sglang/srt/model_executor/forward_batch_info.py",
         "_engine_paused": "sglang/srt/managers/scheduler.py",
-        "_run_sdpa_forward_decode": "sglang/srt/layers/attention/torch_native_backend.py",
-        "_run_sdpa_forward_extend": "sglang/srt/layers/attention/torch_native_backend.py",
     },
     "ray": {"_do_request": "ray/dashboard/modules/dashboard_sdk.py"},  # the others are imported, which checks them
 }

@@ -37,7 +37,7 @@ def accuracy_in_transformers(folder):
     ) / len(rows)
 
 
-@pytest.mark.parametrize("recipe", ["quickstart", "quickstart_ppo"])
+@pytest.mark.parametrize("recipe", ["quickstart", "quickstart_ppo", "quickstart_lora", "quickstart_judge"])
 def test_held_out_accuracy_rises(tmp_path, recipe):
     subprocess.run(
         [sys.executable, "-m", "megaflow", "train", recipe, f"trainer.default_local_dir={tmp_path}"], check=True
@@ -46,6 +46,17 @@ def test_held_out_accuracy_rises(tmp_path, recipe):
     assert after[ACCURACY] >= before[ACCURACY] + 0.5
     assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows[1:])
     assert accuracy_in_transformers(tmp_path / "final") == after[ACCURACY]
+
+
+def test_the_quickstarts_model_teaches_a_student_that_gets_no_reward(tmp_path):
+    train = [sys.executable, "-m", "megaflow", "train"]
+    subprocess.run([*train, "quickstart", f"trainer.default_local_dir={tmp_path / 'teacher'}"], check=True)
+    teacher = f"distillation.teacher_models.teacher_model.model_path={tmp_path / 'teacher/final'}"
+    subprocess.run(
+        [*train, "quickstart_distillation", teacher, f"trainer.default_local_dir={tmp_path / 'run'}"], check=True
+    )
+    before, *_, after = read_metrics(tmp_path / "run")
+    assert after[ACCURACY] >= before[ACCURACY] + 0.5
 
 
 @pytest.mark.parametrize("seed", [1, 2])

@@ -38,14 +38,20 @@ class ChatRequest(NamedTuple):
 
     @classmethod
     def of(cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None) -> "ChatRequest":
-        stops = [stop] if isinstance(stop, str) else stop or []
-        if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
-            raise UserError(f"stop should be a text or a list of texts, none of them empty, not {stop!r:.60}")
-        if len(stops) > _MOST_STOP_STRINGS or any(len(text) > _LONGEST_STOP_STRING for text in stops):
-            raise UserError(f"stop takes up to {_MOST_STOP_STRINGS} texts of up to {_LONGEST_STOP_STRING} characters")
-        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-            raise UserError(f"max_tokens should be a whole number, at least 1, not {max_tokens!r:.40}")
-        return cls(read_messages("messages", messages), read_tools(tools), list(stops), max_tokens)
+        stops, max_tokens = checked_limits(stop, max_tokens)
+        return cls(read_messages("messages", messages), read_tools(tools), stops, max_tokens)
+
+
+def checked_limits(stop: Any, max_tokens: Any) -> tuple[list[str], int | None]:
+    """Return a request's stop strings and its limit on tokens."""
+    stops = [stop] if isinstance(stop, str) else stop or []
+    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
+        raise UserError(f"stop should be a text or a list of texts, none of them empty, not {stop!r:.60}")
+    if len(stops) > _MOST_STOP_STRINGS or any(len(text) > _LONGEST_STOP_STRING for text in stops):
+        raise UserError(f"stop takes up to {_MOST_STOP_STRINGS} texts of up to {_LONGEST_STOP_STRING} characters")
+    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+        raise UserError(f"max_tokens should be a whole number, at least 1, not {max_tokens!r:.40}")
+    return list(stops), max_tokens
 
 
 class _Digest(NamedTuple):

@@ -3,6 +3,7 @@
 - A call whose prompt begins with an earlier call's prompt and reply extends that call. Any other is a branch.
 - A row is a chain of calls that each extend the one before. Each sampled token is trained in exactly one row.
 - A call gets the least of its own cap, the budget left and the context left, so nothing is cut afterwards.
+- Under routing replay, a token has the experts of the first call on its path that computed it.
 """
 
 import asyncio
@@ -48,7 +49,7 @@ class ModelCall:
 
 
 class EpisodeRow(NamedTuple):
-    """A path through the tree. All but the prompt have an entry for each token of the response."""
+    """A path through the tree. All but the prompt and the routes have an entry for each token of the response."""
 
     prompt: np.ndarray
     response: np.ndarray
@@ -57,6 +58,7 @@ class EpisodeRow(NamedTuple):
     turn_rewards: np.ndarray
     cached_tokens: int
     versions: np.ndarray  # of the weights that sampled each token; a given token has that of the next sampled one
+    routes: np.ndarray | None = None  # under routing replay: of the prompt, and of all but the response's last token
 
 
 @dataclass
@@ -108,7 +110,8 @@ class Episode:
         prompt_seed = seed_of(self.seed, zlib.crc32(ids.tobytes()), len(ids))
         self._asked[prompt_seed] += 1  # so that a retry differs, and no seed depends on the order of other calls
         sampling = replace(self.sampling, max_tokens=granted, stop=tuple(stop), stop_tokens=tuple(stop_tokens))
-        request = Request(ids, sampling, seed_of(prompt_seed, self._asked[prompt_seed]))
+        known_routes = len(parent.path) - 1 if parent else 0
+        request = Request(ids, sampling, seed_of(prompt_seed, self._asked[prompt_seed]), known_routes=known_routes)
         self.limit = None
         self._promised += given + granted
         task = asyncio.create_task(self._record(self._begun, request, parent, given))
@@ -202,4 +205,15 @@ def _row(chain: list[ModelCall]) -> EpisodeRow:
         versions[sampled] = call.response.token_versions()
         turn_rewards[sampled.stop - 1] = call.reward or 0
     cached_tokens = sum(call.response.cached_tokens for call in chain)
-    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, versions)
+    routes = _routes_to(chain[-1])
+    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, versions, routes)
+
+
+def _routes_to(last: ModelCall) -> np.ndarray | None:
+    """Return the routes of a call's whole path. Each call has those of the tokens that it adds to its parent's."""
+    pieces = []
+    call: ModelCall | None = last
+    while call and call.response.routes is not None:
+        pieces.append(call.response.routes)
+        call = call.parent
+    return np.concatenate(pieces[::-1]) if pieces else None

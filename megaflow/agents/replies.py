@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from megaflow.agents.call_formats import CallFormat, ParsedTurn, find_call_format
 from megaflow.agents.episode import ModelCall
 from megaflow.agents.harmony import HARMONY_TAG, has_analysis, split_channels
@@ -54,7 +56,7 @@ class ReplyReader:
 
     def own_words(self, call: ModelCall) -> str:
         """Return all that a reply says outside its reasoning. No tag is left that could hide another turn."""
-        _, answer = self._split(call, self._decode(call.response.tokens.tolist()))
+        _, answer = self._split(call.prompt, self._decode(call.response.tokens.tolist()))
         return self._special.sub("", split_reasoning(answer)[1])
 
     def read(self, call: ModelCall, seed: int, stops: Sequence[str], tools: Sequence[Mapping[str, Any]]) -> ChatReply:
@@ -62,10 +64,10 @@ class ReplyReader:
         written = self._decode(call.response.tokens.tolist())
         stop = min((text for text in stops if text in written), key=written.index, default=None)
         before_stop = written[: written.index(stop)] if stop else written.removesuffix(self.end_of(call))
-        reasoning, answer = self._split(call, before_stop)
+        reasoning, answer = self._split(call.prompt, before_stop)
         parsed = ParsedTurn(answer, [], False)
         if tools and not call.response.is_truncated:  # a parser may take a call that was cut off for a whole one
-            with_stop = self.call_format.parse(self._split(call, before_stop + (stop or ""))[1], tools)
+            with_stop = self.call_format.parse(self._split(call.prompt, before_stop + (stop or ""))[1], tools)
             parsed = with_stop if with_stop.calls else parsed._replace(is_unreadable=with_stop.is_unreadable)
         text = self._special.sub("", parsed.text)
         calls = [
@@ -85,11 +87,16 @@ class ReplyReader:
             completion_tokens=len(call.response.tokens),
         )
 
-    def _split(self, call: ModelCall, written: str) -> tuple[str, str]:
+    def reasoning_and_answer(self, prompt: np.ndarray, tokens: list[int]) -> tuple[str, str]:
+        """Read a reply that can hold no calls."""
+        reasoning, answer = self._split(prompt, self._decode(tokens))
+        return self._special.sub("", reasoning), self._special.sub("", answer)
+
+    def _split(self, prompt: np.ndarray, written: str) -> tuple[str, str]:
         """Return a reply's reasoning, and the rest. A call that is only drafted in the reasoning so never runs."""
         if self._is_harmony:
             return split_channels(written)
-        opened = opened_reasoning(self._decode(call.prompt[-_PROMPTS_LAST_TOKENS:].tolist()))
+        opened = opened_reasoning(self._decode(prompt[-_PROMPTS_LAST_TOKENS:].tolist()))
         reasoning, answer = split_leading_reasoning(opened + written)
         return reasoning.strip(), answer if answer == written else answer.lstrip()
 

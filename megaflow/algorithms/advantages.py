@@ -3,15 +3,18 @@
 Each reads the per-token `rewards`, and gives a batch of `advantages`, with `returns` where those differ.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.correction import correct
 from megaflow.algorithms.episodes import SampledTokens
 from megaflow.algorithms.groups import Groups
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.errors import RunError
 from megaflow.user_code import choose
 
 type Estimator = Callable[[Batch, AlgorithmConfig], Batch]
@@ -45,6 +48,51 @@ def opo(batch: Batch, config: AlgorithmConfig) -> Batch:
     return _on_tokens(batch, groups.centred - groups.sum(groups.centred * lengths) / groups.sum(lengths).clamp(min=1))
 
 
+def gpg(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Compare each response with its group's mean, and scale up by the share of responses that score 0."""
+    groups = Groups(batch)
+    is_counted = batch["response_mask"].sum() > 0
+    scale = int(is_counted.sum()) / max(int(groups.scores[is_counted].count_nonzero()), 1)
+    return _on_tokens(batch, groups.centred * scale)
+
+
+def gdpo(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Normalise each part of the reward within its group, as GRPO does, and whiten their weighted sum."""
+    mask: Ragged = batch["response_mask"]
+    names = config.gdpo_reward_keys or ()
+    total = torch.zeros(len(batch), dtype=torch.float64)
+    for name, weight in zip(names, config.gdpo_reward_weights or [1.0] * len(names), strict=True):
+        groups = Groups(batch.join(rewards=Ragged(_reward_part(batch, name), [1] * len(batch))))
+        total += weight * groups.centred / _deviation(groups, config)
+    return Batch(advantages=whitened(mask.spread(total), mask))
+
+
+def optimal_token_baseline(batch: Batch, config: AlgorithmConfig) -> Batch:
+    """Compare each token's return with the group's at that position, weighted by their gradients' sizes so far."""
+    mask: Ragged = batch["response_mask"]
+    returns = lambda_returns(batch["rewards"], None, mask, 1, 1)
+    # This is the squared norm of a log-prob's gradient with respect to the logits.
+    sizes = (1 - 2 * batch["old_log_probs"].values.double().exp() + batch["sum_pi_squared"].values).clamp(min=0)
+    corrected, _ = correct(batch, config.rollout_correction)
+    if corrected and "importance_weights" in corrected:
+        sizes = sizes * corrected["importance_weights"].values.square()
+
+    trained = Ragged(returns[mask.values], mask.sum().long().tolist())
+    group = batch["group"].unique(return_inverse=True)[1]
+
+    def over_group(by_position: Tensor) -> Tensor:
+        return torch.zeros_like(by_position).index_add(0, group, by_position)[group]
+
+    is_live = trained.like(torch.ones_like(trained.values)).padded()
+    weights = trained.like(sizes[mask.values]).padded().cumsum(1) * is_live
+    baselines = over_group(weights * trained.padded()) / (over_group(weights) + 1e-8)
+    baselines = baselines * (over_group(is_live) > 1)  # a response that goes on alone would be its own baseline
+    advantages = torch.zeros_like(returns).masked_scatter(
+        mask.values, trained.values - trained.unpadded(baselines).values
+    )
+    return Batch(advantages=mask.like(advantages.float()), returns=mask.like(returns.float()))
+
+
 def reinforce_plus_plus_baseline(batch: Batch, config: AlgorithmConfig) -> Batch:
     mask: Ragged = batch["response_mask"]
     return Batch(advantages=whitened(mask.spread(Groups(batch).centred), mask))
@@ -73,9 +121,31 @@ def gae(batch: Batch, config: AlgorithmConfig) -> Batch:
 
 ESTIMATORS: dict[str, Estimator] = {
     estimator.__name__: estimator
-    for estimator in (gae, grpo, rloo, opo, grpo_passk, reinforce_plus_plus, reinforce_plus_plus_baseline, remax)
+    for estimator in (
+        gae,
+        grpo,
+        rloo,
+        opo,
+        grpo_passk,
+        gpg,
+        gdpo,
+        optimal_token_baseline,
+        reinforce_plus_plus,
+        reinforce_plus_plus_baseline,
+        remax,
+    )
 }
-COMPARE_WITHIN_GROUPS = ("grpo", "rloo", "opo", "grpo_passk", "reinforce_plus_plus_baseline")
+TOKEN_BASELINE = optimal_token_baseline.__name__
+COMPARE_WITHIN_GROUPS = (
+    "grpo",
+    "rloo",
+    "opo",
+    "grpo_passk",
+    "gpg",
+    "gdpo",
+    TOKEN_BASELINE,
+    "reinforce_plus_plus_baseline",
+)
 
 
 def estimator_of(config: AlgorithmConfig) -> Estimator:
@@ -112,6 +182,24 @@ def whitened(values: Tensor, mask: Ragged) -> Ragged:
     if len(live) < 2:
         return mask.like(torch.zeros(len(values)))
     return mask.like(torch.where(mask.values, (values - live.mean()) * (live.var() + 1e-8).rsqrt(), 0).float())
+
+
+def _reward_part(batch: Batch, name: str) -> Tensor:
+    """Return one of the values that the reward reports.
+
+    A call that failed, or an episode that was cut off before it was scored, has its score for any that it lacks.
+    """
+    values = []
+    for row, verdict in enumerate(batch["verdict"]):
+        may_lack_it = "reward_failure" in verdict or ("truncated" in batch and batch["truncated"][row])
+        value = verdict.get(name, verdict["score"] if may_lack_it else None)
+        if not isinstance(value, int | float) or not math.isfinite(value):
+            raise RunError(
+                f"algorithm.gdpo_reward_keys has {name!r}, so the reward should give every response a number of that "
+                f"name, but it gave {verdict!r:.200}"
+            )
+        values.append(value)
+    return torch.tensor(values, dtype=torch.float64)
 
 
 def _deviation(groups: Groups, config: AlgorithmConfig) -> Tensor | float:

@@ -22,6 +22,7 @@ class Aggregation:
     sequences: int
     scale: int
     episode_lengths: Tensor | None = None  # for each token of a micro-batch, how many its episode trains
+    measured_tokens: int | None = None  # where rows are left out of an update: the trained tokens of the others
 
     @classmethod
     def over(cls, mask: Ragged, mode: str = "token-mean", scale: int | None = None) -> "Aggregation":
@@ -45,4 +46,4 @@ class Aggregation:
         return per_token.sum() / divisors[self.mode]
 
     def token_mean(self, per_token: Tensor, mask: Ragged) -> Tensor:
-        return torch.where(mask.values, per_token.detach().float(), 0).sum() / self.tokens
+        return torch.where(mask.values, per_token.detach().float(), 0).sum() / (self.measured_tokens or self.tokens)

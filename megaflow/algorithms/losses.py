@@ -11,7 +11,15 @@ from torch import Tensor
 
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.kl import kl_estimate
-from megaflow.algorithms.surrogates import AVERAGED_BY_SEQUENCE, Surrogate, geo_mean, log_ratio, sequence_mean, vanilla
+from megaflow.algorithms.surrogates import (
+    AVERAGED_BY_SEQUENCE,
+    SURROGATES,
+    Surrogate,
+    geo_mean,
+    log_ratio,
+    sequence_mean,
+    vanilla,
+)
 from megaflow.batch import Batch
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
@@ -54,6 +62,21 @@ def policy_loss(
         metrics["kl_loss"] = aggregate.loss(kl, mask)
         loss = loss + config.kl_loss_coef * metrics["kl_loss"]
     return loss, metrics | {"loss": loss}
+
+
+def is_zero_without_advantage(config: ActorConfig) -> bool:
+    """Say whether `policy_loss` is sure to be zero, with its gradient, for a row whose advantages are all zero."""
+    return config.policy_loss.loss_mode in SURROGATES and not config.entropy_coeff and not config.use_kl_loss
+
+
+def rows_with_advantage(batch: Batch) -> list[int]:
+    """Return the rows that have an advantage. If none has, one group is returned, so that there are metrics."""
+    mask = batch["response_mask"]
+    counts = mask.like(mask.values & (batch["advantages"].values != 0)).sum()
+    if counts.any():
+        return counts.nonzero()[:, 0].tolist()
+    trained_tokens = mask.sum()
+    return next((rows for rows in batch.rows_by("group") if trained_tokens[rows].any()), [0])
 
 
 def with_supervised_term(batch: Batch, loss: Loss, coefficient: float, aggregate: Aggregation) -> Shares:

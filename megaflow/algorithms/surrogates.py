@@ -64,7 +64,28 @@ def geo_mean(batch: Batch, config: ActorConfig) -> PerToken:
     return -sequence_mean(advantages, mask) * ratio, metrics
 
 
-SURROGATES: dict[str, Surrogate] = {loss.__name__: loss for loss in (vanilla, gspo, cispo, sapo, geo_mean)}
+def gpg(batch: Batch, config: ActorConfig) -> PerToken:
+    """Return REINFORCE's loss, which has no ratio and no clip."""
+    return -batch["advantages"].values * batch["log_probs"].values, {}
+
+
+def dppo_tv(batch: Batch, config: ActorConfig) -> PerToken:
+    """Stop a token's gradient once its probability has moved too far in its advantage's direction."""
+    new, old = _probabilities(batch)
+    return _within_trust_region(batch, config, (new - old).abs())
+
+
+def dppo_kl(batch: Batch, config: ActorConfig) -> PerToken:
+    """Do as `dppo_tv` does, but measure the move by the KL between the token's two chances and their complements."""
+    new, old = _probabilities(batch)
+    of_token = old * (batch["old_log_probs"].values - batch["log_probs"].values.detach())
+    of_others = (1 - old) * ((1 - old + 1e-8) / (1 - new + 1e-8)).log()
+    return _within_trust_region(batch, config, of_token + of_others)
+
+
+SURROGATES: dict[str, Surrogate] = {
+    loss.__name__: loss for loss in (vanilla, gspo, cispo, sapo, geo_mean, gpg, dppo_tv, dppo_kl)
+}
 AVERAGED_BY_SEQUENCE = (sapo, geo_mean)  # by their definitions, whatever `loss_agg_mode`
 
 
@@ -85,3 +106,19 @@ def _clipped(ratio: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Te
     plain = -advantages * ratio
     clipped = torch.maximum(plain, -advantages * ratio.clamp(1 - config.clip_ratio_low, 1 + config.clip_ratio_high))
     return clipped, clipped > plain
+
+
+def _probabilities(batch: Batch) -> tuple[Tensor, Tensor]:
+    return batch["log_probs"].values.detach().exp(), batch["old_log_probs"].values.exp()
+
+
+def _within_trust_region(batch: Batch, config: ActorConfig, divergence: Tensor) -> PerToken:
+    advantages = batch["advantages"].values
+    ratio = log_ratio(batch).detach().exp()
+    has_risen_too_far = (ratio > 1) & (divergence > config.clip_ratio_high)
+    has_fallen_too_far = (ratio < 1) & (divergence > config.clip_ratio_low)
+    is_stopped = torch.where(advantages > 0, has_risen_too_far, has_fallen_too_far)
+    weight = ratio.clamp(max=config.clip_ratio_c) * ~is_stopped
+    is_capped = (ratio > config.clip_ratio_c) & ~is_stopped
+    loss = -weight * advantages * batch["log_probs"].values
+    return loss, {"pg_clipfrac": is_stopped, "pg_clipfrac_lower": is_capped}

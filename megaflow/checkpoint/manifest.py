@@ -15,6 +15,7 @@ MANIFEST = "megaflow.json"
 # Inside a role's folder.
 TENSORS = "dist_ckpt"
 COMPANIONS = "huggingface"
+LORA = "lora"  # the fact of a role that holds only adapters
 _OWN_CHECKSUM = "manifest_sha256"
 
 

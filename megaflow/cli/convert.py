@@ -14,7 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a run, step or role folder of megaflow or verl, a Megatron-Core checkpoint, or a Hugging Face model",
     )
     parser.add_argument("target", metavar="TARGET", type=Path, help="the folder to write")
-    parser.add_argument("--to", choices=("hf", "megatron"), default="hf", help="the format to write (default: hf)")
+    parser.add_argument(
+        "--to",
+        choices=("hf", "megatron", "adapter"),
+        default="hf",
+        help="the format to write (default: hf); adapter is PEFT's, for a LoRA checkpoint, which the others merge",
+    )
     parser.add_argument(
         "--dtype",
         choices=(*_DTYPES.values(), *_DTYPES),
@@ -25,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--hf_config", metavar="DIR", type=Path, help="a folder with config.json and the tokenizer, if SOURCE has none"
     )
+    parser.add_argument("--base", metavar="MODEL", help="the model that a LoRA run began with, if it has moved")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -36,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     # A scheduler's SIGTERM cleans up as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        convert(arguments.source, arguments.target, arguments.to, dtype, arguments.overwrite, arguments.hf_config)
+        options = arguments.to, dtype, arguments.overwrite, arguments.hf_config, arguments.base
+        convert(arguments.source, arguments.target, *options)
     finally:
         signal.signal(signal.SIGTERM, previous)

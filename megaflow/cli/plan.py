@@ -28,9 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
         found = review(loaded.config, loaded.faults, is_plan=True)
     found.notes[:0] = loaded.translation.notes(most_keys=None) if arguments.json else loaded.translation.notes()
-    facts = facts_of(found, arguments.response or ())
+    facts = facts_of(found, arguments.response or (), loaded.translation.given)
     if arguments.json:
         print(json.dumps(facts))
     else:
-        say("\n".join([*lines_of(facts), "", *([] if found.faults else ["No faults found."])]))
+        say("\n".join(lines_of(facts)))
     refuse(found.faults)

@@ -44,6 +44,7 @@ class Replicas:
     of_worker: Sequence[int]
     output_workers: Sequence[int]
     share_prompts: bool = True  # whether a replica computes its rows' common prefixes once
+    pair_cost: float = 0  # of attention, by which long rows count for more than their tokens
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class WorkerGroup:
             [replicas.index(self.replicas.of_worker[worker]) for worker in workers],
             [workers.index(self.replicas.output_workers[replica]) for replica in replicas],
             self.replicas.share_prompts,
+            self.replicas.pair_cost,
         )
         return part
 
@@ -140,7 +142,7 @@ class WorkerGroup:
         replicas = self.replicas
         parts: list[list[int]] = []
         if method.dispatch is Dispatch.SPLIT:
-            parts = balance(arguments[0], len(replicas.output_workers), replicas.share_prompts)
+            parts = balance(arguments[0], len(replicas.output_workers), replicas.share_prompts, replicas.pair_cost)
             payloads = [ray.put((rows, *arguments[1:])) for rows in arguments[0].split(parts)]
         else:
             payloads = [ray.put(arguments)] * len(replicas.output_workers)

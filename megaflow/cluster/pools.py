@@ -1,5 +1,6 @@
 """Pools of devices. A pool runs one call at a time, in the order submitted, and decides whose memory is on it."""
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -83,6 +84,7 @@ class Pools:
 
     def __init__(self, sizes: Mapping[str, Sequence[int]], device: str, timeout_s: float | None = None) -> None:
         self.device = device
+        self._queueing = threading.Lock()  # scorers submit from threads, and moves must keep the order of the work
         self.timings: dict[str, float] = defaultdict(float)
         counts = [count for nodes in sizes.values() for count in nodes]
         # On a CPU a device is a rank, and ranks may outnumber cores.
@@ -110,7 +112,6 @@ class Pools:
     ) -> Future[Result]:
         """Queue `work` on the pools of all the residents that it needs. Its time is added to `timings[phase]`."""
         first, *others = pools = list(dict.fromkeys(resident.pool for resident in needs))
-        preparations = [pool.queue.submit(self._move, pool.make_room(needs)) for pool in pools]
 
         def run() -> Result:
             for preparation in preparations:
@@ -118,9 +119,11 @@ class Pools:
             with self.timed(phase):
                 return work()
 
-        result = first.queue.submit(run)
-        for pool in others:
-            pool.queue.submit(wait, [result])
+        with self._queueing:
+            preparations = [pool.queue.submit(self._move, pool.make_room(needs)) for pool in pools]
+            result = first.queue.submit(run)
+            for pool in others:
+                pool.queue.submit(wait, [result])
         return result
 
     @contextmanager

@@ -1,8 +1,9 @@
 """The schema as a flat table of dotted keys, and the conversion of values to each key's type."""
 
 import dataclasses
+import difflib
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -19,6 +20,17 @@ _WORDS = {
     "greater than": "above",
     "less than": "below",
 }
+# How the keys begin that `eval` reads to start a judge or a reward model.
+_OF_EVALS_MODELS = (
+    "judge.",
+    "reward.reward_model.",
+    "model.dtype",
+    "placement.timeout_s",
+    "trainer.device",
+    "trainer.nnodes",
+    "trainer.n_gpus_per_node",
+    "trainer.call_timeout_s",
+)
 
 
 class Key(NamedTuple):
@@ -38,7 +50,7 @@ class Key(NamedTuple):
             raise ValueError("should be a number")
         if isinstance(value, int | float) and str in types and not self.is_mapping:
             value = str(value)
-        if isinstance(value, str) and self.type == tuple[str, ...]:
+        if isinstance(value, str) and self.type in (tuple[str, ...], tuple[str, ...] | None):
             value = [value]
         try:
             value = _adapter(self.type).validate_python(value)
@@ -55,8 +67,10 @@ class Key(NamedTuple):
         if type(value) in (int, float):
             bounds = {_BOUNDS[rule]: bound for rule, bound in self.rules.items() if rule in _BOUNDS}
             _range_adapter(isinstance(value, float), **bounds).validate_python(value)
-        if value is not None and "among" in self.rules and value not in self.rules["among"]:
-            raise ValueError(f"should be one of {', '.join(self.rules['among'])}")
+        if value is not None and "among" in self.rules:
+            chosen = [part.strip() for part in value.split(",")] if self.rules.get("several") else [value]
+            if any(choice not in self.rules["among"] for choice in chosen):
+                raise ValueError(f"should be one of {', '.join(self.rules['among'])}")
 
 
 _adapter = cache(TypeAdapter)
@@ -77,19 +91,39 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
             yield prefix + field.name, Key(field.type, value, field.metadata)
 
 
-KEYS = dict(_walk(Config()))
+@cache
+def keys_of(section: type) -> dict[str, Key]:
+    """Return the keys of a section's class, by their names within it."""
+    return dict(_walk(section()))
+
+
+KEYS = keys_of(Config)
 _MAPPINGS = tuple(f"{name}." for name, key in KEYS.items() if key.is_mapping)
 
 
 def keys_read_by(command: str) -> list[str]:
     """Return the keys of `generate` or `eval`. Those under `cost` only share the declarations of `reward`."""
-    return [
-        name for name, key in KEYS.items() if command in key.rules.get("read_by", ()) and not name.startswith("cost.")
+    of_models = _OF_EVALS_MODELS if command == "eval" else ()
+    declared = [
+        name for name, key in KEYS.items() if command in key.rules.get("read_by", ()) or name.startswith(of_models)
     ]
+    return [name for name in declared if not name.startswith("cost.")]
 
 
 def is_known(key: str) -> bool:
     return key in KEYS or key.startswith(_MAPPINGS)
+
+
+def unknown_key_fault(key: str) -> str:
+    nearest = nearest_key(key, KEYS)
+    return f"{key} is not a known key" + (f"; did you mean {nearest}?" if nearest else "")
+
+
+def nearest_key(key: str, known: Iterable[str]) -> str | None:
+    """Return the key that may have been meant. Its last name has to be alike too, since a section is long in common."""
+    own_name = key.rpartition(".")[2]
+    alike = [name for name in known if difflib.get_close_matches(own_name, [name.rpartition(".")[2]], cutoff=0.75)]
+    return next(iter(difflib.get_close_matches(key, alike, n=1)), None)
 
 
 def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,6 @@
 """Compose a config: the schema's defaults, then a recipe and its defaults list, then `key=value` overrides."""
 
 import dataclasses
-import difflib
 import operator
 import sys
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.config.effort import limited_effort
-from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, with_values
+from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, unknown_key_fault, with_values
 from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
 from megaflow.config.schema import Config
 from megaflow.config.spelling import as_typed
@@ -80,8 +79,10 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
         return None
 
     given = {key for key, value in settings if value is not None}
+    translation.given = set(given)
     for key, value in translate(dict.fromkeys(foreign), given, read, translation):
         _assign(tree, key, value)
+        translation.given.add(key)
     values = {}
     for key in KEYS:
         try:
@@ -136,8 +137,7 @@ def _assign(tree: DictConfig, key: str, value: Any) -> str | None:
         return None
     if inside := _keys_below(key):
         return None if value is None else f"{key} is a section, but is set to {value!r:.40}; try {inside[0]}"
-    nearest = difflib.get_close_matches(key, KEYS, n=1)
-    return f"{key} is not a known key" + (f"; did you mean {nearest[0]}?" if nearest else "")
+    return unknown_key_fault(key)
 
 
 def _keys_below(section: str) -> list[str]:

@@ -1,11 +1,13 @@
-"""The keys under `roles.NAME`, by which one role departs from the section that it shares with another."""
+"""The keys that a role has under a name of the user's, such as `roles.NAME`, over the values of a section."""
 
-import difflib
 import operator
 from typing import Any, NamedTuple
 
-from megaflow.config.keys import KEYS, flatten, is_known, with_values
+from megaflow.config.keys import flatten, keys_of, nearest_key, with_values
 from megaflow.config.schema import Config
+from megaflow.config.schema.distillation import TeacherConfig
+
+_FREE_OPTIONS = "megatron.transformer_kwargs."
 
 
 class RoleKeys(NamedTuple):
@@ -14,26 +16,33 @@ class RoleKeys(NamedTuple):
 
 
 def role_keys(config: Config, role: str, section: str) -> RoleKeys:
-    own = config.roles.get(role) or {}
+    return _over(operator.attrgetter(section)(config), config.roles.get(role), f"roles.{role}", section)
+
+
+def teacher_keys(config: Config, name: str) -> RoleKeys:
+    own = config.distillation.teacher_models.get(name)
+    return _over(TeacherConfig(), own, f"distillation.teacher_models.{name}", "a teacher")
+
+
+def _over(section: Any, own: Any, prefix: str, owner: str) -> RoleKeys:
+    if own and not isinstance(own, dict):
+        return RoleKeys(section, [f"{prefix}={own} should hold keys, such as {prefix}.megatron.param_offload"])
+    kind: type = type(section)
+    keys = keys_of(kind)
     values = {}
     faults = []
-    for key, value in flatten(section, own):
-        if not is_known(key):  # as in the section itself, further options of Megatron's may have verl's spelling
-            key = key.replace(".override_transformer_config.", ".transformer_kwargs.")
-        name = key.removeprefix(section).removeprefix(".")
-        if not name:
-            faults.append(f"roles.{role}={value} should hold keys, such as roles.{role}.megatron.param_offload")
-        elif not is_known(key):
-            faults.append(f"roles.{role}.{name} is not one of the keys that {section} has{_hint(role, section, name)}")
+    for name, value in flatten("", own or {}):
+        if name not in keys:  # as in the section itself, further options of Megatron's may have verl's spelling
+            name = name.replace("megatron.override_transformer_config.", _FREE_OPTIONS)
+        if name.startswith(_FREE_OPTIONS):
+            values[name] = value
+        elif name not in keys:
+            nearest = nearest_key(name, keys)
+            hint = f"; did you mean {prefix}.{nearest}?" if nearest else ""
+            faults.append(f"{prefix}.{name} is not one of the keys that {owner} has{hint}")
         else:
             try:
-                values[name] = KEYS[key].convert(value) if key in KEYS else value
+                values[name] = keys[name].convert(value)
             except ValueError as error:
-                faults.append(f"roles.{role}.{name}={value} {error}")
-    return RoleKeys(with_values(operator.attrgetter(section)(config), values), faults)
-
-
-def _hint(role: str, section: str, name: str) -> str:
-    names = [key.removeprefix(f"{section}.") for key in KEYS if key.startswith(f"{section}.")]
-    nearest = difflib.get_close_matches(name, names, n=1)
-    return f"; did you mean roles.{role}.{nearest[0]}?" if nearest else ""
+                faults.append(f"{prefix}.{name}={value} {error}")
+    return RoleKeys(with_values(section, values), faults)

@@ -88,8 +88,8 @@ def import_megatron() -> None:
             vars(module)["torch"] = overlay
     keep_random_state_on_cpu()
     replace_linear_forward(linear)  # for speed alone
-    function = layers.LinearWithGradAccumulationAndAsyncCommunication
-    function.backward = staticmethod(_with_onednn(function.backward))  # likewise
+    for function in layers.LinearWithGradAccumulationAndAsyncCommunication, layers.LinearWithFrozenWeight:
+        function.backward = staticmethod(_with_onednn(function.backward))  # likewise
     _share_lone_groups(parallel_state)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     disable_compiler()  # Megatron's fusions would call a C++ compiler for each new length

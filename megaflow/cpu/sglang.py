@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,9 +13,17 @@ from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
 from megaflow.cpu.products import PackedWeights
-from megaflow.internals.sglang import BIND_THREADS, COMPUTE_HEAD, INITIALIZE_THREADS, PREPARE_PROCESSES
+from megaflow.internals.sglang import (
+    BIND_THREADS,
+    COMPUTE_HEAD,
+    INITIALIZE_THREADS,
+    PREPARE_PROCESSES,
+    allow_dp_attention_on_cpu,
+)
 
 ATTENTION_BACKEND = "megaflow_batched"
+_WITH_DELTA_NET = ("qwen3_5", "qwen3_5_text", "qwen3_next")
+_WITH_LATENT_ATTENTION = ("deepseek_v2", "glm4_moe_lite")
 _PACKED = PackedWeights()
 
 
@@ -31,9 +40,10 @@ def prepare_sglang() -> None:
     from sglang.srt.layers.attention.attention_registry import register_attention_backend
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from megaflow.cpu.sglang_attention import BatchedDecode
+    from megaflow.cpu.sglang_attention import BatchedAttention
 
-    register_attention_backend(ATTENTION_BACKEND)(BatchedDecode)
+    allow_dp_attention_on_cpu()
+    register_attention_backend(ATTENTION_BACKEND)(BatchedAttention)
     choices.add_attention_backend_choices([ATTENTION_BACKEND])
     choices.add_deterministic_attention_backend_choices([ATTENTION_BACKEND])
     choices.add_radix_supported_deterministic_attention_backend_choices([ATTENTION_BACKEND])
@@ -47,6 +57,7 @@ def prepare_sglang() -> None:
         # Deterministic inference is written in Triton.
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
         "layers.sampler.multinomial_with_seed": _sample_with_seed,
+        "layers.rotary_embedding.factory.get_rope_cpu": _any_rope,  # it knows only DeepSeek's YaRN
         # For speed alone.
         "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
         "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
@@ -61,8 +72,38 @@ def prepare_sglang() -> None:
     HookRegistry.register(f"sglang.srt.{PREPARE_PROCESSES}", _then_fork, HookType.AROUND)
 
 
+def prepare_model(module: str) -> None:
+    """Add what the classes in one of SGLang's modules of models need. Call it before the engine starts."""
+    if module in _WITH_DELTA_NET:
+        _prepare_delta_net()
+    if module in _WITH_LATENT_ATTENTION:
+        from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+        # Its choice for a prefill without a prefix would read keys that the cache holds only as latents.
+        handlers.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+@cache
+def _prepare_delta_net() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    from megaflow.cpu.sglang_delta_net import REPLACEMENTS
+
+    os.environ["SGLANG_MAMBA_CONV_DTYPE"] = "float32"  # the default is bf16, whatever the model's type
+    for target, replacement in REPLACEMENTS.items():
+        HookRegistry.register(f"sglang.{target}", replacement, HookType.REPLACE)
+    HookRegistry.apply_hooks()  # SGLang does so only for the first engine of a process
+
+
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
+
+
+def _any_rope(*arguments: Any) -> Any:
+    from sglang.srt.layers.rotary_embedding.factory import get_rope
+
+    *settings, _device = arguments
+    return get_rope(*settings)
 
 
 def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -111,4 +152,5 @@ def _sample_with_seed(log_probs: Tensor, seeds: Tensor, positions: Tensor) -> Te
     for row, key in zip(uniform, zip(seeds.tolist(), positions.tolist(), strict=True), strict=True):
         generator.manual_seed(int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()))
         row.uniform_(generator=generator)
-    return (log_probs - uniform.log_().neg_().log_()).argmax(1, keepdim=True)
+    scores = torch.sub(log_probs, uniform.log_().neg_().log_(), out=uniform)
+    return torch.from_numpy(scores.numpy().argmax(1, keepdims=True))  # in a tenth of PyTorch's time

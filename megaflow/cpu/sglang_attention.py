@@ -1,38 +1,106 @@
-"""Decode attention for SGLang on a CPU: one SDPA call a layer, where the stock backend makes one a request."""
+"""Attention for SGLang on a CPU, with windows and sinks. Decoding takes one SDPA call a layer, not one a request."""
 
 from typing import Any
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
+from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
 
-from megaflow.internals.sglang import OwnDecodeAttention
 
+class BatchedAttention(TorchNativeAttnBackend):
+    """A layer's *span* is the number of tokens that a query sees, itself included. None means all of them."""
 
-class BatchedDecode(OwnDecodeAttention, TorchNativeAttnBackend):
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
-        # Samples of a cached prompt also begin with one token each.
-        self.is_one_token_each = len(batch.input_ids) == len(batch.seq_lens)
-        if self.is_one_token_each:
-            slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices, : int(batch.seq_lens.max())]
-            is_used = torch.arange(slots.shape[1]) < batch.seq_lens[:, None]
-            # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
-            self._slots = slots.where(is_used, slots[:, :1]).flatten()
-            self._mask = torch.where(is_used, 0.0, -torch.inf)[:, None, None]
+        self._visible: dict[int | None, tuple[Tensor, Tensor]] = {}
 
-    def decode(
-        self, query: Tensor, output: Tensor, key_cache: Tensor, value_cache: Tensor, *_: Any, scaling: float, **__: Any
+    def get_cpu_graph_seq_len_fill_value(self) -> int:
+        """Return the length of the requests with which DP attention pads a batch."""
+        return 1
+
+    def forward_extend(
+        self, q: Tensor, k: Tensor, v: Tensor, layer: Any, batch: Any, save_kv_cache: bool = True, sinks: Any = None
     ) -> Tensor:
-        """Sliding windows need no handling: a run whose sequences could outgrow one is refused."""
-        requests = len(query)
-        kv_heads = key_cache.shape[1]
-        key, value = (
-            cache.index_select(0, self._slots).unflatten(0, (requests, -1)).transpose(1, 2)
-            for cache in (key_cache, value_cache)
-        )
+        if save_kv_cache:
+            self.token_to_kv_pool.set_kv_buffer(layer, KVWriteLoc(batch.out_cache_loc, self.swa_out_cache_loc), k, v)
+        query = q.reshape(len(q), layer.tp_q_head_num, layer.qk_head_dim)
+        # Samples of a cached prompt also begin with one token each.
+        if batch.forward_mode.is_decode() or set(batch.extend_seq_lens_cpu) == {1}:
+            attended = self._one_token_each(query[: len(batch.seq_lens)], layer, batch, sinks)
+        else:
+            attended = self._request_by_request(query, layer, batch, sinks)
+        # Under DP attention, a batch may be padded to the length of another rank's.
+        return pad(attended.flatten(1), (0, 0, 0, len(query) - len(attended)))
+
+    forward_decode = forward_extend
+
+    def _one_token_each(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
+        span = _span(layer)
+        if span not in self._visible:
+            self._visible[span] = self._slots_and_mask(batch, span)
+        slots, mask = self._visible[span]
+        key, value = self._cached(layer, slots)
         # The query heads that share a KV head stand in for a sequence of queries.
-        attended = torch.nn.functional.scaled_dot_product_attention(
-            query.unflatten(1, (kv_heads, -1)), key, value, attn_mask=self._mask.to(query.dtype), scale=scaling
+        grouped = query.unflatten(1, (key.shape[1], -1))
+        if sinks is not None:
+            key, value, mask = _with_sinks(key, value, mask, sinks.view(key.shape[1], -1, 1))
+        attended = scaled_dot_product_attention(grouped, key, value, mask.to(query.dtype), scale=layer.scaling)
+        return attended.flatten(1, 2)
+
+    def _slots_and_mask(self, batch: Any, span: int | None) -> tuple[Tensor, Tensor]:
+        lengths = batch.seq_lens[:, None]
+        longest = int(lengths.max())
+        width = min(span or longest, longest)
+        first = (lengths - width).clamp(min=0)
+        positions = first + torch.arange(width)
+        is_used = positions < lengths
+        # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
+        slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], positions.where(is_used, first)]
+        return slots, torch.where(is_used, 0.0, -torch.inf)[:, None, None]
+
+    def _request_by_request(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
+        counts = list(batch.extend_seq_lens_cpu)
+        queries = query[: sum(counts)].split(counts)
+        results = []
+        for own, row, length in zip(queries, batch.req_pool_indices, batch.seq_lens.tolist(), strict=False):
+            key, value = self._cached(layer, self.req_to_token_pool.req_to_token[row, None, :length])
+            results.append(_attend(own.transpose(0, 1)[None], key, value, layer, sinks)[0].transpose(0, 1))
+        return torch.cat(results)
+
+    def _cached(self, layer: Any, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the keys and values in a matrix of slots, by request, head, token and channel."""
+        pool = self.token_to_kv_pool
+        key, value = (
+            cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
+            for cache in (pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id))
         )
-        return output.copy_(attended.flatten(1, 2))
+        return key, value
+
+
+def _span(layer: Any) -> int | None:
+    """SGLang's window leaves out the query's own token, and is -1 where there is none."""
+    window = layer.sliding_window_size
+    return None if window is None or window < 0 else window + 1
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, layer: Any, sinks: Tensor | None) -> Tensor:
+    """Attend from the last tokens of one request."""
+    length = key.shape[2]
+    span = _span(layer) or length
+    options = {"scale": layer.scaling, "enable_gqa": True}
+    if query.shape[2] == length <= span and sinks is None:
+        return scaled_dot_product_attention(query, key, value, is_causal=True, **options)
+    distances = torch.arange(length - query.shape[2], length)[:, None] - torch.arange(length)
+    mask = torch.where((distances >= 0) & (distances < span), 0.0, -torch.inf)
+    if sinks is not None:
+        key, value, mask = _with_sinks(key, value, mask, sinks.view(-1, 1, 1))
+    return scaled_dot_product_attention(query, key, value, mask.to(query.dtype), **options)
+
+
+def _with_sinks(key: Tensor, value: Tensor, mask: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a token whose key and value are zero, and whose score comes from the mask."""
+    shape = torch.broadcast_shapes(mask.shape[:-1], sinks.shape[:-1])
+    mask = torch.cat([mask.expand(*shape, -1), sinks.expand(*shape, 1)], -1)
+    return pad(key, (0, 0, 0, 1)), pad(value, (0, 0, 0, 1)), mask

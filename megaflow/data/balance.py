@@ -1,6 +1,7 @@
-"""Deal rows into parts of even token counts, keeping rows that share a prefix together.
+"""Deal rows into parts of even cost, keeping rows that share a prefix together.
 
 The same dealing serves data-parallel ranks and micro-batches. It never parts the rows of a pair.
+A cost is in tokens. With a `pair_cost`, each pair of a query and a key adds that much, so long rows count for more.
 """
 
 import bisect
@@ -12,7 +13,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megaflow.batch import Batch
-from megaflow.data.prefixes import common_length, model_inputs, prefix_tree
+from megaflow.data.prefixes import common_length, prefix_tree, sharing_keys
+from megaflow.data.routes import ROUTES
 
 # A shared token is computed once, but attention copies its key and value for each row that reads it. With grouped
 # heads, such a copy takes about this much of the memory that a computed token takes.
@@ -28,6 +30,7 @@ class PackLimits:
     max_tokens: int
     max_rows: int | None = None
     share_prompts: bool = True
+    pair_cost: float = 0  # it evens the micro-batches, and does not count against `max_tokens`
 
 
 class Unit(NamedTuple):
@@ -38,6 +41,14 @@ class Unit(NamedTuple):
     cost_alone: float
     cost_after_previous: float
     is_close_to_previous: bool
+    pairs: float  # of a query and a key, with nothing shared
+    shared_pairs: float  # of those, the ones that the previous unit has too
+
+    def with_attention(self, pair_cost: float) -> "Unit":
+        return self._replace(
+            cost_alone=self.cost_alone + pair_cost * self.pairs,
+            cost_after_previous=self.cost_after_previous + pair_cost * (self.pairs - self.shared_pairs),
+        )
 
 
 @dataclass
@@ -46,16 +57,23 @@ class Load:
 
     cost: float = 0
     rows: list[int] = field(default_factory=list)
+    pairs: float = 0
+
+    def add(self, other: "Load") -> None:
+        self.cost += other.cost
+        self.rows += other.rows
+        self.pairs += other.pairs
 
 
-def balance(batch: Batch, parts: int, share_prompts: bool = True) -> list[list[int]]:
+def balance(batch: Batch, parts: int, share_prompts: bool = True, pair_cost: float = 0) -> list[list[int]]:
     """Return exactly `parts` lists of rows, some empty if rows are few.
 
     Rows that share a prefix are parted only where that evens the load.
     """
     if parts == 1:
         return [list(range(len(batch)))]
-    units = _units(batch, share_prompts)
+    units = _units(batch.without(ROUTES), share_prompts)  # the driver does this, and routes would take it long
+    units = [unit.with_attention(pair_cost) for unit in units]
     whole = list(_groups(units))
     fair_share = math.ceil(sum(group.cost for group in whole) / parts)
     split = list(_groups(units, pieces_of=fair_share / 2))
@@ -75,7 +93,7 @@ def pack(batch: Batch, limits: PackLimits, at_least: int = 1) -> list[list[int]]
     while True:
         parts = _deal(groups, count)
         if _heaviest(parts) <= max_tokens and all(len(part.rows) <= max_rows for part in parts):
-            return _rows(parts)
+            return _rows(_evened(parts, groups, limits))
         count += 1 + count // 32
 
 
@@ -83,7 +101,7 @@ def _units(batch: Batch, share: bool) -> list[Unit]:
     """Return the batch's units in the order of their prefix tree. A pair stands where its first row does."""
     prompts = batch["prompts"].lengths
     responses = batch["responses"].lengths if "responses" in batch else prompts  # before generation, a guess
-    inputs = model_inputs(batch)
+    inputs = sharing_keys(batch)
     size = 2 if "is_chosen" in batch else 1  # a pair's loss needs both of its rows
     members = list(itertools.batched(range(len(batch)), size))
     units = []
@@ -94,7 +112,8 @@ def _units(batch: Batch, share: bool) -> list[Unit]:
         alone = tokens + COPY_COST * within
         after_previous = alone - (1 - COPY_COST) * branch.shared
         is_close = branch.shared >= max(min(prompts[rows[0]], _CLOSE_SHARE * tokens), 1)
-        units.append(Unit(rows, tokens, alone, after_previous, is_close))
+        pairs = (sum((prompts[row] + responses[row]) ** 2 for row in rows) - within**2) / 2
+        units.append(Unit(rows, tokens, alone, after_previous, is_close, pairs, branch.shared**2 / 2))
     return units
 
 
@@ -106,12 +125,12 @@ def _groups(
     for unit in units:
         has_room = group.cost + unit.cost_after_previous <= max_cost and len(group.rows) + len(unit.rows) <= max_rows
         if group.rows and unit.is_close_to_previous and has_room and group.cost < pieces_of:
-            group.cost += unit.cost_after_previous
-            group.rows += unit.rows
+            group.add(Load(unit.cost_after_previous, list(unit.rows), unit.pairs - unit.shared_pairs))
             continue
         if group.rows:
             yield group
-        group = Load(min(unit.cost_alone, max_cost), list(unit.rows))  # a pair whose tokens fit is never refused
+        # A pair whose tokens fit is never refused.
+        group = Load(min(unit.cost_alone, max_cost), list(unit.rows), unit.pairs)
     if group.rows:
         yield group
 
@@ -122,10 +141,34 @@ def _deal(groups: list[Load], count: int) -> list[Load]:
     lightest = [(0.0, index) for index in range(count)]
     for group in sorted(groups, key=lambda group: -group.cost):
         index = lightest[0][1]
-        parts[index].cost += group.cost
-        parts[index].rows += group.rows
+        parts[index].add(group)
         heapq.heapreplace(lightest, (parts[index].cost, index))
     return parts
+
+
+def _evened(parts: list[Load], groups: list[Load], limits: PackLimits) -> list[Load]:
+    """Deal the groups again, with attention counted, each to the lightest part that has room.
+
+    The parts stay as they are unless that lightens the heaviest.
+    """
+
+    def work(load: Load) -> float:
+        return load.cost + limits.pair_cost * load.pairs
+
+    if not limits.pair_cost or len(parts) == 1:
+        return parts
+    max_rows = limits.max_rows or math.inf
+    evened = [Load() for _ in parts]
+    for group in sorted(groups, key=work, reverse=True):
+        with_room = [
+            part
+            for part in evened
+            if part.cost + group.cost <= limits.max_tokens and len(part.rows) + len(group.rows) <= max_rows
+        ]
+        if not with_room:
+            return parts
+        min(with_room, key=work).add(group)
+    return min(parts, evened, key=lambda loads: max(map(work, loads)))
 
 
 def _cut_evenly(units: list[Unit], count: int) -> list[Load]:

@@ -11,8 +11,8 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import Columns
-from megaflow.data.fields import named
-from megaflow.data.files import Row, read_rows
+from megaflow.data.fields import named, source_of, text_in_column
+from megaflow.data.files import ALL_ROWS, Row, RowLimit, read_rows
 from megaflow.data.findings import Findings
 from megaflow.data.layouts import Draft, RowReader
 from megaflow.data.parallel import map_blocks
@@ -36,6 +36,8 @@ class Example(NamedTuple):
     replies: list[Reply]
     is_pair: bool
     label: bool | None
+    teacher_key: str | None = None  # by which one of several teachers is chosen
+    source: str = ""  # only for a mix
 
 
 class ClassifierInput(NamedTuple):
@@ -73,6 +75,10 @@ class Examples:
     def longest(self) -> int:
         return max(self.lengths)
 
+    @property
+    def sources(self) -> list[str]:
+        return [row.source for row in self.rows]
+
     def largest_unit(self, share_prompts: bool) -> int:
         """Return the most tokens that one micro-batch has to hold, which for pairs is both responses."""
         pairs = (row.replies for row in self.rows if row.is_pair)
@@ -90,6 +96,8 @@ class Examples:
         batch = replies_batch([reply for example in chosen for reply in example.replies]).join(
             group=torch.tensor([group for group, example in enumerate(chosen) for _ in example.replies])
         )
+        if chosen[0].teacher_key is not None:
+            batch = batch.join(teacher_key=[example.teacher_key for example in chosen for _ in example.replies])
         if chosen[0].is_pair:
             return batch.join(is_chosen=torch.tensor([True, False] * len(chosen)))
         return batch if chosen[0].label is None else batch.join(label=torch.tensor([row.label for row in chosen]))
@@ -135,11 +143,15 @@ def load_examples(
     renderer: Renderer,
     config: DataConfig,
     classifier: ClassifierInput | None = None,
+    teacher_column: str | None = None,
+    limit: RowLimit = ALL_ROWS,
 ) -> Examples:
     """Read a flow's examples. Their `kind` is `conversations`, `pairs` or `labelled`."""
     examples = Examples()
-    read = partial(examples_of, kind=kind, renderer=renderer, config=config, classifier=classifier)
-    for block in map_blocks(read, read_rows(key, patterns), _BLOCK_ROWS):
+    read = partial(
+        examples_of, kind=kind, renderer=renderer, config=config, classifier=classifier, teacher_column=teacher_column
+    )
+    for block in map_blocks(read, limit.kept(read_rows(key, patterns)), _BLOCK_ROWS):
         examples.extend(block)
     if not examples:
         reason = f" within data.max_length={config.max_length}" if examples.dropped else ""
@@ -148,7 +160,12 @@ def load_examples(
 
 
 def examples_of(
-    rows: Sequence[Row], kind: str, renderer: Renderer, config: DataConfig, classifier: ClassifierInput | None
+    rows: Sequence[Row],
+    kind: str,
+    renderer: Renderer,
+    config: DataConfig,
+    classifier: ClassifierInput | None,
+    teacher_column: str | None = None,
 ) -> Examples:
     examples = Examples()
     read = RowReader(renderer, config, is_for_classifier=classifier is not None).of_kind(kind)
@@ -158,26 +175,32 @@ def examples_of(
             columns.check_text_only()
             drafts = list(read(columns))
             tokenized = [renderer.encoder.tokenize(draft.texts) for draft in drafts]
+        source = source_of(row, config) if config.source_weights else ""
+        if source:
+            columns.get(config.data_source_key or config.reward_fn_key)  # so that it counts as read
         text = drafts[0].texts[0]
         examples.findings.add(row.origin, columns, isinstance(text, Dialogue) or text.is_templated)
+        teacher_key = text_in_column(row, teacher_column, config) if teacher_column else None
         for draft, sequences in zip(drafts, tokenized, strict=True):
-            _add(examples, row.origin, draft, sequences, config, classifier)
+            if (replies := _kept_replies(examples, row.origin, draft, sequences, config, classifier)) is not None:
+                examples.rows.append(Example(row.origin, replies, draft.is_pair, draft.label, teacher_key, source))
     return examples
 
 
-def _add(
+def _kept_replies(
     examples: Examples,
     origin: str,
     draft: Draft,
     sequences: list[Tokens],
     config: DataConfig,
     classifier: ClassifierInput | None,
-) -> None:
+) -> list[Reply] | None:
+    """Return an example's replies, or None if it is dropped. `examples` counts what is dropped or truncated."""
     length = max(len(tokens.ids) for tokens in sequences)
     is_overlong = length > config.max_length
     if is_overlong and config.filter_overlong_prompts:
         examples.dropped += 1
-        return
+        return None
     if is_overlong and config.truncation == "error":
         raise UserError(
             f"{origin} has {length} tokens after templating, over data.max_length={config.max_length}; raise "
@@ -185,8 +208,7 @@ def _add(
         )
     examples.truncated += is_overlong
     units = [sequences] if draft.is_pair else [[tokens] for tokens in sequences]
-    replies = [reply for unit in units for reply in _replies(origin, unit, config, classifier)]
-    examples.rows.append(Example(origin, replies, draft.is_pair, draft.label))
+    return [reply for unit in units for reply in _replies(origin, unit, config, classifier)]
 
 
 def _replies(origin: str, unit: list[Tokens], config: DataConfig, classifier: ClassifierInput | None) -> list[Reply]:

@@ -71,6 +71,14 @@ def source_of(row: Row, config: DataConfig) -> str:
     return "unknown" if source is None else str(source).strip() or "unknown"
 
 
+def text_in_column(row: Row, name: str, config: DataConfig) -> str | None:
+    """Return a column's value as text, or None. `data_source` means the row's source, whichever column has that."""
+    if name == DataConfig.reward_fn_key:
+        return source_of(row, config)
+    value = Columns(row.columns, config).get(name)
+    return None if value is None else str(value).strip()
+
+
 def truth_of(row: Row, config: DataConfig) -> Any:
     if config.ground_truth_key:
         return _required(row, config.ground_truth_key, "name the ground truth's column with data.ground_truth_key")

@@ -1,16 +1,19 @@
 """Read the rows that a data key names, whatever their format and wherever they are kept."""
 
 import hashlib
+import heapq
 import itertools
 import lzma
+import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megaflow.data.csv_files import read_csv
 from megaflow.data.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
 from megaflow.data.json_files import read_json
+from megaflow.data.reasoning_gym import generated_rows, names_task, tasks_among
 from megaflow.data.sources import RowSource, find_sources
 from megaflow.errors import UserError
 
@@ -22,7 +25,34 @@ class Row(NamedTuple):
 
 def read_rows(key: str, patterns: Any) -> Iterator[Row]:
     """Yield the rows of `patterns`, the value of the config key `key`: a path, glob or Hub name, or a list of them."""
-    for source in find_sources(key, patterns):
+    for pattern in patterns if isinstance(patterns, list) else [patterns]:
+        if names_task(pattern):
+            yield from itertools.starmap(Row, generated_rows(key, pattern))
+        else:
+            yield from _read_files(key, pattern)
+
+
+class RowLimit(NamedTuple):
+    """Keeps some of the rows, in their own order: the first ones, or with a `seed` a random choice."""
+
+    most: int = -1
+    seed: int | None = None
+
+    def kept(self, rows: Iterable[Row]) -> Iterable[Row]:
+        if self.most <= 0:
+            return rows
+        if self.seed is None:
+            return itertools.islice(rows, self.most)
+        lottery = random.Random(self.seed)
+        chosen = heapq.nsmallest(self.most, enumerate(rows), key=lambda _: lottery.random())
+        return [row for _, row in sorted(chosen)]
+
+
+ALL_ROWS = RowLimit()
+
+
+def _read_files(key: str, pattern: Any) -> Iterator[Row]:
+    for source in find_sources(key, [pattern]):
         try:
             yield from itertools.starmap(Row, _read(key, source))
         except UnicodeDecodeError:
@@ -43,6 +73,9 @@ def find_files(key: str, patterns: Any) -> Iterator[Path]:
 def files_checksum(key: str, patterns: Any) -> str:
     """Return one checksum of the files' contents and order, whatever their names."""
     whole = hashlib.sha256()
+    for pattern in tasks_among(patterns):
+        for _, columns in generated_rows(key, pattern):  # a few tasks' problems differ from one process to the next
+            whole.update(ascii(columns["prompt"]).encode())
     for path in find_files(key, patterns):
         if path.is_file():  # a pipe cannot be read again
             with path.open("rb") as file:

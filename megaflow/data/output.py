@@ -14,6 +14,7 @@ import pyarrow.parquet
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import read_rows
 from megaflow.data.formats import TABLE_FORMATS, format_of
+from megaflow.data.reasoning_gym import tasks_among
 from megaflow.data.sources import find_sources
 from megaflow.data.tables import LIST_TYPES, table_schema
 from megaflow.errors import RunError, UserError
@@ -45,7 +46,7 @@ class Output:
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise UserError(f"cannot write to data.output_path={path}: {error.strerror}") from None
-        self._schema = _parquet_schema(inputs, added) if self.is_parquet else None
+        self._schema = _parquet_schema([*inputs, *tasks_among(config.path)], added) if self.is_parquet else None
 
     def write(self, rows: Iterable[dict[str, Any]]) -> None:
         """Row by row. The file appears only when it is whole."""
@@ -86,7 +87,7 @@ class Output:
                 file.write("\n]\n")
 
 
-def _parquet_schema(inputs: list[Path], added: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
+def _parquet_schema(inputs: list[Path | str], added: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
     types: dict[str, pyarrow.DataType] = {}
     name = ""
     try:
@@ -107,9 +108,9 @@ def _parquet_schema(inputs: list[Path], added: dict[str, pyarrow.DataType]) -> p
     return pyarrow.schema(types | added)
 
 
-def _columns(path: Path) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
-    """Yield each column's type, or in a text file its values, a group of rows at a time."""
-    if format_of(path) in TABLE_FORMATS:
+def _columns(path: Path | str) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
+    """Yield each column's type, or of a text file or a generated task its values, a group of rows at a time."""
+    if isinstance(path, Path) and format_of(path) in TABLE_FORMATS:
         try:
             schema = table_schema(path)
         except (OSError, pyarrow.ArrowException) as error:

@@ -1,4 +1,4 @@
-"""Find the prefixes that rows have in common, from their tokens alone.
+"""Find the prefixes that rows have in common, from their tokens and any routes that are replayed.
 
 Sorted by their tokens, rows come in the order of a depth-first walk of their prefix tree. So a row has no more in
 common with any earlier row than with the one just before it, and one number a row describes the whole tree.
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megaflow.batch import Batch
+from megaflow.data.routes import ROUTES
 
 
 class Branch(NamedTuple):
@@ -27,6 +28,26 @@ def model_inputs(batch: Batch) -> list[np.ndarray]:
         return prompts
     responses = [response.numpy() for response in batch["responses"].rows()]
     return [np.concatenate([prompt, response[:-1]]) for prompt, response in zip(prompts, responses, strict=True)]
+
+
+def sharing_keys(batch: Batch) -> list[np.ndarray]:
+    """Return for each row one value a token, which is equal in two rows only if the token can be computed once.
+
+    That is the token itself, together with its experts if those are replayed.
+    """
+    inputs = model_inputs(batch)
+    if ROUTES not in batch:
+        return inputs
+    return [_with_routes(tokens, routes.numpy()) for tokens, routes in zip(inputs, batch[ROUTES].rows(), strict=True)]
+
+
+def _with_routes(tokens: np.ndarray, routes: np.ndarray) -> np.ndarray:
+    fields = [("token", np.int32), ("is_replayed", np.bool_), ("route", routes.dtype, routes.shape[1:])]
+    records = np.zeros(len(tokens), fields)
+    records["token"] = tokens
+    records["is_replayed"][: len(routes)] = True
+    records["route"][: len(routes)] = routes
+    return records.view(f"S{records.itemsize}")
 
 
 def prefix_tree(sequences: Sequence[np.ndarray], share: bool = True) -> list[Branch]:

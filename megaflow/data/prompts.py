@@ -2,9 +2,10 @@
 
 import hashlib
 import pickle
+import sys
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import Columns
 from megaflow.data.fields import extra_info_of, named, prompt_of, read_prompt, read_reward_columns, source_of, truth_of
-from megaflow.data.files import Row, read_rows
+from megaflow.data.files import ALL_ROWS, Row, RowLimit, read_rows
 from megaflow.data.findings import Findings
 from megaflow.data.parallel import map_blocks
 from megaflow.errors import UserError
@@ -80,6 +81,11 @@ class Prompts:
     def longest(self) -> int:
         return int(np.diff(self._token_starts).max())
 
+    @cached_property
+    def sources(self) -> list[str]:
+        """Return each row's data source."""
+        return [sys.intern(source_of(self.row(index), self._config)) for index in range(len(self))]
+
     def row(self, index: int) -> Row:
         return Row(*pickle.loads(self._rows[self._row_starts[index] : self._row_starts[index + 1]]))
 
@@ -120,8 +126,10 @@ class Prompts:
         self._row_starts.append(len(self._rows))
 
 
-def load_prompts(key: str, patterns: Any, renderer: Renderer, config: DataConfig) -> Prompts:
-    prompts = prompts_of(read_rows(key, patterns), renderer, config)
+def load_prompts(
+    key: str, patterns: Any, renderer: Renderer, config: DataConfig, limit: RowLimit = ALL_ROWS
+) -> Prompts:
+    prompts = prompts_of(limit.kept(read_rows(key, patterns)), renderer, config)
     if not prompts:
         reason = f" within data.max_prompt_length={config.max_prompt_length}" if prompts.dropped else ""
         raise UserError(f"{key}: {patterns} has no rows{reason}")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from megaflow.data.folders import saved_files, shard_files
 from megaflow.data.formats import format_of
+from megaflow.data.reasoning_gym import names_task
 from megaflow.errors import UserError
 
 _HUB_PREFIX = "hf://datasets/"
@@ -27,6 +28,8 @@ class RowSource(NamedTuple):
 
 def find_sources(key: str, patterns: Any) -> Iterator[RowSource]:
     for pattern in patterns if isinstance(patterns, list) else [patterns]:
+        if names_task(pattern):  # its rows are in no file
+            continue
         try:
             yield from _sources(str(pattern))
         except UserError as error:

@@ -14,6 +14,7 @@ from megaflow.errors import RunError, UserError
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.scoring import Cohort
 from megaflow.rewards.verdicts import Verdict
+from megaflow.roles.judge import JudgedReward
 from megaflow.roles.mixed_rewards import ModelReward
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import when_done
@@ -24,7 +25,7 @@ class EpisodeReward:
     """It scores as a `Reward` does. Each of an episode's rows gets the episode's result."""
 
     def __init__(
-        self, section: str, keys: ScoreConfig, scorer: Reward | ModelReward, rule: RewardFunction | None
+        self, section: str, keys: ScoreConfig, scorer: Reward | JudgedReward | ModelReward, rule: RewardFunction | None
     ) -> None:
         self._is_reward = section == "reward"  # what an agent returns is no cost
         self._keys = keys

@@ -10,6 +10,7 @@ from megaflow.agents.messages import Assignment, FinishedEpisode
 from megaflow.agents.task import AgentTask
 from megaflow.batch import Batch, Ragged
 from megaflow.data.columns import as_turns
+from megaflow.data.routes import routes_column
 from megaflow.engines.sglang.messages import seed_of
 from megaflow.engines.sglang.settings import Sampling
 
@@ -45,6 +46,7 @@ def rows_of(batch: Batch, episodes: list[FinishedEpisode]) -> Batch:
     seeds = batch["seed"].tolist()
     turns = _ragged([row.turns for row in rows], np.int32)
     return batch.select(numbers).join(
+        routes_column([row.routes for row in rows]),
         prompts=_ragged([row.prompt for row in rows], np.int32),
         responses=_ragged([row.response for row in rows], np.int32),
         response_mask=turns.like(turns.values != GIVEN),

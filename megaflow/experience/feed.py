@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from megaflow.batch import Batch
 from megaflow.checkpoint.carried import load_carried
+from megaflow.data.routes import ROUTES
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rows import as_answers_to
@@ -54,6 +55,7 @@ class Feed:
         if algorithm.filter_groups.enable:
             prompts = self._without_own_columns(prompts)
         batch, pending_scores = self._first_attempt(prompts, step)
+        self._rows.observe(batch, pending_scores)
         self._failed_episodes = self._failures(batch, len(prompts))
         scores: Future[Batch] | None = pending_scores
         if algorithm.filter_groups.enable:
@@ -83,7 +85,11 @@ class Feed:
     def restore(self, checkpoint: Path, step: int) -> None:
         carried = load_carried(checkpoint)
         # A streaming feed's groups answer other prompts than the next step's.
-        if carried is not None and "token_versions" not in carried and self._config.algorithm.one_step_off_policy:
+        if carried is None or "token_versions" in carried or not self._config.algorithm.one_step_off_policy:
+            return
+        if (ROUTES in carried) != bool(self._rollout.settings.config.enable_rollout_routing_replay):
+            notice(f"actor.router_replay.mode has changed, so step {step + 1} samples anew")
+        else:
             self._ahead = _Ahead(step + 1, finished(carried))
 
     def close(self) -> None:
@@ -135,6 +141,7 @@ class Feed:
             generation = self._generate(self._with_further_draws(self._rows.draw()), (step, groups.attempts))
             scores = self._score(generation)
             groups.add(generation.result().join(scores))
+            self._rows.observe(generation.result(), scores)
             self._failed_episodes += self._failures(generation.result(), self._config.data.train_batch_size)
         batch = groups.batch(step)
         self._reports.append(finished(groups.metrics()))
@@ -146,8 +153,9 @@ class Feed:
         if self._ahead or step > self._config.trainer.total_training_steps:
             return
         generation = self._generate(self._rows.peek(self._draws_an_attempt), step)
-        # A reward model would hold its pool until the responses are there.
-        scores = None if self._config.reward.reward_model.enable else self._score(generation)
+        # A reward model or a judge would hold its pool until the responses are there.
+        needs_devices = self._config.reward.reward_model.enable or self._config.judge.model_path
+        scores = None if needs_devices else self._score(generation)
         self._ahead = _Ahead(step, generation, scores)
 
     @property

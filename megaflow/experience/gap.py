@@ -27,7 +27,7 @@ def gap_on_rescored_tokens(batch: Batch, actor: Actor, rollout: Rollout) -> Futu
     """Have both sides score the beginnings of a few responses with their present weights, to show that they agree."""
     few = _beginnings(batch.select(range(_checked_rows(batch))))
     by_rollout = rollout.log_probs(few)
-    by_actor = actor.old_log_probs(few)
+    by_actor = actor.log_probs_for_gap(few)
     return when_done(lambda *columns: old_policy_gap(few.join(*columns)), by_rollout, by_actor)
 
 
@@ -47,13 +47,13 @@ class StreamingGapCheck:
         # The limit is on a mean, which a handful of tokens could pass by rounding alone.
         if 2 * few["response_mask"].values.sum() >= len(beginnings["responses"].values):
             self._misses = 0
-            return when_done(lambda own: old_policy_gap(few.join(own)), self._actor.old_log_probs(few))
+            return when_done(lambda own: old_policy_gap(few.join(own)), self._actor.log_probs_for_gap(few))
         by_rollout = self._rollout.serve("gen", lambda: self._scored_by_the_engines(beginnings))
 
         def gap(engines: Batch | None, own: Batch) -> Metrics:
             return old_policy_gap(beginnings.join(engines, own)) if engines else {}
 
-        return when_done(gap, by_rollout, self._actor.old_log_probs(beginnings))
+        return when_done(gap, by_rollout, self._actor.log_probs_for_gap(beginnings))
 
     def _fresh_tokens(self, batch: Batch) -> Ragged:
         mask: Ragged = batch["response_mask"]

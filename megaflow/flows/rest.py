@@ -7,13 +7,16 @@ from torch import Tensor
 
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.config.schema import Config
+from megaflow.data.routes import ROUTES
 from megaflow.extend import ACTOR, ROLLOUT, Run, flow, sample
 
-_TRAINED_COLUMNS = "prompts", "responses", "response_mask", "group", "episode"
+_TRAINED_COLUMNS = "prompts", "responses", "response_mask", "group", "episode", "origin", "columns", ROUTES
 
 
 def faults(config: Config) -> Iterator[str]:
     keys = config.algorithm.rest
+    if config.distillation.replaces_task:
+        yield "flow=rest chooses by the reward, so it needs distillation.distillation_loss.use_task_rewards"
     if not keys.thresholds or list(keys.thresholds) != sorted(keys.thresholds):
         yield f"algorithm.rest.thresholds={list(keys.thresholds)} should be one or more numbers that do not fall"
     if keys.threshold_kind == "quantile" and not all(0 <= threshold <= 1 for threshold in keys.thresholds):

@@ -26,8 +26,13 @@ from megaflow.roles.role import when_done
 from megaflow.roles.specs import RoleSpec
 
 
+def estimator(config: Config) -> str | None:
+    """Return the estimator of advantages, or None if teachers are the only signal."""
+    return None if config.distillation.replaces_task else config.algorithm.adv_estimator
+
+
 def roles(config: Config) -> list[RoleSpec]:
-    critic = [CRITIC] if config.algorithm.adv_estimator == "gae" else []
+    critic = [CRITIC] if estimator(config) == "gae" else []
     reference = [REFERENCE] if config.algorithm.use_kl_in_reward or config.actor.use_kl_loss else []
     return [ACTOR, *critic, *reference, ROLLOUT]
 
@@ -39,12 +44,12 @@ def faults(config: Config) -> Iterator[str]:
             find()
         except UserError as error:
             yield str(error)
-    if algorithm.adv_estimator in COMPARE_WITHIN_GROUPS and config.rollout.n < 2:
+    if estimator(config) in COMPARE_WITHIN_GROUPS and config.rollout.n < 2:
         yield (
             f"algorithm.adv_estimator={algorithm.adv_estimator} compares a prompt's responses, "
             "so rollout.n should be at least 2"
         )
-    if algorithm.adv_estimator == "remax" and algorithm.one_step_off_policy:
+    if estimator(config) == "remax" and algorithm.one_step_off_policy:
         yield "algorithm.one_step_off_policy keeps the engines busy, so it cannot go with remax"
 
 
@@ -57,7 +62,7 @@ def rl(run: Run) -> None:
     for prompts in run.steps():
         batch, scores = sample(run, prompts)
         batch = batch.join(
-            greedy_scores(run, batch) if config.algorithm.adv_estimator == "remax" else None,
+            greedy_scores(run, batch) if estimator(config) == "remax" else None,
             actor.old_log_probs(batch) if actor.needs_old_log_probs else None,
             run.reference.log_probs(batch) if run.reference else None,
             run.critic.values(batch) if run.critic else None,
@@ -65,7 +70,7 @@ def rl(run: Run) -> None:
         )
         rewards, kl_metrics = token_rewards(batch)
         batch = batch.join(rewards)
-        batch = batch.join(estimate_advantages(batch, config.algorithm))
+        batch = batch.join(estimate_advantages(batch, config.algorithm) if estimator(config) else None)
         run.log(batch, kl_metrics)
         run.log(
             run.critic.update(batch, run.step) if run.critic else None,
@@ -76,7 +81,7 @@ def rl(run: Run) -> None:
 
 def greedy_scores(run: Run, batch: Batch) -> Future[Batch]:
     """Return each row's `greedy_score`, which is that of the likeliest response to its prompt."""
-    greedy = Sampling(run.config.data.max_response_length, temperature=0)
+    greedy = Sampling(run.config.data.max_response_length, temperature=0, is_for_training=False)
     firsts = batch.select(rows[0] for rows in batch.rows_by("group"))
     sampled = run.sampler.generate(firsts, greedy, ("greedy", run.step), "gen_max")
 

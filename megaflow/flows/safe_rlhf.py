@@ -20,6 +20,8 @@ def faults(config: Config) -> Iterator[str]:
     keys = algorithm.safe_rlhf
     if algorithm.adv_estimator != "gae":
         yield f"flow=safe_rlhf has two critics, so algorithm.adv_estimator should be gae, not {algorithm.adv_estimator}"
+    if config.distillation.replaces_task:
+        yield "flow=safe_rlhf weighs reward against cost, so it needs distillation.distillation_loss.use_task_rewards"
     if config.cost == Config().cost:
         yield "flow=safe_rlhf needs a cost: set cost.custom_reward_function.path, or cost.reward_model.enable"
     if bool(keys.ptx_coeff) != bool(keys.ptx_files):

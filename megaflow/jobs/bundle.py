@@ -12,6 +12,7 @@ from megaflow.config.keys import KEYS, with_values
 from megaflow.config.recipe import RECIPES
 from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
+from megaflow.data.reasoning_gym import names_task
 from megaflow.errors import UserError
 
 RECIPE = "recipe.yaml"
@@ -52,7 +53,7 @@ class _Bundle:
 
     def _data(self, key: str, pattern: str) -> list[str]:
         """An absolute path is the cluster's own, unless it leads into this installation."""
-        if pattern.startswith(("/", "~")) and not Path(pattern).is_relative_to(RECIPES):
+        if names_task(pattern) or (pattern.startswith(("/", "~")) and not Path(pattern).is_relative_to(RECIPES)):
             return [pattern]
         matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))
         if not matches:

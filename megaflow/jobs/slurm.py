@@ -62,7 +62,9 @@ def with_nodes(words: list[str], nodes: int) -> list[str]:
 
     The allocation's size holds over the recipe's, but not over the command line's.
     """
-    is_given = any(re.match(r"\+*trainer(\.|=\{.*\b)nnodes\b", word) for word in words)
+    # The nodes of verl's other pools come on top of the trainer's, so with those the allocation is not the trainer's.
+    sets_nodes = re.compile(r"\+*(trainer|distillation|(actor_rollout_ref\.)?rollout)(\.|=\{.*\b)nnodes\b(?![=:]0)")
+    is_given = any(map(sets_nodes.match, words))
     if nodes == 1 or is_given or words[0] not in ("train", "generate"):
         return words
     return [*words, f"trainer.nnodes={nodes}"]

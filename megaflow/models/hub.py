@@ -1,22 +1,25 @@
 """Find a Hugging Face model by name or folder, and check its files."""
 
 import json
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 
-from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
+from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.families import FAMILIES
-from megaflow.models.spec import Head, ModelSpec, size_faults
+from megaflow.models.configs import load_config
+from megaflow.models.files.quantized import dequantized
+from megaflow.models.files.reading import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, list_tensors, weight_files
+from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
+from megaflow.models.files.tiles import Tiled
+from megaflow.models.spec import Head, ModelSpec, Weight
 
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
+# Beside a checkpoint's config, where there is something to keep: what an export needs of the original files.
+UNTRAINED_FILE = "untrained.safetensors"
+STORAGE_FILE = "storage.json"
 _COMPARED_ROWS = 4096
 
 
@@ -32,6 +35,8 @@ class Model:
     chat_template: str | None = None
     turn_ends: tuple[int, ...] = ()  # the tokens with which the chat template ends a turn
     hub_name: str | None = None  # if the folder is the cache's copy of a model on the Hub
+    storage: Storage = field(default_factory=Storage)  # of the original files, which exports follow
+    saved_adapters: Path | None = None  # the role folder of the LoRA checkpoint that it resumes
 
     @classmethod
     def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
@@ -48,15 +53,29 @@ class Model:
                 folder = checkpoint / COMPANIONS
                 if read_manifest(checkpoint)["head"] == "value" != head:
                     raise UserError("this is a critic's checkpoint or a reward model's, which has no language head")
+                if LORA in read_manifest(checkpoint):
+                    raise UserError("this checkpoint has only adapters; `megaflow convert` merges them into their base")
                 if needs_weights:
                     verify(checkpoint)
+            elif (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
+                raise UserError(
+                    "this is an adapter; give a merged model, such as a run's final/. "
+                    "Training can also start from it as model.lora.adapter_path"
+                )
             pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
-            model = cls(folder, read_spec(folder, head), checkpoint, pad_token, hub_name=hub_name)
+            spec = read_spec(folder, head)
+            model = cls(folder, spec, checkpoint, pad_token, hub_name=hub_name, storage=kept_storage(folder, spec))
             if not checkpoint and (needs_weights or model.has_weights):
-                refuse(list(model._tensor_faults())[:8])
+                stored = model._stored_tensors()
+                model = replace(model, storage=Storage.of(stored, spec).as_published(spec))
+                refuse(list(model._tensor_faults(stored))[:8])
         except (UserError, OSError, ValueError, KeyError, AttributeError) as error:
             raise UserError(f"{key}={name}: {error}") from None
         return model
+
+    def resumed_from(self, role_folder: Path) -> "Model":
+        """Return the model with what a checkpoint has trained: all weights, or only the adapters."""
+        return replace(self, saved_adapters=role_folder) if self.spec.lora else replace(self, checkpoint=role_folder)
 
     @property
     def has_weights(self) -> bool:
@@ -77,118 +96,79 @@ class Model:
     def has_value_head(self) -> bool:
         if self.checkpoint:
             return bool(read_manifest(self.checkpoint)["head"] == "value")
-        with ExitStack() as files:
-            return VALUE_HEAD.name in self.open_tensors(files)
+        return VALUE_HEAD.name in self._stored_tensors()
 
-    def open_tensors(self, files: ExitStack) -> dict[str, Any]:
-        """Return each stored tensor by its name, unread. The files stay open for as long as `files` does."""
-        stored: dict[str, Any] = {}
-        for path in weight_files(self.folder):
-            file = files.enter_context(open_weights(path))
-            stored |= {tensor: file.get_slice(tensor) for tensor in file.keys()}  # noqa: SIM118
-        if EMBEDDING.name not in stored and LM_HEAD.name in stored and self.spec.tied:
-            stored[EMBEDDING.name] = stored[LM_HEAD.name]
-        return stored
+    def stored_weights(self) -> dict[Weight, Tiled]:
+        """Return each weight in the model's files, unread. They may lack a value head."""
+        return self.storage.weights_in(self._with_tied_embedding(self._stored_tensors()), self.spec)
 
-    def _tensor_faults(self) -> Iterator[str]:
-        with ExitStack() as files:
-            tensors = self.open_tensors(files)
-            stored = {name: tuple(tensor.get_shape()) for name, tensor in tensors.items()}
-            if self.spec.tied and LM_HEAD.name in tensors and _differ(tensors[LM_HEAD.name], tensors[EMBEDDING.name]):
-                yield (
-                    f"config.json ties {LM_HEAD.name} to {EMBEDDING.name}, but the stored tensors differ; "
-                    "set tie_word_embeddings to false there to use both, as transformers would"
-                )
-        if LM_HEAD not in self.spec.kinds:
-            stored.pop(LM_HEAD.name, None)
-        if self.spec.head == "value":
-            stored.setdefault(VALUE_HEAD.name, self.spec.shape(VALUE_HEAD))
-        yield from tensor_faults(self.spec, stored)
+    def untrained_tensors(self) -> dict[str, Tiled]:
+        """Return the tensors that exports carry unchanged, unread. Those that are stored quantised come in bf16."""
+        if (self.folder / UNTRAINED_FILE).exists():
+            return list_tensors([self.folder / UNTRAINED_FILE])
+        if not self.spec.architecture.untrained or not any(self.folder.glob("model*.safetensors*")):
+            return {}
+        return untrained_among(self._stored_tensors(torch.bfloat16), self.spec)
+
+    def _stored_tensors(self, dequantized_dtype: torch.dtype = torch.float32) -> dict[str, Tiled]:
+        return dequantized(list_tensors(weight_files(self.folder)), self.spec.quantization, dequantized_dtype)
+
+    def _with_tied_embedding(self, stored: dict[str, Tiled]) -> dict[str, Tiled]:
+        """A tied matrix may be stored under either of its names."""
+        head = stored.get(self.storage.rename(LM_HEAD.name))
+        return {self.storage.rename(EMBEDDING.name): head} | stored if head and self.spec.tied else stored
+
+    def _tensor_faults(self, stored: dict[str, Tiled]) -> Iterator[str]:
+        spec = self.spec
+        untrained = untrained_among(stored, spec)
+        stored = {name: tensor for name, tensor in self._with_tied_embedding(stored).items() if name not in untrained}
+        head_name = self.storage.rename(LM_HEAD.name)
+        embedding_name = self.storage.rename(EMBEDDING.name)
+        if spec.tied and head_name in stored and _differ(stored[head_name], stored[embedding_name]):
+            yield (
+                f"config.json ties {head_name} to {embedding_name}, but the stored tensors differ; "
+                "set tie_word_embeddings to false there to use both, as transformers would"
+            )
+        if LM_HEAD not in spec.kinds:
+            stored.pop(head_name, None)
+        expected = self.storage.shapes(spec)
+        if VALUE_HEAD.name not in stored:
+            expected.pop(VALUE_HEAD.name, None)
+        yield from tensor_faults(expected, stored, spec.family)
 
 
-def _differ(one: Any, other: Any) -> bool:
+def _differ(one: Tiled, other: Tiled) -> bool:
     """Compare two stored matrices a few rows at a time, in the narrower of their types."""
     if one is other:
         return False
-    if one.get_shape() != other.get_shape() or not one.get_shape():
+    if one.shape != other.shape or not one.shape:
         return True
-    rows = one.get_shape()[0]
+    rows = one.shape[0]
     for start in range(0, rows, _COMPARED_ROWS):
-        part = slice(start, min(start + _COMPARED_ROWS, rows))
-        narrow, wide = sorted((one[part], other[part]), key=lambda tensor: tensor.itemsize)
+        parts = (tensor.narrow(0, start, min(_COMPARED_ROWS, rows - start)).read() for tensor in (one, other))
+        narrow, wide = sorted(parts, key=lambda tensor: tensor.itemsize)
         if not narrow.equal(wide.to(narrow.dtype)):
             return True
     return False
 
 
 def read_spec(folder: Path, head: Head) -> ModelSpec:
-    from transformers import AutoConfig
-
-    stored = json.loads((folder / "config.json").read_bytes())
-    family = stored.get("model_type")
-    if family not in FAMILIES:
-        raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
-    refuse(size_faults(stored))
-    if stored.get("transformers_weights") not in (None, SINGLE_FILE, INDEX_FILE):
+    config = load_config(folder)
+    if getattr(config, "transformers_weights", None) not in (None, SINGLE_FILE, INDEX_FILE):
         raise UserError(
             f"config.json names other weights in transformers_weights; only {SINGLE_FILE} or shards are read"
         )
-    try:
-        config = AutoConfig.from_pretrained(folder)
-    except Exception as error:  # its validators raise classes of their own
-        raise UserError(f"transformers cannot read its config.json: {' '.join(str(error).split())}") from None
     return ModelSpec.of(config, head)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Return the files of a model's weights, unless transformers and SGLang would read different ones."""
-    single = folder / SINGLE_FILE
-    index = folder / INDEX_FILE
-    if index.exists():
-        try:
-            files = [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"{index} is damaged") from None
-        rival = index if single.exists() and files != [single] else None
-    elif single.exists():
-        files = [single]
-        rival = min(folder.glob("model-*-of-*.safetensors"), default=None)
-    else:
-        raise UserError(f"{folder} has no {SINGLE_FILE}; saving the model with transformers writes one")
-    if rival:
-        raise UserError(
-            f"{folder} has two sets of weights, {SINGLE_FILE} and the shards of {rival.name}. transformers would read "
-            "the first and SGLang the second; move the older set away, with its index if it has one"
-        )
-    if (folder / "adapter_config.json").exists():
-        raise UserError(
-            f"{folder} has an adapter (adapter_config.json), which would not be applied; "
-            "merge it with PEFT's merge_and_unload, or move it away"
-        )
-    return files
+def kept_storage(folder: Path, spec: ModelSpec) -> Storage:
+    """Return the form of the original files as a checkpoint has noted it, or else the family's usual one."""
+    path = folder / STORAGE_FILE
+    return Storage(**json.loads(path.read_bytes())) if path.exists() else Storage().as_published(spec)
 
 
-def open_weights(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"{path.name} is missing, cut off or damaged ({error})") from None
-
-
-def tensor_faults(spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> Iterator[str]:
-    """Yield how the stored tensors differ from the architecture's own list."""
-    expected = {weight.name: spec.shape(weight.kind) for weight in spec.weights()}
-    for name, shape in expected.items():
-        if name not in shapes:
-            yield f"the tensor {name} is missing"
-        elif shapes[name] != shape:
-            yield f"the tensor {name} has the shape {shapes[name]}, but config.json implies {shape}"
-    for name in shapes:
-        if name not in expected and not name.endswith("rotary_emb.inv_freq"):
-            yield f"the tensor {name} is unknown in a {spec.family} model"
-
-
-def find_folder(name: str, key: str, with_weights: bool = True) -> Path:
+def find_folder(name: str, key: str, with_weights: bool = True, also: Sequence[str] = ()) -> Path:
+    """Return a folder, or the cache's copy of one on the Hub. The files in `also` are fetched beside a model's."""
     import huggingface_hub
 
     if (path := Path(name).expanduser()).is_dir():
@@ -196,7 +176,7 @@ def find_folder(name: str, key: str, with_weights: bool = True) -> Path:
     if name.startswith(("/", ".", "~")) or path.exists():
         raise UserError(f"{key}={name} is not a folder")
     try:
-        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *["model*.safetensors"] * with_weights]
+        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model", *also, *["model*.safetensors"] * with_weights]
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]

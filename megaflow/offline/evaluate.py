@@ -1,11 +1,11 @@
-"""`megaflow eval`: stream a file of responses through the reward workers. It imports no engine."""
+"""`megaflow eval`: stream a file of responses through the reward workers. It imports an engine only for a model."""
 
 import itertools
 import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from typing import Any
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
 
 import pyarrow
 
@@ -14,16 +14,19 @@ from megaflow.config.schema import Config
 from megaflow.data.fields import extra_info_of, named, prompt_of, responses_of, source_of, truth_of
 from megaflow.data.files import Row, read_rows
 from megaflow.data.output import Output
-from megaflow.errors import UserError
+from megaflow.errors import UserError, refuse
 from megaflow.models.chat.encoder import check_text
 from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.load import load_reward
 from megaflow.rewards.pool import RewardPool
-from megaflow.rewards.requests import ManagerRow, request_for
+from megaflow.rewards.requests import Asked, ManagerRow, request_for
 from megaflow.rewards.scoring import Scoring
 from megaflow.rewards.tally import Tally
 from megaflow.rewards.verdicts import ERROR, TIMEOUT, Call, Verdict
 from megaflow.tracking.console import Progress, notice
+
+if TYPE_CHECKING:
+    from megaflow.offline.scoring_models import ScoringModels
 
 _LARGEST_BLOCK = 1024  # rows
 _WHOLE_BATCH = 256
@@ -38,20 +41,29 @@ class Evaluation:
     def __init__(self, config: Config, overwrite: bool = False) -> None:
         if not config.data.path:
             raise UserError("data.path is not set: give a Parquet, JSONL or JSON file with a column of responses")
-        if config.reward.reward_model.enable:
-            raise UserError("megaflow eval scores by rules and starts no model; set reward.reward_model.enable=false")
         if config.reward.truncated_score is not None:
             notice("reward.truncated_score does not apply: a file does not say which responses were cut off")
         self._data = config.data
+        self._models = _scoring_models(config)
+        config = self._models.config if self._models else config
+        self._has_rule = self._models is None or self._models.has_rule
         self._reward = load_reward(config)
+        if config.judge.model_path:
+            from megaflow.preflight.judge import judge_faults
+
+            refuse(judge_faults(config, {"reward": self._reward}))
+        reads_prompts = (
+            self._reward.manager_source or self._reward.reads_conversation or config.reward.reward_model.enable
+        )
         self._renderer = _renderer(config) if self._reward.manager_source or self._reward.overlong else None
         self._tokenizer: Any = self._renderer.encoder.tokenizer if self._renderer else None
         self._rows = self._responses = 0
         for row in read_rows("data.path", self._data.path):
             self._rows += 1
             self._responses += len(responses_of(row, self._data))
-            self._reward.check_row(row.origin, source_of(row, self._data), truth_of(row, self._data))
-            if self._reward.manager_source:
+            if self._has_rule:
+                self._reward.check_row(row.origin, source_of(row, self._data), truth_of(row, self._data))
+            if reads_prompts:
                 prompt_of(row, self._data)
         if not self._rows:
             raise UserError(f"data.path: {self._data.path} has no rows")
@@ -59,7 +71,12 @@ class Evaluation:
 
     def run(self) -> dict[str, float]:
         tallies: dict[str, Tally] = defaultdict(Tally)
-        with ray_session() as environment, closing(RewardPool(self._reward, self._tokenizer, environment)) as pool:
+        with ray_session() as environment, ExitStack() as stack:
+            if self._models:
+                stack.enter_context(self._models.started(environment))
+            if judge := self._models and self._models.judge:
+                self._reward = self._reward.with_judge(judge.address, judge.tokenizer)
+            pool = stack.enter_context(closing(RewardPool(self._reward, self._tokenizer, environment)))
             scoring = Scoring(self._reward, pool, self._responses)
             progress = Progress("scored", self._rows)
 
@@ -81,7 +98,11 @@ class Evaluation:
 
     def _score(self, scoring: Scoring, workers: int) -> Iterator[_Scored]:
         """Blocks of rows in order, with just enough of them under way to keep the workers busy."""
-        size = _WHOLE_BATCH if self._reward.takes_whole_batch else min(self._rows // 100 + 1, _LARGEST_BLOCK)
+        size = (
+            _WHOLE_BATCH
+            if self._reward.takes_whole_batch or self._models
+            else min(self._rows // 100 + 1, _LARGEST_BLOCK)
+        )
         waits: deque[Callable[[], _Scored]] = deque()
         for rows in itertools.batched(read_rows("data.path", self._data.path), size):
             waits.append(self._submit(rows, scoring))
@@ -103,13 +124,22 @@ class Evaluation:
             origins += [row.origin] * len(responses)
             counts.append(len(responses))
         tokens = self._response_tokens([call[1] for call in calls], origins) if self._tokenizer is not None else []
-        wait = scoring.submit(request_for(self._reward, calls, self._manager_rows(rows, counts, tokens)), origins)
+        row_of_each = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+        asked = (Asked(prompt_of(row, self._data)) for row in row_of_each)
+        request = request_for(self._reward, calls, self._manager_rows(rows, counts, tokens), asked)
+        wait = scoring.submit(request, origins) if self._has_rule else list
 
         def scored() -> _Scored:
-            verdicts = wait()
+            try:
+                verdicts = wait()
+            finally:
+                if self._models and self._models.judge:
+                    self._models.judge.check()
             if penalty := self._reward.overlong:
-                for verdict, response in zip(verdicts, tokens, strict=True):
+                for verdict, response in zip(verdicts, tokens, strict=self._has_rule):
                     penalty.apply(verdict, len(response))
+            if self._models:
+                verdicts = self._models.with_model_scores(row_of_each, [call[1] for call in calls], verdicts)
             ends = itertools.accumulate(counts)
             return [(row, verdicts[end - count : end]) for row, count, end in zip(rows, counts, ends, strict=True)]
 
@@ -140,6 +170,14 @@ class Evaluation:
         # A Parquet column has one type, and a reward may report anything.
         written = [json.dumps(v, ensure_ascii=False) for v in verdicts] if self._output.is_parquet else verdicts
         return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
+
+
+def _scoring_models(config: Config) -> "ScoringModels | None":
+    if not (config.reward.reward_model.enable or config.judge.model_path):
+        return None
+    from megaflow.offline.scoring_models import ScoringModels
+
+    return ScoringModels(config)
 
 
 def _renderer(config: Config) -> Renderer:

@@ -22,12 +22,13 @@ from megaflow.data.fields import response_column
 from megaflow.data.journal import Journal
 from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
-from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults
+from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults, require_readable
 from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
-from megaflow.models.hub import Model, weight_files
+from megaflow.models.files.reading import weight_files
+from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
 from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_rows
 from megaflow.preflight.agents import context_of, load_agents
@@ -54,10 +55,7 @@ def generate(config: Config, overwrite: bool = False) -> None:
     model = Model.find(config.model.path)
     roles = {"rollout": ROLLOUT}
     placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
-    if set("[*?") & set(str(model.folder)):  # SGLang takes the folder for a glob, and finds no weights
-        raise UserError(f"SGLang cannot read a model whose path has [, * or ?: rename {model.folder}, or link to it")
-    if model.checkpoint:
-        raise UserError(f"model.path={config.model.path} is a checkpoint; make a model of it with megaflow convert")
+    require_readable(model, f"model.path={config.model.path}")
     refuse(placement.faults(config, roles, {"rollout": model.spec}))
     has_agents = config.rollout.has_agents
     added = [column, EPISODES_COLUMN] if has_agents else [column]
@@ -71,7 +69,7 @@ def generate(config: Config, overwrite: bool = False) -> None:
     agents = _agents(config, model, tokenizer, prompts) if has_agents else None
     settings = EngineSettings(
         model=model,
-        config=replace(config.rollout, free_cache_engine=False),
+        config=replace(config.rollout, free_cache_engine=False, enable_rollout_routing_replay=False),
         dtype=getattr(torch, choose_dtype(config, device)),
         device_type=device,
         max_length=agents.context if agents else prompts.longest + data.max_response_length,
@@ -128,7 +126,7 @@ def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, 
 @contextmanager
 def _rollout(config: Config, settings: EngineSettings, placement: Placement, logs: Path) -> Iterator[Rollout]:
     device = settings.device_type
-    replicas = placement.size("rollout") // config.rollout.tensor_model_parallel_size
+    replicas = placement.size("rollout") // config.rollout.replica_size
     say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
     with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
         if not is_embedded() and (nodes := pools.nodes_without(settings.model.folder)):
@@ -143,6 +141,8 @@ def _rollout(config: Config, settings: EngineSettings, placement: Placement, log
 def _faults(config: Config) -> Iterator[str]:
     if not config.model.path:
         yield "model.path is not set: give a Hugging Face name or folder"
+    if config.model.lora.adapter_path:
+        yield "generate applies no adapter: give the merged model, such as a run's final/, as model.path"
     if not config.data.path:
         yield "data.path is not set: give a Parquet, JSONL or JSON file of prompts"
     if not config.data.output_path:

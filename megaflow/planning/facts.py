@@ -1,7 +1,7 @@
 """A reviewed run as plain data: what `megaflow plan --json` prints."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,19 @@ from megaflow.data.prompts import Prompts
 from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.planning.layouts import faster_layout, layouts_that_fit
 from megaflow.planning.pace import pace_of
+from megaflow.planning.step_time import Setting, Workload
 from megaflow.planning.trial import try_rewards
 from megaflow.preflight.host_needs import fullest_node
 from megaflow.preflight.memory import (
     Budget,
-    cache_bytes_per_token,
     checkpoint_bytes,
     holdings,
     item_size,
     parameter_count,
+    trained_parameters,
 )
 from megaflow.preflight.review import Review
-from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
+from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan
 
@@ -31,8 +32,8 @@ type Facts = dict[str, Any]
 _WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks together
 
 
-def facts_of(review: Review, responses: Sequence[str] = ()) -> Facts:
-    """Return the plan. The reward is tried on `responses` as well as on made-up ones."""
+def facts_of(review: Review, responses: Sequence[str] = (), given: Collection[str] = ()) -> Facts:
+    """Return the plan. The reward is tried on `responses` too. `given` has the keys that the user has set."""
     budget = review.budget
     facts = {"flow": review.config.flow, "device": review.config.trainer.device}
     sections: Facts = {"batch": _batch(review)} if review.placement else {}
@@ -48,9 +49,11 @@ def facts_of(review: Review, responses: Sequence[str] = ()) -> Facts:
         if budget.card:
             host = fullest_node(budget)
             sections["host_memory"] = {f"{part}_bytes": round(size) for part, size in host._asdict().items()}
-            sections["pace"] = {role.name: _pace(budget, role) for role in _trained(budget)}
+            sections["pace"] = {role.name: _pace(budget, role, given) for role in _trained(budget)}
     if budget:
-        sections["layouts"] = layouts_that_fit(budget)
+        suggestions = layouts_that_fit(budget, given)
+        sections["layouts"] = [suggestion.overrides for suggestion in suggestions]
+        sections["layout_estimates"] = [_estimates(suggestion.budget) for suggestion in suggestions]
     if review.inputs:
         sections["data"] = _data(review)
         sections["reward_trial"] = try_rewards(review, responses)
@@ -74,15 +77,19 @@ def _role(budget: Budget, name: str) -> Facts:
     if isinstance(role, FrozenModel):
         layout = TrainLayout.of(role.megatron(config), devices)
         spec = budget.specs[name]
-        facts["layout"] = (
-            {"TP": layout.tp, "PP": layout.pp} | ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
-        )
+        facts["layout"] = {"TP": layout.tp} | ({"CP": layout.cp} if layout.cp > 1 else {}) | {"PP": layout.pp}
+        facts["layout"] |= ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
         facts["parameters"] = parameter_count(spec)
+        if spec.lora:
+            facts["adapter_parameters"] = sum(trained_parameters(spec))
+            facts["why"] += f", through adapters of {facts['adapter_parameters']:,} parameters"
         facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
-    elif isinstance(role, Engines):
-        tp = config.rollout.tensor_model_parallel_size
-        facts["layout"] = {"TP": tp, "replicas": devices // tp}
-        facts["estimated_cache_tokens"] = int(budget.cache() / cache_bytes_per_token(config, budget.specs[name]))
+    elif isinstance(role, Engines | JudgeEngines):
+        budget = budget.of_engines(name)
+        engines = RolloutLayout.of(budget.config.rollout, devices)
+        across = {"DP": engines.dp, "EP": engines.ep} if engines.dp > 1 else {}
+        facts["layout"] = {"TP": engines.attention_tp} | across | {"replicas": engines.replicas}
+        facts["estimated_cache_tokens"] = int(budget.cached_sequences() * budget.longest)
     return facts
 
 
@@ -99,10 +106,15 @@ def _devices(budget: Budget) -> Iterator[Facts]:
                     places[role.name] = {
                         "pp": rank // layout.stage_size,
                         "dp": layout.replica_of(rank),
+                        **({"cp": rank // layout.tp % layout.cp} if layout.cp > 1 else {}),
                         "tp": rank % layout.tp,
                     }
                 else:
-                    tp = budget.config.rollout.tensor_model_parallel_size if isinstance(role, Engines) else 1
+                    tp = (
+                        budget.of_engines(role.name).config.rollout.replica_size
+                        if isinstance(role, Engines | JudgeEngines)
+                        else 1
+                    )
                     places[role.name] = {"replica": rank // tp, "tp": rank % tp}
             yield {"pool": pool, "rank": rank, "node": node, "device": device, "roles": places}
 
@@ -127,7 +139,8 @@ def _batch(review: Review) -> str:
         words += f"; {config.trainer.total_training_steps:,} steps"
     if review.inputs:
         rows = len(review.inputs.train)
-        words += f"; an epoch is {rows // size:,} steps and leaves out {rows % size:,} of {rows:,} rows"
+        words += f"; an epoch is {rows // size:,} steps"
+        words += " of a mix" if config.data.source_weights else f" and leaves out {rows % size:,} of {rows:,} rows"
     return words
 
 
@@ -151,9 +164,7 @@ def _sync(budget: Budget) -> Facts:
     placement = budget.placement
     keys = budget.config.rollout
     size = item_size(budget.config)
-    engines = RolloutLayout(
-        placement.size("rollout"), keys.tensor_model_parallel_size, keys.expert_parallel_size, sends_whole_tensors(keys)
-    )
+    engines = RolloutLayout.of(keys, placement.size("rollout"), sends_whole_tensors(keys))
     is_shared = placement.pool_of_role["actor"] == placement.pool_of_role["rollout"]
     bucket = int(keys.checkpoint_engine.update_weights_bucket_megabytes * 2**20) // size
     plan = Plan(
@@ -179,10 +190,19 @@ def _trained(budget: Budget) -> list[TrainedModel]:
     return [role for role in budget.roles.values() if isinstance(role, TrainedModel)]
 
 
-def _pace(budget: Budget, role: TrainedModel) -> Facts:
+def _estimates(budget: Budget) -> Facts:
+    """Return the fullest device's bytes while a Megatron role works, and the seconds of those roles' step."""
+    roles = [role for role in budget.roles.values() if isinstance(role, FrozenModel)]
+    return {
+        "peak_bytes": round(max(phase.total for role in roles for phase in budget.phases(only=role.name))),
+        "step_s": sum(Workload.of(budget, role).seconds(Setting.of(budget, role)) for role in roles),
+    }
+
+
+def _pace(budget: Budget, role: TrainedModel, given: Collection[str]) -> Facts:
     pace = pace_of(budget, role)
     is_host_bound = pace.slowdown > 1
-    faster = faster_layout(budget, role.name) if is_host_bound else []
+    faster = faster_layout(budget, role.name, given) if is_host_bound else []
     return pace._asdict() | {"is_host_bound": is_host_bound, "faster_layout": faster}
 
 

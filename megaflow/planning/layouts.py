@@ -1,138 +1,130 @@
-"""Search for layouts that fit, and rank them by a rough guess at their speed."""
+"""Suggest layouts that fit: first the smallest change to the user's own, and then the fastest."""
 
 import itertools
-import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
-from megaflow.config.keys import with_values
-from megaflow.models.spec import ModelSpec
+from megaflow.config.keys import SOURCES, with_values
+from megaflow.planning.candidates import Candidate, Values, candidates
 from megaflow.planning.pace import pace_of
+from megaflow.preflight.host_needs import fullest_node
 from megaflow.preflight.memory import Budget
 from megaflow.preflight.placement import Placement
-from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
+from megaflow.roles.specs import Engines, FrozenModel, ScoringModel, TrainedModel
 
+USABLE_SHARE = 0.85  # of a card, since the estimates may be short
 _SHOWN = 3
-_POWERS = [2**power for power in range(8)]
-_TOKEN_FACTORS = 1, 1 / 2, 1 / 4, 2, 4, 8
-
-type Values = dict[str, Any]
+_LARGE_NODE_BYTES = 2e12  # of host memory
 
 
-def layouts_that_fit(budget: Budget) -> list[list[str]]:
-    """Overrides for all roles together, the likeliest to be fast first. Roles that fit are left as they are."""
-    misfits = [name for name in budget.roles if not _fits(budget, name)]
-    rankings = [list(itertools.islice(_fitting(budget, name), _SHOWN)) for name in misfits]
-    if "actor" in misfits and _reads_reference_keys(budget) and "ref" not in misfits:
-        rankings.append([_reference_as_it_is(budget)])
-    if not rankings or not all(rankings):
+class Suggestion(NamedTuple):
+    changes: Values
+    budget: Budget  # with the changes made
+    given: frozenset[str]  # the keys that are set, and so follow no other
+
+    @property
+    def overrides(self) -> list[str]:
+        words = {None: "null", True: "true", False: "false"}
+        return [
+            f"{key}={words[value] if value is None or isinstance(value, bool) else value}"
+            for key, value in self.changes.items()
+        ]
+
+    def changed(self, changes: Values) -> "Suggestion":
+        """Make further changes. Keys that follow a changed one, as the reference's follow the actor's, change too."""
+        given = self.given | set(changes)
+        followers = {key: changes[source] for key, source in SOURCES.items() if source in changes and key not in given}
+        config = with_values(self.budget.config, changes | followers)
+        return Suggestion(self.changes | changes, self.budget._replace(config=config), given)
+
+
+def layouts_that_fit(budget: Budget, given: Collection[str] = ()) -> list[Suggestion]:
+    """Return changes for all roles together, unless all fit. Roles that have room are left as they are."""
+    own = Suggestion({}, budget, frozenset(given))
+    misfit = next((name for name in budget.roles if not _fits(budget, name)), None)
+    if misfit is None:
         return []
-    merged = (
-        {key: value for ranking in rankings for key, value in ranking[min(rank, len(ranking) - 1)].items()}
-        for rank in range(max(map(len, rankings)))
-    )
-    return [_overrides(values) for values in merged if _all_fit(_changed(budget, values))]
+    smallest = itertools.islice(_whole(own, misfit, smallest_first=True), 1)
+    suggestions: dict[str, Suggestion] = {}
+    for suggestion in itertools.chain(smallest, _whole(own, misfit, smallest_first=False)):
+        suggestions.setdefault(str(suggestion.changes), suggestion)
+        if len(suggestions) == _SHOWN:
+            break
+    return list(suggestions.values())
 
 
-def faster_layout(budget: Budget, name: str) -> list[str]:
-    """Return the overrides of a trained role's best layout, if everything fits and the host bounds it less."""
+def faster_layout(budget: Budget, name: str, given: Collection[str] = ()) -> list[str]:
+    """Return the overrides of a trained role's fastest layout, if everything fits and the host bounds it less."""
     role = budget.roles[name]
     assert isinstance(role, TrainedModel)
-    values = next(_fitting(budget, name), {})
-    if name == "actor" and _reads_reference_keys(budget):
-        values |= _reference_as_it_is(budget)
-    changed = _changed(budget, values)
-    is_faster = pace_of(changed, role).slowdown < pace_of(budget, role).slowdown
-    return _overrides(values) if is_faster and _all_fit(changed) else []
+    own = Suggestion({}, budget, frozenset(given))
+    fastest = next(_whole(own, name, smallest_first=False), own)
+    is_faster = pace_of(fastest.budget, role).slowdown < pace_of(budget, role).slowdown
+    return fastest.overrides if is_faster else []
 
 
-def _fitting(budget: Budget, name: str) -> Iterator[Values]:
-    """Yield a role's layouts that fit, the likeliest to be fast first."""
-    candidates = sorted(_candidates(budget, name), key=lambda candidate: candidate[0])
-    return (values for _, values in candidates if _fits(_changed(budget, values), name))
+def _whole(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Suggestion]:
+    """Yield a role's best settings, each with what the other roles then need in order to fit."""
+    for first in itertools.islice(_fitting(own, name, smallest_first), 2 * _SHOWN):
+        suggestion = first
+        for other in own.budget.roles:
+            if not _fits(suggestion.budget, other, USABLE_SHARE):
+                suggestion = next(_fitting(suggestion, other, smallest_first), suggestion)
+        budget = suggestion.budget
+        each_has_room = all(_fits(budget, role, USABLE_SHARE) for role in budget.roles)
+        if each_has_room and all(map(budget.fits, budget.phases())) and not _overfills_the_host(suggestion):
+            yield _with_room_for_old_policy(suggestion)
 
 
-def _reads_reference_keys(budget: Budget) -> bool:
-    """Say whether a role reads `ref.megatron`, which would follow a change of the actor's layout."""
-    return any(isinstance(role, FrozenModel) and role.section == "ref" for role in budget.roles.values())
+def _overfills_the_host(suggestion: Suggestion) -> bool:
+    moves_an_optimizer = any(key.endswith(".optimizer_cpu_offload") for key in suggestion.changes)
+    return moves_an_optimizer and fullest_node(suggestion.budget).total > _LARGE_NODE_BYTES
 
 
-def _reference_as_it_is(budget: Budget) -> Values:
-    sizes = vars(budget.config.ref.megatron).items()
-    return {f"ref.megatron.{key}": size for key, size in sizes if key in _sizes(budget.specs["actor"])}
+def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Suggestion]:
+    """Yield a role's settings that leave room on the card, the best first."""
+
+    def rank(candidate: Candidate) -> tuple[bool, int, float, int]:
+        size = len(candidate.changes)
+        return candidate.repeats_kv_heads, size if smallest_first else 0, candidate.cost, size
+
+    verdicts: dict[str, bool] = {}
+
+    def has_room(changes: Values) -> bool:
+        if str(changes) not in verdicts:
+            verdicts[str(changes)] = _fits(own.changed(changes).budget, name, USABLE_SHARE)
+        return verdicts[str(changes)]
+
+    ranked = sorted(candidates(own.budget, name), key=rank)
+    plausible = (each for each in ranked if each.leanest is None or has_room(each.leanest))
+    fitting = (own.changed(each.changes) for each in plausible if has_room(each.changes))
+    if isinstance(own.budget.roles[name], Engines):
+        yield from sorted(fitting, key=lambda suggestion: suggestion.budget.has_small_cache())
+    else:
+        yield from fitting
 
 
-def _overrides(values: Values) -> list[str]:
-    return [f"{key}={'null' if value is None else value}" for key, value in values.items()]
+def _with_room_for_old_policy(suggestion: Suggestion) -> Suggestion:
+    """The pass for old log-probs has a budget of its own, which has to hold a sequence at the actor's new CP too."""
+    budget = suggestion.budget
+    actor = budget.config.actor
+    room = budget.config.rollout.log_prob_max_token_len_per_gpu * actor.megatron.context_parallel_size
+    if "rollout" not in budget.roles or room >= budget.longest:
+        return suggestion
+    return suggestion.changed({"rollout.log_prob_max_token_len_per_gpu": actor.ppo_max_token_len_per_gpu})
 
 
-def _all_fit(budget: Budget) -> bool:
-    return all(_fits(budget, name) for name in budget.roles)
-
-
-def _sizes(spec: ModelSpec) -> list[str]:
-    kinds = ("tensor", "pipeline", "expert") if spec.experts else ("tensor", "pipeline")
-    return [f"{kind}_model_parallel_size" for kind in kinds]
-
-
-def _changed(budget: Budget, values: Values) -> Budget:
-    return budget._replace(config=with_values(budget.config, values))
-
-
-def _fits(budget: Budget, name: str) -> bool:
+def _fits(budget: Budget, name: str, share: float = 1) -> bool:
     """Another role's layout may still be one that cannot be, so then this one is judged as if alone on its pool."""
     placement = budget.placement
-    pool = placement.pool_of_role[name]
-    alone = Placement(placement.pools, {name: pool})
+    role = budget.roles[name]
+    alone = Placement(placement.pools, {name: placement.pool_of_role[name]})
     if any(alone.layout_faults(budget.config, budget.roles, budget.specs)):
         return False
     if any(placement.layout_faults(budget.config, budget.roles, budget.specs)):
         budget = budget._replace(placement=alone)
+    if isinstance(role, FrozenModel):  # SGLang's share of the card is set by a key of its own
+        if role.longest_sequence(budget.config) < budget.longest and not isinstance(role, ScoringModel):
+            return False
+        budget = budget._replace(card=budget.card and budget.card * share)
     return all(budget.fits(phase) for phase in budget.phases(only=name))
-
-
-def _candidates(budget: Budget, name: str) -> Iterator[tuple[float, Values]]:
-    """Yield each candidate with its cost, as a factor on the time."""
-    role = budget.roles[name]
-    config = budget.config
-    spec = budget.specs.get(name)
-    devices = budget.placement.size(name)
-    if spec is None:
-        return
-    tps = [tp for tp in range(1, spec.heads + 1) if spec.heads % tp == 0 == devices % tp]
-    eps = [ep for ep in _POWERS if (spec.experts or 1) % ep == 0]
-    if isinstance(role, Engines):
-        now = config.rollout.gpu_memory_utilization
-        for tp, share in itertools.product(tps, dict.fromkeys([now, 0.7, 0.8, 0.4, 0.3])):
-            values: Values = {"rollout.tensor_model_parallel_size": tp}
-            values |= {"rollout.expert_parallel_size": 1} if tp % config.rollout.expert_parallel_size else {}
-            values |= {"rollout.gpu_memory_utilization": share} if share != now else {}
-            yield (1 + 0.05 * math.log2(tp)) * (1.2 if share != now else 1), values
-    elif isinstance(role, FrozenModel):
-        megatron = role.megatron(config)
-        section = f"{role.key_prefix}.megatron"
-        tokens = role.max_tokens(config)
-        overrides = f"{section}.override_transformer_config"
-        resets = {f"{section}.virtual_pipeline_model_parallel_size": megatron.virtual_pipeline_model_parallel_size} | {
-            f"{overrides}.{key}": value
-            for key, value in vars(megatron.override_transformer_config).items()
-            if "stage" in key
-        }
-        pps = [pp for pp in range(1, spec.layers + 1) if spec.layers % pp == 0 == devices % pp]
-        budgets = dict.fromkeys(max(int(tokens * factor), min(budget.longest, tokens)) for factor in _TOKEN_FACTORS)
-        for tp, pp, ep, most, recompute in itertools.product(
-            tps, pps, eps, budgets, {False, isinstance(role, TrainedModel)}
-        ):
-            if devices % (tp * pp):
-                continue
-            values = {f"{section}.{key}": size for key, size in zip(_sizes(spec), (tp, pp, ep), strict=False)}
-            values |= {key: None for key, value in resets.items() if value}
-            values |= {role.budget_key: most} if most != tokens else {}
-            values |= {f"{overrides}.recompute_granularity": "full"} if recompute else {}
-            sharding = (1 + 0.05 * math.log2(tp)) * (1 + 0.04 * (pp - 1)) * (1 + 0.02 * math.log2(ep))
-            # A larger micro-batch is suggested only where the host's pace pays for the change.
-            resizing = 1 + 0.04 * abs(math.log2(tokens / most))
-            cost = sharding * resizing * (1.33 if recompute else 1)
-            if budget.card and isinstance(role, TrainedModel):
-                cost *= pace_of(_changed(budget, values), role).slowdown
-            yield cost, values

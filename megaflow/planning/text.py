@@ -1,11 +1,14 @@
 """The plan's facts as lines for a person."""
 
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 
 from megaflow.planning.facts import Facts
+from megaflow.planning.layouts import USABLE_SHARE
 from megaflow.tracking.console import duration
 
+_FREE = f"{1 - USABLE_SHARE:.0%} of a card free"
 _SHOWN_DEVICES = 16
 _SHOWN_CHARACTERS = 1200
 
@@ -27,10 +30,36 @@ def lines_of(facts: Facts) -> Iterator[str]:
     for title, name in {"Notes": "notes", "Not checked": "skipped"}.items():
         yield from ["", title, *(f"  - {line}" for line in facts[name])] if facts[name] else []
     if facts.get("layouts"):
-        yield from ["", "Layouts that fit, the likeliest to be fast first"]
-        yield from (f"  {rank}. {shlex.join(overrides)}" for rank, overrides in enumerate(facts["layouts"], 1))
-    elif not all(phase["fits"] for phase in facts.get("memory", {}).get("phases", ())):
-        yield from ["", "No layout on these devices fits. Use more of them, shorter sequences, or offloading."]
+        yield from _layouts(facts)
+    elif _overfull_phases(facts):
+        yield from ["", f"No layout on these devices fits with {_FREE}. Use more of them, or shorter sequences."]
+    yield ""
+    if not facts["faults"]:
+        yield _verdict(facts)
+
+
+def _overfull_phases(facts: Facts) -> list[str]:
+    phases = facts.get("memory", {}).get("phases", ())
+    return [f"the {phase['role']}'s {phase['phase']}" for phase in phases if not phase["fits"]]
+
+
+def _verdict(facts: Facts) -> str:
+    if overfull := _overfull_phases(facts):
+        return f"The run would start, but by the estimates it runs out of memory in {' and '.join(overfull)}."
+    if facts.get("layouts"):
+        return "The run would start only if its sequences are shorter than the limits allow."
+    return "No faults found."
+
+
+def _layouts(facts: Facts) -> Iterator[str]:
+    is_on_gpus = facts["device"] == "cuda"
+    yield ""
+    yield f"Layouts that fit{f' with {_FREE}' if is_on_gpus else ''}: the smallest change, and then the fastest"
+    for rank, (overrides, estimate) in enumerate(zip(facts["layouts"], facts["layout_estimates"], strict=True), 1):
+        yield f"  {rank}. {shlex.join(overrides)}"
+        if is_on_gpus:
+            step = duration(math.ceil(estimate["step_s"]))
+            yield f"     an estimated {_size(estimate['peak_bytes'])}, and {step} a step besides sampling"
 
 
 def _agents(agents: Facts) -> Iterator[str]:

@@ -13,7 +13,8 @@ from megaflow.forked import in_child
 from megaflow.preflight.review import Review
 from megaflow.rewards.caller import Caller
 from megaflow.rewards.function import RewardFunction
-from megaflow.rewards.requests import ManagerRow, request_for
+from megaflow.rewards.peers.slime import ResponseTokens
+from megaflow.rewards.requests import Asked, ManagerRow, request_for
 from megaflow.rewards.verdicts import Call, Failure, WholeBatch
 
 _ROWS = 3
@@ -38,7 +39,9 @@ def try_rewards(review: Review, responses: Sequence[str] = ()) -> list[dict[str,
         rows = [_as_episode(row) for row in rows]
     trials = []
     for section, rule in review.rules.items():
-        if rule.is_optional:
+        if rule.calls_judge:
+            review.skipped.append(f"the trial of the {section}, since it needs the judge; megaflow eval can try it")
+        if rule.is_optional or rule.calls_judge:
             continue
         made_up = [(row, text) for row in rows for text in (_right_response(rule, row), _WRONG_RESPONSE)]
         cases = made_up + [(row, text) for row in rows for text in responses]
@@ -124,7 +127,7 @@ def _within_deadline(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Pro
 def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]) -> list[Any]:
     caller = Caller(rule, tokenizer)
     calls: list[Call] = [(row.data_source, text, row.ground_truth, row.extra_info, 0) for row, text in cases]
-    rows = (
+    rows = [
         ManagerRow(
             row.tokens.tolist(),
             tokenizer.encode(text, add_special_tokens=False),
@@ -133,8 +136,9 @@ def _score(rule: RewardFunction, tokenizer: Any, cases: list[tuple[Prompt, str]]
             row.origin,
         )
         for row, text in cases
-    )
-    request = request_for(rule, calls, rows)
+    ]
+    asked = (Asked(row.raw_prompt, tokens=ResponseTokens(row.prompt, row.response, False)) for row in rows)
+    request = request_for(rule, calls, rows, asked)
     if not isinstance(request, WholeBatch):
         return [caller.run([call], lambda index: None)[0] for call in request]
     (outcome,) = caller.run([request], lambda index: None)

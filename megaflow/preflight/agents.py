@@ -16,11 +16,11 @@ from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel
 
 def training_limits(config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> list[int]:
     """Return the lengths that no row of a run may pass: each model's context, and each micro-batch's budget."""
-    limits = [config.rollout.log_prob_max_token_len_per_gpu]
+    limits = [config.rollout.log_prob_max_token_len_per_gpu * config.actor.megatron.context_parallel_size]
     for name, role in roles.items():
         if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):
             spec = specs[name]
-            limits += [role.max_tokens(config), spec.max_length, spec.sliding_window or spec.max_length]
+            limits += [role.longest_sequence(config), spec.max_length]
     return limits
 
 

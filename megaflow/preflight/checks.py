@@ -1,15 +1,19 @@
 """Faults that lie between keys."""
 
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 
 from megaflow.agents.check import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
-from megaflow.algorithms.correction import correction_faults
 from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.engines.sglang.settings import engine_faults
 from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.preflight.inputs import rule_weight
+from megaflow.preflight.lora import lora_notes
+from megaflow.preflight.order import order_faults
+from megaflow.preflight.policy_loss import policy_loss_faults, policy_loss_notes
+from megaflow.preflight.replay import replay_faults, replay_notices
 from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
 
 NO_TRAINING_DATA = "data.train_files is not set: give a Parquet, JSONL or JSON file"
@@ -24,17 +28,22 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
             yield f"{spec.own_path_key} is not set: give a Hugging Face name or folder"
         if isinstance(spec, TrainedModel):
             yield from _trained_faults(config, spec)
+            yield from _moment_faults(config, spec)
+    yield from replay_faults(config, flow, roles)
     if not config.data.train_files:
         yield NO_TRAINING_DATA
     if config.trainer.critic_warmup > 1 and "critic" not in roles:
         yield f"trainer.critic_warmup={config.trainer.critic_warmup} needs a critic, which only adv_estimator=gae has"
-    if (config.trainer.resume_mode == "resume_path") != bool(config.trainer.resume_from_path):
+    if config.trainer.resume_mode == "resume_path" and not config.trainer.resume_from_path:
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together"
+    if config.trainer.val_only and not config.data.val_files:
+        yield "trainer.val_only needs data.val_files"
+    yield from _variable_faults(config.trainer.env_vars)
+    yield from order_faults(config, flow)
     if config.trainer.best_metric and not config.data.val_files:
         yield "trainer.best_metric is a validation metric, so it needs data.val_files"
-    saves = config.trainer.save_freq > 0 or config.trainer.stop_after_step
-    if (config.trainer.best_metric or config.trainer.max_actor_ckpt_to_keep) and not saves:
-        yield "trainer.best_metric and trainer.max_actor_ckpt_to_keep choose among checkpoints: set trainer.save_freq"
+    if config.trainer.best_metric and not config.trainer.saves:
+        yield "trainer.best_metric chooses among checkpoints: set trainer.save_freq"
     for section in SCORE_SECTIONS:
         keys = getattr(config, section)
         if f"{section}_model" in roles and keys.reward_kwargs and not rule_weight(keys):
@@ -44,10 +53,43 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
         if config.algorithm.max_staleness and "reward" not in flow.scores:
             yield f"algorithm.max_staleness scores ahead, so flow={config.flow} needs 'reward' among its scores"
     if flow.uses_policy_loss:
-        yield from correction_faults(config.algorithm.rollout_correction)
+        yield from policy_loss_faults(config)
+
+
+def _variable_faults(variables: Mapping[str, object]) -> Iterator[str]:
+    for name, value in variables.items():
+        if not name.isidentifier() or not isinstance(value, str | int | float | None) or "\0" in str(value):
+            yield f"trainer.env_vars.{name} should be a variable's name, with text or a number as its value"
+        elif name.endswith("VISIBLE_DEVICES"):
+            yield f"trainer.env_vars.{name} cannot be set, since each worker gets its own devices"
+        elif name.startswith(("LD_", "PYTHON")) and name != "PYTHONUNBUFFERED":
+            yield f"trainer.env_vars.{name} would come after a worker's start; export it before the command or Ray"
+
+
+def _moment_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
+    options = spec.keys(config).optim.override_optimizer_config
+    if set(options.moment_types) == {"fp32"}:
+        return
+    setting = f"{spec.key_prefix}.optim.override_optimizer_config has moments in {' and '.join(options.moment_types)}"
+    if not set(options.moment_types) <= {"fp32", "bf16"}:
+        yield f"{setting}, but they can only be fp32 or bf16"
+    elif options.share_on_host:
+        yield f"{setting}, but with optimizer_cpu_offload they are always fp32"
+    elif config.trainer.device == "cpu" or find_spec("transformer_engine") is None:
+        yield f"{setting}, which needs GPUs and Transformer Engine"
 
 
 def notices(config: Config, flow: Flow) -> Iterator[str]:
+    yield from replay_notices(config, flow)
+    yield from lora_notes(config, flow.uses_base_as_reference(config))
+    trainer = config.trainer
+    is_path_used = trainer.resume_mode == "resume_path" or (trainer.val_only and trainer.resume_mode == "auto")
+    if trainer.resume_from_path and not is_path_used:
+        yield "trainer.resume_from_path is not used, since trainer.resume_mode is not resume_path"
+    if trainer.max_actor_ckpt_to_keep and not trainer.saves:
+        yield "trainer.max_actor_ckpt_to_keep is set, but no checkpoint is due: set trainer.save_freq to have some"
+    if flow.uses_policy_loss:
+        yield from policy_loss_notes(config)
     if config.algorithm.use_kl_in_reward and config.actor.use_kl_loss:
         yield "algorithm.use_kl_in_reward and actor.use_kl_loss are both on, so the KL penalty applies twice"
     estimator = config.algorithm.adv_estimator

@@ -8,7 +8,7 @@ from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.preflight.device import choose_dtype
 from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.placement import Placement
-from megaflow.roles.specs import FrozenModel, RoleSpec
+from megaflow.roles.specs import FrozenModel, JudgeEngines, RoleSpec
 
 # Rounding alone gives a mean gap of about 1e-6 in fp32 and 1e-2 in bf16.
 _MAX_LOGPROB_GAP = {"float32": 1e-3, "bfloat16": 0.15}
@@ -20,16 +20,19 @@ def decided(
     dtype = choose_dtype(config, device)
     trainer = config.trainer
     batch_size = config.data.train_batch_size
+    steps_an_epoch = (train_rows or 0) // batch_size
     values: dict[str, Any] = {
         "model.dtype": dtype,
         "trainer.device": device,
-        "trainer.total_training_steps": trainer.total_training_steps
-        or trainer.total_epochs * ((train_rows or 0) // batch_size)
-        or None,
+        "trainer.total_training_steps": trainer.total_training_steps or trainer.total_epochs * steps_an_epoch or None,
         "trainer.max_logprob_gap": trainer.max_logprob_gap or _MAX_LOGPROB_GAP[dtype],
         "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
         "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
     }
+    if trainer.save_each_epoch and trainer.save_freq <= 0:
+        values["trainer.save_freq"] = steps_an_epoch
+    if trainer.test_each_epoch and trainer.test_freq <= 0:
+        values["trainer.test_freq"] = steps_an_epoch
     if config.algorithm.allowed_staleness and not config.algorithm.rollout_correction.is_on:
         values["algorithm.rollout_correction.bypass_mode"] = True  # stale responses need one correction or the other
     for section in SCORE_SECTIONS:
@@ -39,6 +42,8 @@ def decided(
         shares_a_gpu = device == "cuda" and placement.is_shared(role)
         if role == "rollout" and config.rollout.free_cache_engine is None:
             values["rollout.free_cache_engine"] = shares_a_gpu
+        if isinstance(spec, JudgeEngines) and config.judge.free_cache_engine is None:
+            values["judge.free_cache_engine"] = shares_a_gpu
         if isinstance(spec, FrozenModel):
             if getattr(spec.keys(config), "ppo_mini_batch_size", batch_size) is None:
                 values[f"{spec.key_prefix}.ppo_mini_batch_size"] = batch_size

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from megaflow.config.schema import SCORE_SECTIONS, Config
+from megaflow.config.schema import BUILT_IN_ROLES, SCORE_SECTIONS, Config
+from megaflow.config.schema.distillation import DEFAULT_TEACHER
 from megaflow.errors import UserError, refuse
 from megaflow.models.spec import Head
-from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, TrainedModel, scoring_model
+from megaflow.roles.specs import JUDGE, REFERENCE, Engines, FrozenModel, RoleSpec, Teacher, TrainedModel, scoring_model
 from megaflow.user_code import choose
 
 type Data = Literal["prompts", "conversations", "pairs", "labelled"]
@@ -33,14 +34,39 @@ class Flow:
     def __call__(self, run: Any) -> None:
         self.program(run)
 
+    def uses_base_as_reference(self, config: Config) -> bool:
+        """Say whether the actor stands in for the reference, with its adapters off."""
+        declared = self._declared(config)
+        has_language_head = any(spec.name == "actor" and spec.head == "language" for spec in _models_among(declared))
+        return config.model.lora.is_on and REFERENCE in declared and has_language_head
+
     def roles_for(self, config: Config) -> dict[str, RoleSpec]:
-        declared = list(self.roles(config) if callable(self.roles) else self.roles)
+        """Return the roles that need workers: the flow's own, and those that the config adds to any flow."""
+        declared = self._declared(config)
         roles = {spec.name: spec for spec in declared if isinstance(spec, RoleSpec)}
         if len(roles) < len(declared):
             raise UserError(f"flow={config.flow} should list its roles as ACTOR, ROLLOUT and the like, each name once")
         refuse(f"flow={config.flow} {fault}" for fault in self._role_faults(roles))
         scorers = [scoring_model(section) for section in self.scores if getattr(config, section).reward_model.enable]
-        return roles | {spec.name: spec for spec in scorers}
+        if self.uses_base_as_reference(config):
+            del roles[REFERENCE.name]
+        added: list[RoleSpec] = [*scorers, *map(Teacher.named, config.distillation.teacher_names)]
+        if config.judge.model_path and self.scores:
+            if JUDGE.name in roles:
+                raise UserError(
+                    f"flow={config.flow} has a role named {JUDGE.name!r}, so judge.model_path cannot be set"
+                )
+            added.append(JUDGE)
+        taken = {*roles, *SCORE_SECTIONS, *(name for name in BUILT_IN_ROLES if name != DEFAULT_TEACHER)}
+        refuse(
+            f"the teacher {name!r} has the name of another role; call it something else in distillation.teacher_models"
+            for name in config.distillation.teacher_names
+            if name in taken
+        )
+        return roles | {spec.name: spec for spec in added}
+
+    def _declared(self, config: Config) -> list[RoleSpec]:
+        return list(self.roles(config) if callable(self.roles) else self.roles)
 
     def _role_faults(self, roles: dict[str, RoleSpec]) -> Iterator[str]:
         if not isinstance(roles.get("actor"), TrainedModel):
@@ -55,6 +81,10 @@ class Flow:
                 yield f"has a role named {name!r}, but only ROLLOUT can be named 'rollout', and it has to be"
             if isinstance(spec, FrozenModel) and spec.head not in get_args(Head.__value__):
                 yield f"gives {name!r} the head {spec.head!r}, which should be 'language' or 'value'"
+
+
+def _models_among(roles: Iterable[RoleSpec]) -> Iterator[FrozenModel]:
+    return (spec for spec in roles if isinstance(spec, FrozenModel))
 
 
 def flow(

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from megaflow.config.schema import Config
-from megaflow.preflight.memory import GIB, Budget, checkpoint_bytes, holdings
-from megaflow.roles.specs import Engines, FrozenModel, TrainedModel
+from megaflow.preflight.memory import GIB, Budget, checkpoint_bytes, engine_weights, holdings, optimizer_on_host
+from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 
 _PROCESS_BYTES = 3 * GIB  # an engine's imports, CUDA's libraries and the communicators' buffers
 
@@ -13,7 +13,7 @@ _PROCESS_BYTES = 3 * GIB  # an engine's imports, CUDA's libraries and the commun
 class HostNeed(NamedTuple):
     """Bytes of host memory. Only those of the processes are a guess."""
 
-    offloaded: float = 0  # pinned copies of the roles that are off their devices
+    offloaded: float = 0  # pinned copies of the roles that are off their devices, and optimizers on the host
     saving: float = 0  # a checkpoint's copy, until it is written
     processes: float = 0
 
@@ -57,7 +57,7 @@ def host_findings(config: Config, need: HostNeed, available: int, node: str) -> 
     """Return a fault if the copies that the run is sure to make are too much, and a warning if the rest is."""
     if need.total <= available:
         return [], []
-    will_save = config.trainer.save_freq > 0 or config.trainer.stop_after_step
+    will_save = config.trainer.saves
     certain = need.offloaded + (need.saving if will_save else 0)
     line = (
         f"the run needs about {need.total / GIB:.0f} GiB of host memory ({need.offloaded / GIB:.1f} offloaded, "
@@ -71,17 +71,23 @@ def _needs_by_rank(budget: Budget, name: str) -> list[HostNeed]:
     role = budget.roles[name]
     config = budget.config
     world = budget.placement.size(name)
-    if isinstance(role, Engines):  # beside its schedulers, a replica has a worker with a detokenizer
-        return [HostNeed(processes=_PROCESS_BYTES * (1 + 1 / config.rollout.tensor_model_parallel_size))] * world
+    if isinstance(role, Engines | JudgeEngines):
+        config = budget.of_engines(name).config
+        has_copy = isinstance(role, JudgeEngines) and config.rollout.free_cache_engine
+        offloaded: float = engine_weights(config, budget.specs[name]) if has_copy else 0
+        processes = 1 + 1 / config.rollout.replica_size  # beside its schedulers, it has a worker with a detokenizer
+        return [HostNeed(offloaded, processes=_PROCESS_BYTES * processes)] * world
     if not isinstance(role, FrozenModel):
         return [HostNeed(processes=_PROCESS_BYTES)] * world
 
     keys = vars(role.megatron(config))
     stages = holdings(config, role, budget.specs[name], world)
     saving = checkpoint_bytes(config, budget.specs[name]) / world if isinstance(role, TrainedModel) else 0
+    always = [0.0] * len(stages)
+    if isinstance(role, TrainedModel):
+        always = optimizer_on_host(config, role, budget.specs[name], world)
     needs = []
-    for held in stages:
-        offloaded = 0.0
+    for held, offloaded in zip(stages, always, strict=True):
         if budget.placement.is_shared(name):  # alone on its pool, a role never makes room
             offloaded += held.parameters if keys["param_offload"] else 0
             offloaded += held.optimizer if keys.get("optimizer_offload") else 0

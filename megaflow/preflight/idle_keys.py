@@ -7,6 +7,8 @@ from typing import Any
 
 from megaflow.config.keys import KEYS, SOURCES
 from megaflow.config.schema import Config
+from megaflow.config.schema.data import REST_SOLVED
+from megaflow.config.schema.distillation import TOP_K
 from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.roles.specs import RoleSpec
 
@@ -16,7 +18,7 @@ _EXAMPLES = "data.max_length data.messages_key data.response_key data.prompt_dic
 _POLICY_GRADIENT = (
     "actor.policy_loss actor.clip_ratio actor.tau_ actor.entropy_coeff actor.use_kl_loss actor.kl_loss_ "
     "algorithm.adv_estimator algorithm.norm_adv algorithm.gamma algorithm.lam algorithm.use_kl_in_reward "
-    "algorithm.kl_ algorithm.rollout_correction"
+    "algorithm.kl_ algorithm.rollout_correction algorithm.gdpo_"
 )
 
 
@@ -55,6 +57,9 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
     yield "cost" not in flow.scores, "cost.", of_flow
     for name in BUILT_IN:
         yield config.flow != name, f"algorithm.{name}.", of_flow
+    yield from _distillation_rules(config)
+    yield not config.model.lora.is_on, "model.lora.", "model.lora.rank is 0"
+    yield flow.uses_base_as_reference(config), "ref.", "the reference is the actor with its adapters off"
     for role, starts in {
         "critic": "critic.",
         "ref": "ref.",
@@ -62,19 +67,36 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
         "cost_model": "cost.reward_model.",
     }.items():
         yield role not in roles, starts, f"this run has no {role}"
+    yield not config.critic.model.lora.is_on, "critic.model.lora.", "critic.model.lora.rank is 0"
+    yield "judge" not in roles, "judge.", "this run has no judge"
     yield not actor.use_kl_loss, "actor.kl_loss_", "actor.use_kl_loss is off"
     yield not algorithm.use_kl_in_reward, "algorithm.kl_", "algorithm.use_kl_in_reward is off"
     yield not algorithm.filter_groups.enable, "algorithm.filter_groups.", "algorithm.filter_groups.enable is off"
-    yield not config.data.val_files, "rollout.val_kwargs. trainer.test_freq", "there are no data.val_files"
+    yield config.data.curriculum != REST_SOLVED, "data.rest_turns", f"data.curriculum is not {REST_SOLVED}"
+    yield not config.data.val_files, "rollout.val_kwargs. trainer.test_ data.val_max", "there are no data.val_files"
     if ":" not in algorithm.adv_estimator:
         unread = {"gae": "algorithm.norm_adv", "reinforce_plus_plus": "algorithm.norm_adv algorithm.lam"}
         others = "algorithm.gamma algorithm.lam"
-        if not algorithm.adv_estimator.startswith("grpo"):
+        if not algorithm.adv_estimator.startswith(("grpo", "gdpo")):
             others += " algorithm.norm_adv"
+        yield algorithm.adv_estimator != "gdpo", "algorithm.gdpo_", "only gdpo reads them"
         yield True, unread.get(algorithm.adv_estimator, others), f"{algorithm.adv_estimator} does not read them"
     if ":" not in (loss := actor.policy_loss.loss_mode):
-        unread = {"vanilla": "actor.tau_", "sapo": "actor.clip_ratio"}
+        unread = {"vanilla": "actor.tau_", "sapo": "actor.clip_ratio", "gpg": "actor.tau_ actor.clip_ratio"}
+        unread |= dict.fromkeys(("dppo_tv", "dppo_kl"), "actor.tau_")
         yield True, unread.get(loss, "actor.tau_ actor.clip_ratio_c"), f"the {loss} loss does not read them"
+
+
+def _distillation_rules(config: Config) -> Iterator[tuple[Any, str, str]]:
+    keys = config.distillation
+    loss = keys.distillation_loss
+    section = "distillation.distillation_loss"
+    yield not keys.enabled, "distillation.", "distillation.enabled is off"
+    yield len(keys.teacher_names) == 1, "distillation.teacher_key", "a single teacher gets every row"
+    yield loss.loss_mode != TOP_K, f"{section}.topk {section}.log_prob_", f"{loss.loss_mode} does not read them"
+    yield not loss.use_policy_gradient, f"{section}.policy_ {section}.clip_", "use_policy_gradient is off"
+    of_task = f"{section}.distillation_loss_coef algorithm.adv_estimator algorithm.norm_adv"
+    yield keys.replaces_task, of_task, "use_task_rewards is off"
 
 
 def _is_set(config: Config, key: str) -> bool:

@@ -7,10 +7,13 @@ from typing import Any
 from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.roles import ScoreConfig
 from megaflow.data.examples import ClassifierInput, Examples, load_examples
+from megaflow.data.files import RowLimit
+from megaflow.data.mix import source_weights, weight_faults
 from megaflow.data.prompts import Prompts, load_prompts
-from megaflow.errors import UserError
+from megaflow.errors import UserError, refuse
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
+from megaflow.preflight.distillation import check_teachers_rows
 from megaflow.preflight.flow import Flow
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.load import load_reward
@@ -63,8 +66,12 @@ def load_inputs(
 ) -> Inputs:
     data = config.data
 
+    def limit_of(key: str) -> RowLimit:
+        most = {"data.train_files": data.train_max_samples, "data.val_files": data.val_max_samples}.get(key, -1)
+        return RowLimit(most, config.trainer.seed if data.shuffle else None)
+
     def prompts(key: str, files: Any) -> Prompts:
-        rows = load_prompts(key, files, renderer, data)
+        rows = load_prompts(key, files, renderer, data, limit_of(key))
         for line in rows.notices(key):
             notice(line)
         rows.check_tokens(actor.spec.vocab)
@@ -76,7 +83,8 @@ def load_inputs(
 
     def examples(key: str, files: Any, kind: str = flow.data) -> Examples:
         classifier = ClassifierInput(actor.pad_token) if actor.spec.head == "value" else None
-        rows = load_examples(key, files, kind, renderer, data, classifier)
+        teacher_column = config.distillation.teacher_key if len(config.distillation.teacher_names) > 1 else None
+        rows = load_examples(key, files, kind, renderer, data, classifier, teacher_column, limit_of(key))
         for line in rows.notices(key, data.max_length):
             notice(line)
         rows.check_tokens(actor.spec.vocab)
@@ -89,6 +97,11 @@ def load_inputs(
         load("data.val_files", data.val_files) if data.val_files else None,
         examples(flow.examples_key, example_files, "conversations") if flow.examples_key and example_files else None,
     )
+    check_teachers_rows(config, inputs.train)
+    if data.source_weights:
+        refuse(weight_faults(source_weights(data), inputs.train.sources))
+    if isinstance(inputs.validation, Examples):  # sampled responses are validated by their rewards alone
+        check_teachers_rows(config, inputs.validation)
     for rows, kind in (inputs.train, "training"), (inputs.supervised, "supervised"):
         if rows and len(rows) < data.train_batch_size:
             raise UserError(f"data.train_batch_size={data.train_batch_size} is over the {len(rows)} {kind} rows")

@@ -24,11 +24,11 @@ def length_faults(
 
     actor = config.actor
     if isinstance(inputs.train, Examples) and inputs.train.rows[0].is_pair:
-        if length <= actor.ppo_max_token_len_per_gpu < (pair := inputs.train.largest_unit(config.model.share_prompts)):
-            yield (
-                f"the largest pair has {pair} tokens, over actor.ppo_max_token_len_per_gpu="
-                f"{actor.ppo_max_token_len_per_gpu}; a micro-batch must hold a whole pair"
-            )
+        cp = actor.megatron.context_parallel_size
+        pair = inputs.train.largest_unit(config.model.share_prompts)
+        if length <= actor.ppo_max_token_len_per_gpu * cp < pair:
+            budget = _budget_words("actor.ppo_max_token_len_per_gpu", actor.ppo_max_token_len_per_gpu, cp)
+            yield f"the largest pair has {pair} tokens, over {budget}; a micro-batch must hold a whole pair"
         if actor.ppo_micro_batch_size_per_gpu == 1:
             yield "actor.ppo_micro_batch_size_per_gpu counts responses, so for pairs it should be at least 2"
 
@@ -37,18 +37,23 @@ def sequence_faults(
     config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], length: int, sequence: str
 ) -> Iterator[str]:
     """`sequence` says in words where the length comes from. A scoring model cuts what it reads to fit."""
+    actor_cp = config.actor.megatron.context_parallel_size
     budgets = {}
     if "rollout" in roles:
-        budgets["rollout.log_prob_max_token_len_per_gpu"] = config.rollout.log_prob_max_token_len_per_gpu
+        budgets["rollout.log_prob_max_token_len_per_gpu"] = config.rollout.log_prob_max_token_len_per_gpu, actor_cp
     for name, role in roles.items():
         if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):
             spec = specs[name]
-            budgets[role.budget_key] = role.max_tokens(config)
+            budgets[role.budget_key] = role.max_tokens(config), role.megatron(config).context_parallel_size
             if length > spec.max_length:
                 yield f"{sequence}, over the model's context of {spec.max_length}"
-            if spec.sliding_window is not None and length > spec.sliding_window:
-                yield f"{sequence}, over the model's sliding_window={spec.sliding_window}, which is not supported"
-    for key, budget in budgets.items():
-        is_inherited = not key.startswith("actor.") and budget == config.actor.ppo_max_token_len_per_gpu
-        if length > budget and not is_inherited:
-            yield f"{sequence}, over {key}={budget}; a micro-batch must hold at least one whole sequence"
+    for key, (budget, cp) in budgets.items():
+        is_like_the_actors = budget == config.actor.ppo_max_token_len_per_gpu and cp == actor_cp
+        is_inherited = is_like_the_actors and not key.startswith("actor.")
+        if length > budget * cp and not is_inherited:
+            limit = _budget_words(key, budget, cp)
+            yield f"{sequence}, over {limit}; a micro-batch must hold at least one whole sequence"
+
+
+def _budget_words(key: str, budget: int, cp: int) -> str:
+    return f"{key}={budget}" if cp == 1 else f"{key}={budget} x CP {cp}"

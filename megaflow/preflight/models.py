@@ -1,14 +1,18 @@
 """Each role's model and tokenizer, and whether they go together."""
 
-from collections.abc import Mapping
+import importlib.util
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
+from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
-from megaflow.roles.specs import Engines, FrozenModel, RoleSpec, ScoringModel, TrainedModel
+from megaflow.preflight.judge import find_judge, load_judges_tokenizer
+from megaflow.preflight.lora import with_adapters
+from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec, ScoringModel, TrainedModel
 
 
 def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bool) -> dict[str, Model]:
@@ -20,12 +24,16 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
     found: dict[tuple[str, str], Model] = {}
     models = {}
     for name, spec in roles.items():
-        if isinstance(spec, FrozenModel):
+        if isinstance(spec, JudgeEngines):
+            models[name] = find_judge(config, needs_weights)
+        elif isinstance(spec, FrozenModel):
             path = spec.path(config) or config.model.path
             assert path
             if (path, spec.head) not in found:
                 found[path, spec.head] = Model.find(path, spec.head, spec.own_path_key, needs_weights)
             models[name] = found[path, spec.head]
+            if isinstance(spec, TrainedModel):
+                models[name] = with_adapters(models[name], spec, config, needs_weights)
             is_fixed_value_head = spec.head == "value" and not isinstance(spec, TrainedModel)
             if is_fixed_value_head and models[name].has_weights and not models[name].has_value_head():
                 raise UserError(
@@ -41,7 +49,9 @@ def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mappi
     actor = models["actor"]
     tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
     for name, spec in roles.items():
-        if isinstance(spec, ScoringModel):
+        if isinstance(spec, JudgeEngines):
+            tokenizers[name] = load_judges_tokenizer(config, models[name])
+        elif isinstance(spec, ScoringModel):
             tokenizers[name] = load_tokenizer(models[name], spec.own_path_key, trust)
         elif isinstance(spec, FrozenModel) and (model := models[name]).folder != actor.folder:
             if model.spec.vocab < actor.spec.vocab:
@@ -65,3 +75,12 @@ def with_pad_token(model: Model, tokenizer: Any) -> Model:
     Without one in its config, transformers would refuse to run the exported classifier on a batch.
     """
     return replace(model, pad_token=tokenizer.pad_token_id) if model.pad_token is None else model
+
+
+def slow_kernel_notes(config: Config, specs: Mapping[str, ModelSpec]) -> Iterator[str]:
+    has_delta_net = any(spec.delta for spec in specs.values())
+    if has_delta_net and config.trainer.device == "cuda" and importlib.util.find_spec("fla") is None:
+        yield (
+            "flash-linear-attention is missing, so the delta nets train in plain PyTorch, 64 tokens at a time. "
+            "That is right but much slower: install megaflow with its extra `fla`"
+        )

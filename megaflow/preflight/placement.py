@@ -7,11 +7,12 @@ from typing import Any
 
 from megaflow.config.schema import BUILT_IN_ROLES, Config
 from megaflow.config.schema.megatron import MegatronConfig
-from megaflow.config.schema.rollout import KEEP_CACHE
+from megaflow.config.schema.rollout import KEEP_CACHE, RolloutConfig
+from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.errors import UserError, refuse
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.transformer_options import option_faults
-from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
+from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 
 _MAX_DEVICES = 1 << 16
@@ -89,12 +90,10 @@ class Placement:
             nodes = self.pools[pool]
             spec = roles[role]
             if isinstance(spec, Engines):
-                tp = config.rollout.tensor_model_parallel_size
-                faults = list(RolloutLayout(sum(nodes), tp, config.rollout.expert_parallel_size).faults(specs[role]))
-                spans_evenly = len(set(nodes)) == 1 and tp % nodes[0] == 0
-                if not faults and not spans_evenly and any(count % tp for count in nodes):
-                    yield f"rollout.tensor_model_parallel_size={tp} should divide the nodes {nodes}, or span them"
-                yield from faults
+                yield from _rollout_faults(config.rollout, nodes, specs[role], sends_whole_tensors(config.rollout))
+            elif isinstance(spec, JudgeEngines):
+                faults = _rollout_faults(config.judge.as_rollout(), nodes, specs[role], sends_whole=False)
+                yield from (fault.replace("rollout.", "judge.") for fault in faults)
             elif isinstance(spec, FrozenModel) and (role != "ref" or not self._reference_follows_actor(config)):
                 yield from _megatron_faults(spec.megatron(config), f"{spec.key_prefix}.megatron", nodes, specs[role])
 
@@ -107,10 +106,12 @@ class Placement:
 
 
 def _smallest_world(config: Config, spec: RoleSpec) -> int:
+    if isinstance(spec, JudgeEngines):
+        return config.judge.as_rollout().replica_size
     if not isinstance(spec, FrozenModel):
-        return config.rollout.tensor_model_parallel_size if isinstance(spec, Engines) else 1
+        return config.rollout.replica_size if isinstance(spec, Engines) else 1
     layout = TrainLayout.of(spec.megatron(config), world=1)
-    return math.lcm(layout.tp, layout.ep) * layout.pp
+    return math.lcm(layout.tp * layout.cp, layout.ep) * layout.pp
 
 
 def _nodes(name: str, size: Any, per_node: int) -> list[int]:
@@ -136,14 +137,21 @@ def _naming_faults(pools: dict[str, list[int]], given: dict[str, str], known: li
             yield f"placement.roles.{role}={pool} is not one of placement.pools ({', '.join(pools)})"
 
 
+def _rollout_faults(config: RolloutConfig, nodes: list[int], spec: ModelSpec, sends_whole: bool) -> Iterator[str]:
+    layout = RolloutLayout.of(config, sum(nodes), sends_whole)
+    faults = list(layout.faults(spec))
+    spans_evenly = len(set(nodes)) == 1 and layout.tp % nodes[0] == 0
+    if not faults and not spans_evenly and any(count % layout.tp for count in nodes):
+        yield f"{layout.size_setting} should divide the nodes {nodes}, or span them"
+    yield from faults
+
+
 def _megatron_faults(config: MegatronConfig, section: str, nodes: list[int], spec: ModelSpec) -> Iterator[str]:
     layout = TrainLayout.of(config, sum(nodes))
     faults = list(layout.faults(spec, section))
     if not faults and any(count % layout.tp for count in nodes):
         yield f"{section}.tensor_model_parallel_size={layout.tp} should divide the nodes {nodes}: TP stays in a node"
     yield from faults
-    if config.context_parallel_size > 1:
-        yield f"{section}.context_parallel_size={config.context_parallel_size}: context parallelism is not supported"
     if spec.experts and layout.tp > 1 and not config.sequence_parallel:
         yield f"{section}.sequence_parallel must be on for a model with experts at TP above 1"
     overrides = config.override_transformer_config

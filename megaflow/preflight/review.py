@@ -22,14 +22,17 @@ from megaflow.preflight.agents import context_of, load_agents, training_limits
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
+from megaflow.preflight.distillation import distillation_faults, distillation_notes, teacher_model_faults
 from megaflow.preflight.flow import Flow, load_flow
 from megaflow.preflight.host_needs import fullest_node, host_findings
 from megaflow.preflight.idle_keys import idle_keys
 from megaflow.preflight.inputs import Inputs, load_inputs, load_rules
+from megaflow.preflight.judge import judge_faults, with_verls_judge
 from megaflow.preflight.lengths import length_faults, sequence_faults
 from megaflow.preflight.memory import Budget, memory_findings
-from megaflow.preflight.models import find_models, load_tokenizers, with_pad_token
+from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes, with_pad_token
 from megaflow.preflight.placement import Placement
+from megaflow.preflight.replay import replay_model_faults
 from megaflow.rewards.function import RewardFunction
 from megaflow.roles.specs import RoleSpec
 from megaflow.tracking.outlets import outlet_faults
@@ -75,6 +78,7 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
     A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault.
     """
     forget_user_files()
+    config = with_verls_judge(config)
     found = Review(config, list(faults))
     with found.collecting():
         flow = load_flow(config)
@@ -87,7 +91,10 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
     found.faults += [*config_faults(config, flow, roles), *flow.faults(config), *outlet_faults(config.trainer)]
     found.notes += [*idle_keys(config, flow, roles), *notices(config, flow)]
     with found.collecting():
+        found.faults += distillation_faults(config, flow)
+    with found.collecting():
         found.rules = load_rules(config, flow)
+        found.faults += judge_faults(config, found.rules) if flow.scores else ()
     with found.collecting():
         found.metrics = [choose("algorithm.metrics", name, {}) for name in config.algorithm.metrics]
     with found.collecting():
@@ -96,6 +103,9 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
         found.placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
     with found.collecting():
         found.models = find_models(config, roles, needs_weights=not (is_plan or found.faults))
+    if found.models:
+        found.faults += replay_model_faults(config, found.specs["actor"])
+        found.faults += teacher_model_faults(config, found.specs["actor"])
     if found.placement and found.models:
         found.faults += found.placement.faults(config, roles, found.specs)
         found.has_valid_layouts = not any(found.placement.layout_faults(config, roles, found.specs))
@@ -169,6 +179,11 @@ def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
         longest = data.max_prompt_length + data.max_response_length if flow.data == "prompts" else data.max_length
         sequence = f"the data's limits allow a sequence of {longest} tokens"
         found.notes += [] if found.faults else sequence_faults(config, found.roles, found.specs, longest, sequence)
+    found.notes += slow_kernel_notes(config, found.specs)
+    tokens = data.train_batch_size * (
+        config.rollout.n * data.max_response_length if flow.data == "prompts" else longest
+    )
+    found.notes += distillation_notes(config, flow, found.specs, tokens)
     if found.placement:
         found.budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
     if found.budget and found.has_valid_layouts:

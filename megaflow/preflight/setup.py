@@ -1,12 +1,14 @@
 """A run that has passed its checks, with all that it needs to start."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from megaflow.config.schema import Config
+from megaflow.config.schema.roles import REPLAY_SAMPLER
 from megaflow.data.files import files_checksum
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import refuse
@@ -41,6 +43,12 @@ class Setup(Review):
         return needs_by_pool(self.budget) if self.config.trainer.device == "cuda" else {}
 
     @property
+    def model_folders(self) -> set[Path]:
+        """Return the folders from which the roles read their models and starting adapters."""
+        adapters = [model.spec.lora.folder for model in self.models.values() if model.spec.lora]
+        return {model.folder for model in self.models.values()} | set(filter(None, adapters))
+
+    @property
     def tokenizer(self) -> Any:
         return self.tokenizers["actor"]
 
@@ -53,9 +61,10 @@ class Setup(Review):
         """Return SGLang's settings, for a flow with a rollout."""
         config = self.config
         training = config.prompts_in_flight * config.rollout.n
+        returns_routes = config.actor.router_replay.mode == REPLAY_SAMPLER
         return EngineSettings(
             model=self.models["actor"],
-            config=config.rollout,
+            config=replace(config.rollout, enable_rollout_routing_replay=returns_routes),
             dtype=self.dtype,
             device_type=config.trainer.device,
             max_length=self.longest,

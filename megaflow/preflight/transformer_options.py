@@ -29,7 +29,8 @@ _FREE = (
     "activation_offload_fraction disable_parameter_transpose_cache moe_router_dtype moe_grouped_gemm "
     "moe_token_dispatcher_type moe_enable_deepep moe_flex_dispatcher_* moe_deepep_* moe_hybridep_*"
 ).split()
-_OUR_DEFAULTS = {"moe_router_load_balancing_type": "none"}
+# Each with the value that turns it off.
+_ROUTER_LOSSES = {"moe_aux_loss_coeff": 0, "moe_z_loss_coeff": None, "moe_router_load_balancing_type": "none"}
 _SCALARS: dict[str, tuple[type, ...]] = {"bool": (bool,), "int": (int,), "float": (int, float), "str": (str,)}
 
 
@@ -49,7 +50,13 @@ def option_faults(section: str, options: Mapping[str, Any]) -> Iterator[str]:
             yield f"{key} cannot be set: it follows from the model, or from megaflow's own keys"
         elif value is not None and not _fits(value, _fields()[name].annotation):
             yield f"{key}={value} should be of the type {_fields()[name].annotation}"
-        elif not is_free and value != _OUR_DEFAULTS.get(name, _fields()[name].default):
+        elif name in _ROUTER_LOSSES:
+            if value != _ROUTER_LOSSES[name]:
+                yield (
+                    f"{key}={value} is refused: Megatron takes auxiliary and z losses over each micro-batch, "
+                    "and not over the whole mini-batch, so they would make the result depend on the layout"
+                )
+        elif not is_free and value != _fields()[name].default:
             yield (
                 f"{key}={value} is refused: it would make the trainer's model differ from the one that samples, "
                 "make results depend on the layout, or be ignored"

@@ -85,7 +85,8 @@ class Caller:
         return self._whole_batch(whole)
 
     def _call_with_lists(self, whole: WholeBatch) -> Any:
-        columns = ([_own(call[column]) for call in whole.calls] for column in range(4))
+        by_call = [(*call[:4], *call[5:]) for call in whole.calls]  # all but the seed
+        columns = ([_own(value) for value in column] for column in zip(*by_call, strict=True))
         results = self._settled(self._function(*columns))
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple) or len(results) != len(whole.calls):
@@ -114,9 +115,11 @@ class Caller:
         return overdue(self._reward) if time.monotonic() - began >= self._reward.timeout_s else outcome
 
     def _begin(self, call: Call) -> Any:
-        source, response, truth, extra_info, seed = call
+        source, response, truth, extra_info, seed, *exchange = call
         _seed(seed)
-        return self._function(source, response, _own(truth), _with_verls_entries(_own(extra_info)))
+        return self._function(
+            source, response, _own(truth), _with_verls_entries(_own(extra_info)), *map(_own, exchange)
+        )
 
     def _failure(self, error: BaseException) -> Failure:
         code = error.code if isinstance(error, SystemExit) else 1

@@ -1,5 +1,6 @@
 """The reward that a config describes. The driver checks it before Ray starts, and each worker loads it again."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -8,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 from megaflow.config.schema import Config
 from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
 from megaflow.errors import UserError
+from megaflow.rewards.judge import JudgeClient
 from megaflow.rewards.overlong import overlong_penalty
+from megaflow.rewards.peers.modules import supply_peers_modules
+from megaflow.rewards.peers.slime import as_verls_function, second_of_slimes_parameters
 from megaflow.rewards.scorers import SCORERS, Unparsed, scorer_of
 from megaflow.rewards.verdicts import Verdict
 from megaflow.user_code import UserFile
@@ -19,6 +23,11 @@ if TYPE_CHECKING:  # workers import no torch
 _MANAGERS = ("naive", "dapo", "batch")
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
+# A function gets these too, if it names them.
+_OF_EXCHANGE = ("raw_prompt", "conversation")
+_OF_EXCHANGES = ("raw_prompts", "conversations")
+JUDGE_ADDRESS = "reward_router_address"
+_JUDGES_TOKENIZER = "reward_model_tokenizer"
 
 
 class RewardFunction:
@@ -35,21 +44,45 @@ class RewardFunction:
         path = manager.module.path
         self.manager_source = UserFile(f"{section}.reward_manager.module.path", path, "reward") if path else None
         self.takes_whole_batch = bool(path) or manager.name == "batch"
-        self.timeout_s = self.config.timeout_s or (1800.0 if self.takes_whole_batch else 60.0)
         # A manager's arguments are its own, and so is any penalty that they describe.
         arguments = {} if path else self.config.reward_kwargs
         self.overlong = overlong_penalty(f"{section}.reward_kwargs", arguments, whole.data.max_response_length)
         self.scorers: set[str] = set()  # the built-in ones that the checked rows need
 
         self.is_async = False  # `load_reward` finds out, by running the file
+        self.calls_judge = False  # `load` finds out this, and the next two
+        self.reads_tokens = False
+        self.reads_conversation = False
+        self.judge_address = ""
+        self.judges_tokenizer: Any = None
+
+    @property
+    def timeout_s(self) -> float:
+        """Return a call's time limit. A judge's replies wait for one another."""
+        return self.config.timeout_s or (1800.0 if self.takes_whole_batch else 600.0 if self.calls_judge else 60.0)
+
+    def with_judge(self, address: str, tokenizer: Any) -> "RewardFunction":
+        """Return the reward that calls a judge which has started."""
+        reward = copy.copy(self)
+        reward.judge_address = address
+        reward.judges_tokenizer = tokenizer
+        return reward
 
     @property
     def is_optional(self) -> bool:
         """Say whether the config names no reward, and has agents that may give their own scores."""
         agent = self.whole.rollout.agent
+        return self._is_unnamed and bool(agent.function or agent.environment or agent.agent_loop_config_path)
+
+    @property
+    def _is_unnamed(self) -> bool:
         is_named = self.source or self.manager_source or self.config.scorer or self.whole.reward.reward_model.enable
-        has_own_agents = agent.function or agent.environment or agent.agent_loop_config_path
-        return self.section == "reward" and bool(has_own_agents) and not is_named
+        return self.section == "reward" and not is_named
+
+    def _goes_without(self, data_source: str, ground_truth: Any) -> bool:
+        """Say whether no scorer fits a row, in a run that trains on no reward. The row then scores 0."""
+        is_unneeded = self._is_unnamed and self.whole.distillation.replaces_task
+        return is_unneeded and (ground_truth is None or scorer_of(data_source) is None)
 
     def check(self, prompts: Iterable["Prompt"]) -> None:
         """Refuse rows that the built-in scorers cannot score, before any worker starts."""
@@ -58,7 +91,7 @@ class RewardFunction:
                 self.check_row(prompt.origin, prompt.data_source, prompt.ground_truth)
 
     def check_row(self, origin: str, data_source: str, ground_truth: Any) -> None:
-        if not self.source and not self.manager_source:
+        if not self.source and not self.manager_source and not self._goes_without(data_source, ground_truth):
             try:
                 name = self._scorer(data_source, ground_truth)
                 SCORERS[name].read_truths(ground_truth)
@@ -67,7 +100,12 @@ class RewardFunction:
             self.scorers.add(name)
 
     def load(self) -> Callable[..., Any]:
-        """Return a function of the data source, response, ground truth and extra_info, or of lists of them."""
+        """Return a function of the data source, response, ground truth and extra_info, or of lists of them.
+
+        If it `reads_conversation`, the prompt and the conversation follow those.
+        """
+        if self.source or self.manager_source:
+            supply_peers_modules()
         if not self.source:
             return self.built_in
         custom = self.config.custom_reward_function
@@ -75,30 +113,58 @@ class RewardFunction:
         function = getattr(self.source.load(), custom.name, None)
         if not callable(function):
             raise UserError(f"{self.source.path} has no function {custom.name!r}; name yours with {key}.name")
-        function = partial(function, **custom.reward_kwargs)
+        if parameter := second_of_slimes_parameters(function):
+            if parameter == "samples" or self.takes_whole_batch:
+                raise UserError(
+                    f"{custom.name} in {custom.path} is written for slime, and such a reward gets one sample at a time "
+                    f"here. For many at once, write a function of lists for {self.section}.reward_manager.name=batch"
+                )
+            self.reads_conversation = self.reads_tokens = True
+            return as_verls_function(function, f"{key}.reward_kwargs", custom.reward_kwargs)
+        function = partial(function, **self._judge_arguments(function) | custom.reward_kwargs)
         if self.manager_source:  # which calls it in any way that it likes
             return function
         names = _BATCH_ARGUMENTS if self.takes_whole_batch else _ARGUMENTS
+        of_exchange = _OF_EXCHANGES if self.takes_whole_batch else _OF_EXCHANGE
         try:
             signature = inspect.signature(function)
-            taken = names if takes(signature, names[3]) else names[:3]
+            taken = [*names[:3], *(name for name in names[3:] if takes(signature, name))]
+            taken += [name for name in of_exchange if _asks_for(signature, name) and name not in custom.reward_kwargs]
             signature.bind(**dict.fromkeys(taken))
         except (TypeError, ValueError) as error:
+            if any(f"'{name}'" in str(error) for name in ("judge", JUDGE_ADDRESS, _JUDGES_TOKENIZER)):
+                raise UserError(f"{custom.name} in {custom.path} calls a judge, so set judge.model_path") from None
             raise UserError(
                 f"{custom.name} in {custom.path} should take {', '.join(names[:3])}, optionally {names[3]}, and the "
                 f"entries of {key}.reward_kwargs, all by keyword: {error.__cause__ or error}"
             ) from None
 
+        self.reads_conversation = not set(taken).isdisjoint(of_exchange)
+        places = {name: (*names, *of_exchange).index(name) for name in taken}
+
         def call(*values: Any) -> Any:
-            return function(**dict(zip(taken, values, strict=False)))
+            return function(**{name: values[place] for name, place in places.items()})
 
         return inspect.markcoroutinefunction(call) if inspect.iscoroutinefunction(function) else call
 
+    def _judge_arguments(self, function: Callable[..., Any]) -> dict[str, Any]:
+        """Return those that the function takes. Through **kwargs it gets only the two that verl gives."""
+        if not self.whole.judge.model_path:
+            return {}
+        signature = inspect.signature(function)
+        verls = {JUDGE_ADDRESS: self.judge_address, _JUDGES_TOKENIZER: self.judges_tokenizer}
+        arguments = {name: value for name, value in verls.items() if takes(signature, name)}
+        if "judge" in signature.parameters:
+            arguments["judge"] = JudgeClient(self.judge_address)
+        self.calls_judge = "judge" in arguments or JUDGE_ADDRESS in arguments
+        return arguments
+
     def built_in(self, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> Verdict:
+        if self._goes_without(data_source, ground_truth):
+            return {"score": 0.0}
         scorer = SCORERS[self._scorer(data_source, ground_truth)]
-        is_right, answer = scorer.judge(solution_str, ground_truth)
-        score = float(is_right)
-        verdict: Verdict = {"score": score, "acc": score, "pred": answer}
+        score, answer = scorer.judge(solution_str, ground_truth)
+        verdict: Verdict = {"score": float(score), "acc": float(score >= 1), "pred": answer}
         if scorer.has_parser:
             verdict["parse_failed"] = float(isinstance(answer, Unparsed))
             verdict["pred"] = None if answer is None else str(answer)
@@ -150,6 +216,12 @@ class RewardFunction:
             )
         if not manager.module.path and manager.name == "batch" and not custom.path:
             raise UserError(f"{manager_key}.name=batch needs a function of lists in {custom_key}.path")
+
+
+def _asks_for(signature: inspect.Signature, name: str) -> bool:
+    """A parameter with a default other than None means something of the function's own."""
+    parameter = signature.parameters.get(name)
+    return parameter is not None and (parameter.default is parameter.empty or parameter.default is None)
 
 
 def takes(signature: inspect.Signature, name: str) -> bool:

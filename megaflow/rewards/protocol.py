@@ -72,16 +72,23 @@ class RewardManagerBase:
         self.loop = asyncio.get_event_loop()
 
 
+RawRewardFn = Callable[..., Any]
+
+
+def register(name: str) -> Callable[[Any], Any]:
+    return lambda manager: _named(manager, name)
+
+
 def verl_names(default_compute_score: Callable[..., Any]) -> dict[str, Any]:
-    """Return what a manager's file used to import from verl."""
+    """Return the names of verl's that a manager's file has without importing them."""
     return {
         "DataProto": DataProto,
         "DataProtoItem": DataProto,
         "AbstractRewardManager": AbstractRewardManager,
         "RewardManagerBase": RewardManagerBase,
         "get_event_loop": asyncio.get_event_loop,
-        "RawRewardFn": Callable[..., Any],
-        "register": lambda name: lambda manager: _named(manager, name),
+        "RawRewardFn": RawRewardFn,
+        "register": register,
         "default_compute_score": default_compute_score,
         "_default_compute_score": default_compute_score,
     }

@@ -7,6 +7,7 @@ from decimal import Decimal
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from megaflow.rewards import reasoning_gym
 from megaflow.rewards.equivalence import LONGEST_ANSWER, is_equivalent
 from megaflow.rewards.expressions import ParseError
 from megaflow.rewards.markers import answer_line_or_box, last_box, last_marked, outside_reasoning
@@ -18,7 +19,7 @@ _FINAL_ANSWER = re.compile(r"(?:.*####|A:|Answer:)\s*(.*)")
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 _MATH_TIMEOUT_S = 5
 
-type Judgement = tuple[bool, str | None]  # whether it is right, and the answer, spelt one way for majority votes
+type Judgement = tuple[float, str | None]  # how right it is, and the answer, spelt one way for majority votes
 
 
 class Unparsed(str):
@@ -145,6 +146,7 @@ SCORERS = {
     "math_boxed": Scorer(partial(math, find=last_box), _true_answers, r"\boxed{%s}", has_parser=True),
     "math_dapo": Scorer(partial(math, find=answer_line_or_box), _true_answers, "Answer: %s", has_parser=True),
     "exact_match": Scorer(exact_match, _true_texts, "%s"),
+    "reasoning_gym": Scorer(reasoning_gym.judge, reasoning_gym.true_answers, "<answer>%s</answer>"),
 }
 _SCORER_OF_SOURCE = {name: name for name in SCORERS} | {
     "openai/gsm8k": "gsm8k",
@@ -158,4 +160,6 @@ def scorer_of(data_source: str) -> str | None:
     """Return the name of the scorer that covers a data source, if one does."""
     if data_source in _SCORER_OF_SOURCE:
         return _SCORER_OF_SOURCE[data_source]
+    if data_source.startswith("reasoning_gym/"):
+        return "reasoning_gym"
     return "math_dapo" if data_source.startswith(("math_dapo", "aime")) else None

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-# The data source, response, ground truth, extra_info and seed. A plain tuple, since millions are pickled.
-type Call = tuple[str, str, Any, Any, int | None]
+# The data source, response, ground truth, extra_info and seed, and for a function that reads them, the prompt,
+# the conversation and the tokens. A plain tuple, since millions are pickled.
+type Call = tuple[str, str, Any, Any, int | None, *tuple[Any, ...]]
 # The `score`, and whatever else the reward reports.
 type Verdict = dict[str, Any]
 

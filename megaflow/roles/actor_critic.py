@@ -1,50 +1,114 @@
 """The trained roles of policy-gradient algorithms."""
 
+import itertools
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from megaflow.algorithms.aggregation import Aggregation, Loss
-from megaflow.algorithms.correction import correct
-from megaflow.algorithms.losses import old_policy_gap, policy_loss, value_loss, with_supervised_term
-from megaflow.algorithms.surrogates import surrogate_of
+from megaflow.algorithms.advantages import TOKEN_BASELINE
+from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
+from megaflow.algorithms.correction import correct, with_current_correction
+from megaflow.algorithms.distillation import with_distillation
+from megaflow.algorithms.losses import (
+    is_zero_without_advantage,
+    old_policy_gap,
+    policy_loss,
+    rows_with_advantage,
+    value_loss,
+    with_supervised_term,
+)
+from megaflow.algorithms.readout import USUAL_READOUT, Readout
+from megaflow.algorithms.surrogates import gpg, surrogate_of
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema.roles import ActorConfig, CriticConfig
+from megaflow.cluster.pools import Residence
+from megaflow.config.schema.algorithm import REINFORCE
+from megaflow.config.schema.roles import (
+    NO_REPLAY,
+    REPLAY_OLD_POLICY,
+    REPLAY_SAMPLER,
+    ActorConfig,
+    CriticConfig,
+    PolicyLossConfig,
+)
+from megaflow.data.routes import ROUTES
 from megaflow.errors import RunError, UserError
-from megaflow.roles.megatron import TOKEN_COLUMNS, MegatronRole, TrainedRole
-from megaflow.roles.role import Metrics, when_done
+from megaflow.roles.base_model import BaseOfActor
+from megaflow.roles.megatron import TOKEN_COLUMNS, MegatronRole, TrainedRole, added_shares
+from megaflow.roles.role import Metrics, finished, when_done
+from megaflow.roles.teachers import Teachers
+from megaflow.tracking.console import notice
 
 _CHECKED_ROWS = 8
 _SAMPLED_COLUMNS = "prompts", "responses", "rollout_log_probs"
+_MARKS_OF_SAMPLING = "rollout_log_probs", "weights_version", "old_log_probs"
 
 
 class Actor(TrainedRole):
     """The policy. It computes what the config needs and checks its samples itself, so that every flow gets both."""
 
     _own: ActorConfig
-    reference: MegatronRole | None = None
+    reference: MegatronRole | BaseOfActor | None = None
+    teachers: Teachers | None = None
     _unchecked: Batch | None = None  # samples of the present weights, whose gap has not been measured yet
     _newest_sampled_version = 0
+    _has_trained_without_routes = False
     _restored_update_steps: tuple[int, ...] = ()
     _last_old_policy: tuple[Batch, Future[Batch]] | None = None  # a batch, and its log-probs before its first update
 
     @property
     def needs_old_log_probs(self) -> bool:
         """Say whether a step of the configured size needs them. A single on-policy update is its own old policy."""
-        config = self.config
-        return config.algorithm.use_kl_in_reward or self._needs_old_policy(config.data.train_batch_size)
+        algorithm = self.config.algorithm
+        is_read_by_flow = algorithm.use_kl_in_reward or algorithm.adv_estimator == TOKEN_BASELINE
+        return is_read_by_flow or self._needs_old_policy(self.config.data.train_batch_size)
 
     def old_log_probs(self, batch: Batch) -> Future[Batch]:
+        """Return the column `old_log_probs`. Under R2, the routes of this pass come with it."""
         self._require_recent(batch)
-        max_tokens = self.config.rollout.log_prob_max_token_len_per_gpu
-        column = self._column("old_log_prob", batch, max_tokens, "log_probs", "old_log_probs")
+        if self._replay_mode == REPLAY_SAMPLER:
+            self._require_routes(batch)
+        records_routes = self._replay_mode == REPLAY_OLD_POLICY
+        columns = self._old_log_prob_pass(batch.without(ROUTES) if records_routes else batch, records_routes)
         if self._takes_over_the_check(batch):
-            self._reports.append(when_done(lambda own: old_policy_gap(batch.join(own)), column))
-        return column
+            self._reports.append(when_done(lambda own: old_policy_gap(batch.join(own)), columns))
+        return columns
+
+    def log_probs_for_gap(self, batch: Batch) -> Future[Batch]:
+        """Return `old_log_probs` with no routes replayed, as an engine would score these tokens now."""
+        return self._old_log_prob_pass(batch.without(ROUTES), records_routes=False)
+
+    def _old_log_prob_pass(self, batch: Batch, records_routes: bool) -> Future[Batch]:
+        readout = Readout("squares") if self.config.algorithm.adv_estimator == TOKEN_BASELINE else USUAL_READOUT
+
+        def columns() -> Batch:
+            outputs = self._infer(batch, self.config.rollout.log_prob_max_token_len_per_gpu, records_routes, readout)
+            return Batch(old_log_probs=outputs["log_probs"]).join(outputs.without(*USUAL_READOUT.outputs))
+
+        return self.submit("old_log_prob", Residence.WEIGHTS, columns)
+
+    def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
+        """Update on any loss. Rows that were not sampled have no routes to replay, and need none."""
+        if self._replay_mode != NO_REPLAY and ROUTES not in batch:
+            if any(name in batch for name in _MARKS_OF_SAMPLING):
+                self._require_routes(batch)
+            elif not self._has_trained_without_routes:
+                notice(f"`train` has got rows without the column {ROUTES}, so the routers choose their experts")
+            self._has_trained_without_routes = True
+        return super().train(*self._taught(batch, loss), step, prefix)
+
+    def evaluate(self, batch: Batch, loss: Callable[..., Shares]) -> Future[Metrics]:
+        if self.teachers is None:
+            return super().evaluate(batch, loss)
+        # A batch's worth at a time, since the teachers' outputs for a whole validation set may not fit the driver.
+        aggregate = self._aggregation(batch)
+        parts = map(batch.select, itertools.batched(range(len(batch)), self.config.data.train_batch_size))
+        shares = (self._shares_of(*self._taught(part, loss), aggregate).result() for part in parts)
+        return finished(dict(added_shares(shares)))
 
     def update(self, batch: Batch, step: int, examples: Batch | None = None, weight: float = 0) -> Future[Metrics]:
         """Update on the policy loss, plus `weight` times the likelihood loss of `examples`, one for each prompt."""
@@ -53,21 +117,34 @@ class Actor(TrainedRole):
             self._require_recent(batch)
         # The weights that sampled are gone, so the sampler's log-probs are the only record of the old policy.
         has_lost_old_policy = self._is_outdated(batch) and "old_log_probs" not in batch and not correction.is_on
-        batch = self._with_needed_log_probs(batch, needs_old=not has_lost_old_policy)
+        needs_routes = self._replay_mode == REPLAY_OLD_POLICY and ROUTES not in batch
+        batch = self._with_needed_log_probs(batch, needs_old=needs_routes or not has_lost_old_policy)
+        if self._replay_mode != NO_REPLAY:
+            self._require_routes(batch)
         corrected, correction_metrics = correct(batch, correction)
-        loss = partial(
-            policy_loss,
-            config=self._own,
-            surrogate=surrogate_of(self._own),
-            sampler_is_old_policy=correction.bypass_mode or has_lost_old_policy,
-            reports_gap=self._takes_over_the_check(batch),
-        )
-        mini_batches = self._mini_batches(batch.join(corrected), loss)
-        if examples is not None:
+        under_old_policy = partial(policy_loss, sampler_is_old_policy=correction.bypass_mode or has_lost_old_policy)
+        corrects_in_loss = correction.is_on and correction.bypass_mode
+        reports_gap = not corrects_in_loss and self._takes_over_the_check(batch)  # rejection would hide a gap
+        surrogate = gpg if correction.loss_type == REINFORCE else surrogate_of(self._own)
+        loss = partial(under_old_policy, config=self._own, surrogate=surrogate, reports_gap=reports_gap)
+        if self.teachers and self.config.distillation.replaces_task:  # the entropy and KL terms stay
+            batch = batch.join(advantages=batch["response_mask"].like(torch.zeros(len(batch["responses"].values))))
+        if self.teachers:
+            loss = self._with_distillation(loss, under_old_policy)
+        if corrects_in_loss:
+            loss = partial(with_current_correction, loss=loss, config=correction, takes_weights=surrogate is gpg)
+        skips = self._own.skip_zero_advantages and is_zero_without_advantage(self._own) and not self.teachers
+        rows = batch.join(corrected)
+
+        def of_epoch(seed: int | None) -> list[tuple[Batch, Loss]]:
+            mini_batches = self._mini_batches(rows, loss, seed, rows_with_advantage if skips else None)
+            if examples is None:
+                return mini_batches
             # Groups whose episodes have all failed leave fewer mini-batches than the examples make.
-            parts = zip(mini_batches, self._mini_batches(examples, loss), strict=False)
-            mini_batches = [_with_examples(rows, loss, examples, weight) for (rows, loss), (examples, _) in parts]
-        return self._optimize(mini_batches, step, self.name, correction_metrics)
+            parts = zip(mini_batches, self._mini_batches(examples, loss, seed), strict=False)
+            return [_with_examples(*sampled, supervised, weight) for sampled, (supervised, _) in parts]
+
+        return self._optimize(self._over_epochs(of_epoch, step), step, self.name, correction_metrics)
 
     def note_sampling(self, version: int) -> None:
         """Take note of the version that has just sampled. No batch is newer, whichever columns a flow drops."""
@@ -150,12 +227,22 @@ class Actor(TrainedRole):
                 "To train on older ones, keep with them the `old_log_probs` of the step that sampled them"
             )
 
+    def _require_routes(self, batch: Batch) -> None:
+        if batch and ROUTES not in batch:
+            source = "`sample`" if self._replay_mode == REPLAY_SAMPLER else "`old_log_probs`"
+            raise RunError(
+                f"step {self.step}: actor.router_replay.mode={self._replay_mode} trains on the experts in the column "
+                f"{ROUTES}, which these rows lack. It comes from {source}, and a flow has to keep it"
+            )
+
     def _needs_old_policy(self, groups: int) -> bool:
         keys = self._own
         correction = self.config.algorithm.rollout_correction
         assert keys.ppo_mini_batch_size
         is_one_update = keys.ppo_epochs == 1 and groups <= keys.ppo_mini_batch_size
-        return correction.is_on or not (is_one_update or correction.bypass_mode)
+        if self._replay_mode == REPLAY_OLD_POLICY:
+            return True
+        return correction.needs_old_policy or not (is_one_update or correction.bypass_mode)
 
     def _with_needed_log_probs(self, batch: Batch, needs_old: bool) -> Batch:
         passes = []
@@ -165,7 +252,39 @@ class Actor(TrainedRole):
             if self.reference is None:
                 raise UserError(f"actor.use_kl_loss needs REFERENCE among the roles of flow={self.config.flow}")
             passes.append(self.reference.log_probs(batch))
+        if self.teachers:
+            passes.append(self.teachers.columns(batch, self._temperature(batch)))
         return batch.join(*passes)
+
+    def _readout(self, batch: Batch) -> Readout:
+        return self.teachers.students_readout(self._temperature(batch)) if self.teachers else USUAL_READOUT
+
+    def _taught(self, batch: Batch, loss: Callable[..., Shares]) -> tuple[Batch, Callable[..., Shares]]:
+        """Add any teachers' columns to the rows, and their term to a loss that is no policy loss."""
+        if self.teachers is None:
+            return batch, loss
+        keys = self.config.distillation.distillation_loss
+        if keys.use_policy_gradient:
+            raise UserError("distillation.distillation_loss.use_policy_gradient is for `update`, and not for `train`")
+        taught = batch.join(self.teachers.columns(batch, self._temperature(batch)))
+        return taught, partial(with_distillation, config=keys, task_loss=loss, task_weight=float(keys.use_task_rewards))
+
+    def _with_distillation(
+        self, loss: Callable[..., Shares], under_old_policy: Callable[..., Shares]
+    ) -> "partial[Shares]":
+        keys = self.config.distillation.distillation_loss
+        if not keys.use_policy_gradient:
+            return partial(with_distillation, config=keys, task_loss=loss)
+        own = replace(
+            self._own,
+            policy_loss=PolicyLossConfig(keys.policy_loss_mode),
+            clip_ratio_low=keys.clip_ratio_low,
+            clip_ratio_high=keys.clip_ratio_high,
+            entropy_coeff=0,
+            use_kl_loss=False,
+        )
+        of_advantages = partial(under_old_policy, config=own, surrogate=surrogate_of(own))
+        return partial(with_distillation, config=keys, task_loss=loss, policy_loss=of_advantages)
 
     def _old_policy(self, batch: Batch) -> Future[Batch]:
         """Compute a batch's old log-probs once, so that further updates on it are clipped against the same policy."""
@@ -193,10 +312,12 @@ def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -
     """
     mask: Ragged = examples["response_mask"]
     zeros = {
-        name: mask.like(column.values.new_zeros(len(mask.values)))
-        for name, column in sampled.columns.items()
+        name: mask.like(column.values.new_zeros(len(mask.values), *column.values.shape[1:]))
+        for name, column in sampled.without(ROUTES).columns.items()
         if isinstance(column, Ragged)
     }
+    if ROUTES in sampled:  # the examples have none, so the routers choose for them
+        zeros[ROUTES] = Ragged(sampled[ROUTES].values[:0], [0] * len(examples))
     supervised = Batch(**zeros).join(examples.only("prompts", "responses", "response_mask", "group"))
     rows = Batch.concatenate([sampled.only(*supervised.columns), supervised])
     rows = rows.join(is_supervised=torch.arange(len(rows)) >= len(sampled))

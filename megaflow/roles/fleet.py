@@ -3,13 +3,20 @@
 from concurrent.futures import Future
 from typing import Any
 
-from megaflow.cluster.group import WorkerGroup
+from megaflow.cluster.group import Replicas, WorkerGroup
+from megaflow.cluster.shell import Place
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import RunError
 from megaflow.roles.generator import Generator
 from megaflow.roles.role import results, when_done
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.tracking.console import notice, say
+
+
+def replicas_of(places: list[Place], size: int) -> Replicas:
+    """Group the workers into replicas of `size` devices, each led by its first."""
+    leaders = [place.index for place in places if place.first_rank % size == 0]
+    return Replicas([place.first_rank // size for place in places], leaders)
 
 
 class Fleet:

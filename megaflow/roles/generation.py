@@ -12,6 +12,7 @@ import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.data.prefixes import rows_by_prompt
+from megaflow.data.routes import routes_column
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
@@ -59,7 +60,7 @@ def response_columns(responses: Sequence[Response]) -> Batch:
         rollout_log_probs=Ragged(torch.from_numpy(log_probs), lengths),
         truncated=torch.tensor([response.is_truncated for response in responses], dtype=torch.bool),
         cached_tokens=torch.tensor([response.cached_tokens for response in responses], dtype=torch.long),
-    )
+    ).join(routes_column([response.routes for response in responses]))
 
 
 class Generation(Future[Batch]):

@@ -112,6 +112,10 @@ class Generator:
         """Return once no replica is being called. Requests stay open, and further ones wait."""
         with self.lock:
             self.paused.start()
+        self.wait_until_idle()
+
+    def wait_until_idle(self) -> None:
+        with self.lock:
             self.lock.wait_for(lambda: not any(share.served.is_running for share in self._shares))
 
     def resume(self) -> None:

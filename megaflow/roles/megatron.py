@@ -1,9 +1,10 @@
 """The Megatron roles: frozen models and trained ones."""
 
 import math
+import random
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -14,15 +15,18 @@ from typing import Any
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.episodes import SampledTokens, loss_by_episode
 from megaflow.algorithms.losses import LOGPROB_GAP
+from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.schedule import learning_rate
 from megaflow.batch import Batch
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
+from megaflow.config.schema.roles import NO_REPLAY
 from megaflow.data.balance import PackLimits
+from megaflow.data.routes import ROUTES, RouteFormat, routes_fault
 from megaflow.errors import RunError, UserError
-from megaflow.models.flops import Work
+from megaflow.models.flops import Work, pair_cost, training_passes
 from megaflow.models.hub import Model
 from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.specs import FrozenModel, TrainedModel
@@ -38,22 +42,31 @@ _WHY_SKIPPED = (
 )
 
 
+type RowChoice = Callable[[Batch], list[int]]
+
+
 class MegatronRole(Role):
-    def __init__(self, spec: FrozenModel, deployment: Deployment, config: Config, model: Model) -> None:
+    def __init__(
+        self, spec: FrozenModel, deployment: Deployment, config: Config, model: Model, teachers: Sequence[Model] = ()
+    ) -> None:
         super().__init__(spec.name, TrainerWorker, deployment)
         self.config = config
         self.model = model
         self.max_tokens = spec.max_tokens(config)
+        self._replay_mode = spec.replay_mode(config)
         megatron = spec.megatron(config)
         optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
         self.layout = layout = TrainLayout.of(megatron, self.pool.size)
         replica_of_rank = [layout.replica_of(rank) for rank in range(layout.world)]
-        self.group.replicas = Replicas(replica_of_rank, layout.output_ranks(), config.model.share_prompts)
+        self.group.replicas = Replicas(
+            replica_of_rank, layout.output_ranks(), config.model.share_prompts, pair_cost(model.spec)
+        )
 
         def start() -> None:
             self.group.wait_until_up()
             url = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
-            self.group.call(TrainerWorker.start, url, layout.world, model, megatron, deployment.dtype, optim).result()
+            arguments = url, layout.world, model, megatron, deployment.dtype, optim, self._replay_mode != NO_REPLAY
+            self.group.call(TrainerWorker.start, *arguments, teachers).result()
 
         self.started = self.submit("start", Residence.ALL, start)
 
@@ -64,6 +77,23 @@ class MegatronRole(Role):
         """Return each response token's log-prob as `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
         self._require_head("language", "log_probs")
         return self._column(self.name, batch, self.max_tokens, "log_probs", f"{self.name}_log_probs")
+
+    def base_log_probs(self, batch: Batch, name: str) -> Future[Batch]:
+        """Return `<name>_log_probs`, as a frozen role of that name would that has this model without its adapters."""
+
+        def column() -> Batch:
+            arguments = batch.only(*TOKEN_COLUMNS), self._limits(self.max_tokens), self._temperature(batch)
+            outputs = self.group.call(TrainerWorker.infer_with_base, *arguments).result()
+            return Batch(**{f"{name}_log_probs": outputs["log_probs"]})
+
+        return self.submit(name, Residence.WEIGHTS, column)
+
+    def read_out(self, batch: Batch, readout: Readout, temperature: float) -> Future[Batch]:
+        """Return the outputs of a teacher's head, at a temperature that the caller chooses."""
+        arguments = batch.only(*TOKEN_COLUMNS), self._limits(self.max_tokens), temperature, False, readout
+        return self.submit(
+            self.name, Residence.WEIGHTS, lambda: self.group.call(TrainerWorker.infer, *arguments).result()
+        )
 
     def values(self, batch: Batch) -> Future[Batch]:
         self._require_head("value", "values")
@@ -76,19 +106,35 @@ class MegatronRole(Role):
     def _column(self, phase: str, batch: Batch, max_tokens: int, output: str, column: str) -> Future[Batch]:
         return self.submit(phase, Residence.WEIGHTS, lambda: Batch(**{column: self._infer(batch, max_tokens)[output]}))
 
-    def _infer(self, batch: Batch, max_tokens: int) -> Batch:
-        limits = PackLimits(max_tokens, share_prompts=self.config.model.share_prompts)
+    def _infer(
+        self, batch: Batch, max_tokens: int, records_routes: bool = False, readout: Readout = USUAL_READOUT
+    ) -> Batch:
+        limits = self._limits(max_tokens)
+        rows = batch.only(*TOKEN_COLUMNS, *readout.inputs).join(self._routes_of(batch))
         return self.group.call(
-            TrainerWorker.infer, batch.only(*TOKEN_COLUMNS), limits, self._temperature(batch)
+            TrainerWorker.infer, rows, limits, self._temperature(batch), records_routes, readout
         ).result()
+
+    def _limits(self, max_tokens: int) -> PackLimits:
+        return PackLimits(max_tokens, share_prompts=self.config.model.share_prompts)
+
+    def _routes_of(self, batch: Batch) -> Batch | None:
+        """Return the batch's routes if this role replays them. Any other role's routers choose for themselves."""
+        if self._replay_mode == NO_REPLAY or ROUTES not in batch:
+            return None
+        if fault := routes_fault(batch, RouteFormat.of(self.model.spec)):
+            raise RunError(f"step {self.step}: the {self.name} cannot replay the column {ROUTES}: {fault}")
+        return batch.only(ROUTES)
 
     def _temperature(self, batch: Batch) -> float:
         return self.config.rollout.temperature if "rollout_log_probs" in batch else 1.0
 
 
 class TrainedRole(MegatronRole):
-    def __init__(self, spec: TrainedModel, deployment: Deployment, config: Config, model: Model) -> None:
-        super().__init__(spec, deployment, config, model)
+    def __init__(
+        self, spec: TrainedModel, deployment: Deployment, config: Config, model: Model, teachers: Sequence[Model] = ()
+    ) -> None:
+        super().__init__(spec, deployment, config, model, teachers)
         self._own: TrainedConfig = spec.keys(config)
         # The step of each version of the weights: first of those that it starts with, then of each call that updates.
         self.update_steps = [0]
@@ -120,11 +166,13 @@ class TrainedRole(MegatronRole):
         if self._skips_in_a_row and not self._has_learned:
             raise RunError(f"the {self.name} skipped all of its updates, {_WHY_SKIPPED}")
 
-    def export(self, target: Path) -> Future[Any]:
-        """Write the model in Hugging Face format."""
+    def export(self, target: Path, adapter: Path | None = None) -> Future[Any]:
+        """Write the model in Hugging Face format, with any adapters merged. `adapter` gets those in PEFT's format."""
 
         def export() -> None:
             self._require_finite_weights()
+            if adapter and self.model.spec.lora:  # first, since the model's folder marks a run as finished
+                self.group.call(TrainerWorker.export_adapter, adapter).result()
             self.group.call(TrainerWorker.export, target).result()
 
         return self.submit("export", Residence.WEIGHTS, export)
@@ -152,39 +200,70 @@ class TrainedRole(MegatronRole):
 
     def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
         """Make one update for each mini-batch, on `loss(rows, aggregate=...)`."""
-        return self._optimize(self._mini_batches(batch, loss), step, prefix)
+        return self._optimize(self._over_epochs(partial(self._mini_batches, batch, loss), step), step, prefix)
 
     def evaluate(self, batch: Batch, loss: Callable[..., Shares]) -> Future[Metrics]:
         """Return what `train` would report if the batch were one mini-batch, with nothing updated."""
+        return self._shares_of(batch, loss, self._aggregation(batch))
+
+    def _shares_of(self, batch: Batch, loss: Callable[..., Shares], aggregate: Aggregation) -> Future[Metrics]:
 
         def evaluate() -> Metrics:
-            rows = batch.join(self._infer(batch, self.max_tokens))
-            return _prefixed("val", loss(rows, aggregate=self._aggregation(batch))[1])
+            rows = batch.join(self._infer(batch, self.max_tokens, readout=self._readout(batch)))
+            metrics = loss(rows, aggregate=aggregate)[1]
+            return _prefixed("val", {_apart_from_training(name): value for name, value in metrics.items()})
 
         return self.submit("testing", Residence.WEIGHTS, evaluate)
+
+    def _readout(self, batch: Batch) -> Readout:
+        """Return what this role's loss needs of the head."""
+        return USUAL_READOUT
 
     def _aggregation(self, batch: Batch) -> Aggregation:
         return Aggregation.over(batch["response_mask"], self._own.loss_agg_mode, self._own.loss_scale_factor)
 
-    def _mini_batches(self, batch: Batch, loss: Callable[..., Shares]) -> list[tuple[Batch, Loss]]:
-        """Cut the mini-batches in the sampler's order, before any balancing, so that no layout can change them."""
+    def _over_epochs(
+        self, of_epoch: Callable[[int | None], list[tuple[Batch, Loss]]], step: int
+    ) -> list[tuple[Batch, Loss]]:
+        """Return the mini-batches of all passes over a batch. `of_epoch` gets the seed of its order, if it has one."""
+        if not self._own.shuffle:
+            return of_epoch(None) * self._own.ppo_epochs
+        seeds = (hash((self.config.trainer.seed, step, epoch)) for epoch in range(self._own.ppo_epochs))
+        return [mini_batch for seed in seeds for mini_batch in of_epoch(seed)]
+
+    def _mini_batches(
+        self, batch: Batch, loss: Callable[..., Shares], seed: int | None, computed: RowChoice | None = None
+    ) -> list[tuple[Batch, Loss]]:
+        """Cut the mini-batches before any balancing, so that no layout can change them. A group stays together."""
         groups = batch.rows_by("group")
+        if seed is not None:
+            groups = random.Random(seed).sample(groups, len(groups))
         size = self._own.ppo_mini_batch_size
         assert size
         parts = [
             [row for rows in groups[first : first + size] for row in rows] for first in range(0, len(groups), size)
         ]
-        return [self._with_loss(part, loss) for part in batch.tensors().split(parts)]
+        read = batch.tensors().without(ROUTES).join(self._routes_of(batch))
+        return [self._with_loss(part, loss, computed) for part in read.split(parts)]
 
-    def _with_loss(self, rows: Batch, loss: Callable[..., Shares]) -> tuple[Batch, Loss]:
-        """Bind a mini-batch's divisors to its loss. In a mean over sequences, an episode's rows count as one."""
+    def _with_loss(
+        self, rows: Batch, loss: Callable[..., Shares], computed: RowChoice | None = None
+    ) -> tuple[Batch, Loss]:
+        """Bind a mini-batch's divisors to its loss. In a mean over sequences, an episode's rows count as one.
+
+        Only the rows that are `computed` are returned, but the divisors are those of all.
+        """
         aggregate = self._aggregation(rows)
-        if "episode" not in rows:
-            return rows, partial(loss, aggregate=aggregate)
-        mask = rows["response_mask"]
-        rows = rows.join(episode_lengths=mask.like(mask.spread(SampledTokens(rows).trained_by_row())))
-        episodes = len(rows["episode"][mask.sum() > 0].unique())
-        return rows, partial(loss_by_episode, loss=loss, aggregate=replace(aggregate, sequences=max(episodes, 1)))
+        if "episode" in rows:
+            mask = rows["response_mask"]
+            rows = rows.join(episode_lengths=mask.like(mask.spread(SampledTokens(rows).trained_by_row())))
+            episodes = len(rows["episode"][mask.sum() > 0].unique())
+            aggregate = replace(aggregate, sequences=max(episodes, 1))
+            loss = partial(loss_by_episode, loss=loss)
+        if computed and len(chosen := computed(rows)) < len(rows):
+            rows = rows.select(chosen)
+            aggregate = replace(aggregate, measured_tokens=int(rows["response_mask"].values.sum()))
+        return rows, partial(loss, aggregate=aggregate)
 
     def _optimize(
         self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
@@ -201,12 +280,12 @@ class TrainedRole(MegatronRole):
             norms: list[float] = []
             done: list[Work] = []
             began = time.perf_counter()
-            for rows, loss in (mini_batch for _ in range(keys.ppo_epochs) for mini_batch in mini_batches):
-                temperature = self._temperature(rows)
-                replicas = self.group.call(TrainerWorker.train, rows, loss, limits, lr, temperature).result()
+            for rows, loss in mini_batches:
+                of_head = self._temperature(rows), self._readout(rows)
+                replicas = self.group.call(TrainerWorker.train, rows, loss, limits, lr, *of_head).result()
                 shares, gradient_norms, works = zip(*replicas, strict=True)
                 done += works
-                for name, total in _added(shares).items():
+                for name, total in added_shares(shares).items():
                     if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
                         history[name].append(total)
                 norms.append(gradient_norms[0])
@@ -241,17 +320,23 @@ class TrainedRole(MegatronRole):
         peaks, memories = zip(*self.group.call(TrainerWorker.gauges).result(), strict=True)
         usage = {name: max(memory.get(name, 0) for memory in memories) for name in memories[0]}
         if all(peaks):
-            usage[f"perf/mfu/{self.name}"] = 3 * work.flops(self.model.spec) / seconds / sum(peaks)
+            usage[f"perf/mfu/{self.name}"] = (
+                training_passes(self.model.spec) * work.flops(self.model.spec) / seconds / sum(peaks)
+            )
         if self.name == "actor":
             usage[COMPUTED_TOKENS] = work.tokens
         return usage
 
 
-def _added(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:
+def added_shares(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:
     totals: Counter[str] = Counter()
     for share in shares:
         totals.update(share)
     return totals
+
+
+def _apart_from_training(name: str) -> str:
+    return f"val/{name}" if name.startswith("distillation/") else name
 
 
 def _prefixed(prefix: str, metrics: Mapping[str, Any]) -> Metrics:

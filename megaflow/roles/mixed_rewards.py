@@ -7,6 +7,7 @@ import torch
 from megaflow.batch import Batch
 from megaflow.config.schema.roles import ScoreConfig
 from megaflow.rewards.scoring import Cohort
+from megaflow.roles.judge import JudgedReward
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import when_done
 from megaflow.roles.scoring_model import Classifier
@@ -17,7 +18,7 @@ class ModelReward:
 
     scores_groups = False  # the model may need the devices that are sampling
 
-    def __init__(self, model: Classifier, rule: Reward | None, config: ScoreConfig) -> None:
+    def __init__(self, model: Classifier, rule: Reward | JudgedReward | None, config: ScoreConfig) -> None:
         self._model = model
         self._rule = rule
         self._config = config
@@ -25,30 +26,31 @@ class ModelReward:
     def score(self, source: Batch | Future[Batch], phase: str | None = None) -> Future[Batch]:
         by_rule = self._rule.score(source, phase) if self._rule else None
         by_model = self._model.score(source, "testing" if phase == "testing" else self._model.name)
-        return when_done(self._mixed, source, by_model, by_rule)
+        return when_done(mixed_scores, self._config, source, by_model, by_rule)
 
     def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]:
         by_rule = self._rule.score_group(group, cohort) if self._rule else None
-        return when_done(self._mixed, group, self._model.score(group, self._model.name), by_rule)
+        return when_done(mixed_scores, self._config, group, self._model.score(group, self._model.name), by_rule)
 
-    def _mixed(self, batch: Batch, by_model: Batch, by_rule: Batch | None) -> Batch:
-        keys = self._config.reward_model
-        truncated_score = self._config.truncated_score
-        scored = by_rule or Batch(score=torch.zeros(len(batch)), text=by_model["text"], verdict=[{}] * len(batch))
-        rule_part = (keys.rule_weight or 0) * scored["score"]
-        scores = rule_part + keys.weight * by_model["score"]
-        if truncated_score is not None:
-            scores = torch.where(batch["truncated"], truncated_score, scores)
-        parts = zip(scores.tolist(), by_model["score"].tolist(), by_model["lost_its_start"], strict=True)
-        verdicts = [
-            verdict
-            | ({"rule_score": verdict["score"]} if by_rule else {})
-            | {"score": score, "model_score": model_score, "model_input_cut": is_cut}
-            for verdict, (score, model_score, is_cut) in zip(scored["verdict"], parts, strict=True)
-        ]
-        if "token_scores" in scored:
-            tokens = scored["token_scores"]
-            placed = (keys.rule_weight or 0) * tokens.values
-            placed[torch.tensor(tokens.lengths).cumsum(0) - 1] += scores - rule_part
-            scored = scored.join(token_scores=tokens.like(placed))
-        return scored.join(score=scores, verdict=verdicts)
+
+def mixed_scores(config: ScoreConfig, batch: Batch, by_model: Batch, by_rule: Batch | None) -> Batch:
+    keys = config.reward_model
+    truncated_score = config.truncated_score
+    scored = by_rule or Batch(score=torch.zeros(len(batch)), text=by_model["text"], verdict=[{}] * len(batch))
+    rule_part = (keys.rule_weight or 0) * scored["score"]
+    scores = rule_part + keys.weight * by_model["score"]
+    if truncated_score is not None:
+        scores = torch.where(batch["truncated"], truncated_score, scores)
+    parts = zip(scores.tolist(), by_model["score"].tolist(), by_model["lost_its_start"], strict=True)
+    verdicts = [
+        verdict
+        | ({"rule_score": verdict["score"]} if by_rule else {})
+        | {"score": score, "model_score": model_score, "model_input_cut": is_cut}
+        for verdict, (score, model_score, is_cut) in zip(scored["verdict"], parts, strict=True)
+    ]
+    if "token_scores" in scored:
+        tokens = scored["token_scores"]
+        placed = (keys.rule_weight or 0) * tokens.values
+        placed[torch.tensor(tokens.lengths).cumsum(0) - 1] += scores - rule_part
+        scored = scored.join(token_scores=tokens.like(placed))
+    return scored.join(score=scores, verdict=verdicts)

@@ -11,8 +11,9 @@ import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.peers.slime import ResponseTokens
 from megaflow.rewards.pool import RewardPool
-from megaflow.rewards.requests import ManagerRow, request_for
+from megaflow.rewards.requests import Asked, ManagerRow, request_for
 from megaflow.rewards.scorers import scorer_of
 from megaflow.rewards.scoring import Cohort, Scoring
 from megaflow.rewards.tagged import TaggedResponses
@@ -77,7 +78,8 @@ class Reward:
                 (prompts["data_source"][r], text, prompts["ground_truth"][r], prompts["extra_info"][r], seeds[r])
                 for r, text in zip(rows, scored, strict=True)
             ]
-            request = request_for(self._function, calls, _manager_rows(piece))
+            asked = _asked(prompts, rows, _tokens(piece) if self._function.reads_tokens else [None] * len(rows))
+            request = request_for(self._function, calls, _manager_rows(piece), asked)
             waits.append((rows, scoring.submit(request, [prompts["origin"][row] for row in rows])))
         with self._pools.timed(phase) if phase else nullcontext():  # only what generation does not hide
             found = {row: verdict for rows, wait in waits for row, verdict in zip(rows, wait(), strict=True)}
@@ -125,6 +127,16 @@ class Reward:
         earlier = [(given or [0.0] * length)[:-1] for given, length in zip(by_token, lengths, strict=True)]
         rows = [[*tokens, score - sum(tokens)] for tokens, score in zip(earlier, scores, strict=True)]
         return columns.join(token_scores=Ragged.of(rows, torch.float32))
+
+
+def _asked(batch: Batch, rows: list[int], tokens: Iterable[ResponseTokens | None]) -> Iterator[Asked]:
+    for row, own_tokens in zip(rows, tokens, strict=True):
+        messages = batch["episode_record"][row]["extra_info"]["messages"] if "episode_record" in batch else None
+        yield Asked(batch["raw_prompt"][row], messages, own_tokens)
+
+
+def _tokens(batch: Batch) -> Iterator[ResponseTokens]:
+    return map(ResponseTokens, *(batch[name].tolist() for name in ("prompts", "responses", "truncated")))
 
 
 def _manager_rows(batch: Batch) -> Iterator[ManagerRow]:

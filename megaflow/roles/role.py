@@ -63,6 +63,7 @@ class Role:
         self.deployment = deployment
         self.step = 0
         self.pool: Pool = deployment.pools[deployment.pool_of_role[name]]
+        self.has_own_pool = list(deployment.pool_of_role.values()).count(deployment.pool_of_role[name]) == 1
         self.group = WorkerGroup(name, worker_class, self.pool, deployment.worker_settings, span)
 
     def begin_step(self, step: int) -> None:

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.engines.sglang.messages import Request, Response, seed_of
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
 from megaflow.rewards.scoring import Cohort
-from megaflow.roles.fleet import Fleet
+from megaflow.roles.fleet import Fleet, replicas_of
 from megaflow.roles.futures import gathered, then
 from megaflow.roles.generation import Generation, response_columns, responses_to
 from megaflow.roles.generator import NoReplicaLeft
@@ -35,14 +34,12 @@ class Rollout(Role):
 
     def __init__(self, deployment: Deployment, settings: EngineSettings) -> None:
         config = settings.config
-        tp = config.tensor_model_parallel_size
-        super().__init__("rollout", RolloutWorker, deployment, span=tp)
-        self.layout = RolloutLayout(self.pool.size, tp, config.expert_parallel_size, sends_whole_tensors(config))
+        size = config.replica_size
+        super().__init__("rollout", RolloutWorker, deployment, span=size)
+        self.layout = RolloutLayout.of(config, self.pool.size, sends_whole_tensors(config))
         self.settings = replace(settings, replicas=self.layout.replicas)
-        leaders = [place.index for place in self.group.places if place.first_rank % tp == 0]
-        self.group.replicas = Replicas([place.first_rank // tp for place in self.group.places], leaders)
-        self._has_own_pool = list(deployment.pool_of_role.values()).count(deployment.pool_of_role[self.name]) == 1
-        self.fleet = Fleet(self.group, self.settings, self._has_own_pool)
+        self.group.replicas = replicas_of(self.group.places, size)
+        self.fleet = Fleet(self.group, self.settings, self.has_own_pool)
         self.generator = self.fleet.generator
         self.after_sync: Callable[[], None] = lambda: None
         self._source: TrainedRole | None = None
@@ -143,6 +140,10 @@ class Rollout(Role):
         """Give the replicas the tokenizer, without which they pass over stop strings."""
         return self.submit("start", Residence.ALL, partial(self.fleet.use_tokenizer, tokenizer))
 
+    def check_routes(self) -> Future[Any]:
+        """Fail unless every replica returns its tokens' experts."""
+        return self.serve("start", lambda: self.group.call(RolloutWorker.check_routes).result())
+
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
         workers = self.group.only(self.generator.serving)
@@ -166,7 +167,7 @@ class Rollout(Role):
                 self.generator.restore(replica)
             self._has_weights = True
             self.served_version = version
-            if self._has_own_pool:
+            if self.has_own_pool:
                 self._resume()
             self.after_sync()
             return metrics

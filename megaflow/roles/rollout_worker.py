@@ -32,11 +32,11 @@ class RolloutWorker(MeetingWorker):
         from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
         place = self.place
-        tp = settings.config.tensor_model_parallel_size
-        replica = place.first_rank // tp
-        node = place.first_rank % tp // place.devices
+        size = settings.config.replica_size
+        replica = place.first_rank // size
+        node = place.first_rank % size // place.devices
         replica_place = ReplicaPlace(
-            replica, node, tp // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
+            replica, node, size // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
         self.engine = Replica(settings, replica_place)
         self.leads = node == 0
@@ -45,6 +45,11 @@ class RolloutWorker(MeetingWorker):
     def warm_up(self) -> None:
         if self.leads:
             self.engine.warm_up()
+
+    @remote()
+    def check_routes(self) -> None:
+        if self.leads:
+            self.engine.check_routes()
 
     @remote()
     def stop(self) -> None:

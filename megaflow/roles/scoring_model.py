@@ -35,9 +35,9 @@ class Classifier(MegatronRole):
     ) -> None:
         super().__init__(spec, deployment, config, model)
         self._data = config.data
-        self._actor_tokenizer = tokenizers["actor"]
+        self._actor_tokenizer: Any = tokenizers.get("actor")  # `eval` has texts, and no actor
         self._renderer = Renderer(tokenizers[spec.name], {})  # the template's arguments are for the actor's
-        self._longest = min(self.max_tokens - 1, model.spec.max_length, model.spec.sliding_window or self.max_tokens)
+        self._longest = min(self.max_tokens * self.layout.cp - 1, model.spec.max_length)
 
     def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
         """Return each response's `text`, its `score`, and whether the conversation `lost_its_start` to fit."""
@@ -46,15 +46,17 @@ class Classifier(MegatronRole):
             batch = source.result() if isinstance(source, Future) else source
             texts = self._actor_tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
             has_episodes = "own_words" in batch
-            rows, is_cut = self._tokenize(batch, batch["own_words"] if has_episodes else texts)
-            scores = self._infer(rows, self.max_tokens)["predictions"].sum()
-            if not scores.isfinite().all():
-                raise RunError(
-                    f"the {self.name}'s score for {batch.where(~scores.isfinite())['origin'][0]} is not finite"
-                )
-            return Batch(score=scores, text=texts, lost_its_start=is_cut)
+            return self.score_texts(batch, batch["own_words"] if has_episodes else texts).join(text=texts)
 
         return self.submit(phase, Residence.WEIGHTS, score)
+
+    def score_texts(self, batch: Batch, texts: list[str]) -> Batch:
+        """Score at once. The caller sees to it that the weights are on the devices."""
+        rows, is_cut = self._tokenize(batch, texts)
+        scores = self._infer(rows, self.max_tokens)["predictions"].sum()
+        if not scores.isfinite().all():
+            raise RunError(f"the {self.name}'s score for {batch.where(~scores.isfinite())['origin'][0]} is not finite")
+        return Batch(score=scores, text=texts, lost_its_start=is_cut)
 
     def _tokenize(self, batch: Batch, texts: list[str]) -> tuple[Batch, list[bool]]:
         rendered = []

@@ -4,9 +4,12 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.role_keys import role_keys
+from megaflow.config.role_keys import role_keys, teacher_keys
 from megaflow.config.schema import Config, value_of
+from megaflow.config.schema.judge import JUDGE_ROLE
+from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import MegatronConfig
+from megaflow.config.schema.roles import NO_REPLAY
 from megaflow.models.spec import Head
 
 _BUDGET_OF_SECTION = {
@@ -30,6 +33,11 @@ class RoleSpec:
 @dataclass(frozen=True)
 class Engines(RoleSpec):
     """SGLang replicas of the actor."""
+
+
+@dataclass(frozen=True)
+class JudgeEngines(RoleSpec):
+    """SGLang replicas of `judge.model_path`."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +88,19 @@ class FrozenModel(RoleSpec):
     def megatron(self, config: Config) -> MegatronConfig:
         return self.keys(config).megatron
 
+    def replay_mode(self, config: Config) -> str:
+        return NO_REPLAY
+
     @property
     def budget_key(self) -> str:
         return f"{self.key_prefix}.{self._budget_name}"
 
     def max_tokens(self, config: Config) -> int:
         return getattr(self.keys(config), self._budget_name)
+
+    def longest_sequence(self, config: Config) -> int:
+        """Return the tokens of a micro-batch over all ranks of CP."""
+        return self.max_tokens(config) * self.megatron(config).context_parallel_size
 
     @property
     def _budget_name(self) -> str:
@@ -97,6 +112,17 @@ class TrainedModel(FrozenModel):
     """It has an optimizer, and is part of every checkpoint."""
 
     section: str = "actor"
+
+    @property
+    def lora_key(self) -> str:
+        return f"{self.key_prefix}.model.lora" if self.section == "critic" else "model.lora"
+
+    def lora(self, config: Config) -> LoraConfig:
+        return self.keys(config).model.lora if self.section == "critic" else config.model.lora
+
+    def replay_mode(self, config: Config) -> str:
+        """Return the role's `router_replay.mode`. Routes are the actor's, so no other model replays them."""
+        return config.actor.router_replay.mode if self.name == "actor" else NO_REPLAY
 
 
 @dataclass(frozen=True)
@@ -110,10 +136,28 @@ class ScoringModel(FrozenModel):
         return True
 
 
+@dataclass(frozen=True)
+class Teacher(FrozenModel):
+    """One of `distillation.teacher_models`. Its keys are under its name there, and follow no other role's."""
+
+    @classmethod
+    def named(cls, name: str) -> "Teacher":
+        section = f"distillation.teacher_models.{name}"
+        return cls(name, "the actor learns its distribution", f"{section}.model_path", section=section)
+
+    @property
+    def owns_section(self) -> bool:
+        return True
+
+    def keys(self, config: Config) -> Any:
+        return teacher_keys(config, self.name).values
+
+
 ACTOR = TrainedModel("actor", "the model being trained")
 CRITIC = TrainedModel("critic", "GAE needs each token's value", "critic.model.path", "value", "critic")
 REFERENCE = FrozenModel("ref", "the loss or the reward keeps the actor close to the model that it began as")
 ROLLOUT = Engines("rollout", "it samples the responses")
+JUDGE = JudgeEngines(JUDGE_ROLE, "the reward function asks it")
 
 
 def scoring_model(section: str) -> ScoringModel:

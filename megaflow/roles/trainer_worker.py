@@ -1,7 +1,7 @@
 """One Megatron rank, as the driver calls it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from megaflow.algorithms.aggregation import Loss
+from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.shell import Place
@@ -16,9 +17,11 @@ from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
 from megaflow.cpu.process import sharing_cores, use_cores
 from megaflow.data.balance import PackLimits
 from megaflow.models.hub import Model
+from megaflow.models.spec import Weight
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gauges import memory_gauges, peak_rate
-from megaflow.weights.export import write_model
+from megaflow.weights.adapter_export import gathered_adapters, write_adapter
+from megaflow.weights.export import staged, write_model
 from megaflow.weights.handover import Handle
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.link import Link
@@ -46,7 +49,10 @@ class TrainerWorker(MeetingWorker):
         config: MegatronConfig,
         dtype: torch.dtype,
         optim: OptimConfig | None,
+        replays_routes: bool = False,
+        teachers: Sequence[Model] = (),
     ) -> None:
+        """Build the engine. It gets the output weights of the `teachers`, for the exact KL."""
         from megaflow.engines.megatron.engine import Engine
 
         if on_gpu := self.place.device_type == "cuda":
@@ -56,7 +62,11 @@ class TrainerWorker(MeetingWorker):
         backend = "nccl" if on_gpu else "gloo"
         timeout = peer_timeout()
         dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=timeout)
-        self.engine = Engine(model, config, dtype, optim)
+        if on_gpu and optim and optim.override_optimizer_config.share_on_host:
+            torch.set_num_threads(self.place.threads)  # Ray gives a worker one, and AdamW now runs on the host
+        self.engine = Engine(model, config, dtype, optim, replays_routes)
+        for teacher in teachers:
+            self.engine.head.load_teacher(teacher, dtype, self.engine.device)
 
     @remote()
     def stop(self) -> None:
@@ -65,13 +75,28 @@ class TrainerWorker(MeetingWorker):
             dist.destroy_process_group()
 
     @remote(Dispatch.SPLIT, Collect.ROWS)
-    def infer(self, batch: Batch, limits: PackLimits, temperature: float) -> Batch | None:
-        outputs = self.engine.infer(batch, limits, temperature)
+    def infer(
+        self,
+        batch: Batch,
+        limits: PackLimits,
+        temperature: float,
+        records_routes: bool = False,
+        readout: Readout = USUAL_READOUT,
+    ) -> Batch | None:
+        outputs = self.engine.infer(batch, limits, temperature, records_routes, readout)
         return outputs if self.place.index in self.engine.layout.output_ranks() else None
 
+    @remote(Dispatch.SPLIT, Collect.ROWS)
+    def infer_with_base(self, batch: Batch, limits: PackLimits, temperature: float) -> Batch | None:
+        assert self.engine.adapters is not None
+        with self.engine.adapters.turned_off():
+            return self.infer(batch, limits, temperature)
+
     @remote(Dispatch.SPLIT, Collect.REPLICAS)
-    def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float) -> Any:
-        return tuple(self.engine.train(batch, loss, limits, lr, temperature))
+    def train(
+        self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float, readout: Readout
+    ) -> Any:
+        return tuple(self.engine.train(batch, loss, limits, lr, temperature, readout))
 
     @remote()
     def gauges(self) -> tuple[float | None, dict[str, float]]:
@@ -130,21 +155,34 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def export(self, target: Path) -> None:
-        """Export by a transfer like any other, to one receiver of whole tensors, which writes each round as a shard."""
+        """Export by a transfer like any other, to one receiver of whole tensors, which writes them as they come."""
         engine = self.engine
         spec = self.engine.model.spec
         bucket = _EXPORT_BUCKET_BYTES // engine.dtype.itemsize
         plan = Plan(spec, engine.layout, RolloutLayout(whole=True), shared=True, bucket=bucket)
         sender = Sender(plan, self.place.index, engine.slices, Link.of_world(engine.device), engine.dtype)
 
-        def shards() -> Iterator[dict[str, torch.Tensor]]:
+        def weights() -> Iterator[tuple[Weight, torch.Tensor]]:
             sender.begin(hand_over=False)
             for round_ in range(len(plan.rounds)):
                 sender.exchange(round_)
-                yield whole_tensors(spec, sender.delivery(round_))
+                yield from whole_tensors(spec, sender.delivery(round_)).items()
             sender.end()
 
         if self.place.index == 0:
-            write_model(target, engine.model, engine.dtype, shards(), len(plan.rounds))
+            write_model(target, engine.model, engine.dtype, weights())
         else:
-            list(shards())
+            list(weights())
+
+    @remote()
+    def export_adapter(self, target: Path) -> None:
+        engine = self.engine
+        assert engine.adapters is not None
+        link = Link.of_world(engine.device)
+        own = engine.adapters.tensors
+        tensors = gathered_adapters(engine.model.spec, engine.layout, self.place.index, own, link, engine.dtype)
+        if self.place.index == 0:
+            with staged(target, replace=True) as partial:
+                write_adapter(partial, engine.model, engine.dtype, tensors)
+        else:
+            list(tensors)

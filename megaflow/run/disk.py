@@ -12,7 +12,8 @@ _PROBE_BYTES = 1 << 20
 def full_disk_fault(error: Exception, run_folder: Path) -> str | None:
     """Return a message that names the disk, if the run folder's has no room."""
     reason = _failed_probe(run_folder)
-    if reason is None and ".final.partial" in str(error):  # a failed export has freed its room again
+    is_of_export = ".final.partial" in str(error) or ".adapter.partial" in str(error)
+    if reason is None and is_of_export:  # a failed export has freed its room again
         reason = next((os.strerror(code) for code in _NO_ROOM if os.strerror(code) in str(error)), None)
     if reason is None:
         return None

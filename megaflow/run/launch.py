@@ -12,6 +12,7 @@ from megaflow.cluster.group import WorkerSettings
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.reservation import NoRoom
 from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.config.schema import Config
 from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.settings import nccl_environment
 from megaflow.errors import RunError, UserError, refuse
@@ -23,12 +24,17 @@ from megaflow.run.loop import Run
 from megaflow.run.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
 from megaflow.run.resume import NothingToDo, find_start
 from megaflow.run.signals import StopRequest
+from megaflow.run.val_only import for_validation_alone
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder
 
 
 def train(setup: Setup, stop: StopRequest | None = None) -> bool:
     """Run the flow, with its restarts. Return whether it was cut short at the request, and can be resumed."""
+    if setup.config.trainer.val_only:
+        with open_run(setup) as validating:
+            setup.flow(validating)
+        return False
     requeued, used = recorded_run(setup)
     stop = stop or StopRequest()
     setup = requeued or setup
@@ -76,6 +82,8 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
 def open_run(
     setup: Setup, should_stop: Callable[[], bool] = lambda: False, is_continued: bool = False, restarts: int = 0
 ) -> Iterator[Run]:
+    if setup.config.trainer.val_only:
+        setup = for_validation_alone(setup)
     config = setup.config
     placement = setup.placement
     trainer = config.trainer
@@ -96,11 +104,17 @@ def open_run(
                 _require_host_memory(setup, pools)
             if "rollout" in pool_of_role and pool_of_role["actor"] != pool_of_role["rollout"]:
                 environment = environment | nccl_environment(config.rollout)
+            environment = _users_variables(config) | environment
             worker_settings = WorkerSettings(trainer.device, environment, folder.logs, trainer.call_timeout_s)
             deployment = Deployment(pools, pool_of_role, worker_settings, setup.dtype)
             with closing(Run(setup, folder, deployment, resumed, should_stop)) as run:
                 yield run
                 run.finish()
+
+
+def _users_variables(config: Config) -> dict[str, str]:
+    variables = {name: value for name, value in config.trainer.env_vars.items() if value is not None}
+    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in variables.items()}
 
 
 def _require_host_memory(setup: Setup, pools: Pools) -> None:
@@ -128,7 +142,7 @@ def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> No
                 f"the run folder {folder.path} cannot be seen from {', '.join(nodes)}; "
                 "set trainer.default_local_dir to a path on a file system that every node shares"
             )
-    for model in {model.folder for model in setup.models.values()}:
+    for model in setup.model_folders:
         if nodes := pools.nodes_without(model):
             raise UserError(
                 f"the model in {model} cannot be seen from {', '.join(nodes)}; "

@@ -24,6 +24,7 @@ from megaflow.experience.rows import RowStream
 from megaflow.experience.streaming.feed import StreamingFeed
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
+from megaflow.roles.base_model import BaseOfActor
 from megaflow.roles.megatron import COMPUTED_TOKENS, MegatronRole, TrainedRole
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Metrics, Role, results
@@ -81,7 +82,7 @@ class Run:
         self.roles: list[Role] = [self._by_name[name] for name in setup.roles]
         self.actor: Actor = self._by_name["actor"]
         self.critic: Critic | None = self._by_name.get("critic")
-        self.reference: MegatronRole | None = self._by_name.get("ref")
+        self.reference: MegatronRole | BaseOfActor | None = self._by_name.get("ref")
         self._trained = [role for role in self.roles if isinstance(role, TrainedRole)]
         self._feed = self._new_feed() if "rollout" in self._by_name else None
         if self._feed:
@@ -123,9 +124,12 @@ class Run:
         if self._step_began is not None:  # the flow has left one loop, and goes on in another
             self._end_step(is_last=self.step == self.total_steps)
         self._validator = validate
-        if self.setup.inputs.validation and self.config.trainer.val_before_train and self.step == 0:
+        trainer = self.config.trainer
+        if self.setup.inputs.validation and (trainer.val_only or (trainer.val_before_train and self.step == 0)):
             self._seed_driver()
-            self._tracker.record(0, self._validate())
+            self._tracker.record(self.step, self._validate())
+        if trainer.val_only:
+            return
         while self.step < self.total_steps and not self.is_stopped:
             self._begin_step()
             yield self._feed.prompts_for(self.step) if isinstance(self._feed, StreamingFeed) else self.draw()
@@ -200,6 +204,7 @@ class Run:
         assert began is not None
         self._step_began = None
         self._collect_reports()
+        self._rows.end_step()
         self._pools.timings["step"] = time.monotonic() - began
         self._metrics |= self._progress()
         self._tracker.show_step(self.step, self._metrics)
@@ -233,9 +238,13 @@ class Run:
             say(f"stopped after step {self.step}; to go on, run the command {without}with {folder}")
             return
         if not self.folder.final.exists():  # resumed from the last step's own checkpoint
-            self.actor.require_progress()
-            self.actor.export(self.folder.final).result()
-        say(f"the trained model is in {self.folder.final}")
+            self._export()
+        adapter = f", and its adapter in {self.folder.adapter}" if self.actor.model.spec.lora else ""
+        say(f"the trained model is in {self.folder.final}{adapter}")
+
+    def _export(self) -> None:
+        self.actor.require_progress()
+        self.actor.export(self.folder.final, self.folder.adapter).result()
 
     def _progress(self) -> Metrics:
         devices = sum(map(sum, self.setup.placement.pools.values()))
@@ -261,8 +270,7 @@ class Run:
 
         saves = stops() or is_due(trainer.save_freq)
         if is_last:
-            self.actor.require_progress()
-            self.actor.export(self.folder.final).result()
+            self._export()
         failure = None
         if self.setup.inputs.validation and (is_last or is_due(trainer.test_freq) or (saves and trainer.best_metric)):
             try:

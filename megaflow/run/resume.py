@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 
-from megaflow.checkpoint.manifest import read_manifest, verify
+from megaflow.checkpoint.manifest import COMPANIONS, LORA, read_manifest, verify
 from megaflow.checkpoint.store import Checkpoint, Retention, Store
 from megaflow.config.saved import changes_since
 from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
-from megaflow.models.hub import Model
+from megaflow.models.hub import read_spec
+from megaflow.models.lora.base import as_facts
+from megaflow.models.spec import ModelSpec
 from megaflow.preflight.setup import Setup
 from megaflow.roles.specs import TrainedModel
 from megaflow.tracking.console import notice, say
@@ -81,6 +83,8 @@ def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
     way_out = (
         f"; to start from just its weights, set model.path={folder / 'actor'} and another trainer.default_local_dir"
     )
+    if LORA in read_manifest(folder / "actor"):
+        way_out = "; to start from just its adapters, give what `megaflow convert --to adapter` makes to a new run"
     if checkpoint.step > (config.trainer.total_training_steps or 0):
         yield f"{folder} is past this run's {config.trainer.total_training_steps} steps"
     if checkpoint.manifest["dtype"] != config.model.dtype:
@@ -90,10 +94,25 @@ def _mismatches(setup: Setup, checkpoint: Checkpoint) -> Iterator[str]:
         if (role in trained) != (role in checkpoint.manifest["roles"]):
             yield f"either {folder} or this run has a {role}, but not both{way_out}"
         else:
-            wanted = setup.models[role].spec
-            saved = Model.find(str(folder / role), read_manifest(folder / role)["head"], role, needs_weights=False).spec
-            if differing := [f.name for f in fields(saved) if getattr(saved, f.name) != getattr(wanted, f.name)]:
-                yield f"the {role} in {folder} is another model than this run's: they differ in {', '.join(differing)}"
+            yield from _model_mismatches(folder / role, setup.models[role].spec)
+
+
+def _model_mismatches(role: Path, wanted: ModelSpec) -> Iterator[str]:
+    manifest = read_manifest(role)
+    saved = read_spec(role / COMPANIONS, manifest["head"])
+    its = f"the {role.name} in {role.parent}"
+    names = [field.name for field in fields(saved) if field.compare]
+    if differing := [name for name in names if getattr(saved, name) != getattr(wanted, name)]:
+        yield f"{its} is another model than this run's: they differ in {', '.join(differing)}"
+    elif (LORA in manifest) != (wanted.lora is not None):
+        yield f"{its} was trained {'with' if LORA in manifest else 'without'} LoRA, unlike this run's"
+    elif wanted.lora:
+        before = manifest[LORA]
+        now = as_facts(wanted.lora)
+        if before["base_fingerprint"] != now["base_fingerprint"]:
+            yield f"{its} has adapters for other weights than those in {now['base']}; its base was {before['base']}"
+        if differing := [name for name in now if now[name] != before[name] and not name.startswith("base")]:
+            yield f"{its} has other adapters than this run's: they differ in {', '.join(differing)}"
 
 
 def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> None:
@@ -103,9 +122,10 @@ def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> N
     is_own = checkpoint is not None and any(map(checkpoint.folder.samefile, store.folders().values()))
     step = checkpoint.step if checkpoint and is_own else -1
     later = [path for number, path in store.folders().items() if number > step]
-    later += [folder.final] if folder.final.exists() else []
-    for path in *store.folders().values(), folder.final:
-        if any(model.folder.resolve().is_relative_to(path.resolve()) for model in setup.models.values()):
+    results = [folder.final, *([folder.adapter] if setup.models["actor"].spec.lora or folder.final.exists() else [])]
+    later += [path for path in results if path.exists()]
+    for path in *store.folders().values(), *results:
+        if any(model.resolve().is_relative_to(path.resolve()) for model in setup.model_folders):
             raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     if later or (not is_own and folder.last_step()):
         notice(f"what this run replaces is now in {folder.set_aside(later)}")

@@ -7,16 +7,29 @@ from typing import Any
 from megaflow.checkpoint.store import Checkpoint
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rewards import EpisodeReward
+from megaflow.preflight.judge import judge_settings
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
+from megaflow.roles.base_model import BaseOfActor
 from megaflow.roles.custom import CustomRole
+from megaflow.roles.judge import Judge, JudgedReward
 from megaflow.roles.megatron import MegatronRole, TrainedRole
 from megaflow.roles.mixed_rewards import ModelReward
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Role, results
 from megaflow.roles.rollout import Rollout
 from megaflow.roles.scoring_model import Classifier
-from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel, TrainedModel, Workers
+from megaflow.roles.specs import (
+    JUDGE,
+    Engines,
+    FrozenModel,
+    JudgeEngines,
+    RoleSpec,
+    ScoringModel,
+    TrainedModel,
+    Workers,
+)
+from megaflow.roles.teachers import Teachers
 
 AGENTS = "rollout.agent"
 
@@ -24,21 +37,28 @@ AGENTS = "rollout.agent"
 def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None, closing: ExitStack) -> dict[str, Any]:
     """Start the roles and scorers, and return them by their names and their sections'. All are ready by then."""
     # SGLang is the last, so that it sizes its cache by what the others leave free.
-    by_name: dict[str, Any] = {
-        n: _start(spec, setup, deployment, resumed) for n, spec in setup.roles.items() if n != "rollout"
-    }
+    first = {name: spec for name, spec in setup.roles.items() if not isinstance(spec, Engines | JudgeEngines)}
+    by_name: dict[str, Any] = {name: _start(spec, setup, deployment, resumed) for name, spec in first.items()}
     optimizers = [role.resume_optimizer() for role in by_name.values() if resumed and isinstance(role, TrainedRole)]
+    if JUDGE in setup.roles.values():
+        tokenizer = setup.tokenizers[JUDGE.name]
+        by_name[JUDGE.name] = Judge(
+            deployment, judge_settings(setup.config, setup.models[JUDGE.name], tokenizer), tokenizer
+        )
+        closing.callback(by_name[JUDGE.name].close)
     if "rollout" in setup.roles:
         by_name["rollout"] = Rollout(deployment, replace(setup.engine, first_step=resumed.step if resumed else 0))
-    by_name["actor"].reference = by_name.get("ref")
     started = [role.started for role in by_name.values()]
+    if setup.flow.uses_base_as_reference(setup.config):
+        by_name["ref"] = BaseOfActor(by_name["actor"])
+    by_name["actor"].reference = by_name.get("ref")
+    if teachers := [by_name[name] for name in setup.config.distillation.teacher_names]:
+        by_name["actor"].teachers = Teachers(teachers, by_name["actor"])
     if setup.agents:
         by_name[AGENTS] = Agents(setup.agents, by_name["rollout"])
         closing.callback(by_name[AGENTS].close)
     for section in setup.flow.scores:
-        rule = Reward(setup.rules[section], setup.tokenizer, deployment) if section in setup.rules else None
-        if rule:
-            closing.callback(rule.close)
+        rule = _start_rule(section, setup, deployment, by_name, closing) if section in setup.rules else None
         model = by_name.get(f"{section}_model")
         by_name[section] = ModelReward(model, rule, getattr(setup.config, section)) if model else rule
         if setup.agents:
@@ -49,7 +69,21 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
         by_name[AGENTS].wait_until_up()
     if "rollout" in by_name:
         by_name["rollout"].load_weights(by_name["actor"]).result()
+        if setup.engine.config.enable_rollout_routing_replay:
+            by_name["rollout"].check_routes().result()
     return by_name
+
+
+def _start_rule(
+    section: str, setup: Setup, deployment: Deployment, by_name: dict[str, Any], closing: ExitStack
+) -> Reward | JudgedReward:
+    function = setup.rules[section]
+    judge = by_name[JUDGE.name] if function.calls_judge else None
+    rule = Reward(
+        function.with_judge(judge.address, judge.tokenizer) if judge else function, setup.tokenizer, deployment
+    )
+    closing.callback(rule.close)
+    return JudgedReward(rule, judge) if judge else rule
 
 
 def _start(spec: RoleSpec, setup: Setup, deployment: Deployment, resumed: Checkpoint | None) -> Role:
@@ -61,5 +95,10 @@ def _start(spec: RoleSpec, setup: Setup, deployment: Deployment, resumed: Checkp
         return Classifier(spec, deployment, setup.config, model, setup.tokenizers)
     if not isinstance(spec, TrainedModel):  # also after a resume, a reference is the model that the run began with
         return MegatronRole(spec, deployment, setup.config, model)
-    model = replace(model, checkpoint=resumed.folder / spec.name) if resumed else model
-    return (Actor if spec.section == "actor" else Critic)(spec, deployment, setup.config, model)
+    model = model.resumed_from(resumed.folder / spec.name) if resumed else model
+    if spec.section != "actor":
+        return Critic(spec, deployment, setup.config, model)
+    distillation = setup.config.distillation
+    needs_their_heads = spec.name == "actor" and distillation.distillation_loss.is_exact
+    teachers = [setup.models[name] for name in distillation.teacher_names] if needs_their_heads else []
+    return Actor(spec, deployment, setup.config, model, teachers)

@@ -28,7 +28,8 @@ def validate(
         return dict(measured.result() if isinstance(measured, Future) else measured), []
 
     how = setup.config.rollout.val_kwargs
-    sampling = Sampling(setup.config.data.max_response_length, how.temperature, how.top_p, how.top_k)
+    max_tokens = setup.config.data.max_response_length
+    sampling = Sampling(max_tokens, how.temperature, how.top_p, how.top_k, is_for_training=False)
     sampler = role_named(AGENTS if setup.agents else "rollout")
     asked = rows.repeat(how.n)
     sampled = sampler.generate(asked, sampling, ("validation", step), phase="testing")

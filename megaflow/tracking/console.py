@@ -15,6 +15,7 @@ _COLUMNS = {
     "train/loss": "loss {:.4g}",
     "train/accuracy": "accuracy {:.3f}",
     "train/grad_norm": "grad {:.3g}",
+    "distillation/loss": "divergence {:.3g}",
     "response_length/mean": "length {:.1f}",
     "actor/entropy": "entropy {:.3f}",
     "actor/grad_norm": "grad {:.3g}",

@@ -56,6 +56,7 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.logs = self.path / "logs"
         self.final = self.path / "final"
+        self.adapter = self.path / "adapter"
         self._config = self.path / CONFIG_FILE
         self._metrics = self.path / METRICS_FILE
         self._samples = self.path / "samples"

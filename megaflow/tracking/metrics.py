@@ -30,7 +30,32 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
         returns = batch["returns"].values[mask]
         values = batch["values"].values[mask]
         metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
-    return metrics | verdict_metrics(batch["verdict"])
+    return metrics | verdict_metrics(batch["verdict"]) | _signal_metrics(batch) | _source_metrics(batch)
+
+
+def _signal_metrics(batch: Batch, prefix: str = "train") -> dict[str, float]:
+    """Return the share of the groups whose responses all score the same. One response alone is no such group."""
+    scores = batch["score"].tolist()
+    groups = [rows for rows in batch.rows_by("group") if len(rows) > 1] if "group" in batch else []
+    are_flat = [len({scores[row] for row in rows}) == 1 for rows in groups]
+    return {f"{prefix}/no_signal_ratio": fmean(are_flat)} if are_flat else {}
+
+
+def _source_metrics(batch: Batch) -> dict[str, float]:
+    """Return the main figures of each data source in the batch."""
+    rows_of = defaultdict(list)
+    for row, source in enumerate(batch.columns.get("data_source", ())):  # type: ignore[arg-type]
+        rows_of[source].append(row)
+    read = batch.only(*(name for name in ("score", "verdict", "group") if name in batch))
+    metrics: dict[str, float] = {}
+    for source, rows in rows_of.items():
+        own = read.select(rows)
+        prefix = f"train-source/{source}"
+        means = _means(own["verdict"]) | {"score": float(own["score"].double().mean())}
+        means["response_length"] = fmean(batch["responses"].lengths[row] for row in rows)
+        metrics |= {f"{prefix}/{name}/mean": mean for name, mean in means.items()}
+        metrics |= {f"{prefix}/share": len(rows) / len(batch)} | _signal_metrics(own, prefix)
+    return metrics
 
 
 def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> dict[str, float]:

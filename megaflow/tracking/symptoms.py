@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 
 
 class Symptoms:
-    def __init__(self) -> None:
+    def __init__(self, trains_on_reward: bool = True) -> None:
+        self._trains_on_reward = trains_on_reward
         self._seen: Counter[str] = Counter()
 
     def warnings(self, step: int, metrics: Mapping[str, float]) -> Iterator[str]:
@@ -14,7 +15,8 @@ class Symptoms:
             if name.endswith("/skipped_updates") and skipped:
                 role = name.partition("/")[0].replace("train", "actor")
                 yield f"the {role} skipped {skipped:g} update(s), because the gradient was not finite"
-        if (score := metrics.get("critic/score/max", math.nan)) == metrics.get("critic/score/min"):
+        score = metrics.get("critic/score/max", math.nan)
+        if self._trains_on_reward and score == metrics.get("critic/score/min"):
             yield from self._now_and_then(
                 "equal",
                 f"every response scored {score:g}, so the reward tells none from another. Check the reward against "

@@ -22,7 +22,7 @@ class Tracker:
         trainer = self._trainer = config.trainer
         self._folder = folder
         self._tokenizer = tokenizer
-        self._symptoms = Symptoms()
+        self._symptoms = Symptoms(trains_on_reward=not config.distillation.replaces_task)
         self._console = Console(trainer.total_training_steps or 0) if "console" in trainer.logger else None
         for key, path in {"rollout": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}.items():
             try:

@@ -1,35 +1,47 @@
-"""Write a Hugging Face model folder, one shard or one tensor at a time."""
+"""Write a Hugging Face model folder, with its tensors named and stored as in the original."""
 
 import json
-import os
 import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
+from megaflow.models.configs import load_config
+from megaflow.models.files.storage import Storage
+from megaflow.models.files.tiles import Tiled
+from megaflow.models.hub import STORAGE_FILE, UNTRAINED_FILE, Model
+from megaflow.models.spec import Weight
 from megaflow.models.tokenizer import correct_tokenizer_class, has_code
+from megaflow.weights.slices import held_dtype
+from megaflow.weights.writing import Outline, Part, write_files, write_shards
 
-SHARD_BYTES = 5 * 10**9
-SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
-_COMPANIONS = ("*token*", "vocab.*", "merges.txt", "chat_template.*", "generation_config.json")
+_COMPANIONS = (
+    "*token*",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "generation_config.json",
+    "*processor_config.json",
+)
 _TOKENIZER_CODE = ("*.py", "*.tiktoken")
 _NAMED_TEMPLATES = "additional_chat_templates"
 # A background save may overlap an export, and transformers' first import fails if two threads make it at once.
 _USING_TRANSFORMERS = threading.Lock()
 
 
-def write_model(
-    target: Path, source: Model, dtype: torch.dtype, shards: Iterable[dict[str, Tensor]], count: int
-) -> None:
-    """`shards` yields `count` times. Config and tokenizer come from `source`. `target` appears whole or not at all."""
+def write_model(target: Path, source: Model, dtype: torch.dtype, weights: Iterable[tuple[Weight, Tensor]]) -> None:
+    """All but the trained weights comes from `source`. `target` appears whole or not at all."""
     with staged(target) as partial:
         try:
-            _write_shards(partial, shards, count)
+            write_weights(
+                partial, source, weights, lambda weight: held_dtype(weight.kind, dtype), source.untrained_tensors()
+            )
             write_companions(partial, source, dtype)
         except OSError as error:  # that of a failed write names no file
             raise OSError(error.errno, error.strerror or str(error), error.filename or str(partial)) from error
@@ -59,28 +71,60 @@ def staged(target: Path, replace: bool = False) -> Iterator[Path]:
         _remove(partial)
 
 
-def stream_weights(folder: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    """Hold one tensor at a time, where safetensors needs a whole shard. `outline` has each as a meta tensor."""
-    shards: list[dict[str, Tensor]] = []
-    room = 0
-    for name, tensor in outline.items():
-        if tensor.nbytes > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = tensor
-        room -= tensor.nbytes
-    file_of_tensor: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        _stream_shard(folder / _shard_name(number, len(shards)), shard, read)
-        file_of_tensor |= dict.fromkeys(shard, _shard_name(number, len(shards)))
-    if len(shards) > 1:
-        _write_index(folder, file_of_tensor, sum(tensor.nbytes for tensor in outline.values()))
+def write_weights(
+    folder: Path,
+    model: Model,
+    weights: Iterable[tuple[Weight, Tensor]],
+    dtype_of: Callable[[Weight], torch.dtype],
+    untrained: dict[str, Tiled],
+) -> None:
+    """The weights may come in any order. Only those of unfinished stored tensors are held."""
+    spec = model.spec
+    slabs = model.storage.slabs(spec)
+    slab_of = {weight: slab for slab in slabs for weight in slab.weights}
+    dtypes = {slab.name: dtype_of(slab.weights[0]) for slab in slabs}
+    shapes = model.storage.shapes(spec)
+    outline = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in shapes.items()}
+
+    def parts() -> Iterator[Part]:
+        waiting: dict[Weight, Tensor] = {}
+        for weight, tensor in weights:
+            slab = slab_of[weight]
+            waiting[weight] = tensor.to(dtypes[slab.name])
+            del tensor  # so that none outlives its writing
+            if all(section in waiting for section in slab.weights):
+                yield slab.name, slab.expert, slab.join(spec, [waiting.pop(section) for section in slab.weights])
+        yield from _read_each(untrained)
+
+    write_shards(folder, outline | _outline(untrained), parts())
+
+
+def write_checkpoint_companions(
+    folder: Path, source: Model, dtype: torch.dtype, untrained: dict[str, Tiled] | None = None
+) -> None:
+    """Write all that makes a checkpoint's weights a model folder again, with no need of the original."""
+    write_companions(folder, source, dtype)
+    if source.storage != Storage().as_published(source.spec):
+        _write_json(folder / STORAGE_FILE, asdict(source.storage))
+    if untrained is None:
+        untrained = {} if source.spec.lora else source.untrained_tensors()  # adapters need their base anyway
+    if untrained:
+        write_files({folder / UNTRAINED_FILE: _outline(untrained)}, _read_each(untrained))
+
+
+def _outline(tensors: dict[str, Tiled]) -> Outline:
+    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
+
+
+def _read_each(tensors: dict[str, Tiled]) -> Iterator[Part]:
+    return ((name, None, tensor.read()) for name, tensor in tensors.items())
 
 
 def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool = False) -> None:
     """Write all of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
-    patterns = _COMPANIONS + _TOKENIZER_CODE if has_code(source.folder) else _COMPANIONS
+    names_code = has_code(source.folder) or "auto_map" in json.loads((source.folder / "config.json").read_bytes())
+    patterns = _COMPANIONS + _TOKENIZER_CODE if names_code else _COMPANIONS
     for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
     with _USING_TRANSFORMERS:
@@ -119,46 +163,6 @@ def _write_json(path: Path, settings: dict[str, object]) -> None:
     path.write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
 
 
-def _write_shards(folder: Path, shards: Iterable[dict[str, Tensor]], count: int) -> None:
-    file_of_tensor: dict[str, str] = {}
-    size = 0
-    for number, tensors in enumerate(shards, 1):
-        name = _shard_name(number, count)
-        _stream_shard(folder / name, tensors, tensors.__getitem__)
-        file_of_tensor |= dict.fromkeys(tensors, name)
-        size += sum(tensor.nbytes for tensor in tensors.values())
-    if count > 1:
-        _write_index(folder, file_of_tensor, size)
-
-
-def _stream_shard(path: Path, outline: dict[str, Tensor], read: Callable[[str], Tensor]) -> None:
-    names = sorted(outline, key=lambda name: -outline[name].itemsize)  # widest first keeps every tensor aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in names:
-        tensor = outline[name]
-        start = end
-        end = end + tensor.nbytes
-        header[name] = {"dtype": SAFETENSORS_DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name in names:
-            file.write(read(name).cpu().flatten().view(torch.uint8).numpy().data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def _shard_name(number: int, count: int) -> str:
-    return SINGLE_FILE if count == 1 else f"model-{number:05}-of-{count:05}.safetensors"
-
-
-def _write_index(folder: Path, file_of_tensor: dict[str, str], size: int) -> None:
-    index = {"metadata": {"total_size": size}, "weight_map": file_of_tensor}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
-
-
 def _remove(path: Path) -> None:
     if path.is_file():
         path.unlink()
@@ -166,21 +170,31 @@ def _remove(path: Path) -> None:
 
 
 def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool) -> None:
-    """Write the config as both transformers 4 and 5 spell it, or an older reader would take a RoPE base of 10,000."""
-    from transformers import AutoConfig
+    architecture = source.spec.architecture
+    if architecture.is_llama_like:
+        config = _in_both_spellings(source)
+    else:  # some of these are read by code of their own, which knows only the original's spelling
+        config = json.loads((source.folder / "config.json").read_bytes())
+    for part in config, config.get("text_config", {}):
+        part.pop("quantization_config", None)
+        part["dtype"] = part["torch_dtype"] = str(dtype).removeprefix("torch.")
+    has_vision = "text_config" in config
+    task = "ConditionalGeneration" if has_vision else "CausalLM"
+    name = architecture.name
+    if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
+        task = "TokenClassification" if head_bias else "SequenceClassification"
+        name = architecture.classifier_name or name
+        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        if source.pad_token is not None:
+            config.get("text_config", config)["pad_token_id"] = source.pad_token
+    config["architectures"] = [f"{name}For{task}"]
+    _write_json(folder / "config.json", config)
 
-    loaded = AutoConfig.from_pretrained(source.folder)
-    config = json.loads(loaded.to_json_string())
+
+def _in_both_spellings(source: Model) -> dict[str, Any]:
+    """Return the config as both transformers 4 and 5 spell it, or an older reader would take a RoPE base of 10,000."""
+    config = json.loads(load_config(source.folder).to_json_string())
     scaling = dict(config["rope_parameters"])
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling
-    config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-    config |= {key: getattr(source.spec, size) for key, size in source.spec.architecture.exported_sizes.items()}
-    task = "CausalLM"
-    if source.spec.head == "value":  # transformers' classifiers have just this head, named `score`
-        task = "TokenClassification" if head_bias else "SequenceClassification"
-        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-        if source.pad_token is not None:
-            config["pad_token_id"] = source.pad_token
-    config["architectures"] = [f"{source.spec.architecture.name}For{task}"]
-    _write_json(folder / "config.json", config)
+    return config | {key: source.spec.size(size) for key, size in source.spec.architecture.exported_sizes.items()}

@@ -18,7 +18,7 @@ from megaflow.models.blocks import EMBEDDING
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.shards import Piece, megatron_pieces, sglang_experts, sglang_pieces
-from megaflow.weights.slices import Box
+from megaflow.weights.slices import Box, sent_width
 
 
 class Cut(NamedTuple):
@@ -139,9 +139,9 @@ class Plan:
         for source in range(self.trainer.tp if _is_split_in_trainer(kind) else 1):
             if held := megatron_pieces(spec, kind, self.trainer.tp, source):
                 for shard in range(self.engine.tp):
-                    for kept in whole if self.engine.whole else sglang_pieces(spec, kind, self.engine, shard):
-                        start = max(held[0].start, kept.start)
-                        stop = min(held[-1].stop, kept.stop)
+                    if kept := whole if self.engine.whole else sglang_pieces(spec, kind, self.engine, shard):
+                        start = max(held[0].start, kept[0].start)
+                        stop = min(held[-1].stop, kept[-1].stop)
                         if start < stop:
                             yield Cut(source, shard, start, stop)
 
@@ -164,7 +164,7 @@ class Plan:
         queues: dict[tuple[int, int], list[tuple[Owners, Part]]] = defaultdict(list)
         for weight in self.spec.weights():
             owners = self._owners(weight)
-            width = self.spec.width(weight.kind)
+            width = sent_width(self.spec, weight.kind)
             strip = width if self.engine.whole else max(limit // max(heaviest[weight.kind]), 1)
             queue = queues[owners.stages[0], -1 if weight.expert is None else owners.phase]
             queue += [(owners, Part(weight, low, min(low + strip, width))) for low in range(0, width, strip)]

@@ -34,7 +34,8 @@ def megatron_pieces(spec: ModelSpec, kind: Kind, tp: int, rank: int) -> list[Pie
     if kind.split in ("query", "key_value"):
         return list(_interleaved_pieces(spec, kind, fused, tp, rank))
     size = spec.length(kind) // tp
-    return [Piece(rank * size, (rank + 1) * size, fused.index(kind) * size)]
+    offset = sum(spec.length(other) // tp for other in fused[: fused.index(kind)])
+    return [Piece(rank * size, (rank + 1) * size, offset)]
 
 
 def _interleaved_pieces(spec: ModelSpec, kind: Kind, fused: list[Kind], tp: int, rank: int) -> Iterator[Piece]:
@@ -52,24 +53,40 @@ def _interleaved_pieces(spec: ModelSpec, kind: Kind, fused: list[Kind], tp: int,
 
 
 def sglang_pieces(spec: ModelSpec, kind: Kind, layout: RolloutLayout, rank: int) -> list[Piece]:
+    """Return what a rank of an SGLang replica holds of a tensor, in the manner of `megatron_pieces`."""
+    tp = _sglang_tp(kind, layout)
+    rank %= tp
+    if kind.is_added_once and rank:
+        return []
     if kind.split == "vocab":
         padded = _round_up(spec.vocab, 64)
-        padded = _round_up(spec.vocab, 64 * layout.tp) if padded % layout.tp else padded
-        return _vocab_pieces(spec, padded // layout.tp, rank)
+        padded = _round_up(spec.vocab, 64 * tp) if padded % tp else padded
+        return _vocab_pieces(spec, padded // tp, rank)
 
     def parts(kind: Kind) -> int:
         if kind.split is None:
             return 1
-        if kind.in_expert:
-            return layout.tp // layout.ep
-        return min(layout.tp, spec.kv_heads) if kind.split == "key_value" else layout.tp
+        return min(tp, spec.kv_heads) if kind.split == "key_value" else tp
 
-    # Neighbouring ranks repeat a KV head, and share the experts of one expert-parallel group.
-    part = rank % parts(kind) if kind.in_expert else rank * parts(kind) // layout.tp
+    part = rank * parts(kind) // tp  # neighbouring ranks repeat a KV head
     fused = [other for other in spec.kinds if other.sglang == kind.sglang]
-    offset = sum(spec.length(other) // parts(other) for other in fused[: fused.index(kind)])
-    size = spec.length(kind) // parts(kind)
-    return [Piece(part * size, (part + 1) * size, offset)]
+    shares = {other: spec.length(other) // parts(other) for other in fused}
+    # Sections that are stored in alternating runs alternate in SGLang's parameter too.
+    sections = [other for other in fused if other.tensor == kind.tensor] if kind.groups else [kind]
+    groups = spec.size(kind.groups) // parts(kind) if kind.groups else 1
+    run = shares[kind] // groups
+    period = sum(shares[other] for other in sections) // groups
+    offset = sum(shares[other] for other in fused[: fused.index(sections[0])])
+    offset += sum(shares[other] for other in sections[: sections.index(kind)]) // groups
+    first = part * shares[kind]
+    return [Piece(first + n * run, first + (n + 1) * run, offset + n * period) for n in range(groups)]
+
+
+def _sglang_tp(kind: Kind, layout: RolloutLayout) -> int:
+    """Return how many neighbouring ranks share a tensor. Under DP attention, only MLPs span the whole replica."""
+    if kind.in_expert:
+        return layout.tp // layout.ep
+    return layout.tp if ".mlp." in kind.sglang else layout.attention_tp
 
 
 def sglang_experts(spec: ModelSpec, layout: RolloutLayout, rank: int) -> range:

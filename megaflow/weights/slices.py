@@ -1,14 +1,15 @@
 """A rank's parameters, addressed as boxes of Hugging Face tensors."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from megaflow.models.architecture import Kind
 from megaflow.models.blocks import VALUE_HEAD
 from megaflow.models.hub import Model
-from megaflow.models.spec import Weight
+from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.shards import Piece
 
 
@@ -32,12 +33,21 @@ class Box(NamedTuple):
         return (across, along) if self.weight.kind.axis else (along, across)
 
 
+def sent_width(spec: ModelSpec, kind: Kind) -> int:
+    """Return a tensor's width in a transfer. A buffer goes as its four bytes, whose values bf16 holds exactly."""
+    return torch.float32.itemsize if kind.is_buffer else spec.width(kind)
+
+
+def held_dtype(kind: Kind, model_dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if kind.is_buffer else model_dtype
+
+
 class Slices:
     def __init__(self) -> None:
         self._views: dict[Weight, list[tuple[int, Tensor]]] = {}
 
     def add(self, weight: Weight, parameter: Tensor, pieces: Iterable[Piece]) -> None:
-        matrix = parameter.detach() if parameter.ndim == 2 else parameter.detach()[:, None]
+        matrix = parameter.detach().view(len(parameter), -1) if parameter.ndim != 2 else parameter.detach()
         views = [(p.start, matrix.narrow(weight.kind.axis, p.offset, p.stop - p.start)) for p in pieces]
         self._views.setdefault(weight, []).extend(views)
 
@@ -50,15 +60,14 @@ class Slices:
 
     def load(self, model: Model) -> None:
         """Read just these slices from a model's files. A value head that the files lack starts at zero."""
-        with ExitStack() as files:
-            stored = model.open_tensors(files)
-            for box, view in self:
-                if box.weight.name not in stored:
-                    assert box.weight.kind == VALUE_HEAD
-                    view.zero_()
-                else:
-                    index = (slice(None),) * box.weight.kind.axis + (slice(box.start, box.stop),)
-                    view.copy_(stored[box.weight.name][index].reshape(view.shape))
+        stored = model.stored_weights()
+        for box, view in self:
+            if box.weight in stored:
+                part = stored[box.weight].narrow(box.weight.kind.axis, box.start, box.stop - box.start)
+                view.copy_(part.read().view(view.shape))
+            else:
+                assert box.weight.kind == VALUE_HEAD
+                view.zero_()
 
     def read(self, boxes: Iterable[Box], flat: Tensor) -> None:
         """Pack the boxes into `flat`, end to end."""
@@ -80,6 +89,9 @@ class Slices:
                 first = max(start, box.start)
                 last = min(start + view.shape[axis], box.stop)
                 if first < last:
+                    if box.weight.kind.is_buffer:
+                        assert view.dtype == torch.float32, f"{box.weight.name} should be kept in fp32"
+                        view = view.view(torch.uint8)
                     own = view.narrow(axis, first - start, last - first).narrow(1 - axis, box.low, box.high - box.low)
                     yield own, packed.narrow(axis, first - box.start, last - first)
                     covered += last - first

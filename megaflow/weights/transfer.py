@@ -10,7 +10,7 @@ from megaflow.weights.handover import Handle, shared_buffer
 from megaflow.weights.link import Link, wait
 from megaflow.weights.plan import Message, Plan
 from megaflow.weights.shards import Piece
-from megaflow.weights.slices import Box, Slices
+from megaflow.weights.slices import Box, Slices, held_dtype
 
 type Delivery = list[tuple[list[Box], Tensor]]
 
@@ -115,17 +115,17 @@ class Receiver:
             self._inbox = torch.empty(0)
 
 
-def whole_tensors(spec: ModelSpec, delivery: Delivery) -> dict[str, Tensor]:
+def whole_tensors(spec: ModelSpec, delivery: Delivery) -> dict[Weight, Tensor]:
     """Assemble a round of a plan whose engine layout is `whole`."""
     tensors: dict[Weight, Tensor] = {}
     slices = Slices()
     for boxes, flat in delivery:
         for weight in (box.weight for box in boxes):
             if weight not in tensors:
-                tensors[weight] = flat.new_empty(spec.shape(weight.kind))
+                tensors[weight] = flat.new_empty(spec.shape(weight.kind), dtype=held_dtype(weight.kind, flat.dtype))
                 slices.add(weight, tensors[weight], [Piece(0, spec.length(weight.kind), 0)])
         slices.write(boxes, flat)
-    return {weight.name: tensor for weight, tensor in tensors.items()}
+    return tensors
 
 
 def _largest(rounds: list[list[Message]]) -> int:

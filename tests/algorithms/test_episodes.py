@@ -12,6 +12,7 @@ from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.config.schema.megatron import AGGREGATION_MODES
+from megaflow.errors import RunError
 from megaflow.roles.megatron import TrainedRole
 
 GIVEN = -1
@@ -41,12 +42,15 @@ def in_rows(episodes):
         turns=turns,
         response_mask=turns.like(turns.values >= 0),
         values=Ragged.of(values, torch.float32),
+        old_log_probs=Ragged.of([[-abs(each) for each in row] for row in values], torch.float32),
+        sum_pi_squared=turns.like(torch.ones(len(turns.values))),
+        verdict=[{"score": row[2]} for row in rows],
     )
 
 
 def as_single_turns(episodes):
     plain = [(group, score, [sorted(t for row in rows for t in row if t >= 0)]) for group, score, rows in episodes]
-    return in_rows(plain).only("group", "score", "greedy_score", "response_mask", "values")
+    return in_rows(plain).without("episode", "turns")
 
 
 def advantages(batch, config):
@@ -62,7 +66,7 @@ def by_episode_and_turn(batch, column):
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
 def test_rows_and_observations_change_no_advantage_or_return(estimator):
-    config = AlgorithmConfig(adv_estimator=estimator, gamma=0.9, lam=0.8)
+    config = AlgorithmConfig(adv_estimator=estimator, gamma=0.9, lam=0.8, gdpo_reward_keys=("score",))
     found = advantages(in_rows(EPISODES), config)
     expected = advantages(as_single_turns(EPISODES), config)
     for column in "rewards", "advantages", "returns":
@@ -102,3 +106,13 @@ def test_an_episode_is_one_sequence_of_the_loss_though_its_rows_are_in_different
     plain = as_single_turns(EPISODES)
     total = sum(bound(rows.select([row]))[0] for row in range(len(rows)))
     assert float(total) == pytest.approx(float(loss(plain, over(plain["response_mask"]))[0]), abs=1e-6)
+
+
+def test_under_gdpo_only_an_episode_that_was_cut_off_may_lack_a_part_of_the_reward():
+    batch = in_rows(EPISODES)
+    config = AlgorithmConfig(adv_estimator="gdpo", gdpo_reward_keys=("format",))
+    with pytest.raises(RunError, match="gdpo_reward_keys has 'format'"):
+        advantages(batch, config)
+    found = advantages(batch.join(truncated=torch.ones(len(batch), dtype=torch.bool)), config)
+    by_score = advantages(batch, AlgorithmConfig(adv_estimator="gdpo", gdpo_reward_keys=("score",)))
+    assert found["advantages"].tolist() == by_score["advantages"].tolist()

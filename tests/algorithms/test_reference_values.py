@@ -1,6 +1,7 @@
 """Against what verl 0.9.1 computes, in float64, on one ragged batch with holes in its mask."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,12 @@ import torch
 
 from megaflow.algorithms.advantages import ESTIMATORS, estimate_advantages
 from megaflow.algorithms.aggregation import Aggregation
+from megaflow.algorithms.correction import with_current_correction
 from megaflow.algorithms.kl import TokenRewards, kl_estimate
 from megaflow.algorithms.losses import policy_loss, value_loss
 from megaflow.algorithms.surrogates import SURROGATES
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.config.schema.algorithm import AlgorithmConfig, CorrectionConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data/reference-values.json").read_text())
@@ -24,6 +26,7 @@ def ragged(matrix, dtype=torch.float32):
 
 
 MASK = ragged(INPUTS["mask"], torch.bool)
+VERDICTS = [{"score": 0.0, "accuracy": a, "format": f} for a, f in zip(*INPUTS["reward_parts"].values(), strict=True)]
 
 
 def inputs(*names):
@@ -47,8 +50,12 @@ def describe(case):
 @pytest.mark.parametrize("case", REFERENCE["advantage"], ids=describe)
 def test_advantages(case):
     config = AlgorithmConfig(case["name"], **case["params"])
-    columns = dict(score="scores", group="groups", greedy_score="greedy_scores")
-    batch = inputs("values").join(**{column: torch.tensor(INPUTS[name]) for column, name in columns.items()})
+    columns = dict(score=case.get("scores", "scores"), group="groups", greedy_score="greedy_scores")
+    batch = (
+        inputs("values", "old_log_probs", "sum_pi_squared")
+        .join(verdict=VERDICTS)
+        .join(**{column: torch.tensor(INPUTS[name]) for column, name in columns.items()})
+    )
     result = estimate_advantages(batch.join(TokenRewards(config)(batch)[0]), config)
     for name in {"advantages", "returns"} & set(case):
         assert_matches(result[name].values, case[name])
@@ -75,6 +82,25 @@ def test_policy_loss(case):
     loss.backward()
     assert loss.item() == pytest.approx(case["loss"], abs=1e-5)
     assert_matches(log_probs.values.grad, case["grad_log_probs"])
+
+
+@pytest.mark.parametrize("case", REFERENCE["bypass_mode"], ids=describe)
+def test_bypass_mode_with_weights_and_several_rules(case):
+    config = CorrectionConfig(bypass_mode=True, **case["params"])
+    is_reinforce = config.loss_type == "reinforce"
+    surrogate = SURROGATES["gpg" if is_reinforce else "vanilla"]
+    loss = partial(policy_loss, config=ActorConfig(), surrogate=surrogate, sampler_is_old_policy=True)
+    log_probs = with_gradient("log_probs")
+    batch = inputs("advantages").join(log_probs=log_probs, entropy=log_probs)
+    batch = batch.join(rollout_log_probs=ragged(INPUTS["old_log_probs"]))
+    parts = batch.split([range(5), [], range(5, 12)])
+    shares = [with_current_correction(part, Aggregation.over(MASK), loss, config, is_reinforce) for part in parts]
+    total = sum(value for value, _ in shares)
+    total.backward()
+    assert total.item() == pytest.approx(case["loss"], abs=1e-5)
+    assert_matches(log_probs.values.grad, case["grad_log_probs"])
+    masked = sum(float(metrics.get("rollout_corr/rollout_rs_masked_fraction", 0)) for _, metrics in shares)
+    assert masked == pytest.approx(case["masked_fraction"] or 0, abs=1e-6)
 
 
 @pytest.mark.parametrize("case", REFERENCE["value_loss"], ids=describe)

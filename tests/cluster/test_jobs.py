@@ -35,6 +35,7 @@ def test_a_job_is_requeued_only_if_a_signal_stopped_it_and_nobody_cancelled_it(s
 
 
 def test_the_allocation_sets_the_nodes_unless_the_command_does():
+    assert slurm.with_nodes(["train", "distillation.nnodes=1"], 2) == ["train", "distillation.nnodes=1"]
     assert slurm.with_nodes(["train", "my.yaml"], 4) == ["train", "my.yaml", "trainer.nnodes=4"]
     for words in ["train", "trainer.nnodes=2"], ["train", "+trainer={seed:1,nnodes:2}"], ["convert", "a", "b"]:
         assert slurm.with_nodes(words, 4) == words

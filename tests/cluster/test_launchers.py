@@ -68,8 +68,8 @@ def finish(process):
     return process.returncode, output
 
 
+@pytest.mark.slow
 def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, machines, slurm, marked):
-    """The one run through each launcher that CI has time for."""
     layout = [megatron("actor", pp=2), "placement.pools={actor:[1,1],rollout:1}", "trainer.device=cpu"]
     recipe = [*tiny_overrides(tiny(), tmp_path), *layout, *REWARD_KEYS]
     subprocess.run([sys.executable, "-c", WRITE_REWARD], cwd=tmp_path, check=True)

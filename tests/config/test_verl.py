@@ -1,6 +1,7 @@
 """verl's command lines and files."""
 
 import ast
+import inspect
 import operator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from megaflow.config.keys import KEYS, SOURCES
 from megaflow.config.load import load_config, read_settings
 from megaflow.config.recipe import RECIPES
 from megaflow.config.schema import Config
+from megaflow.config.schema.distillation import DistillationConfig
+from megaflow.config.schema.megatron import OptimizerOverrides
 from megaflow.preflight.flow import load_flow
 from megaflow.preflight.idle_keys import idle_keys
 from megaflow.rewards.verdicts import ERROR, TIMEOUT
@@ -101,6 +104,17 @@ def test_a_megatron_script_gets_no_word_about_engines():
         (["actor_rollout_ref.rollout.response_length=9"], "data.max_response_length", 9),
         (["data.max_prompt_length=7", "rollout.prompt_length=${data.max_prompt_length}"], "data.max_prompt_length", 7),
         (["actor.optim.lr_warmup_steps=null", "engine.model_dtype=fp32"], "actor.optim.lr_warmup_steps", -1),
+        (["actor.policy_loss.tau_pos=2", "model=hf_model", "actor.model_engine=megatron"], "actor.tau_pos", 2),
+        (["+ray_kwargs.ray_init.runtime_env.env_vars.A=1"], "trainer.env_vars", {"A": 1}),
+        (["reward.reward_manager.name=gdpo"], "reward.reward_manager.name", "naive"),
+        (["reward.reward_manager={name:gdpo,module:{path:m.py}}"], "reward.reward_manager.name", "gdpo"),
+        (["trainer.save_freq=after_each_epoch", "trainer.save_freq=-1"], "trainer.save_each_epoch", False),
+        (
+            ["trainer.save_freq=after_each_epoch", "trainer.test_freq=${trainer.save_freq}"],
+            "trainer.test_each_epoch",
+            True,
+        ),
+        (["actor.shuffle=true"], "critic.shuffle", True),
         (["actor.grad_clip=2"], "actor.optim.clip_grad", 2),
         (["actor.optim={lr:2,min_lr_ratio:0.25}"], "actor.optim.min_lr", 0.5),
         (["rollout.val_kwargs={temperature:1,do_sample:false}"], "rollout.val_kwargs.temperature", 0),
@@ -123,9 +137,9 @@ def test_older_spellings_and_traps(overrides, key, value):
 @pytest.mark.parametrize(
     ("on", "off", "feature"),
     [
-        ("model.lora_rank=32", "model.lora_rank=0", "LoRA"),
+        ("model.lora.r=32", "model.lora.r=0", "this spelling"),
         ("actor.optim.optimizer=muon", "actor.optim.optimizer=AdamW", "AdamW"),
-        ("data.train_max_samples=100", "data.train_max_samples=-1", "limit on the rows"),
+        ("rollout.moe_tensor_parallel_size=2", "rollout.moe_tensor_parallel_size=1", "which is 1"),
     ],
 )
 def test_a_missing_feature_is_refused_only_if_it_is_on(on, off, feature):
@@ -192,6 +206,7 @@ def test_no_key_goes_unread():
     sources = [
         path.read_text() for path in ROOT.glob("megaflow/**/*.py") if "config" not in path.relative_to(ROOT).parts
     ]
+    sources += map(inspect.getsource, (OptimizerOverrides, DistillationConfig))  # their properties read their keys
     reads = [
         (
             {
@@ -205,7 +220,7 @@ def test_no_key_goes_unread():
     ]
     unread = []
     for key in KEYS:
-        *parents, name = key.split(".")
+        *parents, name = key.replace("judge.", "rollout.").split(".") if key != "judge.model_path" else key.split(".")
         section = type(value_of(Config(), ".".join(parents))) if parents else object
         hints = [parents[-1] if parents else "config", *(base.__name__ for base in section.__mro__[:-1])]
         is_read = any(name in names and any(hint in text for hint in hints) for names, text in reads)
@@ -214,4 +229,19 @@ def test_no_key_goes_unread():
     roles = [specs.ACTOR, specs.CRITIC, specs.REFERENCE, specs.scoring_model("reward")]
     by_their_whole_names = {key for role in roles for key in (role.path_key, role.budget_key)}
     by_their_whole_names |= {f"reward.max_{kind}_share" for kind in (TIMEOUT, ERROR)} | {"custom"}
-    assert set(unread) - by_their_whole_names == {SOURCES["actor.clip_ratio_low"]}
+    assert set(unread) - by_their_whole_names == {SOURCES[key] for key in KEYS if key.endswith("clip_ratio_low")}
+
+
+@pytest.mark.parametrize(
+    ("key", "hint"),
+    [
+        ("actor.policy_loss.sigma", None),
+        ("algorithm.grpo_reward_scale", None),
+        ("trianer.seed", "trainer.seed"),
+        ("actor.lr", "actor.optim.lr"),
+        ("data.train_batchsize", "data.train_batch_size"),
+    ],
+)
+def test_a_hint_names_only_a_key_of_a_like_name(key, hint):
+    (fault,) = read_settings(None, [f"{key}=1"]).faults
+    assert fault == f"{key} is not a known key" + (f"; did you mean {hint}?" if hint else "")

@@ -18,10 +18,17 @@ FIRST_CHOICE = " or ".join(
         "(float32_equals and mixtral)",
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",
+        "three_steps_on_the_host",
+        "lora_in_bfloat16",
+        "teacher_in_bfloat16",
     ]
 )
 WITH_TRANSFORMER_ENGINE = " or ".join(
-    ["(float32_equals and not pp)", "((bfloat16_stays or checkpoint_resumes) and (qwen3_moe or offload))"]
+    [
+        "(float32_equals and not pp)",
+        "((bfloat16_stays or checkpoint_resumes) and (qwen3_moe or offload))",
+        "test_gpu_optimizer",
+    ]
 )
 COMPILE_KERNELS = """
 import importlib, pkgutil, torch, triton
@@ -46,7 +53,7 @@ def test_the_kernels_and_a_choice_of_cases():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_other_cases():
-    pytest_on_null_gpu(*ENGINE_TESTS, "-k", f"not ({FIRST_CHOICE})", timeout=3500)
+    pytest_on_null_gpu(*ENGINE_TESTS, "-k", f"not ({FIRST_CHOICE} or precision_aware)", timeout=3500)
 
 
 def test_every_triton_kernel_compiles_for_an_h100_and_launches():
@@ -67,31 +74,21 @@ def test_the_engines_benchmark_agrees_with_transformers():
     assert printed.count("times as fast") == 4
 
 
+def downloaded_extra(extra, *companions):
+    """Returns a folder with the pinned release's Python. It is downloaded once, which needs a network."""
+    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
+    package = re.sub(r"\[.*\]", "", pin)
+    folder = ROOT / ".null_gpu_cache" / package.replace("==", "-")
+    if not any(folder.glob("*.dist-info")):
+        uv = shutil.which("uv") or ROOT / ".venv-uv/bin/uv"
+        options = ["--python", sys.executable, "--no-deps", "--compile-bytecode", "--target", folder]
+        subprocess.run([uv, "pip", "install", *options, package, *companions], check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def transformer_engine():
-    """Returns a folder with the pinned release's Python. It is downloaded once, which needs a network."""
-    [extra] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["te"]
-    version = extra.partition("==")[2]
-    folder = ROOT / f".null_gpu_cache/transformer-engine-{version}"
-    if not (folder / "transformer_engine").exists():
-        uv = shutil.which("uv") or ROOT / ".venv-uv/bin/uv"
-        packages = [f"transformer-engine=={version}", "onnx", "onnxscript", "onnx-ir", "nvdlfw-inspect"]
-        subprocess.run(
-            [
-                uv,
-                "pip",
-                "install",
-                "--python",
-                sys.executable,
-                "--no-deps",
-                "--compile-bytecode",
-                "--target",
-                folder,
-                *packages,
-            ],
-            check=True,
-        )
-    return folder
+    return downloaded_extra("te", "onnx", "onnxscript", "onnx-ir", "nvdlfw-inspect")
 
 
 @pytest.mark.slow
@@ -106,3 +103,29 @@ def test_the_model_is_built_of_transformer_engines_layers_where_that_is_installe
 @pytest.mark.timeout(3600)
 def test_with_transformer_engines_python_the_engine_equals_transformers(transformer_engine):
     pytest_on_null_gpu(*ENGINE_TESTS, "-k", WITH_TRANSFORMER_ENGINE, PYTHONPATH=str(transformer_engine), timeout=3500)
+
+
+CHECK_DELTA_RULE = """
+import torch
+from fla.ops import gated_delta_rule
+from megaflow.engines.megatron.self_check import check_kernels
+from megaflow.errors import RunError
+
+check_kernels(torch.device("cuda"), torch.bfloat16, False, has_delta_net=True)
+check_kernels.cache_clear()
+kernel = gated_delta_rule.chunk_gated_delta_rule
+gated_delta_rule.chunk_gated_delta_rule = lambda *inputs, initial_state, **options: kernel(*inputs, **options)
+try:
+    check_kernels(torch.device("cuda"), torch.bfloat16, False, has_delta_net=True)
+except RunError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_flash_linear_attention_equals_the_plain_delta_rule_and_transformers():
+    """The check at start-up has to pass, and to notice a kernel that forgets a prefix's state."""
+    with_fla = dict(PYTHONPATH=str(downloaded_extra("fla")), timeout=1700)
+    assert "delta rule on NVIDIA" in on_null_gpu("python", "-c", CHECK_DELTA_RULE, **with_fla)
+    pytest_on_null_gpu(*ENGINE_TESTS, "-k", "bfloat16_gradients and qwen3_5", **with_fla)

@@ -149,6 +149,33 @@ def test_separate_pools_train_experts(tiny, tmp_path, algorithm, ahead):
         assert_sampled_ahead(rows, seen)
 
 
+ASKS_THE_JUDGE = """
+async def compute_score(data_source, solution_str, ground_truth, judge):
+    await judge.ask(solution_str, max_tokens=2)
+    return sum(map(ord, solution_str)) % 5
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_lora_a_teacher_and_a_judge_take_turns_on_one_card(tiny, tmp_path):
+    """Whatever SGLang has released is back before it samples: the merged weights, and the judge's own."""
+    model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
+    judge = tiny("qwen3", tie_word_embeddings=False, **SHAPE | dict(intermediate_size=128))
+    (tmp_path / "asks.py").write_text(ASKS_THE_JUDGE)
+    keys = ["model.lora.rank=4", "actor.use_kl_loss=true", "actor.optim.lr=1e-2", "trainer.n_gpus_per_node=1"]
+    keys += ["distillation={enabled:true,distillation_loss:{loss_mode:reverse_kl_exact}}"]
+    keys += [f"distillation.teacher_models.teacher_model.model_path={judge}"]
+    keys += [f"judge={{model_path:'{judge}',max_num_seqs:8}}", "reward.max_error_share=0"]
+    rows = train_watched(model, tmp_path, *keys, f"reward.custom_reward_function.path={tmp_path / 'asks.py'}")
+    seen = tmp_path / "seen"
+    assert_sglang_holds(model, seen / "start-0", tp=1)
+    assert_sglang_holds(tmp_path / "run/final", seen / "2", tp=1)
+    assert_sglang_holds(judge, seen / "2/judge", tp=1)
+    assert rows[0]["actor/kl_loss"] < 1e-4 < rows[1]["actor/kl_loss"] and rows[1]["distillation/loss"] > 0
+
+
+@pytest.mark.slow
 def test_sft_at_tp2_and_at_pp2_follows_the_cpu(shells, tiny, tmp_path):
     model = tiny("qwen3", num_hidden_layers=2)
     keys = ["model.dtype=bf16", "data.train_batch_size=2", "data.val_files=null", "actor.optim.lr=3e-3"]

@@ -5,6 +5,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 
 import numpy as np
 
+from megaflow.cluster.pools import Residence
 from megaflow.engines.sglang.messages import Request
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.extend import flow
@@ -22,13 +23,21 @@ def _write_down(run, name):
     folder = run.folder.path.parent / "seen" / name
     folder.mkdir(parents=True)
 
-    def save_parameters(worker):
-        worker.engine.server.save_sharded_model(path=str(folder), pattern=None, max_size=None)
+    def save_parameters(role, target):
+        on_workers(
+            role, lambda worker: worker.engine.server.save_sharded_model(path=str(target), pattern=None, max_size=None)
+        )
 
-    on_workers(run.rollout, save_parameters)
+    save_parameters(run.rollout, folder)
     trainers = {role.name: on_workers(role, _counters) for role in run.roles if role is not run.rollout}
     released = on_workers(run.rollout, lambda worker: sorted(worker.engine._released))
     (folder / "processes.json").write_text(json.dumps({"trainers": trainers, "released": released}))
+    if run.config.judge.model_path:
+        judge = run["judge"]
+        (folder / "judge").mkdir()
+        assert on_workers(judge, lambda worker: sorted(worker.engine._released)) == [["kv_cache", "weights"]]
+        judge.submit("judge", Residence.ALL, lambda: save_parameters(judge, folder / "judge")).result()
+        run.rollout.load_weights(run.actor).result()
 
 
 def _interrupt_responses(run):

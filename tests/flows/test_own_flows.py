@@ -88,7 +88,7 @@ def test_a_second_round_within_a_step_is_clipped_too(shells, tiny, tmp_path, own
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ("bypass_mode:true,rollout_is:token", "bypass_mode cannot go with"),
+        ("bypass_mode:true,rollout_is:token,rollout_is_batch_normalize:true", "bypass_mode cannot go with"),
         ("rollout_is:token,rollout_is_threshold:0.5", "should be a ratio of at least 1"),
         ("rollout_rs:token_k1", "go together"),
     ],

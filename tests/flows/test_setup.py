@@ -53,22 +53,42 @@ def test_a_layout_that_nine_heads_cannot_take_is_refused_with_those_they_can(ref
         (["data.train_batch_size=9"], "over the 8 training rows"),
         (["data.max_response_length=200"], "over the model's context of 128"),
         (["actor.ppo_max_token_len_per_gpu=16"], "at least one whole sequence"),
-        (["actor.megatron.context_parallel_size=2"], "context parallelism is not supported"),
+        (
+            ["actor.megatron.context_parallel_size=3"],
+            "should divide the heads that a rank has at TP 1; it can be 1, 2 or 4",
+        ),
         (["actor.megatron.virtual_pipeline_model_parallel_size=2"], "needs a pipeline"),
         ([megatron("actor", ep=2)], "no experts"),
         ([megatron("actor", tp=2), "trainer.n_gpus_per_node=3"], "should divide the 3 device(s)"),
         ([megatron("actor", tp=2), "trainer={nnodes:2,n_gpus_per_node:1}"], "TP stays in a node"),
         (["placement.pools={actor:1,spare:1}"], "no role is on placement.pools.spare"),
-        (["placement.pools.a=1", "placement.roles={rollout:b,judge:a}"], "2 problems"),
+        (["placement.pools.a=1", "placement.roles={rollout:b,jury:a}"], "2 problems"),
         (["placement.pools={actor:2,rollout:2}", "trainer.n_gpus_per_node=2"], "ask for 4 devices"),
         (["placement.pools.a=0"], "number of devices"),
         (["trainer.device=cuda"], "finds no GPU"),
         (["trainer.critic_warmup=5"], "needs a critic"),
         (["rollout.engine_kwargs.sglang.tp_size=2"], "cannot be set"),
         (["rollout.engine_kwargs.sglang.page_sise=2"], "not an argument of SGLang"),
-        (["trainer.resume_from_path=somewhere"], "go together"),
+        (["trainer.resume_mode=resume_path"], "go together"),
         (["trainer.best_metric=acc"], "needs data.val_files"),
-        (["trainer.max_actor_ckpt_to_keep=1"], "set trainer.save_freq"),
+        (["trainer.best_metric=acc"], "set trainer.save_freq"),
+        (["trainer.val_only=true"], "needs data.val_files"),
+        (["trainer.env_vars.CUDA_VISIBLE_DEVICES=0"], "its own devices"),
+        (["trainer.env_vars.LD_PRELOAD=a.so"], "export it"),
+        (["trainer.env_vars.A=[1]"], "text or a number"),
+        (["algorithm.adv_estimator=gdpo"], "needs algorithm.gdpo_reward_keys"),
+        (["algorithm={adv_estimator:gdpo,gdpo_reward_keys:[a,b],gdpo_reward_weights:[1]}"], "one weight for each"),
+        (["algorithm={adv_estimator:gdpo,gdpo_reward_keys:[a],use_kl_in_reward:true}"], "use actor.use_kl_loss"),
+        (["actor.policy_loss.loss_mode=gpg", "algorithm.max_staleness=1"], "no ratio to the sampler"),
+        (["algorithm.rollout_correction.loss_type=reinforce"], "needs bypass_mode"),
+        (["algorithm.rollout_correction={rollout_rs:token_k2,rollout_rs_threshold:'1,2'}"], "one for each rule"),
+        (["data.source_weights={toy:1,math:1}"], "has 'math', but the training rows' data sources are 'toy'"),
+        (["data.source_weights={toy:-1}"], "at least 0"),
+        (["data.source_weights={toy:0}"], "above 0"),
+        (["data.curriculum=easy_first"], "one of rest_solved"),
+        (["data.curriculum=rest_solved", "flow=sft"], "samples none"),
+        (["data.train_files=reasoning_gym:chain_sums"], "not one of reasoning-gym's tasks"),
+        (["data.train_files=reasoning_gym:chain_sum?terms=2"], "unexpected keyword argument 'terms'"),
         (["reward.scorer=last_number"], "both set"),
         (["reward.custom_reward_function.path=null"], "line 1: no built-in scorer covers the data source 'toy'"),
         (["flow=ppo"], "one of dpo, kto"),
@@ -104,7 +124,6 @@ def test_a_mistake_exits_with_status_2_and_its_cause(refusal, overrides, cause):
     [
         (dict(model_type="gpt2"), "the architecture gpt2 is not supported"),
         (dict(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)), "RoPE type dynamic"),
-        (dict(model_type="mistral", sliding_window=8), "sliding_window=8"),
         (dict(attention_bias=True), "attention_bias=True"),
         (dict(quantization_config=dict(quant_method="fp8")), "quantization_config"),
         (dict(intermediate_size=64), "gate_proj.weight has the shape (48, 32)"),
@@ -203,3 +222,25 @@ def test_a_config_json_that_contradicts_its_weights_is_refused(refusal, tiny, tm
     model = shutil.copytree(tiny(), tmp_path / "model")
     (model / "config.json").write_text(json.dumps(json.loads((model / "config.json").read_text()) | changes))
     assert re.search(cause, refusal(model=model))
+
+
+@pytest.mark.parametrize(
+    ("setting", "note"),
+    [
+        ("trainer.resume_from_path=somewhere", "trainer.resume_from_path is not used"),
+        ("trainer.max_actor_ckpt_to_keep=1", "no checkpoint is due"),
+        ("algorithm.rollout_correction={bypass_mode:true,rollout_is:token}", "only measured"),
+    ],
+)
+def test_what_is_harmless_gets_a_note(tiny, tmp_path, setting, note):
+    assert any(note in line for line in tiny_setup(tiny(), tmp_path, setting).notes)
+
+
+def test_after_each_epoch_counts_the_rows_that_are_kept(tiny, tmp_path):
+    keys = ["trainer={save_freq:after_each_epoch,test_freq:after_each_epoch}", "data.train_batch_size=2"]
+    setup = tiny_setup(tiny(), tmp_path, *keys, "data.train_max_samples=6")
+    assert (setup.config.trainer.save_freq, setup.config.trainer.test_freq) == (3, 3)
+    lines = [int(row.origin.rpartition(" ")[2]) for row in setup.inputs.train]
+    assert lines == sorted(set(lines)) != [1, 2, 3, 4, 5, 6]
+    first = tiny_setup(tiny(), tmp_path, "data={train_max_samples:4,shuffle:false}").inputs.train
+    assert [row.origin[-1] for row in first] == list("1234")

@@ -13,6 +13,7 @@ ALWAYS = {
 }
 WHEN_COMPUTING = {
     "torch": "aten.install_with_cuda",
+    "triton.runtime.autotuner": "triton_kernels.skip_tuning",
     "triton.runtime.jit": "triton_kernels.install",
     "sglang.srt.model_executor.model_runner": "sglang_kernels.zero_new_tensors",
 }

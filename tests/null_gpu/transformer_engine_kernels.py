@@ -86,11 +86,14 @@ def multi_tensor_scale(chunk_size, overflow, tensor_lists, factor):
 def multi_tensor_adam(chunk_size, overflow, tensor_lists, lr, beta1, beta2, eps, step, is_decoupled, corrects, decay):
     if not (is_decoupled and corrects):
         raise NotImplementedError("the null GPU has only AdamW with bias correction")
-    for grad, parameter, mean, mean_square in zip(*tensor_lists, strict=True):
-        mean.lerp_(grad, 1 - beta1)
-        mean_square.lerp_(grad.square(), 1 - beta2)
-        direction = mean / (1 - beta1**step) / ((mean_square / (1 - beta2**step)).sqrt() + eps)
-        parameter.sub_(lr * (direction + decay * parameter))
+    for grad, parameter, mean, mean_square, *masters in zip(*tensor_lists, strict=True):
+        [master] = masters or [parameter]
+        new_mean = mean.float().lerp(grad, 1 - beta1)
+        new_square = mean_square.float().lerp(grad.square(), 1 - beta2)
+        direction = new_mean / (1 - beta1**step) / ((new_square / (1 - beta2**step)).sqrt() + eps)
+        master.sub_(lr * (direction + decay * master))
+        for stored, new in (mean, new_mean), (mean_square, new_square), (parameter, master):
+            stored.copy_(new)
 
 
 class _Absent(type):

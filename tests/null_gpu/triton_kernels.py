@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 
 import numpy
@@ -10,12 +11,17 @@ import torch
 from .device import driver, host_alias
 
 # All that a trainer launches, and the tests' own kernels.
-_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "tests.")
+_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "tests.")
 _lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
 
 
 def install(jit):
     jit.JITFunction.run = _run
+
+
+def skip_tuning(autotuner):
+    """No configuration is faster than another here."""
+    autotuner.Autotuner._bench = lambda *args, **options: [0.0] * 3
 
 
 def _run(kernel, *args, grid, warmup, **kwargs):
@@ -47,6 +53,13 @@ def _interpreted(function):
     return _interpreter().InterpretedFunction(function)
 
 
+class _LoopCounter(int):
+    """In a compiled kernel it is a tensor, which flash-linear-attention widens."""
+
+    def to(self, dtype):
+        return int(self)
+
+
 @contextlib.contextmanager
 def _interpreting(jit_function):
     """Lets a kernel call other jitted functions, such as `tl.sum`, and leaves Triton fit to compile afterwards."""
@@ -58,6 +71,8 @@ def _interpreting(jit_function):
     def patch_once(function):
         if function.__module__ not in patched_modules:
             patched_modules[function.__module__] = patch_language(function)
+            if function.__module__.startswith("fla."):
+                function.__globals__["range"] = lambda *bounds: map(_LoopCounter, range(*bounds))
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = patch_once
@@ -67,8 +82,10 @@ def _interpreting(jit_function):
     finally:
         interpreter._patch_lang = patch_language
         jit_function.__call__ = refuse_call
-        for scope in reversed(patched_modules.values()):
+        for module, scope in reversed(patched_modules.items()):
             scope.restore()
+            if module.startswith("fla."):
+                del sys.modules[module].range
 
 
 def _remembering_by_name(function):
@@ -92,6 +109,7 @@ def _interpreter():
     cast = builder.cast_impl
     binary = builder.binary_op
     unary = builder.unary_op
+    dot = builder.create_dot
 
     def widen(handle):
         if handle.dtype.scalar != tl.bfloat16:
@@ -120,5 +138,6 @@ def _interpreter():
     builder.cast_impl = cast_with_rounding
     builder.binary_op = in_fp32(binary)
     builder.unary_op = in_fp32(unary)
+    builder.create_dot = lambda self, left, right, *others: dot(self, widen(left), widen(right), *others)
     builder.get_bf16 = lambda self, value: narrow(numpy.array([value]))
     return interpreter

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,22 +13,17 @@ from megaflow.config.recipe import recipe_names
 from tests.support.runs import megatron, on_workers, tiny_overrides, tiny_run
 
 SHAPES = Path(__file__).with_name("shapes")
-GPU_RECIPES = ["grpo_0.5b", "grpo_30b_a3b", "grpo_32b", "ppo_70b", "ppo_8b"]
-
-
-@pytest.fixture
-def plan(capsys, monkeypatch):
-    """The exit status, and the facts or the text."""
-
-    def run(*words, as_json=True):
-        with monkeypatch.context() as patch:
-            patch.setattr("ray.init", lambda *args, **options: pytest.fail("Ray was started"))
-            capsys.readouterr()
-            status = main(["plan", *map(str, words), *["--json"] * as_json])
-        out, err = capsys.readouterr()
-        return status, json.loads(out) if as_json else out + err
-
-    return run
+GPU_RECIPES = [
+    "grpo_0.5b",
+    "grpo_30b_a3b",
+    "grpo_32b",
+    "grpo_32b_32k",
+    "grpo_35b_a3b",
+    "grpo_671b",
+    "grpo_8b_lora",
+    "ppo_70b",
+    "ppo_8b",
+]
 
 
 def on_its_shape(recipe):
@@ -38,12 +34,18 @@ def on_its_shape(recipe):
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
 def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
     status, facts = plan(*on_its_shape(recipe))
-    assert (status, facts["notes"], facts["layouts"]) == (0, [], []) and facts["memory"]["card_bytes"] == 80 * 2**30
+    lacks_fla = recipe == "grpo_35b_a3b" and find_spec("fla") is None
+    assert ["flash-linear-attention is missing" in note for note in facts["notes"]] == [True] * lacks_fla
+    assert (status, facts["layouts"]) == (0, []) and facts["memory"]["card_bytes"] == 80 * 2**30
     assert ["weights" in line for line in facts["skipped"]] == [True, False]
     billions = {
         "grpo_0.5b": 0.49,
         "grpo_30b_a3b": 30.5,
         "grpo_32b": 32.8,
+        "grpo_32b_32k": 32.8,
+        "grpo_35b_a3b": 34.7,
+        "grpo_671b": 671,
+        "grpo_8b_lora": 8.2,
         "ppo_70b": 70.6,
         "ppo_8b": 8.2,
     }  # as published
@@ -52,10 +54,16 @@ def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
 
 @pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - set(GPU_RECIPES)))
 def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
-    is_agent = recipe == "quickstart_agent"  # whose episodes would outgrow the tiny model's context
-    status, facts = plan(recipe, f"model.path={tiny()}", *["data.max_response_length=32"] * is_agent)
-    assert (status, facts["faults"], facts["skipped"]) == (0, [], [])
-    assert facts["data"]["rows"] == (64 if is_agent else 112)
+    own = {
+        "quickstart_agent": ["data.max_response_length=32"],  # its episodes would outgrow the tiny model's context
+        "quickstart_distillation": [f"distillation.teacher_models.teacher_model.model_path={tiny()}"],
+        "quickstart_judge": [f"judge.model_path={tiny()}"],
+        "reasoning_gym": [f"model.path={tiny(max_position_embeddings=512)}"],
+    }
+    status, facts = plan(recipe, f"model.path={tiny()}", *own.get(recipe, ()))
+    assert (status, facts["faults"]) == (0, [])
+    assert ["needs the judge" in line for line in facts["skipped"]] == [True] * (recipe == "quickstart_judge")
+    assert facts["data"]["rows"] == {"quickstart_agent": 64, "reasoning_gym": 512}.get(recipe, 112)
 
 
 def test_a_good_config_is_explained(plan, tiny, tmp_path):
@@ -91,7 +99,7 @@ def test_all_faults_come_at_once_and_train_finds_the_same(plan, tiny, tmp_path, 
         "rollout.top_p=2": "rollout.top_p=2 should be at most 1",
         "actor.ppo_mini_batch_size=3": "it can be 1, 2, 4",
         "actor.megatron.pipeline_model_parallel_size=3": "cannot divide the model's 4 layers",
-        "actor_rollout_ref.model.lora_rank=8": "LoRA",
+        "algorithm.use_pf_ppo=true": "this variant of the algorithm",
         "reward.custom_reward_function.name=score": "no function 'score'",
         "rollout.engine_kwargs.sglang.page_sise=2": "not an argument of SGLang",
         "+actor.megatron.override_transformer_config.moe_router_dtyp=fp32": "did you mean moe_router_dtype",
@@ -162,9 +170,9 @@ def test_few_tokens_a_rank_get_advice_that_helps(plan):
     assert (status, mended["notes"], mended["pace"]["actor"]["is_host_bound"]) == (0, [], False)
 
 
-def test_the_best_layout_that_fits_is_not_bound_by_the_host(plan):
+def test_the_fastest_layout_that_fits_is_not_bound_by_the_host(plan):
     words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=3), "actor.ppo_max_token_len_per_gpu=8192"]
-    best = plan(*words)[1]["layouts"][0]
+    best = plan(*words)[1]["layouts"][1]  # the first is the smallest change
     assert not plan(*words, *best)[1]["pace"]["actor"]["is_host_bound"]
 
 

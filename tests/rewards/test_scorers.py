@@ -32,7 +32,7 @@ def test_gsm8k_needs_its_marker():
     assert [gsm8k(text, "1,000")[0] for text in ("so #### 1000 eggs, 2 left", "1000", "#### 10")] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("scorer", SCORERS)
+@pytest.mark.parametrize("scorer", [name for name in SCORERS if name != "reasoning_gym"])  # its truths are tasks
 @pytest.mark.parametrize("truth", [42, 42.0, "42", " 42.0 "])
 def test_a_number_is_the_same_truth_in_any_type(scorer, truth):
     form = {"gsm8k": "#### {}", "last_number": "{}", "exact_match": "{}"}.get(scorer, r"Answer: $\boxed{{{}}}$")

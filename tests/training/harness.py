@@ -1,7 +1,7 @@
 """The same three updates on the engine, at any layout, and on the oracle."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import policy_loss
 from megaflow.batch import Batch, Ragged
-from megaflow.config.schema.megatron import OptimConfig, TrainedMegatronConfig, TransformerOverrides
+from megaflow.config.schema.megatron import OptimConfig, OptimizerOverrides, TrainedMegatronConfig, TransformerOverrides
 from megaflow.config.schema.roles import ActorConfig
 from megaflow.data.balance import PackLimits, balance
 from megaflow.engines.megatron import logprobs
@@ -37,10 +37,12 @@ class Case:
     dtype: torch.dtype = torch.float32
     megatron: dict = field(default_factory=dict)
     transformer: dict = field(default_factory=dict)
+    cp: int = 1
+    optimizer: dict = field(default_factory=dict)
 
     @property
     def world(self):
-        return self.tp * self.pp * self.dp
+        return self.tp * self.cp * self.pp * self.dp
 
     @property
     def limits(self):
@@ -50,12 +52,18 @@ class Case:
     def config(self):
         overrides = TransformerOverrides(**self.transformer)
         return TrainedMegatronConfig(
-            self.tp, self.pp, self.vpp, self.ep, override_transformer_config=overrides, **self.megatron
+            self.tp, self.pp, self.vpp, self.ep, self.cp, override_transformer_config=overrides, **self.megatron
         )
+
+    def optim(self, base=OPTIM):
+        return replace(base, override_optimizer_config=OptimizerOverrides(**self.optimizer))
 
     def __str__(self):
         changed = {k: v for k, v in vars(self).items() if v != getattr(Case(), k) and not isinstance(v, dict)}
-        return ",".join(f"{k}={v}" for k, v in (changed | self.megatron | self.transformer).items()) or "plain"
+        return (
+            ",".join(f"{k}={v}" for k, v in (changed | self.megatron | self.transformer | self.optimizer).items())
+            or "plain"
+        )
 
 
 def ragged_batch(seed, groups=((5, (1, 3, 8, 20)), (9, (2, 9, 4, 7)), (1, (6, 5)), (12, (11,)))):
@@ -89,7 +97,7 @@ def held(slices):
     return [(box.weight.name, box.weight.kind.axis, box.start, view.float().cpu().clone()) for box, view in slices]
 
 
-def whole_gradients(engine):
+def add_up_gradients(engine):
     """The distributed optimizer leaves each DP rank with only its own part of each bucket summed."""
     for chunk in engine.optimizer.wrapped:
         for buffer in (
@@ -99,6 +107,10 @@ def whole_gradients(engine):
             for bucket in buffer.buckets:
                 parts = list(bucket.grad_data.chunk(group.size()))
                 dist.all_gather(parts, parts[group.rank()].clone(), group=group)
+
+
+def whole_gradients(engine):
+    add_up_gradients(engine)
     return held(slices_of(engine.chunks, engine.model.spec, of=lambda parameter: parameter.main_grad))
 
 
@@ -110,7 +122,7 @@ def loss_for(batch):
 
 def _train(model, case, batches, optim):
     logprobs.CHUNK_TOKENS = logprobs.GPU_TRAINING_CHUNK_TOKENS = 7
-    engine = Engine(model, case.config, case.dtype, optim)
+    engine = Engine(model, case.config, case.dtype, case.optim(optim))
     rows = own_rows(engine, batches[0])
     result = dict(rows=rows, outputs=engine.infer(batches[0].select(rows), case.limits, TEMPERATURE), norms=[])
     for batch in batches:

@@ -26,7 +26,7 @@ OFFLOAD = dict(param_offload=True, grad_offload=True, optimizer_offload=True)
 
 
 def _continue(model, case, batches, target):
-    engine = Engine(model, case.config, case.dtype, OPTIM)
+    engine = Engine(model, case.config, case.dtype, case.optim())
     if model.checkpoint:
         engine.resume_optimizer()
     for batch in batches:

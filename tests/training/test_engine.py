@@ -231,8 +231,9 @@ def test_the_old_spelling_of_rope_theta_means_the_same(tiny, tmp_path):
 def _export(model, case, target, bucket):
     from megaflow.cluster.shell import Place
     from megaflow.roles import trainer_worker
+    from megaflow.weights import writing
 
-    trainer_worker._EXPORT_BUCKET_BYTES = bucket
+    trainer_worker._EXPORT_BUCKET_BYTES = writing.SHARD_BYTES = bucket
     worker = trainer_worker.TrainerWorker(Place(dist.get_rank(), 0, 0, 1, "cpu", "127.0.0.1", 1))
     worker.engine = Engine(model, case.config, torch.float32)
     worker.export(target)

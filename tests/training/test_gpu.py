@@ -31,6 +31,7 @@ CASES = [
     Case(pp=2, vpp=2),
     Case("mixtral", dp=2, ep=2),
     Case("qwen3", tp=2, pp=2, dp=2),
+    Case(cp=2),
 ]
 
 
@@ -84,6 +85,7 @@ def _waits_of_a_step(model, case):
         Case("qwen3_moe"),
         Case(tp=2),
         Case(pp=2),
+        Case(cp=2),
         Case("mixtral", dp=2, ep=2),
         Case("qwen3_moe", dp=2, ep=2, transformer=dict(recompute_granularity="full")),
     ],

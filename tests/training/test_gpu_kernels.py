@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from megaflow.batch import Batch
 from megaflow.engines.megatron import attention, logprobs, self_check
 from megaflow.engines.megatron.attention import VariableLength
-from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu
+from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu, updates
 from megaflow.engines.megatron.packing import Pack
 from megaflow.errors import RunError
 from tests.support.ranks import run_ranks
@@ -40,6 +40,18 @@ def assert_same_function(fused, definition, inputs, tolerance):
     expectations = expected, *torch.autograd.grad(expected, exact, upstream.double())
     errors = [error(*pair) for pair in zip(results, expectations, strict=True)]
     assert all(each < tolerance for each in errors), errors
+
+
+def test_an_update_under_half_a_step_of_bfloat16_is_kept_on_average():
+    output = (1 + random(40, 1001).abs()).bfloat16()
+    update = (random(40, 1001) / 2048).bfloat16()
+    assert torch.equal(output + update, output)
+    total = updates.add_update(output.cuda(), update.cuda()).cpu()
+    kept = ((total.double() - output.double()) * update).sum() / update.double().square().sum()
+    assert kept == pytest.approx(1, abs=0.1) and torch.equal(total, updates.add_update(output, update))
+    assert torch.equal(updates.add_update(output.cuda(), 0 * update.cuda()).cpu(), output)
+    assert updates.add_update(output.cuda(), torch.nan * update.cuda()).isnan().all()
+    assert updates.add_update(output[:0].cuda(), update[:0].cuda()).shape == (0, 1001)
 
 
 @in_both_dtypes

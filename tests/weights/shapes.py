@@ -1,4 +1,4 @@
-"""The shapes of two large models, and syncs of them on 1,024 ranks."""
+"""The shapes of three large models, and syncs of them on 1,024 ranks."""
 
 import transformers
 
@@ -34,6 +34,10 @@ def qwen3_235b():
     return ModelSpec.of(config)
 
 
+def deepseek_v3():
+    return ModelSpec.of(transformers.DeepseekV3Config())  # its defaults are the release's
+
+
 BUCKET = 256 << 20  # elements: the default of 512 MB, in bf16
 _UNEVEN = dict(pp=8, first_stage_layers=11, last_stage_layers=11)
 LARGE_SYNCS = {
@@ -51,6 +55,18 @@ LARGE_SYNCS = {
         qwen3_235b,
         TrainLayout(512, 4, ep=8, **_UNEVEN),
         RolloutLayout(512, 32, 32),
+        False,
+    ),
+    "DeepSeek-V3, PP8 EP64 to TP4 DP16 EP64, shared": (
+        deepseek_v3,
+        TrainLayout(1024, pp=8, ep=64, first_stage_layers=7, last_stage_layers=6),
+        RolloutLayout(1024, 64, 64, dp=16),
+        True,
+    ),
+    "DeepSeek-V3, TP4 PP8 EP16 to TP32, 512 + 512": (
+        deepseek_v3,
+        TrainLayout(512, 4, 8, ep=16, first_stage_layers=7, last_stage_layers=6),
+        RolloutLayout(512, 32),
         False,
     ),
 }

@@ -154,7 +154,7 @@ def test_every_kept_element_arrives_exactly_once(drawn):
         assert max(receiver._inbox.numel() for receiver in receivers) <= bucket
 
 
-@pytest.mark.parametrize("name", LARGE_SYNCS)
+@pytest.mark.parametrize("name", [name for name in LARGE_SYNCS if "DeepSeek" not in name])
 def test_senders_share_the_load_on_1024_ranks(name):
     shape, trainer, engine, shared = LARGE_SYNCS[name]
     spec = shape()

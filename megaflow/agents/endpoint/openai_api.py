@@ -27,7 +27,7 @@ _NO_VARIABLES = frozenset({"chat_template", "add_generation_prompt", "continue_f
 def request_of(body: dict[str, Any]) -> ChatRequest:
     for name, harmless in _REFUSED.items():
         if body.get(name) is not None and body[name] not in harmless:
-            raise UserError(f"{name}={body[name]!r:.60} is not supported: each call gets one free sample of the policy")
+            raise UserError(f"{name}={body[name]!r:.60} is not supported: each call gets one free sample")
     length = body.get("max_completion_tokens") or body.get("max_tokens")
     request = ChatRequest.of(body.get("messages"), body.get("tools"), body.get("stop"), length)
     variables = body.get("chat_template_kwargs") or {}

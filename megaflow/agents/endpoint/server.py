@@ -48,12 +48,7 @@ class Endpoint:
         app.router.add_post("/v1/chat/completions", partial(self._answer, openai_api))
         for path in "/v1/messages", "/v1/v1/messages":  # Anthropic's client adds /v1 to the base URL itself
             app.router.add_post(path, partial(self._answer, anthropic_api))
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
-        is_ipv6 = ":" in host
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
-        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        return f"http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}/v1"
+        return f"http://{await listen(web.AppRunner(app, access_log=None), host)}/v1"
 
     def _admission(self, request: web.Request) -> Admission | None:
         bearer = request.headers.get("Authorization", "").partition(" ")[2].strip()
@@ -70,7 +65,7 @@ class Endpoint:
         if admission is None:
             return _unknown_key(api)
         try:
-            body = await _json_object(request)
+            body = await json_object(request)
             reply = await admission.chat.ask(api.request_of(body))
         except web.HTTPRequestEntityTooLarge:
             return _refusal(api, 413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
@@ -84,7 +79,16 @@ class Endpoint:
         return web.json_response(api.whole_reply(reply, body))
 
 
-async def _json_object(request: web.Request) -> dict[str, Any]:
+async def listen(runner: web.AppRunner, host: str) -> str:
+    """Serve on a free port of this address, and return both as `HOST:PORT`."""
+    await runner.setup()
+    is_ipv6 = ":" in host
+    listener = socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    return f"{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
+
+
+async def json_object(request: web.Request) -> dict[str, Any]:
     if (request.content_length or 0) > MOST_BODY_BYTES:
         raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, request.content_length or 0)
     try:

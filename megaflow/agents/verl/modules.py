@@ -4,10 +4,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from megaflow.agents.verl import loops, tools
+from megaflow.rewards.peers.modules import supplied
 
 
 @contextmanager
@@ -53,6 +55,7 @@ def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         module = ModuleType(name)
         module.__path__ = []
+        vars(module)["__getattr__"] = partial(supplied, name)  # the driver also runs rewards
         sys.modules[name] = module
         parent, _, own = name.rpartition(".")
         if parent:

@@ -6,6 +6,8 @@ from typing import Any
 
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.config.schema.data import DataConfig
+from megaflow.config.schema.distillation import DEFAULT_TEACHER, DistillationConfig
+from megaflow.config.schema.judge import JUDGE_ROLE, JudgeConfig
 from megaflow.config.schema.key import key
 from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig, ScoreConfig
 from megaflow.config.schema.rollout import RolloutConfig
@@ -34,6 +36,8 @@ class Config:
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     trainer: TrainerConfig = TrainerConfig()
     custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
+    distillation: DistillationConfig = field(default_factory=DistillationConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
 
     @property
     def prompts_in_flight(self) -> int:
@@ -51,7 +55,17 @@ def value_of(config: Config, key: str) -> Any:
 
 SCORE_SECTIONS = "reward", "cost"
 # The roles of the built-in flows. A recipe may place one that its run does not have.
-BUILT_IN_ROLES = "actor", "critic", "cost_critic", "ref", "reward_model", "cost_model", "rollout"
+BUILT_IN_ROLES = (
+    "actor",
+    "critic",
+    "cost_critic",
+    "ref",
+    "reward_model",
+    "cost_model",
+    "rollout",
+    DEFAULT_TEACHER,
+    JUDGE_ROLE,
+)
 # The flows that do the work of verl's two trainers.
 VERL_PPO_FLOW = "rl"
 VERL_SFT_FLOW = "sft"
@@ -65,9 +79,12 @@ INHERITED = {
     "critic.model.path": "model.path",
     "critic.ppo_mini_batch_size": "actor.ppo_mini_batch_size",
     "critic.ppo_epochs": "actor.ppo_epochs",
+    "critic.shuffle": "actor.shuffle",
     "critic.ppo_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
     "critic.loss_agg_mode": "actor.loss_agg_mode",
     "critic.loss_scale_factor": "actor.loss_scale_factor",
+    "distillation.distillation_loss.clip_ratio_low": "distillation.distillation_loss.clip_ratio",
+    "distillation.distillation_loss.clip_ratio_high": "distillation.distillation_loss.clip_ratio",
     "ref.megatron": "actor.megatron",
     "ref.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
     "rollout.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",

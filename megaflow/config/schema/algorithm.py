@@ -5,6 +5,7 @@ from typing import Any
 
 from megaflow.config.schema.key import count, key
 
+REINFORCE = "reinforce"
 _MOST_STALENESS = 1024
 _KL_NAMES = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")
 KL_ESTIMATORS = _KL_NAMES + tuple(f"{name}+" for name in _KL_NAMES)
@@ -39,16 +40,29 @@ class CorrectionConfig:
     )
     rollout_is_threshold: str = key("2.0", "Truncate weights there; or, with `LOW_HIGH`, zero those outside")
     rollout_is_batch_normalize: bool = key(False, "Scale the weights to a mean of 1")
-    rollout_rs: str | None = key(None, "Mask tokens or responses that diverge by this measure", among=_REJECTIONS)
+    rollout_rs: str | None = key(
+        None,
+        "Mask tokens or responses that diverge by this measure, or by any of several with commas between them",
+        among=_REJECTIONS,
+        several=True,
+    )
     rollout_rs_threshold: str | None = key(
         None,
-        "The largest divergence; for `k1`, `HIGH` or `LOW_HIGH` of the sampler's probability over the old policy's",
+        "The largest divergence, or one for each measure. For `k1`, it is `HIGH` or `LOW_HIGH` of the sampler's "
+        "probability over the old policy's",
     )
     bypass_mode: bool = key(False, "Take the sampler's log-probs as the old policy's, which saves a pass")
+    loss_type: str = key(
+        "ppo_clip", "In bypass mode, `reinforce` takes the place of the policy loss", among=("ppo_clip", REINFORCE)
+    )
 
     @property
     def is_on(self) -> bool:
         return bool(self.rollout_is or self.rollout_rs)
+
+    @property
+    def needs_old_policy(self) -> bool:
+        return self.is_on and not self.bypass_mode
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,10 @@ class ReSTConfig:
 class AlgorithmConfig:
     adv_estimator: str = key("gae", "An [estimator](algorithms.md#advantages), or `FILE.py:NAME`")
     norm_adv_by_std_in_grpo: bool = key(True, "Divide by the group's standard deviation")
+    gdpo_reward_keys: tuple[str, ...] | None = key(
+        None, "The values of the reward's dict that `gdpo` normalises one by one"
+    )
+    gdpo_reward_weights: tuple[float, ...] | None = key(None, "The weight of each of those values", unset="1 each")
     gamma: float = key(1.0, "The discount", least=0, most=1)
     lam: float = key(1.0, "GAE's lambda", least=0, most=1)
     use_kl_in_reward: bool = key(False, "Subtract a KL penalty from each token's reward")

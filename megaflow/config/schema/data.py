@@ -5,6 +5,8 @@ from typing import Any
 
 from megaflow.config.schema.key import count, key
 
+REST_SOLVED = "rest_solved"
+
 
 @dataclass(frozen=True)
 class DataConfig:
@@ -42,6 +44,17 @@ class DataConfig:
         "error", "Where to cut an overlong row", among=("error", "left", "right", "middle"), read_by=["generate"]
     )
     shuffle: bool = key(True, "A new order each epoch, from `trainer.seed`")
+    train_max_samples: int = key(
+        -1, "Keep so many training rows, chosen at random if `shuffle` is on; -1 or 0 keeps all", least=-1
+    )
+    val_max_samples: int = key(-1, "Keep so many validation rows, chosen in the same way", least=-1)
+    source_weights: dict[str, Any] = key(
+        {}, "Each data source's weight in a [mix](mixes.md#weights), as `{gsm8k:3,math:1}`"
+    )
+    curriculum: str | None = key(
+        None, "What [chooses the prompts](mixes.md#curricula): `rest_solved`, or `FILE.py:NAME`"
+    )
+    rest_turns: int = count(2, "How many of its turns a solved prompt misses under `rest_solved`", most=100)
     apply_chat_template_kwargs: dict[str, Any] = key(
         {}, "Arguments of the chat template, such as `enable_thinking`", read_by=["generate", "eval"]
     )

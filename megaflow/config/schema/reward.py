@@ -65,7 +65,7 @@ class RewardConfig:
         None,
         "A longer call is [killed](rewards.md#failures)",
         above=0,
-        unset="60, or 1800 for a whole batch",
+        unset="60, or 600 with a judge, or 1800 for a whole batch",
         read_by=["eval"],
     )
     max_timeout_share: float = key(

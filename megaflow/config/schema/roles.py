@@ -4,8 +4,13 @@ from dataclasses import dataclass
 
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.key import count, key
+from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
 from megaflow.config.schema.reward import RewardConfig
+
+NO_REPLAY = "disabled"
+REPLAY_OLD_POLICY = "R2"
+REPLAY_SAMPLER = "R3"
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class ModelConfig:
     trust_remote_code: bool = key(
         False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
     )
+    lora: LoraConfig = LoraConfig()
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,18 @@ class PolicyLossConfig:
 
 
 @dataclass(frozen=True)
+class RouterReplayConfig:
+    mode: str = key(
+        NO_REPLAY,
+        "[Routing replay](routing-replay.md). `R3` trains on the sampler's experts, `R2` on the old-log-prob pass's",
+        among=(NO_REPLAY, REPLAY_OLD_POLICY, REPLAY_SAMPLER),
+    )
+
+
+@dataclass(frozen=True)
 class ActorConfig(TrainedConfig):
     policy_loss: PolicyLossConfig = PolicyLossConfig()
+    router_replay: RouterReplayConfig = RouterReplayConfig()
     clip_ratio: float = key(0.2, "Both sides of the clip", least=0)
     clip_ratio_low: float = key(0.2, "The clip below 1", least=0)
     clip_ratio_high: float = key(0.2, "The clip above 1", least=0)
@@ -49,6 +65,9 @@ class ActorConfig(TrainedConfig):
     use_kl_loss: bool = key(False, "A KL term in the loss")
     kl_loss_coef: float = key(0.001, "Its weight", least=0)
     kl_loss_type: str = key("low_var_kl", "Its estimator", among=KL_ESTIMATORS)
+    skip_zero_advantages: bool = key(
+        True, "Leave [rows that cannot move the gradient](training.md#rows-without-a-gradient) out of the update"
+    )
 
 
 @dataclass(frozen=True)
@@ -56,6 +75,7 @@ class CriticModelConfig:
     path: str | None = key(
         None, "Any supported model with the actor's tokenizer. The value head is its `score.weight`, or else zero"
     )
+    lora: LoraConfig = LoraConfig()
 
 
 @dataclass(frozen=True)

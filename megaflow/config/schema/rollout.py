@@ -42,8 +42,11 @@ class RolloutConfig:
     deterministic: bool = key(
         False, "A sample depends only on the weights, seed, step, row and sample index", read_by=["generate"]
     )
-    tensor_model_parallel_size: int = count(1, "Devices a replica", read_by=["generate"])
-    expert_parallel_size: int = count(1, "EP inside a replica; it divides TP", read_by=["generate"])
+    tensor_model_parallel_size: int = count(1, "A replica has TP x DP devices", read_by=["generate"])
+    data_parallel_size: int = count(
+        1, "Groups of [DP attention](placement.md#dp-attention) in a replica with experts", read_by=["generate"]
+    )
+    expert_parallel_size: int = count(1, "EP inside a replica; it divides TP x DP", read_by=["generate"])
     gpu_memory_utilization: float = key(
         0.5,
         "SGLang's share of a GPU. On a CPU its cache takes up to 2 GB, or two whole sequences",
@@ -60,6 +63,9 @@ class RolloutConfig:
         "What becomes of [responses that a weight sync interrupts](asynchrony.md#responses-in-flight)",
         among=(RECOMPUTE, KEEP_CACHE, RESTART),
     )
+    enable_rollout_routing_replay: bool | None = key(
+        None, "SGLang returns each token's experts. It has to agree with `actor.router_replay.mode`", unset="under `R3`"
+    )
     log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch in the actor's pass for old log-probs")
     max_model_len: int | None = count(
         None,
@@ -74,6 +80,10 @@ class RolloutConfig:
     engine_kwargs: dict[str, Any] = key(
         {"sglang": {}}, "Other SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`", read_by=["generate"]
     )
+
+    @property
+    def replica_size(self) -> int:
+        return self.tensor_model_parallel_size * self.data_parallel_size
 
     @property
     def default_agent_loop(self) -> str:

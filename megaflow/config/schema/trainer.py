@@ -55,10 +55,13 @@ class TrainerConfig:
     total_training_steps: int | None = count(None, "Overrides the epochs")
     critic_warmup: int = key(0, "The first step in which the actor trains; steps count from 1", least=0)
     val_before_train: bool = key(True, "Validate first")
+    val_only: bool = key(False, "[Validate](training.md#validating-alone) the model or a checkpoint, and train nothing")
+    test_each_epoch: bool = key(False, "Unless `test_freq` is set, validate after each epoch's worth of steps")
     test_freq: int = key(-1, "Validate every so many steps. The last step always validates", least=-1)
     save_freq: int = key(
         -1, "Save a [checkpoint](checkpoints.md) every so many steps, and after the last; -1 is off", least=-1
     )
+    save_each_epoch: bool = key(False, "Unless `save_freq` is set, save after each epoch's worth of steps")
     stop_after_step: int | None = count(None, "Save and exit with status 0 after that step; the schedule is unchanged")
     resume_mode: str = key("auto", "Which checkpoint to go on from", among=("auto", "disable", "resume_path"))
     resume_from_path: str | None = key(None, "A `global_step_N` folder, for `resume_path`")
@@ -69,6 +72,14 @@ class TrainerConfig:
     call_timeout_s: float = key(
         3600.0, "The limit for one call to a role's workers, such as an update", above=0, read_by=["generate"]
     )
+    env_vars: dict[str, Any] = key(
+        {}, "Environment variables for a run's workers, and not for its driver. Those that megaflow sets hold over them"
+    )
     max_logprob_gap: float | None = key(
         None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
     )
+
+    @property
+    def saves(self) -> bool:
+        """Say whether a checkpoint is due at some step, without a signal's asking for one."""
+        return self.save_freq > 0 or self.save_each_epoch or self.stop_after_step is not None

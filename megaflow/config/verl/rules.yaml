@@ -1,6 +1,6 @@
 # What becomes of each of verl's keys that megaflow does not have under the same name. Keys are without the prefix
 # `actor_rollout_ref.`, and patterns are a shell's. The sections are tried in order. `translate.py` has the few keys whose
-# values need converting, and `asynchrony.py` those of the asynchronous trainers.
+# values need converting, and the modules beside it those of whole features.
 
 # A key, or everything below it. A null under an old name sets nothing.
 renamed:
@@ -17,13 +17,29 @@ renamed:
   reward_model.reward_kwargs: reward.reward_kwargs
   reward_model.overlong_buffer: reward.reward_kwargs.overlong_buffer_cfg
   reward_model: reward.reward_model
+  reward.reward_model.rollout.tensor_model_parallel_size: judge.tensor_model_parallel_size
+  reward.reward_model.rollout.data_parallel_size: judge.data_parallel_size
+  reward.reward_model.rollout.expert_parallel_size: judge.expert_parallel_size
+  reward.reward_model.rollout.gpu_memory_utilization: judge.gpu_memory_utilization
+  reward.reward_model.rollout.max_model_len: judge.max_model_len
+  reward.reward_model.rollout.max_num_seqs: judge.max_num_seqs
+  actor.policy_loss.tau_pos: actor.tau_pos
+  actor.policy_loss.tau_neg: actor.tau_neg
+  ray_kwargs.ray_init.runtime_env.env_vars: trainer.env_vars
   actor.grad_clip: actor.optim.clip_grad
   critic.grad_clip: critic.optim.clip_grad
   actor.optim.lr_scheduler_type: actor.optim.lr_decay_style
   actor.optim.warmup_style: actor.optim.lr_decay_style
   critic.optim.lr_scheduler_type: critic.optim.lr_decay_style
   critic.optim.warmup_style: critic.optim.lr_decay_style
+  actor.optim.use_precision_aware_optimizer: actor.optim.override_optimizer_config.use_precision_aware_optimizer
+  actor.optim.exp_avg_dtype: actor.optim.override_optimizer_config.exp_avg_dtype
+  actor.optim.exp_avg_sq_dtype: actor.optim.override_optimizer_config.exp_avg_sq_dtype
+  critic.optim.use_precision_aware_optimizer: critic.optim.override_optimizer_config.use_precision_aware_optimizer
+  critic.optim.exp_avg_dtype: critic.optim.override_optimizer_config.exp_avg_dtype
+  critic.optim.exp_avg_sq_dtype: critic.optim.override_optimizer_config.exp_avg_sq_dtype
   actor.megatron.dtype: model.dtype
+  actor.megatron.router_replay.mode: actor.router_replay.mode
   rollout.dtype: model.dtype
   rollout.full_determinism: rollout.deterministic
   rollout.update_weights_bucket_megabytes: rollout.checkpoint_engine.update_weights_bucket_megabytes
@@ -50,8 +66,6 @@ imply_sft: [model.partial_pretrain, optim.*, engine, engine.*, data.micro_batch_
 
 # Refused, unless the value is null, false, 0, empty, or one of those listed.
 missing:
-  LoRA:
-    {"*model.lora_rank": [], "*model.lora.rank": [], "*model.lora_adapter_path": [], "*model.lora.adapter_path": []}
   a server or a manager of your own for agents (see rollout.agent.function):
     {rollout.agent.custom_async_server.path: [], rollout.agent.agent_loop_manager_class: []}
   verl's interactions (write the simulated user as rollout.agent.environment):
@@ -60,18 +74,16 @@ missing:
   quantization (for SGLang alone, try rollout.engine_kwargs.sglang.quantization):
     {rollout.quantization: [], "*.qat.enable": [], "*.override_transformer_config.fp[48]*": []}
   multi-token prediction: {"*.mtp.enable*": [], "*.override_transformer_config.mtp_num_layers": []}
-  replay of the router's choices: {"*.router_replay.mode": [disabled], rollout.enable_rollout_routing_replay: []}
-  any optimizer but AdamW in fp32 on the device (optimizer_offload moves it away between updates):
+  routing replay for other roles or engines (see actor.router_replay.mode): {"*.router_replay.mode": [disabled]}
+  routes in files: {"*.router_replay.record_file": [], "*.router_replay.replay_file": []}
+  other optimizers than AdamW, or this option of it:
     "*.optim.optimizer": [adam, adamw]
-    "*.optim.use_precision_aware_optimizer": []
     "*.optim.use_layer_wise_distributed_optimizer": []
-    "*.optim.override_optimizer_config.*": []
+    "*.optim.override_optimizer_config.*": [fp32]
   other schedules: {"*.optim.weight_decay_incr_style": [constant], "*.optim.num_cycles": [0.5]}
-  shuffled mini-batches: {actor.shuffle: [], critic.shuffle: []}
-  context parallelism: {"*.megatron.dynamic_context_parallel": []}
-  other pipeline layouts (num_layers_in_first_pipeline_stage and _last_ make an uneven one):
+  a size of context parallelism that varies: {"*.megatron.dynamic_context_parallel": []}
+  pipelines that count the embedding or the loss as a layer (write pipeline_model_parallel_layout out):
     "*.override_transformer_config.account_for_*": []
-    "*.override_transformer_config.pipeline_model_parallel_layout": []
   auxiliary MoE losses and dropped tokens, which would make the result depend on the layout:
     "*.override_transformer_config.moe_*_loss_coeff": []
     "*.override_transformer_config.moe_expert_capacity_factor": []
@@ -84,23 +96,21 @@ missing:
     "*model.override_config.*": [eager, sdpa, flash_attention_2]
     "*.override_mcore_model_config.*": []
     data.tokenizer: []
-  data set and sampler classes (write the rows to a file):
+  verl's data set and sampler classes (write the rows to a file, and see data.curriculum):
     {data.custom_cls.path: [], data.sampler.class_path: [], data.datagen.path: [], "*.custom_sampler.path": []}
-  a limit on the rows read (write a shorter file): {data.train_max_samples: [-1], data.val_max_samples: [-1]}
   other names for the columns tools and enable_thinking:
     {"data.*tools_key": [tools], "data.*enable_thinking_key": [enable_thinking], data.enable_thinking_default: [none]}
-  pipeline or data parallelism inside an engine (replicas fill the pool):
-    {rollout.pipeline_model_parallel_size: [1], rollout.data_parallel_size: [1], rollout.disaggregation.enabled: []}
+  pipelines or disaggregation inside an engine (replicas fill the pool):
+    {rollout.pipeline_model_parallel_size: [1], rollout.disaggregation.enabled: []}
   a reward model's pool by this key (see placement.pools): {reward.reward_model.enable_resource_pool: []}
   trainers that sample while they wait (a shared pool comes closest): {trainer.v1.*.hybrid_rollout.enable_switch: []}
   other ways of sampling: {rollout.ignore_eos: [], rollout.over_sample_rate: [], rollout.repetition_penalty: [1]}
-  validation alone (use megaflow generate and megaflow eval): {trainer.val_only: []}
-  this variant of the algorithm:
-    {algorithm.use_pf_ppo: [], algorithm.rollout_correction.loss_type: [ppo_clip], actor.tis_imp_ratio_cap: [-1]}
-  distillation by these keys (examples/extending has a flow for it): {distillation.enable*: []}
+  this variant of the algorithm: {algorithm.use_pf_ppo: [], actor.tis_imp_ratio_cap: [-1]}
+  this spelling (it is distillation.enabled): {distillation.enable: []}
+  this spelling (it is model.lora.rank): {"*model.lora.r": [], "*model.lora_r": [], "*model.lora.lora_rank": []}
   replay of saved rollouts: {skip.*.enable: [], rollout.skip_rollout: [], rollout.skip.enable: []}
   remote checkpoint stores and callbacks: {trainer.default_hdfs_dir: [], trainer.checkpoint_callback_class: []}
-  Ray's runtime environments (export the variables before the command): {"ray_kwargs.*.env_vars.*": []}
+  this spelling (it is trainer.env_vars): {"ray_kwargs.*.env_vars.*": []}
 
 no_meaning:
   they name verl's own classes and machinery:
@@ -140,7 +150,6 @@ no_meaning:
     - actor.megatron.use_no_sync_*
     - "*.megatron.full_determinism"
     - "*.torchtitan.*"
-    - "*ulysses_sequence_parallel_size"
     - "*.optim.optimizer_impl"
     - "*.optim.zero_indexed_step"
     - "*model.enable_activation_offload"
@@ -159,8 +168,14 @@ no_meaning:
     - rollout.router_config_path
     - rollout.checkpoint_engine.engine_kwargs*
     - rollout.checkpoint_engine.custom_backend_module
-  a reward model is a Megatron group, laid out by reward.reward_model.megatron and placement:
+  a reward model is laid out by reward.reward_model.megatron, a judge by the keys under judge, and both by placement:
     [reward.reward_model.rollout*, reward.reward_model.n_gpus_per_node, reward.reward_model.nnodes]
+  a teacher is a Megatron group that fills its pool, laid out by its own keys under megatron:
+    - distillation.teacher_models.*.inference*
+    - distillation.teacher_models.*.num_replicas
+    - distillation.distillation_loss.*chunk*
+    - distillation.distillation_loss.global_batch_info*
+    - distillation.distillation_loss.loss_settings*
   lengths follow from data.max_prompt_length and data.max_response_length:
     [reward.reward_model.max_length]
   batches are always unpadded, balanced, and packed to the *_max_token_len_per_gpu limits:
@@ -192,7 +207,9 @@ no_meaning:
     - "*.override_transformer_config.deallocate_pipeline_outputs"
     - "*.override_ddp_config*"
     - "*.megatron.expert_tensor_parallel_size"
-  the entropy and the sampler's log-probs are always computed:
+  adapters are kept for each Hugging Face module, in the model's type, and are synced merged:
+    ["*model.lora.merge", "*model.lora.dtype", "*model.lora.a2a_*", "*model.lora.freeze_*", "*model.lora.dropout_*"]
+  the entropy and the sampler's log-probs are always computed, and the squares when the estimator needs them:
     [actor.calculate_entropy, actor.calculate_sum_pi_squared, rollout.calculate_log_probs]
   weights are read from model.path, which may be a checkpoint (see megaflow convert):
     ["*.megatron.*mbridge", "*.megatron.use_dist_checkpointing", "*.megatron.dist_checkpointing_*"]
@@ -231,6 +248,7 @@ no_meaning:
     [ray_kwargs.*, ray_init.*, "*nccl_timeout", trainer.ray_wait_register_center_timeout]
   they belong to features that are off, or ask for what is so anyway:
     - "*model.lora*"
+    - "*model.target_parameters"
     - "*model.target_modules"
     - "*model.exclude_modules"
     - "*model.override_config"

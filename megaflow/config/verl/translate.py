@@ -1,5 +1,6 @@
 """Apply `rules.yaml`, and convert the values of verl's keys that have a counterpart in another form."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -9,9 +10,17 @@ from typing import Any
 
 import yaml
 
-from megaflow.config.keys import is_known
+from megaflow.config.keys import is_known, unknown_key_fault
 from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
+from megaflow.config.schema.roles import NO_REPLAY
 from megaflow.config.verl.asynchrony import ASYNCHRONOUS_KEYS, asynchronous_settings
+from megaflow.config.verl.distillation import (
+    DISTILLATION_KEYS,
+    distillation_settings,
+    is_of_teachers_server,
+    renamed_teacher_key,
+)
+from megaflow.config.verl.lora import LORA_KEYS, is_in_use, lora_settings
 from megaflow.errors import UserError
 
 type Setting = tuple[str, Any]
@@ -24,7 +33,10 @@ _OF_RL = ("rollout.", "algorithm.adv_estimator", "reward.", "critic.")
 _LENGTHS = {"rollout.prompt_length": "data.max_prompt_length", "rollout.response_length": "data.max_response_length"}
 _OVERRIDE = ".megatron.override_transformer_config."
 _KWARGS = ".megatron.transformer_kwargs."
-_ENGINES = ("model_engine", "*.strategy", "rollout.name")
+_REPLAY = "actor.router_replay.mode"
+_ULYSSES = "ulysses_sequence_parallel_size"
+_EXPERT_TP = "rollout.moe_tensor_parallel_size"
+_ENGINES = ("*model_engine", "*.strategy", "rollout.name")
 _WHEN_FALSE: dict[str, Setting] = {
     "rollout.val_kwargs.do_sample": ("rollout.val_kwargs.temperature", 0),
     "rollout.enable_chunked_prefill": (f"{_SGLANG}.chunked_prefill_size", -1),
@@ -37,10 +49,21 @@ _CONVERTED = (
     *_WHEN_FALSE,
     *_LENGTHS,
     "rollout.do_sample",
+    _EXPERT_TP,
+    f"*{_ULYSSES}",
     *ASYNCHRONOUS_KEYS,
+    *LORA_KEYS,
+    *DISTILLATION_KEYS,
 )
 # verl's names for its own ways of moving weights.
 _TRANSPORTS = ("naive", "nccl", "hccl", "nixl", "mooncake", "kimi_ckpt_engine")
+_RENAMED_VALUES = {
+    **{("rollout.checkpoint_engine.backend", transport): "auto" for transport in _TRANSPORTS},
+    ("reward.reward_manager.name", "gdpo"): "naive",
+    ("algorithm.adv_estimator", "tir_optimal_token_baseline"): "optimal_token_baseline",
+}
+_AFTER_EACH_EPOCH = "after_each_epoch"
+_EACH_EPOCH = {"trainer.save_freq": "trainer.save_each_epoch", "trainer.test_freq": "trainer.test_each_epoch"}
 
 
 @dataclass
@@ -48,12 +71,15 @@ class Translation:
     faults: list[str] = field(default_factory=list)
     unused: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # keys, by the reason
     replaced: list[str] = field(default_factory=list)  # the settings that ask for other engines
+    given: set[str] = field(default_factory=set)  # the keys that are set in the end, and so follow no other
+    remarks: list[str] = field(default_factory=list)
     chose_sft: str | None = None  # the key that did
     asynchronous: dict[str, Any] = field(default_factory=dict)  # what the keys of an asynchronous trainer came to
 
     def notes(self, most_keys: int | None = 8) -> Iterator[str]:
         if self.chose_sft:
             yield f"{self.chose_sft} is a key of verl's SFT trainer, so this run has flow={VERL_SFT_FLOW}"
+        yield from self.remarks
         if self.replaced:
             yield f"{', '.join(self.replaced)}: megaflow trains with Megatron-Core and samples with SGLang instead"
         if self.asynchronous:
@@ -73,15 +99,42 @@ def renamed(settings: Iterable[Setting], result: Translation) -> Iterator[Settin
     if of_sft and not is_slip and "flow" not in given:
         result.chose_sft = of_sft[0]
         yield "flow", VERL_SFT_FLOW
+    result.faults += _replay_faults(given)
+    manager_paths = [key for key in given if _renamed(key) == "reward.reward_manager.module.path"]
     for key, value in settings:
         name = "model_engine" if key in ("engine", "optim") else _renamed(key)  # the SFT trainer's config groups
         name = key if is_slip and key in of_sft else name
-        if key == "rollout.checkpoint_engine.backend" and value in _TRANSPORTS:
-            value = "auto"
+        if (key, value) == ("model", "hf_model"):
+            result.unused[_ARE_OFF].append(key)
+            continue
+        is_own_manager = name == "reward.reward_manager.name" and any(given[path] for path in manager_paths)
+        if isinstance(value, str) and not is_own_manager:
+            value = _RENAMED_VALUES.get((name, value), value)
+        if name in _EACH_EPOCH and _EACH_EPOCH[name] not in given:
+            yield _EACH_EPOCH[name], _is_each_epoch(value)
+        if name in _EACH_EPOCH and value == _AFTER_EACH_EPOCH:
+            yield _EACH_EPOCH[name], True
+            value = -1
         if _OVERRIDE in name and not is_known(name) and not is_foreign(name):
             name = name.replace(_OVERRIDE, _KWARGS)
         if (name == key and not key.endswith(".lr_warmup_steps")) or value is not None:
             yield name, value
+
+
+def _is_each_epoch(frequency: Any) -> bool | str:
+    """Say whether a frequency is an epoch. One that follows the other frequency follows it in this too."""
+    for key, flag in _EACH_EPOCH.items():
+        if frequency == f"${{{key}}}":
+            return f"${{{flag}}}"
+    return bool(frequency == _AFTER_EACH_EPOCH)
+
+
+def _replay_faults(given: dict[str, Any]) -> Iterator[str]:
+    """Refuse to let one spelling turn replay off in silence. A whole config of verl's has both, and sets only one."""
+    spellings = [key for key in given if _renamed(key) == _REPLAY and given[key] is not None]
+    for earlier, later in itertools.pairwise(spellings):
+        if given[later] == NO_REPLAY and given[earlier] != NO_REPLAY:
+            yield f"{earlier}={given[earlier]} and {later}={NO_REPLAY} are one key here: give both the same value"
 
 
 def todays_name(key: str) -> str:
@@ -90,7 +143,7 @@ def todays_name(key: str) -> str:
 
 def is_foreign(key: str) -> bool:
     """Say whether it is one of verl's keys that `translate` has to see to."""
-    if key.endswith("_target_") or not is_known(key) or key.startswith(_OTHER_ENGINES):
+    if key.endswith("_target_") or not is_known(key) or key.startswith(_OTHER_ENGINES) or is_of_teachers_server(key):
         return _matches(key, _CONVERTED) or _missing(key) is not None or _reason(key) is not None
     return False
 
@@ -107,12 +160,26 @@ def translate(
     except UserError as error:
         result.faults.append(str(error))
     yield from result.asynchronous.items()
+    for settings in lora_settings, distillation_settings:
+        try:
+            yield from list(settings(given, read))
+        except UserError as error:
+            result.faults.append(str(error))
     for key in keys:
         if key in ASYNCHRONOUS_KEYS:
             if not result.asynchronous:
                 result.unused[_ARE_OFF].append(key)
+        elif key in DISTILLATION_KEYS:
+            if not read("distillation.enabled"):
+                result.unused[_ARE_OFF].append(key)
+        elif key in LORA_KEYS:
+            if not is_in_use(key, read):
+                result.unused[_ARE_OFF].append(key)
         elif key.endswith("_target_") or not (_matches(key, _CONVERTED) or _missing(key)):
-            result.unused[str(_reason(key))].append(key)
+            if _reason(key) == _ARE_OFF and _is_of_feature_in_use(key, read) and read(key) is not None:
+                result.faults.append(unknown_key_fault(key))
+            else:
+                result.unused[str(_reason(key))].append(key)
         elif missing := _missing(key):
             feature, off = missing
             if (value := read(key)) and (value.lower() if isinstance(value, str) else value) not in off:
@@ -121,6 +188,13 @@ def translate(
                 result.unused[_ARE_OFF].append(key)
         else:
             yield from _converted(key, read, result)
+
+
+def _is_of_feature_in_use(key: str, read: Callable[[str], Any]) -> bool:
+    """Any key of LoRA's or distillation's is passed over while that is off. Once it is on, an unknown one is a slip."""
+    if key.startswith("distillation."):
+        return bool(read("distillation.enabled"))
+    return key.startswith(("model.lora", "critic.model.lora")) and is_in_use(key, read)
 
 
 def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
@@ -132,6 +206,10 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
             result.replaced.append(f"{key}={value}")
     elif key in _LENGTHS:
         yield from [(_LENGTHS[key], value)] if value is not None else []
+    elif key == _EXPERT_TP:
+        _check_expert_tp(value, read, result)
+    elif name == _ULYSSES:
+        yield from _context_parallelism(key, value, read, result)
     elif name == "min_lr_ratio":
         if isinstance(value, int | float) and isinstance(lr := read(f"{role}.optim.lr"), int | float):
             yield from [(f"{role}.optim.min_lr", value * lr)] if value else []
@@ -151,11 +229,39 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
         yield from [_WHEN_FALSE[key]] if key in _WHEN_FALSE else []
 
 
+def _check_expert_tp(size: Any, read: Callable[[str], Any], result: Translation) -> None:
+    """SGLang divides each expert over the ranks that expert parallelism leaves, so the size cannot be chosen."""
+    tp, dp, ep = (read(f"rollout.{kind}_parallel_size") for kind in ("tensor_model", "data", "expert"))
+    if size is None or not all(type(each) is int and each > 0 for each in (tp, dp, ep)):
+        return
+    if size == tp * dp // ep:
+        result.unused[_ARE_OFF].append(_EXPERT_TP)
+    else:
+        result.faults.append(
+            f"{_EXPERT_TP}={size} cannot be had: it is the rollout's TP x DP over rollout.expert_parallel_size, "
+            f"which is {tp * dp // ep}"
+        )
+
+
+def _context_parallelism(key: str, size: Any, read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
+    """Map the size of FSDP's sequence parallelism. verl's configs have it in several places, with 1 where it is off."""
+    sections = ("critic", "ref", "reward.reward_model")
+    section = next((section for section in sections if key.startswith(f"{section}.")), "actor")
+    ours = f"{section}.megatron.context_parallel_size"
+    if size in (None, 1):
+        return
+    if ours not in result.given:
+        result.remarks.append(f"{key}={size} sets {ours}")
+        yield ours, size
+    elif read(ours) != size:
+        result.remarks.append(f"{key}={size} is passed over, since {ours}={read(ours)} is set")
+
+
 def _renamed(key: str) -> str:
     for old, new in _RULES["renamed"].items():
         if key == old or key.startswith(f"{old}."):
             return _renamed(new + key.removeprefix(old))
-    return key
+    return renamed_teacher_key(key)
 
 
 def _missing(key: str) -> tuple[str, list[Any]] | None:

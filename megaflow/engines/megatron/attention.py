@@ -1,4 +1,4 @@
-"""Attention over a pack, with RoPE at each token's position in its own sequence.
+"""The kernels of attention over a pack. Tensors are [tokens, heads, head size].
 
 Cost follows the segments' lengths: no token attends to, or is masked from, another sequence.
 """
@@ -6,74 +6,59 @@ Cost follows the segments' lengths: no token attends to, or is masked from, anot
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from megaflow.batch import moved
 from megaflow.engines.megatron.kernels.copies import Copies
-from megaflow.engines.megatron.kernels.rope import Rotation, rotate
-from megaflow.engines.megatron.packing import Pack, Segment
-from megaflow.models.spec import ModelSpec
+from megaflow.engines.megatron.packing import Segment
 
 # torch 2.11 takes fewer key heads than query heads without being told, and has no such argument.
 _GROUPED_HEADS: dict[str, Any] = (
     {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 )
 
-type Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+type Attend = Callable[..., Tensor]  # of queries, keys, values, and optionally the scale of their logits
 
 
-@dataclass(kw_only=True)
-class PackLayout(PackedSeqParams):
-    """What all layers need of one pack. Megatron hands it down to `PackedAttention`."""
-
-    rotation: Rotation
-    attend: Attend
-    exchanges: dict[Any, Any] = field(default_factory=dict)  # what each layer of experts has sent for this pack
-
-    @classmethod
-    def of(cls, pack: Pack, spec: ModelSpec, dtype: torch.dtype) -> "PackLayout":
-        device = pack.tokens.device
-        frequencies = moved(torch.tensor(spec.rope_frequencies), device)
-        angles = torch.outer(pack.positions.float(), frequencies)[:, None]
-        return cls(
-            qkv_format="thd",
-            rotation=Rotation(angles.cos() * spec.rope_scale, angles.sin() * spec.rope_scale),
-            attend=over(pack.segments, dtype, device),
-        )
+def over(
+    segments: list[Segment], dtype: torch.dtype, device: torch.device, window: int | None = None, has_sink: bool = False
+) -> Attend:
+    """Return the attention for a pack of these segments. A sink is one more token after the pack, which all see."""
+    if window is not None and window >= max(len(segment.path) for segment in segments):
+        window = None
+    # FlashAttention's window would hide the sink.
+    has_flash = device.type == "cuda" and dtype != torch.float32 and not (window and has_sink)
+    if window is not None:
+        segments = list(_within_window(segments, window, longest=None if has_flash else max(window // 2, 1)))
+    if has_sink:
+        sink = np.array([sum(segment.length for segment in segments)])
+        segments = [Segment(np.r_[sink, segment.path], segment.length) for segment in segments] + [Segment(sink, 1)]
+    return (
+        VariableLength(segments, device, window) if has_flash else Bucketed(segments, dtype, device, window, has_sink)
+    )
 
 
-class PackedAttention(torch.nn.Module):
-    """Takes the place of `core_attention` in Megatron's layer. Tensors are [tokens, heads, head size]."""
-
-    def __init__(self, **megatron_arguments: Any) -> None:
-        super().__init__()
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: PackLayout, **__: Any
-    ) -> Tensor:
-        layout = packed_seq_params
-        return layout.attend(rotate(query, layout.rotation), rotate(key, layout.rotation), value)
-
-
-def over(segments: list[Segment], dtype: torch.dtype, device: torch.device) -> Attend:
-    """Return the attention for a pack of these segments."""
-    has_flash = device.type == "cuda" and dtype != torch.float32
-    return VariableLength(segments, device) if has_flash else Bucketed(segments, dtype, device)
+def _within_window(segments: list[Segment], window: int, longest: int | None) -> Iterator[Segment]:
+    """Cut the segments to `longest`, and their prefixes to what their first token sees."""
+    for segment in segments:
+        step = longest or segment.length
+        for start in range(segment.prefix_length, len(segment.path), step):
+            stop = min(start + step, len(segment.path))
+            yield Segment(segment.path[max(start - window + 1, 0) : stop], stop - start)
 
 
 class VariableLength:
     """One call of FlashAttention. With more keys than queries, its causal mask is aligned to the last of both."""
 
-    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+    def __init__(self, segments: list[Segment], device: torch.device, window: int | None = None) -> None:
+        self.window_size = -1 if window is None else window - 1, 0
         queries = [segment.length for segment in segments]
         keys = [len(segment.path) for segment in segments]
         self.bounds = [moved(torch.tensor([0, *lengths]).cumsum(0).int(), device) for lengths in (queries, keys)]
@@ -82,14 +67,13 @@ class VariableLength:
         if keys != queries:
             self.keys = Copies.of(_joined([segment.path for segment in segments], device), sum(queries))
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
         if self.keys is not None:
             key = self.keys.spread(key)
             value = self.keys.spread(value)
         query_bounds, key_bounds = self.bounds
-        out = varlen_attn(
-            query, key, value, query_bounds, key_bounds, *self.longest, window_size=(-1, 0), **_GROUPED_HEADS
-        )
+        options: dict[str, Any] = {"scale": scale, "window_size": self.window_size} | _GROUPED_HEADS
+        out = varlen_attn(query, key, value, query_bounds, key_bounds, *self.longest, **options)
         assert isinstance(out, Tensor)
         return out
 
@@ -103,7 +87,14 @@ class Bucketed:
 
     _SPREAD = 1.5  # the most by which lengths in a bucket differ, which bounds the padding
 
-    def __init__(self, segments: list[Segment], dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        segments: list[Segment],
+        dtype: torch.dtype,
+        device: torch.device,
+        window: int | None = None,
+        has_sink: bool = False,
+    ) -> None:
         buckets: dict[tuple[int, int], list[int]] = defaultdict(list)
         for index, segment in enumerate(segments):
             skipped = segment.prefix_length if segment.prefix_length > segment.length else 0
@@ -128,20 +119,29 @@ class Bucketed:
                 places[index] = filled + segment.prefix_length - skipped + np.arange(segment.length)
                 filled += asked
             self.shapes.append((len(members), asked, longest))
-            mask = torch.full((asked, longest), -math.inf, dtype=dtype, device=device) if skipped else None
-            self.masks.append(None if mask is None else mask.triu_(skipped + 1))
+            if not skipped and (window is None or longest <= window):
+                self.masks.append(None)
+                continue
+            hidden = torch.full((asked, longest), -math.inf, dtype=dtype, device=device)
+            mask = hidden.triu(skipped + 1)
+            if window is not None:
+                first = int(has_sink)
+                mask[:, first:] += hidden.tril_(skipped - window)[:, first:]
+            self.masks.append(mask)
         self.queries = _joined(queries, device)
         self.keys = _joined(keys, device)
         self.places = _joined([places[index] for index in range(len(segments))], device)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None = None) -> Tensor:
         queries = query.index_select(0, self.queries).split([count * length for count, length, _ in self.shapes])
         key_sizes = [count * length for count, _, length in self.shapes]
         keys, values = (tensor.index_select(0, self.keys).split(key_sizes) for tensor in (key, value))
         outputs = []
         for (count, _, _), mask, *inputs in zip(self.shapes, self.masks, queries, keys, values, strict=True):
             q, k, v = (tensor.unflatten(0, (count, -1)).transpose(1, 2) for tensor in inputs)
-            out = scaled_dot_product_attention(q, k, v, attn_mask=mask, is_causal=mask is None, enable_gqa=True)
+            out = scaled_dot_product_attention(
+                q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=True
+            )
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self.places)
 

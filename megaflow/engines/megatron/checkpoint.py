@@ -18,15 +18,18 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megaflow.engines.megatron.optimizer import Optimizer, Shard
+from megaflow.engines.megatron.parameters import mapped_buffers
+from megaflow.models.spec import ModelSpec
 from megaflow.weights.transformer_engine_names import with_fused_norms
 
+type Description = dict[Tensor, Any]  # each saved tensor's place in the checkpoint
 
-def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
+
+def entries_to_save(described: Description, optimizer: Optimizer) -> dict[str, Any]:
     """Describe what this rank saves.
 
     Each parameter's state is written by the DP rank that holds its first element, so all ranks share the work.
     """
-    described = _describe(chunks)
     entries = list(described.values())
     for group, parameters, shards in optimizer.shards():
         for parameter, state in _gathered(group, parameters, shards):
@@ -36,19 +39,16 @@ def entries_to_save(chunks: list[Any], optimizer: Optimizer) -> dict[str, Any]:
     return {f"entry{index}": entry for index, entry in enumerate(entries)}
 
 
-def load_weights(folder: Path, chunks: list[Any]) -> None:
+def load_weights(folder: Path, described: Description) -> None:
     """Load this rank's weights. A value head that the checkpoint lacks is left as it is."""
     stored = dist_checkpointing.load_tensors_metadata(str(folder))
-    wanted = {
-        p: entry for p, entry in _describe(chunks).items() if entry.key in stored or "value_head" not in entry.key
-    }
+    wanted = {p: entry for p, entry in described.items() if entry.key in stored or "value_head" not in entry.key}
     for parameter, tensor in zip(wanted, _load(folder, list(wanted.values())), strict=True):
         parameter.data.copy_(tensor)
 
 
-def load_optimizer(folder: Path, chunks: list[Any], optimizer: Optimizer, updates: int) -> None:
+def load_optimizer(folder: Path, described: Description, optimizer: Optimizer, updates: int) -> None:
     optimizer.resume_at(updates)
-    described = _describe(chunks)
     wanted = [
         (_state_entry(described[parameter], name, torch.zeros(parameter.shape)), shard.start, own)
         for _, _, shards in optimizer.shards()
@@ -65,16 +65,20 @@ def _load(folder: Path, entries: list[Any]) -> list[Tensor]:
     return [loaded[key] for key in keyed]
 
 
-def _describe(chunks: list[Any]) -> dict[Tensor, Any]:
+def describe(chunks: list[Any], spec: ModelSpec) -> Description:
     """Megatron's description of each parameter's place in the whole model, which is the same with and without TE."""
-    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    metadata = {
+        "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
+        "non_homogeneous_layers": not spec.has_like_layers,
+    }
     # GPTModel's own method insists on an output layer, which a critic lacks.
     owners = [MegatronModule if hasattr(chunk, "value_head") else type(chunk) for chunk in chunks]
     entries = nested_values([o.sharded_state_dict(c, metadata=metadata) for o, c in zip(owners, chunks, strict=True)])
     by_id = {id(entry.data): entry for entry in entries if isinstance(entry, ShardedTensor | ShardedTensorFactory)}
     for entry in by_id.values():  # before experts, only the layers without TE give the norm its fused name
         entry.key = with_fused_norms(entry.key)
-    return {parameter: by_id[id(parameter)] for chunk in chunks for parameter in chunk.parameters()}
+    tensors = [tensor for chunk in chunks for tensor in (*chunk.parameters(), *mapped_buffers(chunk).values())]
+    return {tensor: by_id[id(tensor)] for tensor in tensors}
 
 
 def _state_entry(model: Any, name: str, tensor: Tensor) -> Any:
@@ -100,11 +104,13 @@ def _gathered(
         if group.rank() == writer:
             state = {}
             for name, first in shards[parameter].state.items():
-                parts = [first, *(first.new_empty(length) for _, _, length in others)]
-                for (rank, _, _), part in zip(others, parts[1:], strict=True):
+                parts = [first if first.dtype == torch.float32 else first.cpu().float()]  # a checkpoint has fp32
+                for rank, _, length in others:  # through the device, since NCCL cannot reach a state on the host
+                    part = torch.empty(length, device=parameter.device)
                     dist.recv(part, group=group, group_src=rank)
-                state[name] = (torch.cat(parts) if others else first).view(parameter.shape)
+                    parts.append(part.to(parts[0].device))
+                state[name] = (torch.cat(parts) if others else parts[0]).view(parameter.shape)
             yield parameter, state
         elif any(rank == group.rank() for rank, _, _ in others):
             for tensor in shards[parameter].state.values():
-                dist.send(tensor, group=group, group_dst=writer)
+                dist.send(tensor.to(parameter.device, torch.float32), group=group, group_dst=writer)

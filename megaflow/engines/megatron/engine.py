@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,27 +16,34 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megaflow.algorithms.aggregation import Loss
+from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.batch import Batch, moved
-from megaflow.checkpoint.manifest import COMPANIONS, TENSORS, publish, read_manifest
+from megaflow.checkpoint.manifest import COMPANIONS, LORA, TENSORS, publish, read_manifest
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedMegatronConfig
 from megaflow.cpu.megatron import building
 from megaflow.data.balance import PackLimits, pack
+from megaflow.data.routes import ROUTES, RouteFormat
 from megaflow.engines.megatron import checkpoint
-from megaflow.engines.megatron.attention import PackLayout
+from megaflow.engines.megatron.adapters import Adapters
 from megaflow.engines.megatron.background import BackgroundWriter
-from megaflow.engines.megatron.heads import OUTPUTS, apply_head
-from megaflow.engines.megatron.model import HAVE_TE, build_chunks, transformer_config
+from megaflow.engines.megatron.context import ContextGroup
+from megaflow.engines.megatron.heads import HeadInputs, OutputHead
+from megaflow.engines.megatron.model import build_chunks, transformer_config, uses_transformer_engine
 from megaflow.engines.megatron.offload import Offload
 from megaflow.engines.megatron.optimizer import Optimizer
+from megaflow.engines.megatron.pack_layout import PackLayout
 from megaflow.engines.megatron.packing import Pack
 from megaflow.engines.megatron.parameters import slices_of
 from megaflow.engines.megatron.pipeline import KnownShapes
+from megaflow.engines.megatron.replay import Recording, Replay, RoutedPass
 from megaflow.engines.megatron.self_check import check_kernels
-from megaflow.models.flops import Work
+from megaflow.models.flops import Work, pair_cost
 from megaflow.models.hub import Model
+from megaflow.models.lora.base import as_facts
 from megaflow.weights.allocator import expand_segments
-from megaflow.weights.export import write_companions
+from megaflow.weights.export import write_checkpoint_companions
 from megaflow.weights.layout import TrainLayout
+from megaflow.weights.merging import MergedSlices
 from megaflow.weights.rendezvous import peer_timeout
 
 
@@ -49,10 +57,17 @@ class Engine:
     """Needs the default process group. Without `optim` the model is frozen.
 
     The ranks of a DP replica all get the same rows, and the replicas each get their own, possibly none.
+    A micro-batch's limit on tokens is for each rank of CP.
+    With `replays_routes`, rows that have routes are computed on those.
     """
 
     def __init__(
-        self, model: Model, config: MegatronConfig, dtype: torch.dtype, optim: OptimConfig | None = None
+        self,
+        model: Model,
+        config: MegatronConfig,
+        dtype: torch.dtype,
+        optim: OptimConfig | None = None,
+        replays_routes: bool = False,
     ) -> None:
         self.model = model
         self.dtype = dtype
@@ -60,9 +75,13 @@ class Engine:
         self.device = (
             torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
         )
+        self._replays_routes = replays_routes
+        self._pair_cost = pair_cost(model.spec)
+        with_te = uses_transformer_engine(model.spec, replays_routes)
         if self.device.type == "cuda":
             expand_segments()
-            check_kernels(self.device, dtype, has_grouped_experts=bool(model.spec.experts) and not HAVE_TE)
+            has_grouped_experts = bool(model.spec.experts) and not with_te
+            check_kernels(self.device, dtype, has_grouped_experts, has_delta_net=model.spec.delta is not None)
         self.layout = layout = TrainLayout.of(config, dist.get_world_size())
         parallel_state.initialize_model_parallel(
             layout.tp,
@@ -73,50 +92,78 @@ class Engine:
             distributed_timeout_minutes=round(peer_timeout().total_seconds() / 60),
         )
         self._groups = ProcessGroupCollection.use_mpu_process_groups()
+        self._context = ContextGroup.of(layout)
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recompute saves the state
-        self.transformer = transformer_config(model.spec, layout, config, dtype, self.device)
+        self.transformer = transformer_config(model.spec, layout, config, dtype, self.device, with_te)
+        self.head = OutputHead(model.spec)
         self.optimizer: Optimizer | None = None
+        self.adapters: Adapters | None = None
         with building(self.device):
-            self.chunks = build_chunks(model.spec, self.transformer, self.device)
-            if model.checkpoint is None:
-                slices_of(self.chunks, model.spec).load(model)
-            else:
-                checkpoint.load_weights(model.checkpoint / TENSORS, self.chunks)
+            self.chunks = build_chunks(model.spec, self.transformer, self.device, with_te)
+            self._load_weights()
             if optim is not None:
                 assert isinstance(config, TrainedMegatronConfig)
                 # With no copies to divide its state among, the distributed optimizer would only copy data about.
-                has_copies = layout.dp > 1 or (model.spec.experts > 0 and layout.stage_size > layout.ep)
+                has_copies = layout.copies > 1 or (model.spec.experts > 0 and layout.stage_size > layout.ep)
                 distributed = config.use_distributed_optimizer and has_copies
-                self.optimizer = Optimizer(self.chunks, optim, distributed, overlap=layout.dp > 1)
+                self.optimizer = Optimizer(self.chunks, optim, distributed, overlap=layout.copies > 1)
         self.slices = slices_of(self.chunks, model.spec)  # DDP has moved the parameters into its buffer
-        self._weights = Offload("constant" if optim is None else "changing")
+        if self.adapters:
+            self.slices = MergedSlices(self.slices, self.adapters.update_of)
+        self._frozen_weights = Offload("constant")
+        self._trained_weights = Offload("changing")
         self._gradients = Offload("disposable")
         self._state = Offload("changing")
         self.writer = BackgroundWriter()
         self.last_work = Work()  # of the latest pass, over all its micro-batches
 
     @torch.no_grad()
-    def infer(self, batch: Batch, limits: PackLimits, temperature: float = 1.0) -> Batch | None:
-        """Return the head's outputs for each response token, on the CPU. None before the last stage."""
+    def infer(
+        self,
+        batch: Batch,
+        limits: PackLimits,
+        temperature: float = 1.0,
+        records_routes: bool = False,
+        readout: Readout = USUAL_READOUT,
+    ) -> Batch | None:
+        """Return the head's outputs for each response token, on the CPU, and the routes if they are to be recorded.
+
+        It returns None before the last stage.
+        """
         parts = self._micro_batches(batch, limits)
-        names = OUTPUTS[self.model.spec.head]
+        names = self.head.output_names(readout)
 
         def collect(rows: Batch) -> tuple[Tensor, Batch]:
-            return torch.zeros((), device=self.device), rows.only(*names)
+            outputs = rows.only(*names)
+            is_large = readout.kind == "hidden_states"  # a whole batch's would fill the device
+            return torch.zeros((), device=self.device), outputs.to("cpu") if is_large else outputs
 
-        outputs = self._run(batch.split(parts), limits, temperature, collect, forward_only=True)
+        recording = self._routed_pass(Recording) if records_routes else None
+        routed = recording or self._replay_of(batch)
+        outputs = self._run(batch.split(parts), limits, temperature, readout, collect, routed, forward_only=True)
+        routes = recording.gather(is_wanted=bool(outputs)) if recording else None
         if not outputs:
             return None
         in_order_of_parts = Batch.concatenate(outputs).to("cpu")  # one copy, so that no micro-batch waits for its own
-        return Batch.merge([in_order_of_parts], [[row for part in parts for row in part]])
+        return Batch.merge([in_order_of_parts.join(routes)], [[row for part in parts for row in part]])
 
-    def train(self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float = 1.0) -> Update:
+    def train(
+        self,
+        batch: Batch,
+        loss: Loss,
+        limits: PackLimits,
+        lr: float,
+        temperature: float = 1.0,
+        readout: Readout = USUAL_READOUT,
+    ) -> Update:
         """Take one optimizer step on the sum of `loss` over all micro-batches of all replicas."""
-        shares = self.backward(batch, loss, limits, temperature)
+        shares = self.backward(batch, loss, limits, temperature, readout)
         assert self.optimizer is not None
         return Update(shares, self.optimizer.step(lr), self.last_work)
 
-    def backward(self, batch: Batch, loss: Loss, limits: PackLimits, temperature: float = 1.0) -> dict[str, float]:
+    def backward(
+        self, batch: Batch, loss: Loss, limits: PackLimits, temperature: float = 1.0, readout: Readout = USUAL_READOUT
+    ) -> dict[str, float]:
         assert self.optimizer is not None, "a frozen model cannot be trained"
 
         def detached_metrics(rows: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -126,12 +173,15 @@ class Engine:
         self.optimizer.zero_grad()
         totals: Any = Counter()
         parts = batch.split(self._micro_batches(batch, limits))
-        for metrics in self._run(parts, limits, temperature, detached_metrics, forward_only=False):
+        replay = self._replay_of(batch)
+        for metrics in self._run(parts, limits, temperature, readout, detached_metrics, replay, forward_only=False):
             totals.update(metrics)
+        of_all_replicas = replay.metrics() if replay else {}
         if not totals:
             return {}
         numbers = torch.stack([moved(total, self.device).reshape(()) for total in totals.values()])
-        return dict(zip(totals, numbers.double().tolist(), strict=True))
+        shares = dict(zip(totals, numbers.double().tolist(), strict=True))
+        return shares | {name: value / self.layout.dp for name, value in of_all_replicas.items()}
 
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
@@ -147,13 +197,15 @@ class Engine:
         """Copy the state to the host. `writer` then writes this role's folder of a checkpoint, its manifest last."""
         assert self.optimizer is not None
         dtype = str(self.dtype).removeprefix("torch.")
-        facts = {"head": self.model.spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates}
+        spec = self.model.spec
+        facts = {"head": spec.head, "dtype": dtype, "optimizer_updates": self.optimizer.updates}
+        of_lora = {LORA: as_facts(spec.lora)} if spec.lora else {}
 
         def complete(checksums: dict[Path, str]) -> None:
-            write_companions(folder / COMPANIONS, self.model, self.dtype)
-            publish(folder, facts, checksums)
+            write_checkpoint_companions(folder / COMPANIONS, self.model, self.dtype)
+            publish(folder, facts | of_lora, checksums)
 
-        self.writer.begin(checkpoint.entries_to_save(self.chunks, self.optimizer), folder / TENSORS, complete)
+        self.writer.begin(checkpoint.entries_to_save(self._saved_tensors(), self.optimizer), folder / TENSORS, complete)
 
     def save(self, folder: Path) -> None:
         self.begin_save(folder)
@@ -161,16 +213,18 @@ class Engine:
 
     def resume_optimizer(self) -> None:
         """Load the optimizer's state from the checkpoint that the weights came from."""
-        assert self.optimizer is not None and self.model.checkpoint is not None
-        updates = read_manifest(self.model.checkpoint)["optimizer_updates"]
-        checkpoint.load_optimizer(self.model.checkpoint / TENSORS, self.chunks, self.optimizer, updates)
+        folder = self.model.saved_adapters or self.model.checkpoint
+        assert self.optimizer is not None and folder is not None
+        updates = read_manifest(folder)["optimizer_updates"]
+        checkpoint.load_optimizer(folder / TENSORS, self._saved_tensors(), self.optimizer, updates)
 
     def reside(self, weights: bool, state: bool) -> None:
         """Say what has to be on the device. The rest leaves it, as far as the config's offload keys allow."""
         config = self._config
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
         if weights:
-            self._weights.bring_back()
+            self._frozen_weights.bring_back()
+            self._trained_weights.bring_back()
         if state:
             self._gradients.bring_back()
             self._state.bring_back()
@@ -180,15 +234,44 @@ class Engine:
             if config.optimizer_offload:  # in fp32 the master weights are the parameters themselves
                 self._state.put_away(self.optimizer.state_tensors(), but_not=parameters)
         if not weights and config.param_offload:
-            self._weights.put_away(parameters)
+            trained = {parameter for parameter in parameters if self.optimizer and parameter.requires_grad}
+            self._trained_weights.put_away(parameter for parameter in parameters if parameter in trained)
+            frozen = [parameter for parameter in parameters if parameter not in trained]
+            self._frozen_weights.put_away(frozen + [weight for weight in self.head.teachers if len(weight)])
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def close(self) -> None:
+        if self._context.group is not None:
+            dist.destroy_process_group(self._context.group)
         parallel_state.destroy_model_parallel()
+
+    def _load_weights(self) -> None:
+        model = self.model
+        if model.checkpoint is None:
+            slices_of(self.chunks, model.spec).load(model)
+        else:
+            checkpoint.load_weights(model.checkpoint / TENSORS, checkpoint.describe(self.chunks, model.spec))
+        if model.spec.lora:
+            self.adapters = Adapters(self.chunks, model.spec)
+        if model.saved_adapters:
+            checkpoint.load_weights(model.saved_adapters / TENSORS, self._saved_tensors())
+
+    def _saved_tensors(self) -> checkpoint.Description:
+        if self.adapters:
+            return self.adapters.checkpoint_entries()
+        return checkpoint.describe(self.chunks, self.model.spec)
+
+    def _replay_of(self, batch: Batch) -> Replay | None:
+        return self._routed_pass(Replay) if ROUTES in batch else None
+
+    def _routed_pass[Pass: RoutedPass](self, kind: type[Pass]) -> Pass:
+        assert self._replays_routes, "this engine's layers may have no router that takes or reports routes"
+        return kind(RouteFormat.of(self.model.spec), self.transformer.sequence_parallel, self._context, self.device)
 
     def _micro_batches(self, batch: Batch, limits: PackLimits) -> list[list[int]]:
         layout = self.layout
+        limits = replace(limits, max_tokens=limits.max_tokens * layout.cp, pair_cost=self._pair_cost)
         parts = pack(batch, limits)
         count = len(parts)
         if layout.ep > 1:  # replicas exchange tokens in every micro-batch, so they need equally many
@@ -206,32 +289,43 @@ class Engine:
         parts: list[Batch],
         limits: PackLimits,
         temperature: float,
+        readout: Readout,
         finish: Callable[[Batch], tuple[Tensor, Any]],
+        routed: RoutedPass | None,
         forward_only: bool,
     ) -> list[Any]:
         """Run Megatron's schedule. On the last stage, `finish` turns rows with their outputs into (loss, result)."""
         spec = self.model.spec
-        multiple = self.layout.tp if self.transformer.sequence_parallel else 1
+        context = self._context
+        multiple = context.size * (self.layout.tp if self.transformer.sequence_parallel else 1)
         packs = [Pack.of(rows, limits.share_prompts, multiple) for rows in parts]
+        own_parts = [packed.part(context.own(len(packed.tokens))) for packed in packs]
         self.last_work = Work.total(packed.work for packed in packs)
 
-        def forward(remaining: Iterator[tuple[Batch, Pack]], chunk: Any) -> tuple[Tensor, Any]:
-            rows, on_host = next(remaining)
+        def forward(remaining: Iterator[int], chunk: Any) -> tuple[Tensor, Any]:
+            number = next(remaining)
+            rows = parts[number]
+            on_host = own_parts[number]
+            chooser = routed.chooser(number, rows, packs[number]) if routed else None
             packed = on_host.to(self.device)
             hidden = chunk(
                 packed.tokens[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=PackLayout.of(packed, spec, self.dtype),
+                packed_seq_params=PackLayout.of(packed, spec, self.dtype, context, chooser),
                 output_processor=lambda hidden_states, **_: hidden_states,
             )
 
             def loss(hidden: Tensor) -> tuple[Tensor, int, Any]:
-                on_device = rows.to(self.device)
+                on_device = rows.without(ROUTES, *readout.inputs).to(self.device)
                 temperatures = moved(_temperatures(rows, temperature)[on_host.places], self.device)
-                outputs = apply_head(unwrap_model(chunk), spec, hidden, packed, temperatures)
-                columns = [packed.by_response_token(output, on_device["response_mask"]) for output in outputs]
-                value, result = finish(on_device.join(**dict(zip(OUTPUTS[spec.head], columns, strict=True))))
+                inputs = HeadInputs(rows, on_host.places, packed, temperatures)
+                outputs = self.head.apply(unwrap_model(chunk), hidden, inputs, readout)
+                mask = on_device["response_mask"]
+                columns = [mask.like(context.add_up(packed.by_response_token(each, mask).values)) for each in outputs]
+                value, result = finish(
+                    on_device.join(**dict(zip(self.head.output_names(readout), columns, strict=True)))
+                )
                 return value, 0, result
 
             return hidden, loss
@@ -239,13 +333,13 @@ class Engine:
         chunks = self.chunks if self.optimizer is None or forward_only else self.optimizer.wrapped
         results: list[Any] = get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[zip(parts, packs, strict=True) for _ in chunks],
+            data_iterator=[iter(range(len(parts))) for _ in chunks],
             model=chunks,
             num_microbatches=len(parts),
             seq_length=multiple,  # unused, since lengths vary
             micro_batch_size=1,
             forward_only=forward_only,
-            p2p_communicator=KnownShapes(self.transformer, [len(packed.tokens) for packed in packs]),
+            p2p_communicator=KnownShapes(self.transformer, [len(packed.tokens) for packed in own_parts]),
             pg_collection=self._groups,
         )
         return results

@@ -48,7 +48,7 @@ class _Chunked(torch.autograd.Function):
         for rows in chunks:
             ctx.last_logits = None  # frees the previous chunk's first
             ctx.last_logits = product_in_fp32(hidden[rows], weight.T)
-            own_sums[:, rows] = softmax_sums(ctx.last_logits, vocabulary.real, Targets(*_cut(targets, rows)))
+            own_sums[:, rows] = softmax_sums(ctx.last_logits, vocabulary.real, targets.of(rows))
         own_peak, mass, moment, chosen = own_sums
 
         peak = own_peak.clone()
@@ -73,28 +73,24 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_log_probs: Tensor, grad_entropy: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, *of_softmax = ctx.saved_tensors
+        hidden, peak, log_mass, entropy = ctx.saved_tensors
         weight = ctx.weight
-        upstream = *of_softmax, grad_log_probs.contiguous(), grad_entropy.contiguous()
+        upstream = Upstream(peak, log_mass, entropy, grad_log_probs.contiguous(), grad_entropy.contiguous())
         grad_hidden = torch.empty_like(hidden)
         for rows in reversed(ctx.chunks):
             logits = product_in_fp32(hidden[rows], weight.T) if ctx.last_logits is None else ctx.last_logits
             ctx.last_logits = None
-            targets = Targets(*_cut(ctx.targets, rows))
-            gradient = softmax_gradient(logits, ctx.real, targets, Upstream(*_cut(upstream, rows)), weight.dtype)
+            gradient = softmax_gradient(logits, ctx.real, ctx.targets.of(rows), upstream.of(rows), weight.dtype)
             del logits
             grad_hidden[rows] = product(gradient, weight)
-            add_product(weight.main_grad, gradient.T, hidden[rows])
+            if weight.requires_grad:
+                add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient
         # Megatron's DDP waits for some gradient of each parameter before it reduces that parameter's bucket.
-        return grad_hidden, torch.zeros_like(weight), None, None, None
+        return grad_hidden, torch.zeros_like(weight) if weight.requires_grad else None, None, None, None
 
 
 def _chunks(hidden: Tensor) -> list[slice]:
     """The last is a full one, since that is the one that is kept."""
     size = GPU_TRAINING_CHUNK_TOKENS if hidden.is_cuda and torch.is_grad_enabled() else CHUNK_TOKENS
     return [slice(max(stop - size, 0), stop) for stop in range(len(hidden), 0, -size)][::-1]
-
-
-def _cut(columns: tuple[Tensor, ...], rows: slice) -> list[Tensor]:
-    return [column[rows] for column in columns]

@@ -8,43 +8,59 @@ from megatron.core import parallel_state
 from megatron.core.extensions.transformer_engine import HAVE_TE
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_parallel_attributes
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
-from torch import Tensor
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
 from megaflow.config.schema.megatron import MegatronConfig
-from megaflow.engines.megatron.attention import PackedAttention
 from megaflow.engines.megatron.experts import ExpertLayer
-from megaflow.engines.megatron.kernels.norm import rms_norm
-from megaflow.engines.megatron.kernels.swiglu import swiglu
+from megaflow.engines.megatron.layers.core_attention import PackedAttention
+from megaflow.engines.megatron.layers.delta_net import DeltaNet
+from megaflow.engines.megatron.layers.latent_attention import LatentAttention
+from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
+from megaflow.engines.megatron.layers.norm import RMSNorm, add_output_norm
 from megaflow.engines.megatron.on_gpu import show_deep_ep
+from megaflow.engines.megatron.parameters import mapped_buffers
+from megaflow.models.parts import LayerSpec
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.shards import megatron_vocab
 
+_OWN_MIXERS = {"latent": LatentAttention, "delta": DeltaNet}
+
+
+def uses_transformer_engine(spec: ModelSpec, replays_routes: bool) -> bool:
+    """Say whether its layers take the place of ours. Only ours can be given a token's experts, or adapters."""
+    return HAVE_TE and spec.architecture.is_llama_like and not replays_routes and spec.lora is None
+
 
 def transformer_config(
-    spec: ModelSpec, layout: TrainLayout, config: MegatronConfig, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec,
+    layout: TrainLayout,
+    config: MegatronConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    with_te: bool,
 ) -> TransformerConfig:
     overrides = config.override_transformer_config
     on_gpu = device.type == "cuda"
     is_full_recompute = overrides.recompute_granularity == "full"
     experts = {
         "num_moe_experts": spec.experts,
-        "moe_ffn_hidden_size": spec.ffn,
+        "moe_ffn_hidden_size": spec.expert_ffn,
+        "moe_shared_expert_intermediate_size": spec.shared_ffn or None,
         "moe_router_topk": spec.experts_per_token,
         "moe_router_load_balancing_type": "none",
         "moe_router_dtype": "fp32",
-        "moe_grouped_gemm": HAVE_TE,
-        "moe_permute_fusion": HAVE_TE,
+        "moe_grouped_gemm": with_te,
+        "moe_permute_fusion": with_te,
         "expert_model_parallel_size": layout.ep,
         "expert_tensor_parallel_size": 1,
     }
     arguments = dict(
         num_layers=spec.layers,
         hidden_size=spec.hidden,
-        ffn_hidden_size=spec.ffn,
+        ffn_hidden_size=spec.ffn or spec.expert_ffn,
         num_attention_heads=spec.heads,
         num_query_groups=spec.kv_heads,
         kv_channels=spec.head_size,
@@ -66,6 +82,7 @@ def transformer_config(
         virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
         num_layers_in_first_pipeline_stage=layout.first_stage_layers,
         num_layers_in_last_pipeline_stage=layout.last_stage_layers,
+        pipeline_model_parallel_layout=_written_pipeline(spec, layout),
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # variable lengths insist on it, experts or not
         calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own global divisor
@@ -77,19 +94,27 @@ def transformer_config(
         batch_p2p_sync=False,  # a wait for the whole device after each message, against a race in old versions of torch
         **(experts if spec.experts else {}),
     )
-    return TransformerConfig(**arguments | spec.architecture.megatron_options | config.transformer_kwargs)
+    return TransformerConfig(**arguments | spec.megatron_options | config.transformer_kwargs)
 
 
-def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device) -> list[GPTModel]:
+def _written_pipeline(spec: ModelSpec, layout: TrainLayout) -> str | None:
+    """Return the layout that the user wrote out, without any layer for multi-token prediction."""
+    chunks = layout.chunk_layers(spec.layers) if layout.written_pipeline else None
+    return f"E{'|'.join('t' * count for count in chunks)}L" if chunks else None
+
+
+def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.device, with_te: bool) -> list[GPTModel]:
     """Return one chunk for each virtual stage, with weights still to be loaded."""
     if config.moe_token_dispatcher_type == "flex":
         show_deep_ep()
     virtual = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(virtual) if virtual else [None]:
+        first = get_transformer_layer_offset(config, stage)
+        layers = spec.layer_specs[first : first + get_num_layers_to_build(config, stage)]
         chunk = GPTModel(
             config,
-            TransformerBlockSubmodules([_layer_spec(config)] * get_num_layers_to_build(config, stage), _RMSNorm),
+            TransformerBlockSubmodules([_layer_modules(spec, layer, config, with_te) for layer in layers], RMSNorm),
             megatron_vocab(spec, config.tensor_model_parallel_size),
             spec.max_length,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
@@ -101,54 +126,50 @@ def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.devic
         if spec.head == "value" and chunk.post_process:
             chunk.output_layer = None
             chunk.value_head = torch.nn.Linear(spec.hidden, spec.outputs, bias=False)
+        _add_what_megatron_lacks(chunk, spec)
         for parameter in chunk.to(device, config.params_dtype).parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
             parameter.data.zero_()  # no file fills the vocabulary's padding
+        for buffer in mapped_buffers(chunk).values():
+            buffer.data = buffer.float()
         chunks.append(chunk)
     return chunks
 
 
-def _layer_spec(config: TransformerConfig) -> Any:
+def _layer_modules(spec: ModelSpec, layer: LayerSpec, config: TransformerConfig, with_te: bool) -> ModuleSpec:
     arguments = {
-        "num_experts": config.num_moe_experts,
+        "num_experts": config.num_moe_experts if layer.has_experts else None,
         "moe_grouped_gemm": config.moe_grouped_gemm,
         "qk_layernorm": config.qk_layernorm,
     }
-    if HAVE_TE:
-        layer = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**arguments)
+    if with_te:
+        modules = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(**arguments)
     else:
-        layer = gpt_layer_specs.get_gpt_layer_local_spec(**arguments, normalization="RMSNorm")
-        layer.submodules.input_layernorm = layer.submodules.pre_mlp_layernorm = _RMSNorm
-        if config.num_moe_experts:
-            layer.submodules.mlp = ExpertLayer
-        else:
-            layer.submodules.mlp = partial(_GatedMLP.as_mlp_submodule, **layer.submodules.mlp.keywords)
-    attention = layer.submodules.self_attention.submodules
-    attention.core_attention = PackedAttention
-    if config.qk_layernorm and not HAVE_TE:
-        attention.q_layernorm = attention.k_layernorm = _RMSNorm
-    return layer
+        modules = gpt_layer_specs.get_gpt_layer_local_spec(**arguments, normalization="RMSNorm")
+        _put_in_own_modules(modules.submodules, spec, layer, config)
+    if layer.mixer == "attention":
+        modules.submodules.self_attention.submodules.core_attention = partial(PackedAttention, spec)
+    else:
+        modules.submodules.self_attention = ModuleSpec(_OWN_MIXERS[layer.mixer], params={"spec": spec})
+    return modules
 
 
-class _GatedMLP(MLP):
-    """Megatron's own fuses its activation through `torch.compile`, which costs the host more and compiles anew."""
+def _put_in_own_modules(parts: Any, spec: ModelSpec, layer: LayerSpec, config: TransformerConfig) -> None:
+    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    if config.qk_layernorm:
+        parts.self_attention.submodules.q_layernorm = parts.self_attention.submodules.k_layernorm = RMSNorm
+    if layer.has_experts:
+        parts.mlp = partial(ExpertLayer, spec)
+    else:
+        mlp = GeGLU if spec.activation == "gelu" else SwiGLU
+        parts.mlp = partial(mlp.as_mlp_submodule, **parts.mlp.keywords)
 
-    def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        both, _ = self.linear_fc1(hidden)
-        return self.linear_fc2(swiglu(both))
 
-
-class _RMSNorm(torch.nn.Module):
-    """Megatron's own norm without Transformer Engine refuses sequence parallelism."""
-
-    returns_residual = False
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> None:
-        super().__init__()
-        self.eps = eps
-        weight: Any = torch.nn.Parameter(torch.empty(hidden_size))
-        weight.sequence_parallel = config.sequence_parallel  # has Megatron sum its gradient over TP
-        self.weight = weight
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight, self.eps)
+def _add_what_megatron_lacks(chunk: GPTModel, spec: ModelSpec) -> None:
+    if spec.embedding_scale != 1 and chunk.pre_process:
+        scale = torch.tensor(spec.embedding_scale, dtype=chunk.config.params_dtype).item()  # rounded as in transformers
+        chunk.embedding.register_forward_hook(lambda module, inputs, embedded: embedded * scale)
+    if spec.has_output_norms:
+        for layer in chunk.decoder.layers:
+            add_output_norm(layer.self_attention, chunk.config)
+            add_output_norm(layer.mlp, chunk.config)

@@ -12,7 +12,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
-from megaflow.config.schema.megatron import OptimConfig
+from megaflow.config.schema.megatron import OptimConfig, OptimizerOverrides
 from megaflow.internals.megatron import shard_start
 from megaflow.internals.pytorch import scale_all
 
@@ -32,6 +32,9 @@ class Optimizer:
 
     def __init__(self, chunks: list[Any], config: OptimConfig, distributed: bool, overlap: bool) -> None:
         transformer: TransformerConfig = chunks[0].config
+        self._device = next(chunks[0].parameters()).device
+        placement = _state_options(config.override_optimizer_config, self._device)
+        distributed = distributed or bool(placement)  # Megatron has those options only in its distributed optimizer
         ddp = DistributedDataParallelConfig(
             use_distributed_optimizer=distributed, grad_reduce_in_fp32=True, overlap_grad_reduce=overlap
         )
@@ -51,21 +54,26 @@ class Optimizer:
                 bf16=transformer.bf16,
                 params_dtype=transformer.params_dtype,
                 use_distributed_optimizer=distributed,
+                **placement,
             ),
             self.wrapped,
         )
         self._clip = config.clip_grad
         self._is_distributed = distributed
         self.updates = 0
-        for adam in self.adams():
+        for adam in self._outer_adams():
             for group in adam.param_groups:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]  # none for norms and biases
                 if isinstance(adam, torch.optim.AdamW):
                     group["fused"] = True
 
-    def adams(self) -> list[Any]:
-        """Return the inner optimizers: one for dense parameters and one for experts, where this rank has them."""
+    def _outer_adams(self) -> list[Any]:
+        """Return one optimizer for dense parameters and one for experts, where this rank has them."""
         return [part.optimizer for part in self.megatron.chained_optimizers if part.optimizer is not None]
+
+    def adams(self) -> list[Any]:
+        """Return the optimizers that hold the state. A hybrid one has some on the host and one on the device."""
+        return [adam for outer in self._outer_adams() for adam in getattr(outer, "sub_optimizers", [outer])]
 
     def zero_grad(self) -> None:
         for chunk in self.wrapped:
@@ -76,7 +84,7 @@ class Optimizer:
         self.megatron.prepare_grads()
         norm = self._gradient_norm()
         if math.isfinite(norm):
-            grads = [parameter.grad for parameter in self._masters() if parameter.grad is not None]
+            grads = list(self._gradients())
             if grads and 0 < self._clip < norm + 1e-6:
                 scale_all(grads, self._clip / (norm + 1e-6))
             for group in self.megatron.param_groups:
@@ -86,15 +94,21 @@ class Optimizer:
         self.megatron.zero_grad()
         return norm
 
+    def _gradients(self) -> Iterator[Tensor]:
+        for parameter in _parameters_of(self._outer_adams()):
+            # A precision-aware optimizer's gradient has another type than its parameter, and so another name.
+            gradient = getattr(parameter, "decoupled_grad", parameter.grad)
+            if gradient is not None:
+                yield gradient
+
     def _gradient_norm(self) -> float:
         """Return the gradient's norm.
 
         Without Transformer Engine, Megatron's own norm waits for the device once for each parameter.
         """
-        device = next(self.wrapped[0].parameters()).device
-        total = torch.zeros((), device=device)
+        total = torch.zeros((), device=self._device)
         for part in self.megatron.chained_optimizers:
-            square = torch.zeros((), device=device)
+            square = torch.zeros((), device=self._device)
             gradients = part.get_grads_for_grad_norm()
             if gradients:
                 square += torch.nn.utils.get_total_norm(gradients).square()
@@ -109,10 +123,14 @@ class Optimizer:
             for group in adam.param_groups:
                 for master in group["params"]:
                     state = adam.state[master]
+                    if not state and getattr(adam, "master_weights", False):
+                        adam.initialize_state(master, False)
                     state.update({name: torch.zeros_like(master) for name in _MOMENTS if name not in state})
                     if isinstance(adam, torch.optim.AdamW):
                         state["step"] = torch.tensor(float(updates), device=master.device)
-                if not isinstance(adam, torch.optim.AdamW):  # Transformer Engine's and apex's count by group
+        for adam in self._outer_adams():
+            if not isinstance(adam, torch.optim.AdamW):  # Transformer Engine's and apex's count by group
+                for group in adam.param_groups:
                     group["step"] = updates
 
     def shards(self) -> Iterator[tuple[dist.ProcessGroup, list[Tensor], dict[Tensor, Shard]]]:
@@ -120,23 +138,27 @@ class Optimizer:
         if not self.updates:
             self.resume_at(0)
         here = {}
+        states = {master: adam.state[master] for adam in self.adams() for master in _parameters_of([adam])}
         for part in (part for part in self.megatron.chained_optimizers if part.optimizer is not None):
-            for parameter, master, start in self._runs(part):
-                state = {name: part.optimizer.state[master][name].view(-1) for name in _MOMENTS}
+            inner_of = getattr(part.optimizer, "param_to_inner_param", {})  # of a hybrid optimizer
+            for parameter, run, start in self._runs(part):
+                inner = inner_of.get(run, run)
+                master = states[inner].get("master_param", inner)
+                state = {name: states[inner][name].view(-1) for name in _MOMENTS}
                 if parameter.dtype != master.dtype:
                     state["param"] = master.detach().view(-1)
                 here[parameter] = Shard(start, master.numel(), state)
-        everything = [parameter for chunk in self.wrapped for parameter in chunk.parameters()]
+        trained = [parameter for chunk in self.wrapped for parameter in chunk.parameters() if parameter.requires_grad]
         groups = {
             True: parallel_state.get_data_parallel_group(),
             False: parallel_state.get_expert_data_parallel_group(),
         }
         for is_dense, group in groups.items():
-            parameters = [parameter for parameter in everything if getattr(parameter, "allreduce", True) == is_dense]
+            parameters = [parameter for parameter in trained if getattr(parameter, "allreduce", True) == is_dense]
             yield group, parameters, {parameter: here[parameter] for parameter in parameters if parameter in here}
 
     def _runs(self, part: Any) -> Iterator[tuple[Tensor, Tensor, int]]:
-        """Yield each parameter that `part` updates, its fp32 master, and the element at which that starts."""
+        """Yield each parameter that `part` updates, the tensor that stands for it, and where in it that starts."""
         if self._is_distributed:
             for parameter, (group, index) in part.model_param_group_index_map.items():
                 start = shard_start(part, parameter)
@@ -151,12 +173,31 @@ class Optimizer:
         return [b.grad_data for chunk in self.wrapped for b in chunk.buffers + chunk.expert_parallel_buffers]
 
     def state_tensors(self) -> list[Tensor]:
-        """Return the master weights and Adam's moments."""
-        moments = [t for adam in self.adams() for state in adam.state.values() for t in state.values()]
-        return [*self._masters(), *(tensor for tensor in moments if torch.is_tensor(tensor) and tensor.ndim)]
+        """Return the master weights and Adam's moments, as far as they are on the device."""
+        states = [state for adam in self.adams() for state in adam.state.values()]
+        moments = [tensor for state in states for tensor in state.values() if torch.is_tensor(tensor) and tensor.ndim]
+        return [tensor for tensor in (*_parameters_of(self.adams()), *moments) if tensor.device == self._device]
 
-    def _masters(self) -> Iterator[Tensor]:
-        return (parameter for adam in self.adams() for group in adam.param_groups for parameter in group["params"])
+
+def _parameters_of(adams: list[Any]) -> Iterator[Tensor]:
+    return (parameter for adam in adams for group in adam.param_groups for parameter in group["params"])
+
+
+def _state_options(keys: OptimizerOverrides, device: torch.device) -> dict[str, Any]:
+    """Return Megatron's options for a state on the host or in fewer bits. On a CPU it is on the host anyway."""
+    precision_aware = {"use_precision_aware_optimizer": True, "store_param_remainders": False}  # masters stay whole
+    if device.type == "cpu":
+        return {}
+    if keys.share_on_host:
+        return precision_aware | {
+            "optimizer_cpu_offload": True,
+            "optimizer_offload_fraction": keys.share_on_host,
+            "overlap_cpu_optimizer_d2h_h2d": keys.overlap_cpu_optimizer_d2h_h2d,
+        }
+    first, second = ({"fp32": torch.float32, "bf16": torch.bfloat16}[name] for name in keys.moment_types)
+    if first == second == torch.float32:  # the plain optimizer then has the same state and the same results
+        return {}
+    return precision_aware | {"exp_avg_dtype": first, "exp_avg_sq_dtype": second}
 
 
 def _finalize_without_dividing(chunks: list[Any], num_tokens: Tensor | None, **kwargs: Any) -> None:

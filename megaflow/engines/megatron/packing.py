@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megaflow.batch import Batch, Ragged, moved
-from megaflow.data.prefixes import model_inputs, prefix_tree
+from megaflow.data.prefixes import Branch, model_inputs, prefix_tree, sharing_keys
 from megaflow.models.flops import Work
 
 
@@ -36,11 +36,12 @@ class Pack:
     labels: Tensor
     places: Tensor  # for each trained response token, its index among all the response tokens
     work: Work  # without the filler
+    paths: list[np.ndarray]  # for each row, the index of each token that the model reads of it
 
     @classmethod
     def of(cls, batch: Batch, share_prompts: bool, multiple: int) -> "Pack":
         """Pack the rows. Filler brings the length to a `multiple`."""
-        runs, segments, paths = _lay_out(model_inputs(batch), share_prompts)
+        runs, segments, paths = _lay_out(model_inputs(batch), prefix_tree(sharing_keys(batch), share_prompts))
         places = batch["response_mask"].values.nonzero()[:, 0]
         work = Work(
             tokens=sum(segment.length for segment in segments),
@@ -61,18 +62,33 @@ class Pack:
             labels=batch["responses"].values[places].long(),
             places=places,
             work=work,
+            paths=paths,
+        )
+
+    def part(self, own: slice) -> "Pack":
+        """Return what one rank computes of the pack under context parallelism. Segments and paths stay whole."""
+        is_own = (own.start <= self.predictors) & (self.predictors < own.stop)
+        return replace(
+            self,
+            tokens=self.tokens[own],
+            positions=self.positions[own],
+            predictors=self.predictors[is_own] - own.start,
+            labels=self.labels[is_own],
+            places=self.places[is_own],
         )
 
     def to(self, device: torch.device) -> "Pack":
         tensors = {name: moved(field, device) for name, field in vars(self).items() if isinstance(field, Tensor)}
-        return replace(self, segments=self.segments, work=self.work, **tensors)
+        return replace(self, segments=self.segments, work=self.work, paths=self.paths, **tensors)
 
     def by_response_token(self, outputs: Tensor, mask: Ragged) -> Ragged:
         """Lay the outputs at the trained positions out as the responses are, with 0 where the mask is off."""
-        return mask.like(outputs.new_zeros(len(mask.values)).index_copy(0, self.places, outputs))
+        return mask.like(outputs.new_zeros(len(mask.values), *outputs.shape[1:]).index_copy(0, self.places, outputs))
 
 
-def _lay_out(sequences: list[np.ndarray], share: bool) -> tuple[list[np.ndarray], list[Segment], list[np.ndarray]]:
+def _lay_out(
+    sequences: list[np.ndarray], tree: list[Branch]
+) -> tuple[list[np.ndarray], list[Segment], list[np.ndarray]]:
     """Return the pack's runs of tokens, its segments, and each sequence's path through it.
 
     A sequence adds at most one segment, however often the tree branches along it. So attention never reads more keys
@@ -83,7 +99,7 @@ def _lay_out(sequences: list[np.ndarray], share: bool) -> tuple[list[np.ndarray]
     path = np.arange(0)
     paths = [path] * len(sequences)
     used = 0
-    for row, shared in prefix_tree(sequences, share):
+    for row, shared in tree:
         own = sequences[row][shared:]
         extends_the_last = 0 < shared == len(path)
         path = np.concatenate([path[:shared], np.arange(used, used + len(own))])

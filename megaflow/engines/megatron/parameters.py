@@ -8,6 +8,7 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
+from megaflow.engines.megatron.experts import GroupedExperts, single_name
 from megaflow.models.blocks import EMBEDDING, LM_HEAD
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.shards import megatron_pieces
@@ -23,7 +24,10 @@ def parse_name(name: str) -> tuple[str, int | None, int | None]:
 
 
 def slices_of(chunks: Iterable[GPTModel], spec: ModelSpec, of: Callable[[Tensor], Tensor] = Tensor.detach) -> Slices:
-    """`of` picks what to address for each parameter: the parameter itself, or another tensor of its shape."""
+    """`of` picks what to address for each parameter: the parameter itself, or another tensor of its shape.
+
+    Buffers come only with the parameters themselves.
+    """
     kinds = defaultdict(list)
     for kind in spec.kinds:
         kinds[kind.megatron].append(kind)
@@ -49,9 +53,19 @@ def slices_of(chunks: Iterable[GPTModel], spec: ModelSpec, of: Callable[[Tensor]
 def _named_tensors(chunk: GPTModel, of: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor with its name. A stack of experts appears as one matrix for each of them."""
     for name, parameter in chunk.named_parameters():
-        if parameter.ndim < 3:
-            yield name, of(parameter)
+        if name.startswith("adapters."):
             continue
-        block, _, projection = name.rpartition(".")
-        for expert, matrix in enumerate(of(parameter)):
-            yield f"{block}.local_experts.{expert}.{projection}.weight", matrix
+        block, _, last = name.rpartition(".")
+        module = chunk.get_submodule(block)
+        if isinstance(module, GroupedExperts):
+            for expert, matrix in enumerate(module.by_expert(of(parameter))):
+                yield f"{block}.local_experts.{expert}.{single_name(last)}", matrix
+        else:
+            yield name, of(parameter)
+    if of is Tensor.detach:
+        yield from mapped_buffers(chunk).items()
+
+
+def mapped_buffers(chunk: GPTModel) -> dict[str, Tensor]:
+    """Return the buffers that are part of the model's weights, by their names. They are never trained."""
+    return {name: buffer for name, buffer in chunk.named_buffers() if name.endswith(".expert_bias")}

@@ -8,20 +8,29 @@ import torch
 from torch import Tensor
 
 from megaflow.engines.megatron import attention
-from megaflow.engines.megatron.kernels import copies, norm, products, rope, softmax, swiglu
+from megaflow.engines.megatron.kernels import copies, delta_rule, norm, products, rope, softmax, swiglu, updates
 from megaflow.engines.megatron.packing import Segment
+from megaflow.engines.megatron.recurrence import Recurrence
 from megaflow.errors import RunError
 
 # The error of a result, over the result's norm.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
+# A sequence, a branch of it, and a branch of that branch.
+_TREE = [Segment(np.r_[0:9], 9), Segment(np.r_[0:6, 9:13], 4), Segment(np.r_[0:6, 9:11, 13:20], 7)]
+
 type Operation = Callable[[torch.device], list[Tensor]]
 
 
 @cache
-def check_kernels(device: torch.device, dtype: torch.dtype, has_grouped_experts: bool) -> None:
+def check_kernels(
+    device: torch.device, dtype: torch.dtype, has_grouped_experts: bool, has_delta_net: bool = False
+) -> None:
     """Run each operation on `device`, where it is fused, and on the CPU, where it is plain."""
-    for name, operation in _operations(dtype, has_grouped_experts):
+    operations = list(_operations(dtype, has_grouped_experts))
+    if has_delta_net and delta_rule.has_fused_kernel(dtype, device):
+        operations.append(("flash-linear-attention's delta rule", partial(_delta_rule, dtype)))
+    for name, operation in operations:
         for fused, plain in zip(operation(device), operation(torch.device("cpu")), strict=True):
             error = float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
             if not error <= _TOLERANCES[dtype]:
@@ -37,9 +46,11 @@ def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple
         yield "the grouped product of the experts", partial(_grouped, dtype)
     if dtype != torch.float32:
         yield "attention", partial(_attention, dtype)
+        yield "attention in a window", partial(_attention, dtype, window=5)
     for name, operation in {
         "the softmax of the head": _head,
         "SwiGLU": _swiglu,
+        "the sum with an adapter's update": _update,
         "RoPE": _rope,
         "RMSNorm": _norm,
         "the sum over a token's copies": _copies,
@@ -48,12 +59,19 @@ def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple
         yield name, partial(operation, dtype)
 
 
-def _attention(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Attend over a branch and a branch of that branch, which have more keys than queries. Heads are grouped."""
-    segments = [Segment(np.r_[0:9], 9), Segment(np.r_[0:6, 9:13], 4), Segment(np.r_[0:6, 9:11, 13:20], 7)]
-    attend = attention.over(segments, dtype, device)
+def _attention(dtype: torch.dtype, device: torch.device, window: int | None = None) -> list[Tensor]:
+    """Attend over the tree, whose branches have more keys than queries. Heads are grouped."""
+    attend = attention.over(_TREE, dtype, device, window)
     key, value = _random(2, 20, 2, 64).to(device, dtype)
     return _with_gradients(attend, _random(20, 4, 64).to(device, dtype), key, value)
+
+
+def _delta_rule(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Go through the tree, so that gradients pass through the states that its branches start from."""
+    recurrence = Recurrence(_TREE, taps=1, dtype=dtype, device=device)
+    query, key, value = (_random(3, 20, 2, 64) / 8).to(device, dtype)
+    gates = _random(2, 20, 2).to(device).sigmoid()
+    return _with_gradients(recurrence.delta_rule, query, key, value, -gates[0] / 4, gates[1].to(dtype))
 
 
 def _head(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -68,6 +86,11 @@ def _head(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
 def _swiglu(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     both = _random(3, 2400).to(device, dtype)
     return _with_gradients(swiglu.swiglu, both) + _with_gradients(swiglu.swiglu, both, _random(3).to(device))
+
+
+def _update(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    output, update = _random(2, 3, 700).to(device, dtype)
+    return [updates.add_update(output, update / 64) - output]
 
 
 def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

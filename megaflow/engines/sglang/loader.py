@@ -3,16 +3,18 @@
 import base64
 import pickle
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import Tensor
 
 from megaflow.cpu.process import sharing_cores
 from megaflow.engines.sglang.stop_strings import stop_at_strings
-from megaflow.models.hub import weight_files
+from megaflow.models.files.reading import weight_files
 from megaflow.weights.handover import Handle
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
@@ -68,7 +70,8 @@ class Loader:
     def load(self, round_: int) -> None:
         delivery = self._receiver.take(round_)
         if self._slices is None:
-            self._model.load_weights(whole_tensors(self._plan.spec, delivery).items())
+            tensors = whole_tensors(self._plan.spec, delivery)
+            self._model.load_weights((weight.name, tensor) for weight, tensor in tensors.items())
         else:
             with sharing_cores(self._plan.shared and round_ + 1 < len(self._plan.rounds)):
                 for boxes, flat in delivery:
@@ -81,15 +84,21 @@ class Loader:
         self._slices = None
 
     def verify(self, model: Path) -> None:
-        """Raise unless SGLang's own loader makes the same parameters of a small model's files."""
-        parameters = {name: parameter.data for name, parameter in self._model.named_parameters()}
-        synced = {name: parameter.clone() for name, parameter in parameters.items()}
-        for parameter in parameters.values():
-            parameter.fill_(torch.nan)  # so that one that the files leave out cannot pass
+        """Raise unless SGLang's own loader makes the same parameters and derived tensors of a small model's files."""
+        synced = {name: tensor.clone() for name, tensor in self._tensors()}
+        for parameter in self._model.parameters():
+            parameter.data.fill_(torch.nan)  # so that one that the files leave out cannot pass
         self._model.load_weights(item for file in weight_files(model) for item in load_file(file).items())
-        differing = [name for name in parameters if not torch.equal(parameters[name], synced[name])]
+        differing = [name for name, tensor in self._tensors() if not torch.equal(tensor, synced[name])]
         if differing:
             raise ValueError(f"{len(differing)} of SGLang's parameters differ from the trainer's, first {differing[0]}")
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the model's parameters, its buffers, and the tensors that its modules keep as plain attributes."""
+        yield from ((name, parameter.data) for name, parameter in self._model.named_parameters())
+        yield from self._model.named_buffers()
+        for prefix, module in self._model.named_modules():
+            yield from ((f"{prefix}.{name}", each) for name, each in vars(module).items() if isinstance(each, Tensor))
 
     def _own_slices(self) -> Slices:
         """Address this rank's parameters. Each sync does so anew, because SGLang may replace one after loading it."""
@@ -109,12 +118,12 @@ class Loader:
                     parameter = parameter[experts.index(weight.expert)]
                 slices.add(weight, parameter, pieces[weight.kind])
                 rows = sum(piece.stop - piece.start for piece in pieces[weight.kind])
-                if weight.kind.split == "vocab":  # no one sends the padding, and released memory comes back as garbage
+                # No one sends padding or a bias that another rank adds, and released memory comes back as garbage.
+                if weight.kind.split == "vocab" or weight.kind.is_added_once:
                     parameter[rows:] = 0
                     rows = len(parameter)
                 unwritten[name] -= rows * spec.width(weight.kind)
         if odd := [name for name, left in unwritten.items() if left]:
-            raise LookupError(
-                f"SGLang's {odd[0]} is not laid out as the weight map says; set rollout.checkpoint_engine.backend=full"
-            )
+            advice = "; set rollout.checkpoint_engine.backend=full" if spec.architecture.is_llama_like else ""
+            raise LookupError(f"SGLang's {odd[0]} is not laid out as the weight map says{advice}")
         return slices

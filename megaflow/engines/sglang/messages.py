@@ -13,6 +13,7 @@ class Request(NamedTuple):
     sampling: Sampling
     seed: int
     scored_tokens: int = 0  # if any, nothing is sampled, and the response is that many of the prompt's last tokens
+    known_routes: int = 0  # the prompt's first tokens whose routes the caller has already
 
 
 class Response(NamedTuple):
@@ -22,6 +23,7 @@ class Response(NamedTuple):
     cached_tokens: int  # of the prompt, which were not computed again
     weights_version: int  # of its first token
     later_versions: tuple[tuple[int, int], ...] = ()  # for each sync in mid-response: the next token, and its version
+    routes: np.ndarray | None = None  # under routing replay: of the tokens that were read, after the known ones
 
     def token_versions(self) -> np.ndarray:
         versions = np.full(len(self.tokens), self.weights_version, np.int32)

@@ -5,7 +5,7 @@ import itertools
 import os
 import queue
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -18,10 +18,13 @@ from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
+from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.models.supported import prepare_family
 from megaflow.engines.sglang.pausing import keep_versions_apart, sleep_while_paused
+from megaflow.engines.sglang.routes import prepare_scheduler_for_routes, read_routes
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.internals.sglang import cache_capacity
@@ -42,8 +45,6 @@ else:
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
 from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, scheduler
 
-import megaflow.engines.sglang.models.supported  # noqa: F401
-
 _POLL_S = 0.1
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
@@ -61,11 +62,14 @@ class ReplicaPlace(NamedTuple):
 
 
 def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
+    prepare_family(os.environ["MEGAFLOW_FAMILY"])
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
     sleep_while_paused()
     if os.environ[_AT_SYNC_VARIABLE] == KEEP_CACHE:
         keep_versions_apart()
+    if server_args.enable_return_routed_experts:
+        prepare_scheduler_for_routes()
     if not torch.cuda.is_available():
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
     elif server_args.enable_deterministic_inference:
@@ -98,6 +102,7 @@ class Replica:
         self._ids = (f"{number:016x}" for number in itertools.count())  # of one length, as SGLang aborts by prefix
         os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
         os.environ.update(
+            MEGAFLOW_FAMILY=settings.model.spec.family,
             MEGAFLOW_THREADS=str(place.threads),
             SGLANG_HOST_IP=place.host,  # or it asks a public DNS server for the way out
             SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=place.rendezvous,
@@ -110,12 +115,16 @@ class Replica:
             "random_seed": hash((settings.seed, settings.first_step, place.replica)) % 2**31,
             "nnodes": place.nodes,
             "node_rank": place.node,
+            "enable_return_routed_experts": bool(settings.config.enable_rollout_routing_replay),
         }
         if settings.device_type == "cuda":
             prepare_cuda(bool(settings.config.free_cache_engine))
             arguments["base_gpu_id"] = place.first_device
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
+        prepare_family(settings.model.spec.family)
+        if settings.config.data_parallel_size > 1:
+            prepare_dp_attention()
         self.server = _Server(**arguments | settings.arguments() | {"weight_version": str(self._weights_version)})
         self.server.loop = RunningLoop("sglang")
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
@@ -125,6 +134,13 @@ class Replica:
         """Sample once in each of the run's ways, so that their kernels compile now and not in the middle of a step."""
         for sampling in self._settings.warm_up_samplings():
             self.server.generate(input_ids=[[0, 0]], sampling_params=self._parameters(sampling), return_logprob=True)
+
+    def check_routes(self) -> None:
+        """Sample once, and fail unless the tokens' experts come back. It needs the model's real weights."""
+        prompt = [0, 1, 2]
+        parameters = self._parameters(Sampling(2, temperature=0))
+        reply = self.server.generate(input_ids=prompt, sampling_params=parameters, return_routed_experts=True)
+        read_routes(reply["meta_info"], self._settings.model.spec, len(prompt) + len(reply["output_ids"]) - 1)
 
     def shutdown(self) -> None:
         self.server.loop.stop()
@@ -168,28 +184,52 @@ class Replica:
             id_, facts = outcome
             if id_ in self._open:
                 number, request = self._open.pop(id_)
-                parameters = self._parameters(request.sampling)
-                responses[number] = _scored(facts) if request.scored_tokens else _response(facts, parameters)
+                responses[number] = _scored(facts) if request.scored_tokens else self._sampled(request, facts)
         return responses
+
+    def _sampled(self, request: Request, facts: dict[str, Any]) -> Response:
+        response = _response(facts, self._parameters(request.sampling))
+        if not self._wants_routes(request):
+            return response
+        tokens = len(request.prompt) + len(response.tokens) - 1 - request.known_routes
+        return response._replace(routes=read_routes(facts, self._settings.model.spec, tokens))
+
+    def _wants_routes(self, request: Request) -> bool:
+        return bool(self._settings.config.enable_rollout_routing_replay) and request.sampling.is_for_training
 
     async def _sample(self, requests: dict[str, Request]) -> None:
         try:
             prompts = {id_: request.prompt.tolist() for id_, request in requests.items()}
             counts = Counter(map(tuple, prompts.values()))
             await self._prefill([list(prompt) for prompt, count in counts.items() if count > 1])
-            ids = [id_ for id_ in requests if id_ in self._open]  # some may have been aborted meanwhile
-            if not ids:
-                return
-            # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
-            parameters = [
-                self._parameters(requests[id_].sampling) | {"sampling_seed": requests[id_].seed} for id_ in ids
-            ]
-            arguments = {"rid": ids, "input_ids": [prompts[id_] for id_ in ids], "sampling_params": parameters}
-            async for reply in await self.server.async_generate(**arguments, return_logprob=True, stream=True):
-                if reply["meta_info"]["finish_reason"]:
-                    self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
+            # One call of SGLang's asks for the same routes of all its requests.
+            calls: dict[int | None, dict[str, Request]] = defaultdict(dict)
+            for id_, request in requests.items():
+                calls[request.known_routes if self._wants_routes(request) else None][id_] = request
+            await asyncio.gather(*(self._generate(alike, prompts, start) for start, alike in calls.items()))
         except Exception as error:
             self._outcomes.put(error)
+
+    async def _generate(
+        self, requests: dict[str, Request], prompts: dict[str, list[int]], first_route: int | None
+    ) -> None:
+        ids = [id_ for id_ in requests if id_ in self._open]  # some may have been aborted meanwhile
+        if not ids:
+            return
+        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
+        parameters = [self._parameters(requests[id_].sampling) | {"sampling_seed": requests[id_].seed} for id_ in ids]
+        replies = await self.server.async_generate(
+            rid=ids,
+            input_ids=[prompts[id_] for id_ in ids],
+            sampling_params=parameters,
+            return_logprob=True,
+            return_routed_experts=first_route is not None,
+            routed_experts_start_len=first_route or 0,
+            stream=True,
+        )
+        async for reply in replies:
+            if reply["meta_info"]["finish_reason"]:
+                self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
 
     async def _score(self, id_: str, request: Request) -> None:
         try:
@@ -265,7 +305,7 @@ class Replica:
         return self._is_paused and self._settings.config.at_sync == KEEP_CACHE
 
     def reside(self, weights: bool, cache: bool) -> None:
-        """Released weights are lost: they come back empty, for a sync to fill."""
+        """Released weights come back empty, for a sync to fill, unless the replica has read them from files."""
         away = {tag for tag, stays in {"weights": weights, "kv_cache": cache}.items() if not stays}
         if away - self._released:
             self.server.release_memory_occupation(sorted(away - self._released))
@@ -291,6 +331,9 @@ class Replica:
 
     async def _prefill(self, prompts: list[list[int]]) -> None:
         """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
+        if self._settings.model.spec.delta is not None:
+            # A recurrent state is kept only where a request ended, and each sample computes its prompt's last token.
+            prompts = [prompt[:-1] for prompt in prompts if len(prompt) > 1]
         capacity = cache_capacity(self.server)
         if prompts and sum(map(len, prompts)) <= capacity // 2:
             await self.server.async_generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})

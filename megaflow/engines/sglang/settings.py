@@ -1,6 +1,7 @@
 """What a rollout replica is told, and the SGLang arguments that follow from it. Imports no SGLang."""
 
 import importlib.metadata
+import json
 import math
 import os
 import runpy
@@ -11,6 +12,8 @@ from typing import Any
 import torch
 
 from megaflow.config.schema.rollout import RolloutConfig
+from megaflow.engines.sglang.overrides import config_overrides
+from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from megaflow.weights.rendezvous import peer_timeout
 
@@ -20,13 +23,16 @@ _CONTEXT_MARGIN = 8
 _LEAST_TEMPERATURE = 0.01  # the trainer divides its logits by it
 # Arguments that follow from megaflow's own keys, or that would change which rank is on which device.
 _RESERVED = frozenset(
-    "model_path dtype device load_format tp_size ep_size dp_size pp_size nnodes node_rank base_gpu_id gpu_id_step "
-    "dist_init_addr skip_tokenizer_init context_length random_seed mem_fraction_static max_running_requests "
-    "enable_deterministic_inference enable_memory_saver".split()
+    "model_path dtype device load_format tp_size ep_size dp_size attn_dp_size pp_size nnodes node_rank base_gpu_id "
+    "gpu_id_step dist_init_addr skip_tokenizer_init context_length random_seed mem_fraction_static "
+    "max_running_requests enable_deterministic_inference enable_memory_saver".split()
 )
 # An argument with one of these in its name may change how SGLang stores its parameters.
 _LAYOUT_WORDS = ("quant", "torchao", "moe_", "eplb", "expert", "dp_", "lm_head", "lora", "model_impl", "offload")
 _FP32_HEAD = "enable_fp32_lm_head"  # it changes only the type of the head's result
+_OVERRIDES = "json_model_override_args"
+_DP_SWITCHES = ("enable_dp_attention", "enable_dp_lm_head")  # verl's scripts turn them on beside their DP size
+_STATES_A_REQUEST = 4  # SGLang reserves three, and the fourth holds a prefix
 _UNEVEN_SHARE = 1.25  # requests are dealt in whole groups, so a replica may get more than its share
 
 
@@ -40,6 +46,7 @@ class Sampling:
     top_k: int = -1
     stop: tuple[str, ...] = ()  # a response ends with the token that completes one of these
     stop_tokens: tuple[int, ...] = ()  # besides the model's own
+    is_for_training: bool = True  # if not, the responses come without their experts, even under routing replay
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,19 @@ class EngineSettings:
     replicas: int = 1
     samples_ahead: bool = False  # so that requests stay in flight through syncs and other roles' work
 
+    def __post_init__(self) -> None:
+        if self.reads_weights and self.model.spec.quantization and self.device_type == "cpu":
+            raise UserError(
+                f"SGLang cannot read the quantised weights in {self.model.folder} on a CPU. "
+                "Write them as plain ones with `megaflow convert`, and use that folder"
+            )
+
     def arguments(self) -> dict[str, Any]:
         config = self.config
         spec = self.model.spec
         context = self.max_length + _CONTEXT_MARGIN
-        requests = min(config.max_num_seqs, self.max_requests)
+        dp = config.data_parallel_size
+        requests = min(math.ceil(config.max_num_seqs / dp), self.max_requests)  # of one DP group
         # The driver has its own deadline, and can tell a hang from a kernel that is being compiled.
         timeout_s = math.ceil(peer_timeout().total_seconds())
         arguments = {
@@ -69,12 +84,12 @@ class EngineSettings:
             "load_format": "auto" if self.reads_weights else "dummy",
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": self.device_type,
-            "tp_size": config.tensor_model_parallel_size,
+            "tp_size": config.replica_size,
             "ep_size": config.expert_parallel_size,
             "skip_tokenizer_init": True,
             "context_length": context,
             "mem_fraction_static": config.gpu_memory_utilization,
-            "max_running_requests": requests,
+            "max_running_requests": requests * dp,
             "enable_deterministic_inference": config.deterministic,
             "sleep_on_idle": True,
             "log_level": "warning",
@@ -82,23 +97,65 @@ class EngineSettings:
             "dist_timeout": timeout_s,
             _FP32_HEAD: True,  # as in the trainer: rounding the logits to bf16 would widen the log-prob gap
         }
-        if self.device_type == "cuda":
-            arguments["enable_memory_saver"] = bool(config.free_cache_engine)
-            arguments["cuda_graph_max_bs_decode"] = requests_a_replica(config, self.max_requests, self.replicas)
-            if spec.experts:  # other runners reorder the experts' weights
-                arguments["moe_runner_backend"] = "triton"
-        else:
-            token_bytes = 2 * spec.layers * spec.key_value_size * self.dtype.itemsize
-            arguments["max_total_tokens"] = max(
-                min(requests * context, _CPU_CACHE_BYTES // token_bytes), 2 * context, 1024
-            )
-        return arguments | extra_arguments(config)
+        if dp > 1:
+            arguments |= {"attn_dp_size": dp, "enable_dp_lm_head": True}
+        if spec.shared_ffn:  # on a GPU it would become one more routed expert, which changes the parameters' shapes
+            arguments["disable_shared_experts_fusion"] = True
+        if spec.has_sinks:  # one cache for all layers, as other families with windows have
+            arguments["disable_hybrid_swa_memory"] = True
+        overrides = config_overrides(spec, self.device_type, context)
+        if spec.quantization and not self.reads_weights:  # the trainer sends plain weights
+            arguments["quantization"] = "unquant"
+            overrides["quantization_config"] = None
+        arguments |= (
+            self._gpu_arguments(requests) if self.device_type == "cuda" else self._cpu_arguments(requests, context)
+        )
+        return arguments | extra_arguments(config) | {_OVERRIDES: json.dumps(overrides | _own_overrides(config))}
+
+    def _gpu_arguments(self, requests: int) -> dict[str, Any]:
+        config = self.config
+        spec = self.model.spec
+        share = requests_a_replica(config, self.max_requests, self.replicas * config.data_parallel_size)
+        arguments: dict[str, Any] = {
+            "enable_memory_saver": bool(config.free_cache_engine),
+            "cuda_graph_max_bs_decode": min(share, requests),
+        }
+        is_quantized = spec.quantization and self.reads_weights
+        if self.reads_weights and config.free_cache_engine:  # no sync would bring them back
+            arguments["enable_weights_cpu_backup"] = True
+        if spec.experts and not is_quantized:  # other runners reorder the experts' weights
+            arguments["moe_runner_backend"] = "triton"
+        return arguments
+
+    def _cpu_arguments(self, requests: int, context: int) -> dict[str, Any]:
+        """Size the caches, of which SGLang would otherwise make a share of the host's memory."""
+        spec = self.model.spec
+        recurrent = spec.recurrent_layers
+        room = _CPU_CACHE_BYTES // 2 if recurrent else _CPU_CACHE_BYTES
+        cached = spec.latent.cached_size if spec.latent else 2 * spec.key_value_size
+        token_bytes = (spec.layers - recurrent) * cached * self.dtype.itemsize
+        tokens = max(min(requests * context, room // token_bytes), 2 * context, 1024)
+        arguments: dict[str, Any] = {"max_total_tokens": tokens}
+        if spec.delta:
+            state_bytes = recurrent * spec.delta.state_size * torch.float32.itemsize
+            states = max(min(_STATES_A_REQUEST * requests, room // state_bytes), 2 * _STATES_A_REQUEST)
+            arguments["max_mamba_cache_size"] = states * self.config.data_parallel_size
+            arguments["disable_overlap_schedule"] = True  # its way of keeping states for that needs Triton
+        return arguments
 
     def warm_up_samplings(self) -> list[Sampling]:
         """Return a short form of each way in which the run samples."""
         ways = self.config, self.config.val_kwargs
         samplings = [Sampling(2, way.temperature, way.top_p, way.top_k) for way in ways]
         return list(dict.fromkeys([*samplings, Sampling(2, temperature=0)]))
+
+
+def require_readable(model: Model, setting: str) -> None:
+    """Refuse a model whose files SGLang is to read itself, and cannot. `setting` is the key and value that name it."""
+    if set("[*?") & set(str(model.folder)):  # SGLang takes the folder for a glob, and finds no weights
+        raise UserError(f"SGLang cannot read a model whose path has [, * or ?: rename {model.folder}, or link to it")
+    if model.checkpoint:
+        raise UserError(f"{setting} is a checkpoint; make a model of it with megaflow convert")
 
 
 def requests_a_replica(config: RolloutConfig, requests: int, replicas: int) -> int:
@@ -108,7 +165,16 @@ def requests_a_replica(config: RolloutConfig, requests: int, replicas: int) -> i
 
 
 def extra_arguments(config: RolloutConfig) -> dict[str, Any]:
-    return dict(config.engine_kwargs.get("sglang") or {})
+    given = config.engine_kwargs.get("sglang")
+    arguments = given if isinstance(given, dict) else {}  # anything else is one of `engine_faults`
+    implied = _DP_SWITCHES if config.data_parallel_size > 1 else ()
+    return {name: value for name, value in arguments.items() if not (name in implied and value is True)}
+
+
+def _own_overrides(config: RolloutConfig) -> dict[str, Any]:
+    """Return the user's changes to config.json, which may be written as a mapping or as JSON."""
+    overrides = extra_arguments(config).get(_OVERRIDES) or {}
+    return dict(json.loads(overrides) if isinstance(overrides, str) else overrides)
 
 
 def unknown_layout_arguments(config: RolloutConfig) -> list[str]:
@@ -124,7 +190,7 @@ def sends_whole_tensors(config: RolloutConfig) -> bool:
 def nccl_environment(config: RolloutConfig) -> dict[str, str]:
     """Return what SGLang sets for itself, and a trainer must set too before they can share a communicator."""
     environment = {name: os.environ.get(name, "0") for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE")}
-    if config.deterministic and config.tensor_model_parallel_size > 1:
+    if config.deterministic and config.replica_size > 1:
         environment |= {"NCCL_ALGO": "allreduce:tree", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}
     return environment
 

@@ -13,6 +13,7 @@ import torch
 
 from megaflow.batch import Batch, Column, Ragged
 from megaflow.checkpoint.carried import load_carried
+from megaflow.data.routes import ROUTES
 from megaflow.errors import RunError
 from megaflow.experience.agents import Agents
 from megaflow.experience.gap import StreamingGapCheck
@@ -77,9 +78,10 @@ class StreamingFeed:
         self._reports.append(finished(staleness_metrics(batch, self._actor)))
         if self._rollout.is_up_to_date:
             self._reports.append(self._gap.measure(batch))
-        if "score" not in batch:  # the reward takes only whole batches
-            return batch, self._reward.score(batch)
-        return batch, finished(batch.only("score", "verdict", "text"))
+        is_scored = "score" in batch  # it is not if the reward takes only whole batches
+        scores = finished(batch.only("score", "verdict", "text")) if is_scored else self._reward.score(batch)
+        self._rows.observe(batch, scores)
+        return batch, scores
 
     def take_reports(self) -> list[Future[Metrics]]:
         """Hand over the step's metrics, some of which may still be on their way."""
@@ -117,6 +119,7 @@ class StreamingFeed:
 
     def _readmit(self, queue: GroupQueue, carried: Batch) -> None:
         has_same_keys = int(carried[_KEYS_CHECKSUM][0]) == self._sampling_checksum()
+        has_same_keys &= (ROUTES in carried) == bool(self._rollout.settings.config.enable_rollout_routing_replay)
         groups = carried.only(*set(carried.columns) - {_KEYS_CHECKSUM}).split(carried.rows_by("group"))
         unfit = len(groups) - (queue.readmit(groups) if has_same_keys else 0)
         if unfit:

@@ -129,6 +129,7 @@ class GroupQueue:
         with self._changed:
             group.scores = scores
             if self.filter and not self.filter.keeps(group.sampled.join(scores)):
+                self._rows.observe(group.sampled, scores)
                 self._window.remove(group)
                 self._rows.settle(group.prompt)
 

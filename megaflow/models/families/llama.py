@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     name="Llama",
     blocks=(DECODER, DENSE_MLP),
     sglang_class="llama:LlamaForCausalLM",
+    has_windows=False,
 )

@@ -7,4 +7,5 @@ ARCHITECTURE = Architecture(
     name="Mixtral",
     blocks=(DECODER, mixture_of_experts("block_sparse_moe", "w1", "w3", "w2")),
     sglang_class="mixtral:MixtralForCausalLM",
+    has_dp_attention=False,
 )

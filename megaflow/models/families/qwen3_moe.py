@@ -1,11 +1,12 @@
 """Qwen3's mixtures of experts."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks import DECODER, QK_NORM, mixture_of_experts
+from megaflow.models.blocks import DECODER, QK_NORM
+from megaflow.models.blocks.mlp import EXPERTS
 
 ARCHITECTURE = Architecture(
     name="Qwen3Moe",
-    blocks=(DECODER, QK_NORM, mixture_of_experts("mlp", "gate_proj", "up_proj", "down_proj")),
+    blocks=(DECODER, QK_NORM, EXPERTS),
     sglang_class="qwen3_moe:Qwen3MoeForCausalLM",
     required={"mlp_only_layers": [], "decoder_sparse_step": 1, "norm_topk_prob": True},
     exported_sizes={"num_experts": "experts"},

@@ -2,23 +2,31 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.hub import Model, read_spec, tensor_faults
-from megaflow.models.spec import ModelSpec
+from megaflow.models.files.quantized import dequantized
+from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
+from megaflow.models.files.tiles import Shape, Tiled
+from megaflow.models.hub import Model, kept_storage, read_spec
+from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.megatron_keys import from_megatron
-from megaflow.offline.convert.tiles import Tiled
 
 HEAD_BIAS = "score.bias"  # verl's critics may have one; megaflow's do not
 _FAULTS_SHOWN = 12
 _COMPARED_ROWS = 4096
 
 
-def checked_model(stored: dict[str, Tiled], config: Path, is_megatron: bool) -> tuple[Model, dict[str, Tiled]]:
-    """Check the tensors, and return them under Hugging Face's names, in the architecture's order."""
+class Checked(NamedTuple):
+    model: Model
+    weights: dict[Weight, Tiled]  # in the architecture's order
+    others: dict[str, Tiled]  # by their stored names: what is not trained, and a value head's bias
+
+
+def checked_model(stored: dict[str, Tiled], config: Path, is_megatron: bool, dequantized_dtype: torch.dtype) -> Checked:
     language, value = (LM_HEAD.megatron, VALUE_HEAD.megatron) if is_megatron else (LM_HEAD.name, VALUE_HEAD.name)
     stored = dict(stored)
     if language in stored and stored[language].shape[:1] == (1,):  # verl puts a critic's head in the output layer
@@ -32,42 +40,55 @@ def checked_model(stored: dict[str, Tiled], config: Path, is_megatron: bool) -> 
     except Exception as error:  # transformers has error classes of its own for a bad field
         raise UserError(f"{config / 'config.json'}: {error}") from None
 
-    tensors = from_megatron(stored, spec) if is_megatron else _split_experts(stored, spec)
-    head = {HEAD_BIAS: tensors.pop(HEAD_BIAS)} if is_value and HEAD_BIAS in tensors else {}
-    if spec.tied and LM_HEAD.name in tensors:
-        copy = tensors.pop(LM_HEAD.name)
-        if not _equal(tensors.setdefault(EMBEDDING.name, copy), copy):
-            raise UserError(f"config.json ties {LM_HEAD.name} to {EMBEDDING.name}, but the stored tensors differ")
-    faults = list(tensor_faults(spec, {name: tensor.shape for name, tensor in tensors.items()}))
-    faults += [f"a part of the tensor {name} is in no shard" for name, t in (tensors | head).items() if not t.is_whole]
+    stored = dequantized(stored, spec.quantization, dequantized_dtype)
+    head = {HEAD_BIAS: stored.pop(HEAD_BIAS)} if is_value and HEAD_BIAS in stored else {}
+    checked = (_of_megatron if is_megatron else _of_huggingface)(stored, config, spec)
+    checked.others.update(head)
+    _refuse(_gaps(checked.others))
+    return checked
+
+
+def _of_megatron(stored: dict[str, Tiled], config: Path, spec: ModelSpec) -> Checked:
+    model = Model(config, spec, storage=kept_storage(config, spec))
+    tensors = from_megatron(stored, spec)
+    _check(tensors, {weight.name: spec.shape(weight.kind) for weight in spec.weights()}, spec, Storage())
+    return Checked(model, {weight: tensors[weight.name] for weight in spec.weights()}, model.untrained_tensors())
+
+
+def _of_huggingface(stored: dict[str, Tiled], config: Path, spec: ModelSpec) -> Checked:
+    """The tensors are those of files, or those of transformers' model in memory, as FSDP's shards hold them."""
+    storage = Storage.of(stored, spec)
+    untrained = untrained_among(stored, spec)
+    tensors = {name: tensor for name, tensor in stored.items() if name not in untrained}
+    for router in (weight for weight in spec.weights() if weight.kind.megatron.endswith("router.weight")):
+        if (in_memory := f"model.layers.{router.layer}.mlp.gate.weight") in tensors:  # Mixtral's files rename it
+            tensors[router.name] = tensors.pop(in_memory)
+    _check(tensors, storage.shapes(spec), spec, storage)
+    return Checked(
+        Model(config, spec, storage=storage.as_published(spec)), storage.weights_in(tensors, spec), untrained
+    )
+
+
+def _check(tensors: dict[str, Tiled], expected: dict[str, Shape], spec: ModelSpec, storage: Storage) -> None:
+    """Leave a tied matrix only under the embedding's name, and refuse whatever then differs from `expected`."""
+    head_name = storage.rename(LM_HEAD.name)
+    embedding_name = storage.rename(EMBEDDING.name)
+    if spec.tied and head_name in tensors:
+        copy = tensors.pop(head_name)
+        if not _equal(tensors.setdefault(embedding_name, copy), copy):
+            raise UserError(f"config.json ties {head_name} to {embedding_name}, but the stored tensors differ")
+    _refuse([*tensor_faults(expected, tensors, spec.family), *_gaps(tensors)])
+
+
+def _gaps(tensors: dict[str, Tiled]) -> list[str]:
+    return [f"a part of the tensor {name} is in no shard" for name, tensor in tensors.items() if not tensor.is_whole]
+
+
+def _refuse(faults: list[str]) -> None:
     if len(faults) > _FAULTS_SHOWN:  # both ends, so that misnamed tensors show as missing and as unknown
         shown = [*faults[: _FAULTS_SHOWN // 2], "...", *faults[-_FAULTS_SHOWN // 2 :]]
         raise UserError(f"{len(faults)} problems:\n" + "\n".join(f"  - {fault}" for fault in shown))
     refuse(faults)
-    return Model(config, spec), {weight.name: tensors[weight.name] for weight in spec.weights()} | head
-
-
-def _split_experts(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]:
-    """Separate a layer's experts, which transformers 5 stacks in memory, and so in FSDP's shards."""
-    if not spec.experts:
-        return stored
-    gate, up, down = (kind for kind in spec.kinds if kind.in_expert)
-    router = next(kind for kind in spec.kinds if kind.shape[0] == "experts")
-    tensors = dict(stored)
-    for layer in range(spec.layers):
-        block = f"model.layers.{layer}.mlp"
-        if f"{block}.gate.weight" in tensors:
-            tensors[router.name.format(layer=layer)] = tensors.pop(f"{block}.gate.weight")
-        for name, kinds in (f"{block}.experts.gate_up_proj", (gate, up)), (f"{block}.experts.down_proj", (down,)):
-            rows, columns = spec.shape(kinds[0])
-            if name not in tensors:
-                continue
-            if (shape := tensors[name].shape) != (expected := (spec.experts, rows * len(kinds), columns)):
-                raise UserError(f"the tensor {name} has the shape {shape}, but config.json implies {expected}")
-            for expert, fused in enumerate(tensors.pop(name).unbind()):
-                for place, kind in enumerate(kinds):
-                    tensors[kind.name.format(layer=layer, expert=expert)] = fused.narrow(0, place * rows, rows)
-    return tensors
 
 
 def _equal(one: Tiled, other: Tiled) -> bool:

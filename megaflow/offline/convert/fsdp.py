@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megaflow.errors import UserError
+from megaflow.models.files.tiles import Shape, Tiled, put
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing
-from megaflow.offline.convert.tiles import Shape, Tiled, put
 
 _SHARD = re.compile(r"model_world_size_([1-9]\d*)_rank_\d+\.pt")
 

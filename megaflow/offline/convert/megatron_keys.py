@@ -1,16 +1,19 @@
 """Between a Megatron checkpoint's keys and Hugging Face's tensors, by the weight map.
 
-A checkpoint holds each parameter as one rank would with no parallelism, stacked over layers and then experts.
+A checkpoint holds each parameter as one rank would with no parallelism, stacked over layers if they are alike, and
+then over experts.
 """
 
 import re
 from collections.abc import Iterator
 
+import torch
+
 from megaflow.errors import UserError
 from megaflow.models.architecture import Kind
 from megaflow.models.blocks import LM_HEAD
-from megaflow.models.spec import ModelSpec
-from megaflow.offline.convert.tiles import Shape, Tiled, put
+from megaflow.models.files.tiles import Shape, Tiled, put
+from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.torch_dist import Chunk
 from megaflow.weights.shards import megatron_pieces, megatron_vocab
 from megaflow.weights.transformer_engine_names import plain_name, with_fused_norms
@@ -44,23 +47,26 @@ def from_megatron(stored: dict[str, Tiled], spec: ModelSpec) -> dict[str, Tiled]
     return tensors | unknown
 
 
-def to_megatron(tensors: dict[str, Tiled], spec: ModelSpec) -> Iterator[Chunk]:
+def to_megatron(weights: dict[Weight, Tiled], spec: ModelSpec, dtype: torch.dtype | None) -> Iterator[Chunk]:
     """Yield a Megatron checkpoint's chunks.
 
     Each piece is a chunk of its own, so that nothing has to be fused in memory.
     """
-    for weight in spec.weights():
+    stacks_layers = spec.has_like_layers
+    for weight, tensor in weights.items():
         kind = weight.kind
-        tensor = tensors[weight.name]
-        stack = (spec.layers,) * kind.in_layer + (spec.experts,) * kind.in_expert
-        index = tuple(number for number in (weight.layer, weight.expert) if number is not None)
+        stacks = [(weight.layer if stacks_layers else None, spec.layers), (weight.expert, spec.experts)]
+        index = tuple(number for number, _ in stacks if number is not None)
+        stack = tuple(count for number, count in stacks if number is not None)
+        key = _key(kind, "" if stacks_layers else f"{weight.layer}.")
+        own_dtype = tensor.dtype if dtype is None or kind.is_buffer else dtype
         shape = _fused_shape(spec, kind)
         parts = [(at, tensor.narrow(kind.axis, a, b - a)) for a, b, at in megatron_pieces(spec, kind, 1, 0)]
         if kind.split == "vocab":
             shape = put(shape, 0, megatron_vocab(spec, 1))
             parts = [(0, tensor._replace(shape=shape))]
         for at, part in parts:
-            yield Chunk(_key(kind), stack + shape, index + put((0,) * len(shape), kind.axis, at), weight.name, part)
+            yield Chunk(key, stack + shape, index + put((0,) * len(shape), kind.axis, at), weight.name, part, own_dtype)
 
 
 def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
@@ -68,8 +74,8 @@ def _fused_shape(spec: ModelSpec, kind: Kind) -> Shape:
     return put(spec.shape(kind), kind.axis, length)
 
 
-def _key(kind: Kind) -> str:
-    return with_fused_norms(kind.megatron.replace("{layer}.", "").replace("local_experts.{expert}", "experts"))
+def _key(kind: Kind, layer: str) -> str:
+    return with_fused_norms(kind.megatron.replace("{layer}.", layer).replace("local_experts.{expert}", "experts"))
 
 
 def _unstack(key: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:

@@ -1,28 +1,35 @@
 """Work out what a folder is, and which weights it means."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import UserError
-from megaflow.models.hub import INDEX_FILE, SINGLE_FILE, Model
+from megaflow.models.files.reading import INDEX_FILE, SINGLE_FILE, list_tensors, weight_files
+from megaflow.models.files.tiles import Tiled
+from megaflow.models.hub import Model
+from megaflow.models.spec import Weight
+from megaflow.offline.convert.adapters import SavedAdapters
 from megaflow.offline.convert.architecture import checked_model
 from megaflow.offline.convert.fsdp import read_fsdp, world_sizes
-from megaflow.offline.convert.huggingface import read_huggingface
 from megaflow.offline.convert.pickles import parsing
-from megaflow.offline.convert.tiles import Tiled
 from megaflow.offline.convert.torch_dist import is_torch_dist, read_torch_dist
 
 
 class SourceModel(NamedTuple):
     description: str
     model: Model
-    tensors: dict[str, Tiled]  # by Hugging Face's names, checked against the architecture
+    weights: dict[Weight, Tiled]  # checked against the architecture
+    others: dict[str, Tiled]  # which pass through unchanged
 
 
-def open_source(folder: Path, hf_config: Path | None, say: Callable[[str], None]) -> SourceModel:
+def find_role(folder: Path, say: Callable[[str], None]) -> Path:
+    """Return the folder of the one model that a run, a step or a role means, once its files are known to be whole."""
     step = _step_of(folder, say)
     role = _role_of(step)
     is_verified = step != folder  # choosing among a run's steps has read their files
@@ -30,8 +37,22 @@ def open_source(folder: Path, hf_config: Path | None, say: Callable[[str], None]
         verify(role)
     elif role.name == TENSORS and (role.parent / MANIFEST).exists():
         verify(role.parent)
+    return role
+
+
+def open_merged(adapters: SavedAdapters, base_name: str | None) -> SourceModel:
+    base = adapters.find_base(base_name)
+    opened = open_source(base.checkpoint or base.folder, None, adapters.dtype)
+    model = replace(adapters.model, spec=replace(adapters.model.spec, lora=None))
+    return SourceModel(f"adapters, and {opened.description}", model, adapters.merged(opened.weights), opened.others)
+
+
+def open_source(role: Path, hf_config: Path | None, dequantized_dtype: torch.dtype = torch.bfloat16) -> SourceModel:
     if (role / "lora_train_meta.json").exists():
-        raise UserError(f"{role} is from a LoRA run, and adapters are not merged")
+        raise UserError(
+            f"{role} is from a LoRA run of verl's, whose adapters are not merged; "
+            "its folder lora_adapter can be a run's model.lora.adapter_path"
+        )
     # verl's newer layout has in `model/` what the older one has in the role's folder.
     inner = role / "model" if (role / "model").is_dir() and not _has_weights(role) else role
     description, stored, is_megatron = _read(inner)
@@ -42,7 +63,7 @@ def open_source(folder: Path, hf_config: Path | None, say: Callable[[str], None]
         raise UserError(f"{role} has no config.json; name a folder that has the model's with --hf_config")
     if not (config / "config.json").is_file():
         raise UserError(f"--hf_config {config} is not a folder with a config.json")
-    return SourceModel(description, *checked_model(stored, config, is_megatron))
+    return SourceModel(description, *checked_model(stored, config, is_megatron, dequantized_dtype))
 
 
 def _read(folder: Path) -> tuple[str, dict[str, Tiled], bool]:
@@ -54,7 +75,7 @@ def _read(folder: Path) -> tuple[str, dict[str, Tiled], bool]:
             return f"the Megatron checkpoint in {place}", stored, True
     for place in folder, folder / COMPANIONS:
         if _has_weights(place):
-            return f"the Hugging Face model in {place}", read_huggingface(place), False
+            return f"the Hugging Face model in {place}", list_tensors(weight_files(place)), False
     raise UserError(
         f"{folder} holds no weights that can be converted: no Megatron torch_dist checkpoint of a model, "
         f"no FSDP shards (model_world_size_N_rank_K.pt), no {SINGLE_FILE} and no {INDEX_FILE}"

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from megaflow.errors import UserError
+from megaflow.models.files.tiles import Shape, Tiled
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing, unpickle
-from megaflow.offline.convert.tiles import Shape, Tiled
 
 _INDEX = ".metadata"
 _BACKEND = "metadata.json"
@@ -30,6 +30,7 @@ class Chunk(NamedTuple):
     corner: Shape
     name: str
     data: Tiled
+    dtype: torch.dtype  # in which to write it
 
 
 def is_torch_dist(folder: Path) -> bool:
@@ -58,9 +59,7 @@ def read_torch_dist(folder: Path) -> dict[str, Tiled]:
     return tensors
 
 
-def write_torch_dist(
-    folder: Path, chunks: list[Chunk], dtype: torch.dtype | None, read: Callable[[str, Tiled], Tensor]
-) -> None:
+def write_torch_dist(folder: Path, chunks: list[Chunk], read: Callable[[str, Tiled, torch.dtype], Tensor]) -> None:
     """Write the chunks one by one, because torch's own writer wants the whole state dict in memory."""
     from torch.distributed.checkpoint import metadata
     from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
@@ -73,12 +72,12 @@ def write_torch_dist(
         entries: dict[str, Any] = {_COMMON_STATE: metadata.BytesStorageMetadata()}
         places = {metadata.MetadataIndex(_COMMON_STATE): _StorageInfo(_DATA, *_append(file, [{}]))}
         for key, own in by_key.items():
-            common = dtype or reduce(torch.promote_types, (chunk.data.dtype for chunk in own))
+            common = reduce(torch.promote_types, (chunk.dtype for chunk in own))
             boxes = []
-            for number, (_, shape, corner, name, data) in enumerate(own):
+            for number, (_, shape, corner, name, data, _) in enumerate(own):
                 size = (1,) * (len(shape) - len(data.shape)) + data.shape
                 boxes.append(metadata.ChunkStorageMetadata(torch.Size(corner), torch.Size(size)))
-                place = _append(file, read(name, data).to(common).view(size))
+                place = _append(file, read(name, data, common).view(size))
                 places[metadata.MetadataIndex(key, corner, number)] = _StorageInfo(_DATA, *place)
             entries[key] = metadata.TensorStorageMetadata(metadata.TensorProperties(common), torch.Size(shape), boxes)
     index = metadata.Metadata(entries, storage_data=places, version=CURRENT_DCP_VERSION)

@@ -14,8 +14,9 @@ _TILES_A_PROGRAM = 16  # in the backward pass, where each program keeps its own 
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The weight may be of a wider type than the inputs."""
     if not inputs.is_cuda:
-        return torch.nn.functional.rms_norm(inputs, weight.shape, weight, eps)
+        return torch.nn.functional.rms_norm(inputs.to(weight.dtype), weight.shape, weight, eps).to(inputs.dtype)
     return _FusedRMSNorm.apply(inputs.contiguous(), weight, eps)
 
 

@@ -14,6 +14,7 @@ from megaflow.engines.megatron.kernels.tiles import KernelTile
 
 _EXCLUDED = tl.constexpr(-1e20)  # finite, so that a probability of 0 times its logit is 0
 _TILE_ELEMENTS = 4096
+_CPU_BLOCK_ELEMENTS = 1 << 20  # so that the several passes over them stay in the processor's cache
 
 
 class Targets(NamedTuple):
@@ -21,6 +22,9 @@ class Targets(NamedTuple):
 
     temperatures: Tensor
     columns: Tensor
+
+    def of(self, rows: slice) -> "Targets":
+        return Targets(*(column[rows] for column in self))
 
 
 class Upstream(NamedTuple):
@@ -32,6 +36,9 @@ class Upstream(NamedTuple):
     grad_log_probs: Tensor
     grad_entropy: Tensor
 
+    def of(self, rows: slice) -> "Upstream":
+        return Upstream(*(column[rows] for column in self))
+
 
 def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
     """Return four numbers for each row of logits over its temperature, as a matrix of [4, rows].
@@ -40,7 +47,8 @@ def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
     label's logit, or 0 if it is not here.
     """
     if not logits.is_cuda:
-        return plain_softmax_sums(logits, real, targets)
+        blocks = _cpu_blocks(logits)
+        return torch.cat([plain_softmax_sums(logits[rows], real, targets.of(rows)) for rows in blocks], 1)
     rows, width = logits.shape
     sums = logits.new_empty(rows, 4)
     tile = KernelTile.of(width, _TILE_ELEMENTS)
@@ -49,9 +57,11 @@ def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
 
 
 def softmax_gradient(logits: Tensor, real: int, targets: Targets, upstream: Upstream, dtype: torch.dtype) -> Tensor:
-    """Return the gradient of the logits, in `dtype`."""
+    """Return the gradient of the logits, in `dtype`. The logits may be overwritten."""
     if not logits.is_cuda:
-        return plain_softmax_gradient(logits, real, targets, upstream, dtype)
+        for block in _cpu_blocks(logits):
+            logits[block] = plain_softmax_gradient(logits[block], real, targets.of(block), upstream.of(block), dtype)
+        return logits.to(dtype)
     gradient = torch.empty_like(logits, dtype=dtype)
     rows, width = logits.shape
     tile = KernelTile.of(width, _TILE_ELEMENTS)
@@ -81,6 +91,11 @@ def plain_softmax_gradient(
     gradient.mul_(log_probs.sub_(grad_label))
     columns = targets.columns[:, None]
     return gradient.scatter_add_(1, columns.clamp(min=0), grad_label * (columns >= 0)).to(dtype)
+
+
+def _cpu_blocks(logits: Tensor) -> list[slice]:
+    size = max(_CPU_BLOCK_ELEMENTS // logits.shape[1], 1)
+    return [slice(first, first + size) for first in range(0, len(logits), size)]
 
 
 def _scaled(logits: Tensor, real: int, targets: Targets) -> Tensor:

@@ -1,27 +1,28 @@
-"""SGLang's own class for each family, under the name that the family's config.json gives."""
+"""SGLang's own class for a family, with what megaflow adds to it. Only the family in use is imported."""
 
 import importlib
-from typing import Any
+from functools import cache
 
-from megaflow.models.architecture import Architecture
+import torch
+
+from megaflow.cpu.sglang import prepare_model
+from megaflow.engines.sglang.models.adapters import ADAPTERS, AnyFamily
+from megaflow.engines.sglang.overrides import architecture_name
+from megaflow.imports import import_for_good
 from megaflow.models.families import FAMILIES
 
 
-class _TiesItsHead:
-    """SGLang's mixtures of experts ignore `tie_word_embeddings`, and would sample from a head that nothing fills."""
+@cache
+def prepare_family(family: str) -> None:
+    """Register a family's class. Call it before the engine starts, and again in each scheduler that is spawned."""
+    from sglang.srt.models.registry import ModelRegistry
 
-    model: Any
-
-    def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
-        super().__init__(config, quant_config, prefix)  # type: ignore[call-arg]
-        if config.tie_word_embeddings:
-            self.lm_head = self.model.embed_tokens
-
-
-def _model_class(architecture: Architecture) -> type:
+    architecture = FAMILIES[family]
     module, _, name = architecture.sglang_class.partition(":")
+    import_for_good(f"sglang.srt.models.{module}")
     base = getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
-    return type(f"{architecture.name}ForCausalLM", (_TiesItsHead, base), {})
-
-
-EntryClass = [_model_class(architecture) for architecture in FAMILIES.values()]
+    device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    if device_type == "cpu":
+        prepare_model(module)
+    adapted = type(name, (ADAPTERS.get(module, AnyFamily), base), {})
+    ModelRegistry.models[architecture_name(architecture, device_type)] = adapted

@@ -1,7 +1,7 @@
 """Tensors that are still on disk, in parts. They can be cut up and renamed without reading a byte."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +14,17 @@ type Shape = tuple[int, ...]
 
 
 class Tile(NamedTuple):
-    """Strided elements from byte `position` of a file, which belong at `corner` of a tensor."""
+    """Strided elements from byte `position` of a file, which belong at `corner` of a tensor.
+
+    With `decode`, the position is within a dequantised tensor, whose elements it returns given the first and a count.
+    """
 
     path: Path
     position: int
     shape: Shape
     strides: Shape
     corner: Shape
+    decode: Callable[[int, int], Tensor] | None = None
 
     @property
     def span(self) -> int:
@@ -72,17 +76,29 @@ class Tiled(NamedTuple):
                 position = tile.position + (low - first) * tile.strides[axis] * self.dtype.itemsize
                 shape = put(tile.shape, axis, high - low)
                 corner = put(tile.corner, axis, low - start)
-                tiles.append(Tile(tile.path, position, shape, tile.strides, corner))
+                tiles.append(tile._replace(position=position, shape=shape, corner=corner))
         return Tiled(put(self.shape, axis, length), self.dtype, tuple(tiles))
 
     def unbind(self) -> list["Tiled"]:
         """Along the first axis, in one pass: stacked experts can have tens of thousands of tiles."""
         rows: list[list[Tile]] = [[] for _ in range(self.shape[0])]
-        for path, position, shape, strides, corner in self.tiles:
+        for path, position, shape, strides, corner, decode in self.tiles:
             for row in range(shape[0]):
                 start = position + row * strides[0] * self.dtype.itemsize
-                rows[corner[0] + row].append(Tile(path, start, shape[1:], strides[1:], corner[1:]))
+                rows[corner[0] + row].append(Tile(path, start, shape[1:], strides[1:], corner[1:], decode))
         return [Tiled(self.shape[1:], self.dtype, tuple(tiles)) for tiles in rows]
+
+    def with_axes(self, *axes: int) -> "Tiled":
+        """Return the tensor with these axes in this order. Any that is left out has the size 1."""
+
+        def picked(values: Shape) -> Shape:
+            return tuple(values[axis] for axis in axes)
+
+        tiles = (
+            tile._replace(shape=picked(tile.shape), strides=picked(tile.strides), corner=picked(tile.corner))
+            for tile in self.tiles
+        )
+        return Tiled(picked(self.shape), self.dtype, tuple(tiles))
 
     def read(self) -> Tensor:
         """Read the tensor.
@@ -104,6 +120,8 @@ def put(values: Shape, axis: int, value: int) -> Shape:
 
 
 def _fill(flat: Tensor, tile: Tile) -> Tensor:
+    if tile.decode:
+        return flat.copy_(tile.decode(tile.position // flat.itemsize, len(flat)))
     with tile.path.open("rb") as file:
         file.seek(tile.position)
         if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:

@@ -1,0 +1,23 @@
+# GRPO with LoRA for an 8B model on one GPU of 80 GB.
+defaults:
+  - grpo_0.5b
+  - _self_
+
+model:
+  path: Qwen/Qwen3-8B
+  lora:
+    rank: 32
+
+data:
+  train_batch_size: 64
+
+actor:
+  ppo_mini_batch_size: 32
+  ppo_max_token_len_per_gpu: 16384
+  optim:
+    lr: 1e-5
+  megatron:
+    override_transformer_config: {recompute_granularity: full}
+
+trainer:
+  experiment_name: grpo_8b_lora

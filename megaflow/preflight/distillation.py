@@ -1,0 +1,100 @@
+"""What has to hold of a run with teachers, and what its user should know of it."""
+
+from collections.abc import Iterator, Mapping
+
+from megaflow.algorithms.surrogates import SURROGATES
+from megaflow.config.role_keys import teacher_keys
+from megaflow.config.schema import Config
+from megaflow.config.schema.algorithm import KL_ESTIMATORS
+from megaflow.config.schema.distillation import EXACT_FORWARD, EXACT_REVERSE, TOP_K
+from megaflow.data.examples import Examples
+from megaflow.data.fields import text_in_column
+from megaflow.data.prompts import Prompts
+from megaflow.models.spec import ModelSpec
+from megaflow.preflight.flow import Flow
+from megaflow.roles.teachers import teacher_indices
+from megaflow.user_code import choose
+
+_SECTION = "distillation.distillation_loss"
+_MODES = (*KL_ESTIMATORS, TOP_K, EXACT_FORWARD, EXACT_REVERSE)
+
+
+def distillation_faults(config: Config, flow: Flow) -> Iterator[str]:
+    if not config.distillation.enabled:
+        return
+    if flow.data not in ("prompts", "conversations"):
+        yield f"distillation is for prompts or conversations, and flow={config.flow} has a loss over whole responses"
+    yield from _loss_faults(config, flow)
+    teachers = {name: teacher_keys(config, name) for name in config.distillation.teacher_names}
+    yield from (fault for teacher in teachers.values() for fault in teacher.faults)
+    keys = [teacher.values.key for teacher in teachers.values()]
+    if len(keys) > 1 and (None in keys or len(set(keys)) < len(keys)):
+        yield (
+            f"each of the teachers {', '.join(teachers)} needs a distillation.teacher_models.NAME.key of its own: "
+            f"the value in the column {config.distillation.teacher_key!r} of the rows that it teaches"
+        )
+
+
+def _loss_faults(config: Config, flow: Flow) -> Iterator[str]:
+    loss = config.distillation.distillation_loss
+    mode = f"{_SECTION}.loss_mode={loss.loss_mode}"
+    if loss.loss_mode not in _MODES:
+        yield f"{mode} should be one of {', '.join(_MODES)}"
+    elif loss.use_policy_gradient and not loss.reads_only_sampled_token:
+        yield f"{mode} does not depend on the sampled token, so it is no advantage; turn use_policy_gradient off"
+    elif loss.use_policy_gradient and not flow.uses_policy_loss:
+        yield f"{_SECTION}.use_policy_gradient needs a policy loss, which flow={config.flow} does not have"
+    elif loss.loss_mode in ("k1", "kl") and not loss.use_policy_gradient:
+        yield f"as a loss, {mode} has a gradient that ignores the teacher; set {_SECTION}.use_policy_gradient=true"
+    if loss.loss_mode == TOP_K and not loss.topk:
+        yield f"{mode} needs {_SECTION}.topk"
+    if loss.loss_max_clamp == 0 or (loss.use_task_rewards and not loss.distillation_loss_coef):
+        yield f"with a loss_max_clamp or a distillation_loss_coef of 0 under {_SECTION}, the teachers change nothing"
+    if loss.use_policy_gradient:
+        choose(f"{_SECTION}.policy_loss_mode", loss.policy_loss_mode, SURROGATES)
+    if not loss.use_task_rewards and config.algorithm.filter_groups.enable and flow.data == "prompts":
+        yield f"algorithm.filter_groups.enable chooses by the reward, so it needs {_SECTION}.use_task_rewards"
+    if not loss.use_task_rewards and config.algorithm.use_kl_in_reward:
+        yield f"algorithm.use_kl_in_reward needs {_SECTION}.use_task_rewards; without it, set actor.use_kl_loss"
+
+
+def teacher_model_faults(config: Config, student: ModelSpec) -> Iterator[str]:
+    loss = config.distillation.distillation_loss
+    if config.distillation.enabled and student.head != "language":
+        yield "distillation needs an actor with a language head"
+    if config.distillation.enabled and loss.loss_mode == TOP_K and (loss.topk or 0) > student.vocab:
+        yield f"{_SECTION}.topk={loss.topk} is over the model's vocabulary of {student.vocab}"
+
+
+def check_teachers_rows(config: Config, rows: Prompts | Examples) -> None:
+    """Refuse the first row that belongs to none of several teachers."""
+    if len(config.distillation.teacher_names) < 2:
+        return
+    column = config.distillation.teacher_key
+    first_with: dict[str | None, str] = {}
+    if isinstance(rows, Examples):
+        first_with = {example.teacher_key: example.origin for example in reversed(rows.rows)}
+    else:
+        for row in map(rows.row, range(len(rows))):
+            first_with.setdefault(text_in_column(row, column, config.data), row.origin)
+    teacher_indices(list(first_with), list(first_with.values()), config)
+    rows.findings.unread_columns.discard(column.partition(".")[0])
+
+
+def distillation_notes(config: Config, flow: Flow, specs: Mapping[str, ModelSpec], tokens: int) -> Iterator[str]:
+    """`tokens` is the most that a step's responses have."""
+    keys = config.distillation
+    if not keys.enabled:
+        return
+    student = config.rollout.temperature if flow.uses_policy_loss else 1.0
+    teacher = keys.teacher_temperature or student
+    if (student, teacher) != (1, 1):
+        yield f"distillation compares the student at a temperature of {student:g} with the teacher at {teacher:g}"
+    if keys.distillation_loss.is_exact:
+        width = max(specs[name].hidden for name in keys.teacher_names)
+        gib = tokens * width * (4 if config.model.dtype == "float32" else 2) / 2**30
+        if gib >= 1:
+            yield (
+                f"the exact KL passes up to {gib:.0f} GiB of the teachers' hidden states through the driver in a step, "
+                f"which needs about three times that; {TOP_K} passes far less"
+            )

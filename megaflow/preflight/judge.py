@@ -1,0 +1,76 @@
+"""A run's judge: finding it among verl's keys, checking it, and the settings of its replicas."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from megaflow.config.keys import with_values
+from megaflow.config.schema import Config
+from megaflow.engines.sglang.settings import EngineSettings, engine_faults, require_readable
+from megaflow.errors import UserError
+from megaflow.models.hub import Model, find_folder
+from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.rewards.function import JUDGE_ADDRESS, RewardFunction
+
+_KEY = "judge.model_path"
+
+
+def with_verls_judge(config: Config) -> Config:
+    """verl names a judge by the keys of a reward model. It is one if it is no classifier, and the function calls it."""
+    keys = config.reward.reward_model
+    path = config.reward.custom_reward_function.path
+    if not (keys.enable and keys.model_path and path) or config.judge.model_path:
+        return config
+    try:
+        is_called = JUDGE_ADDRESS.encode() in Path(path).expanduser().read_bytes()
+        folder = find_folder(keys.model_path, "reward.reward_model.model_path", with_weights=False)
+        classes = json.loads((folder / "config.json").read_bytes()).get("architectures") or ()
+    except (UserError, OSError, ValueError):  # the review reports it, where it reads these files
+        return config
+    if not is_called or any(name.endswith("Classification") for name in classes):
+        return config
+    moved = {_KEY: keys.model_path, "reward.reward_model.enable": False, "reward.reward_model.model_path": None}
+    return with_values(config, moved)
+
+
+def judge_faults(config: Config, rules: Mapping[str, RewardFunction]) -> Iterator[str]:
+    if not config.judge.model_path:
+        return
+    if not any(rule.calls_judge for rule in rules.values()):
+        yield (
+            f"{_KEY} is set, but nothing would call the judge: give reward.custom_reward_function.path a function "
+            f"that takes `judge` or `{JUDGE_ADDRESS}`"
+        )
+    yield from (fault.replace("rollout.", "judge.") for fault in engine_faults(config.judge.as_rollout()))
+
+
+def find_judge(config: Config, needs_weights: bool) -> Model:
+    assert config.judge.model_path
+    model = Model.find(config.judge.model_path, "language", _KEY, needs_weights)
+    require_readable(model, f"{_KEY}={config.judge.model_path}")
+    return model
+
+
+def load_judges_tokenizer(config: Config, model: Model) -> Any:
+    tokenizer = load_tokenizer(model, _KEY, config.model.trust_remote_code)
+    if not tokenizer.chat_template:
+        raise UserError(f"{_KEY}={config.judge.model_path} has no chat template; give an instruction-tuned model")
+    return tokenizer
+
+
+def judge_settings(config: Config, model: Model, tokenizer: Any) -> EngineSettings:
+    """`config` has its device and its type decided."""
+    return EngineSettings(
+        model=model,
+        config=config.judge.as_rollout(),
+        dtype=getattr(torch, config.model.dtype),
+        device_type=config.trainer.device,
+        max_length=min(config.judge.max_model_len, model.spec.max_length),
+        max_requests=config.judge.max_num_seqs,
+        stop_tokens=stop_tokens(model, tokenizer),
+        seed=config.trainer.seed,
+        reads_weights=True,
+    )

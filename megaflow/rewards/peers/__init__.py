@@ -1,0 +1,1 @@
+"""What reward files that were written for verl or slime import and expect."""
