@@ -16,9 +16,16 @@ from megaflow.errors import UserError
 from tests.support import oracle
 from tests.support.chat import TEMPLATES, said, save_chat_model
 from tests.support.models import tiny_tokenizer
-from tests.support.runs import train_recipe, write_rows
+from tests.support.runs import train, train_recipe, write_rows
 
 PROMPTS = [f"{n}+{n**n}=" for n in range(1, 8)]
+
+
+def greedy_responses(folder):
+    model, tokenizer = oracle.load(folder), tiny_tokenizer()
+    prompts = [torch.tensor([tokenizer.encode(f"{prompt}:")]) for prompt in PROMPTS]
+    responses = [model.generate(ids, max_new_tokens=12, do_sample=False)[0, ids.shape[1] :] for ids in prompts]
+    return tokenizer.batch_decode(responses, skip_special_tokens=True)
 
 
 @pytest.fixture
@@ -48,12 +55,7 @@ def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_co
     written = pyarrow.parquet.read_table(tmp_path / "new/out.parquet")
     assert written.drop_columns("responses").equals(table)
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["out.parquet"]
-
-    model, tokenizer = oracle.load(tiny()), tiny_tokenizer()
-    for prompt, responses in zip(PROMPTS, written["responses"].to_pylist(), strict=True):
-        ids = tokenizer.encode(f"{prompt}:")
-        greedy = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, len(ids) :]
-        assert responses == [tokenizer.decode(greedy, skip_special_tokens=True)]
+    assert written["responses"].to_pylist() == [[response] for response in greedy_responses(tiny())]
 
 
 def test_after_sft_on_chats_a_base_model_stops_at_the_end_of_its_turn(generate, shells, tmp_path):
@@ -76,6 +78,16 @@ def test_after_sft_on_chats_a_base_model_stops_at_the_end_of_its_turn(generate, 
     inputs = tokenizer.apply_chat_template(questions[:1], add_generation_prompt=True, return_tensors="pt")
     ids = transformers.AutoModelForCausalLM.from_pretrained(final).generate(**inputs, max_new_tokens=12)
     assert tokenizer.decode(ids[0]) == "<|go|>user\nSay 0<|stop|>\n<|go|>assistant\nok<|stop|>"
+
+
+def test_a_lora_runs_checkpoint_generates_as_its_merged_model(generate, shells, tiny, tmp_path):
+    keys = ["model.lora.rank=4", "actor.optim.lr=0.1", "trainer={total_training_steps:1,save_freq:1}"]
+    train(shells, tiny(), tmp_path, *keys)
+    files = [f"data.path={write_rows(tmp_path / 'in.jsonl', PROMPTS)}", f"data.output_path={tmp_path / 'out/a.jsonl'}"]
+    assert generate(f"model.path={tmp_path / 'run/global_step_1'}", *files, "rollout.temperature=0") == 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["a.jsonl"]
+    written = [json.loads(line)["responses"][0] for line in (tmp_path / "out/a.jsonl").open()]
+    assert written == greedy_responses(tmp_path / "run/final") != greedy_responses(tiny())
 
 
 @pytest.mark.slow

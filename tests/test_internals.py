@@ -35,7 +35,8 @@ DEFINED_IN = {
         "_is_cpu": "sglang/srt/model_executor/forward_batch_info.py",
         "_engine_paused": "sglang/srt/managers/scheduler.py",
     },
-    "ray": {"_do_request": "ray/dashboard/modules/dashboard_sdk.py"},  # the others are imported, which checks them
+    # Its others are imported, which checks them.
+    "ray": {"_do_request": "ray/dashboard/modules/dashboard_sdk.py", "_global_node": "ray/_private/worker.py"},
 }
 DISTRIBUTIONS = {"megatron": "megatron-core", "sglang": "sglang", "ray": "ray"}
 
@@ -68,6 +69,8 @@ def test_the_installed_library_defines_each_private_name(library):
 def test_the_installed_pytorch_has_each_private_name():
     of_torch = [
         "cuda.memory._snapshot",
+        "cuda.memory._record_memory_history",
+        "cuda.memory._dump_snapshot",
         "_C._accelerator_setAllocatorSettings",
         "_assert_async",
         "_foreach_mul_",

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import psutil
 
+from megaflow.cluster.ray_logs import grant_requests
 from megaflow.errors import RunError
 
 # Ray refuses to start with AMD's variables, which Slurm sets beside CUDA_VISIBLE_DEVICES by default.
@@ -107,6 +108,7 @@ def _keep(options: dict[str, Any]) -> None:
         select.select([sys.stdin], [], [])
         while descendants := [p for p in psutil.Process().children(recursive=True) if _kill(p)]:
             psutil.wait_procs(descendants, timeout=0.05)
+        grant_requests(Path(scratch, "session_latest", "logs"))
 
 
 def _kill(process: psutil.Process) -> bool:

@@ -2,14 +2,17 @@
 
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import ray
 
 from megaflow.cluster.host_memory import host_memory
 from megaflow.cluster.shell import SHOW_STACKS
+from megaflow.internals.ray import logs_of_this_node
 
 _APPEARS_WITHIN_S = 15
 
@@ -31,6 +34,11 @@ def sees(path: Path) -> bool:
             os.listdir(path.parent)  # makes NFS ask its server again
         time.sleep(0.5)
     return os.path.exists(path)
+
+
+def with_rays_logs(action: Callable[..., None], *arguments: Any) -> None:
+    """Call a function of `ray_logs` with this node's folder and this job's id."""
+    action(logs_of_this_node(), ray.get_runtime_context().get_job_id(), *arguments)
 
 
 class Inspector:

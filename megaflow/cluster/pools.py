@@ -1,5 +1,6 @@
 """Pools of devices. A pool runs one call at a time, in the order submitted, and decides whose memory is on it."""
 
+import re
 import threading
 import time
 from collections import defaultdict
@@ -14,14 +15,16 @@ from typing import Any, Protocol
 
 import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from megaflow.cluster.on_node import Inspector, describe, sees
+from megaflow.cluster.on_node import Inspector, describe, sees, with_rays_logs
+from megaflow.cluster.ray_logs import grant_requests, request_copy, withdraw_request
 from megaflow.cluster.reservation import Bundle, node_name, reserve
 from megaflow.cluster.stopwatch import Stopwatch
-from megaflow.errors import RunError
+from megaflow.errors import RunError, UserError
 
 _ANSWER_DEADLINE_S = 300
+_LOGS_DEADLINE_S = 15
 
 
 class Residence(IntEnum):
@@ -49,6 +52,7 @@ class Node:
     scheduling: Any
     name: str  # for people
     memory: int  # the host's bytes, within its cgroup
+    ray_id: str = ""
 
     @cached_property
     def inspector(self) -> Any:
@@ -102,10 +106,24 @@ class Pools:
 
     def nodes_without(self, path: Path) -> list[str]:
         """Return the names of the nodes that cannot see a file or folder."""
-        nodes = {node.name: node for pool in self._pools.values() for node in pool.nodes}
+        nodes = self._nodes_by_name()
         look = ray.remote(sees)
         looks = [look.options(num_cpus=0, scheduling_strategy=node.scheduling).remote(path) for node in nodes.values()]
         return [name for name, is_seen in zip(nodes, _answers(looks, list(nodes)), strict=True) if not is_seen]
+
+    @contextmanager
+    def keeping_rays_logs(self, folder: Path) -> Iterator[None]:
+        """Unless the block ends well, put each node's Ray logs into a folder of that node's name."""
+        self._on_each_node(request_copy, lambda name: [folder / re.sub(r"[ ()]+", "_", name).strip("_")])
+        try:
+            yield
+        except UserError:  # its message says all
+            self._on_each_node(withdraw_request)
+            raise
+        except Exception:
+            self._on_each_node(grant_requests)
+            raise
+        self._on_each_node(withdraw_request)
 
     def submit[Result](
         self, phase: str, needs: Mapping[Resident, Residence], work: Callable[[], Result]
@@ -141,6 +159,21 @@ class Pools:
         for pool in self._pools.values():
             pool.queue.shutdown()
 
+    def _nodes_by_name(self) -> dict[str, Node]:
+        return {node.name: node for pool in self._pools.values() for node in pool.nodes}
+
+    def _on_each_node(self, action: Callable[..., None], arguments: Callable[[str], list[Any]] = lambda _: []) -> None:
+        """Do something with Ray's logs. A node that is lost, or fails at it, is passed over."""
+        task = ray.remote(with_rays_logs)
+        # Not within the placement group, which waits for a new node once it has lost one.
+        tasks = [
+            task.options(
+                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.ray_id, soft=False)
+            ).remote(action, *arguments(name))
+            for name, node in self._nodes_by_name().items()
+        ]
+        ray.wait(tasks, num_returns=len(tasks), timeout=_LOGS_DEADLINE_S)
+
     def _move(self, moves: list[tuple[Resident, Residence]]) -> None:
         for resident, residence in moves:
             with self.timed("offload"):
@@ -161,7 +194,9 @@ class Pools:
             on_host = sum(count for count, host in zip(counts, hosts, strict=True) if host == hosts[index])
             threads = max(min(cores, int(members[index]["Resources"].get("CPU", cores))) // on_host, 1)
             visible = gpus if self.device == "cuda" else ""
-            yield Node(counts[index], hosts[index], visible, threads, strategies[index], names[index], memory)
+            yield Node(
+                counts[index], hosts[index], visible, threads, strategies[index], names[index], memory, placed[index]
+            )
 
 
 def _answers(tasks: list[Any], nodes: list[str]) -> Iterator[Any]:

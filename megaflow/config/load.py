@@ -71,12 +71,13 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
         if not is_known(key) and not _keys_below(key):  # other values may interpolate it
             with suppress(OmegaConfBaseException):
                 OmegaConf.update(tree, key, value, merge=False)
+    within_our_mappings = {key: value for key, value in settings if key in foreign and is_known(key)}
 
     def read(key: str) -> Any:
         """Return a key's value. What cannot be resolved rests on verl's own defaults, and counts as unset."""
         with suppress(OmegaConfBaseException, AttributeError):
             return _resolve(tree, key)
-        return None
+        return within_our_mappings.get(key)
 
     given = {key for key, value in settings if value is not None}
     translation.given = set(given)

@@ -13,11 +13,15 @@ import numpy as np
 from megaflow.errors import RunError, UserError
 
 
+def journal_folder(output: Path) -> Path:
+    return output.with_name(f"{output.name}.unfinished")
+
+
 class Journal:
     """A line of settings, then a line for each finished row. Locked until `close`."""
 
     def __init__(self, output: Path, rows: int, settings: dict[str, Any]) -> None:
-        self.folder = output.with_name(f"{output.name}.unfinished")
+        self.folder = journal_folder(output)
         self._starts = np.zeros(rows, np.int64)  # of each row's line, or 0
         try:
             self.folder.mkdir(exist_ok=True)

@@ -62,7 +62,7 @@ def rl(run: Run) -> None:
     for prompts in run.steps():
         batch, scores = sample(run, prompts)
         batch = batch.join(
-            greedy_scores(run, batch) if estimator(config) == "remax" else None,
+            greedy_scores(run, batch) if estimator(config) == "remax" and "greedy_score" not in batch else None,
             actor.old_log_probs(batch) if actor.needs_old_log_probs else None,
             run.reference.log_probs(batch) if run.reference else None,
             run.critic.values(batch) if run.critic else None,

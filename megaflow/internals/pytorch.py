@@ -1,5 +1,6 @@
 """All the private names of PyTorch that megaflow calls."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ def allocator_settings() -> dict[str, Any]:
 
 def set_allocator_options(options: str) -> None:
     torch._C._accelerator_setAllocatorSettings(options)
+
+
+def record_memory_history(most_entries: int) -> None:
+    torch.cuda.memory._record_memory_history(stacks="python", max_entries=most_entries, clear_history=True)
+
+
+def dump_memory_snapshot(path: Path) -> None:
+    """Write what has been recorded, and record no more."""
+    torch.cuda.memory._dump_snapshot(str(path))
+    torch.cuda.memory._record_memory_history(enabled=None)
 
 
 def assert_without_waiting(condition: Tensor, message: str) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from ray._private import ray_constants, state
+from ray._private import ray_constants, state, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
@@ -48,6 +49,11 @@ def as_member_of_own_cluster() -> Iterator[None]:
 def free_resources() -> dict[str, dict[str, float]]:
     """Return what each node has free, by its id."""
     return state.available_resources_per_node()
+
+
+def logs_of_this_node() -> Path:
+    assert worker._global_node is not None
+    return Path(worker._global_node.get_logs_dir_path())
 
 
 def job_client(address: str, request_deadline_s: float) -> Any:

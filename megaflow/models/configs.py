@@ -1,8 +1,7 @@
 """Read a model's config.json with transformers, and find what in it the engines would compute differently."""
 
-import json
+import copy
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from megaflow.errors import UserError, refuse
@@ -32,18 +31,17 @@ _MOST = {
 }
 
 
-def load_config(folder: Path) -> Any:
+def parse_config(stored: dict[str, Any]) -> Any:
     """Return transformers' config of a model of a supported family. No code of the model's is run."""
     from transformers import CONFIG_MAPPING
 
-    stored = json.loads((folder / "config.json").read_bytes())
     family = stored.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
     refuse(_size_faults(stored.get("text_config") or stored))
     known_type = FAMILIES[family].config_type or family
     try:
-        config = CONFIG_MAPPING[known_type].from_dict(stored | {"model_type": known_type})
+        config = CONFIG_MAPPING[known_type].from_dict(copy.deepcopy(stored) | {"model_type": known_type})
     except Exception as error:  # its validators raise classes of their own
         raise UserError(f"transformers cannot read its config.json: {' '.join(str(error).split())}") from None
     config.model_type = family

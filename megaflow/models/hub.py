@@ -1,20 +1,22 @@
 """Find a Hugging Face model by name or folder, and check its files."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.configs import load_config
+from megaflow.models.configs import parse_config
 from megaflow.models.files.quantized import dequantized
 from megaflow.models.files.reading import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, list_tensors, weight_files
 from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
 from megaflow.models.files.tiles import Tiled
+from megaflow.models.overrides import changed_config
 from megaflow.models.spec import Head, ModelSpec, Weight
 
 # Beside a checkpoint's config, where there is something to keep: what an export needs of the original files.
@@ -37,9 +39,17 @@ class Model:
     hub_name: str | None = None  # if the folder is the cache's copy of a model on the Hub
     storage: Storage = field(default_factory=Storage)  # of the original files, which exports follow
     saved_adapters: Path | None = None  # the role folder of the LoRA checkpoint that it resumes
+    config_changes: Mapping[str, Any] = field(default_factory=dict)  # a run's checkpoints and exports have them too
 
     @classmethod
-    def find(cls, name: str, head: Head = "language", key: str = "model.path", needs_weights: bool = True) -> "Model":
+    def find(
+        cls,
+        name: str,
+        head: Head = "language",
+        key: str = "model.path",
+        needs_weights: bool = True,
+        config_changes: Mapping[str, Any] | None = None,
+    ) -> "Model":
         """Find and check a model.
 
         Without `needs_weights`, none are fetched, and those that are here are still checked.
@@ -62,9 +72,11 @@ class Model:
                     "this is an adapter; give a merged model, such as a run's final/. "
                     "Training can also start from it as model.lora.adapter_path"
                 )
-            pad_token = json.loads((folder / "config.json").read_bytes()).get("pad_token_id")
-            spec = read_spec(folder, head)
-            model = cls(folder, spec, checkpoint, pad_token, hub_name=hub_name, storage=kept_storage(folder, spec))
+            changes = config_changes or {}
+            pad_token = changed_config(folder, changes).get("pad_token_id")
+            spec = read_spec(folder, head, changes)
+            storage = kept_storage(folder, spec)
+            model = cls(folder, spec, checkpoint, pad_token, hub_name=hub_name, storage=storage, config_changes=changes)
             if not checkpoint and (needs_weights or model.has_weights):
                 stored = model._stored_tensors()
                 model = replace(model, storage=Storage.of(stored, spec).as_published(spec))
@@ -76,6 +88,10 @@ class Model:
     def resumed_from(self, role_folder: Path) -> "Model":
         """Return the model with what a checkpoint has trained: all weights, or only the adapters."""
         return replace(self, saved_adapters=role_folder) if self.spec.lora else replace(self, checkpoint=role_folder)
+
+    def config(self) -> dict[str, Any]:
+        """Return the contents of config.json as this run has them."""
+        return changed_config(self.folder, self.config_changes)
 
     @property
     def has_weights(self) -> bool:
@@ -152,8 +168,8 @@ def _differ(one: Tiled, other: Tiled) -> bool:
     return False
 
 
-def read_spec(folder: Path, head: Head) -> ModelSpec:
-    config = load_config(folder)
+def read_spec(folder: Path, head: Head, changes: Mapping[str, Any] | None = None) -> ModelSpec:
+    config = parse_config(changed_config(folder, changes or {}))
     if getattr(config, "transformers_weights", None) not in (None, SINGLE_FILE, INDEX_FILE):
         raise UserError(
             f"config.json names other weights in transformers_weights; only {SINGLE_FILE} or shards are read"

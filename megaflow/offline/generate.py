@@ -19,7 +19,7 @@ from megaflow.cluster.session import is_embedded, ray_session
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.data.fields import response_column
-from megaflow.data.journal import Journal
+from megaflow.data.journal import Journal, journal_folder
 from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults, require_readable
@@ -27,10 +27,10 @@ from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
-from megaflow.models.files.reading import weight_files
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
 from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_rows
+from megaflow.offline.readable_model import ReadableModel, readable_model
 from megaflow.preflight.agents import context_of, load_agents
 from megaflow.preflight.device import choose_device, choose_dtype
 from megaflow.preflight.placement import Placement
@@ -41,6 +41,7 @@ from megaflow.tracking.console import Progress, notice, say
 
 # Each block of requests ends with a few long responses running alone, so a block fills the replicas several times.
 _FILLS_A_BLOCK = 8
+_ROLES = {"rollout": ROLLOUT}
 
 
 def generate(config: Config, overwrite: bool = False) -> None:
@@ -48,21 +49,24 @@ def generate(config: Config, overwrite: bool = False) -> None:
     path = config.data.path or config.data.train_files
     config = with_values(config, {"data.path": path, "placement.pools": {}, "placement.roles": {}})
     refuse(_faults(config))
-    assert config.model.path
-    data = config.data
-    column = response_column(config.data)
     device = choose_device(config)
-    model = Model.find(config.model.path)
-    roles = {"rollout": ROLLOUT}
-    placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
-    require_readable(model, f"model.path={config.model.path}")
-    refuse(placement.faults(config, roles, {"rollout": model.spec}))
+    placement = Placement.of(config, _ROLES, torch.cuda.device_count() if device == "cuda" else 0)
+    output = Output(config.data, dict.fromkeys(_added_columns(config), pyarrow.list_(pyarrow.string())), overwrite)
+    with readable_model(config.model, journal_folder(output.path)) as readable:
+        _generate(with_values(config, {"trainer.device": device}), readable, placement, output)
+
+
+def _generate(config: Config, readable: ReadableModel, placement: Placement, output: Output) -> None:
+    data = config.data
+    device = config.trainer.device
+    column = response_column(data)
     has_agents = config.rollout.has_agents
-    added = [column, EPISODES_COLUMN] if has_agents else [column]
-    output = Output(data, dict.fromkeys(added, pyarrow.list_(pyarrow.string())), overwrite)
+    model = readable.model
+    require_readable(model, f"model.path={config.model.path}")
+    refuse(placement.faults(config, _ROLES, {"rollout": model.spec}))
     tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
     renderer = load_renderer(config, model, tokenizer)
-    prompts = _prompts(config, model, renderer, added)
+    prompts = _prompts(config, model, renderer, _added_columns(config))
     model = for_chat(
         model, config, renderer, bool(prompts.findings.templated) or (has_agents and renderer.has_template)
     )
@@ -78,7 +82,8 @@ def generate(config: Config, overwrite: bool = False) -> None:
         seed=config.trainer.seed,
         reads_weights=True,
     )
-    with closing(Journal(output.path, len(prompts), _what_samples_depend_on(config, model, prompts))) as journal:
+    depends_on = _what_samples_depend_on(config, readable.files, prompts)
+    with closing(Journal(output.path, len(prompts), depends_on)) as journal:
         if done := len(prompts) - len(journal.missing()):
             say(f"resuming with {done} of {len(prompts)} rows done, from {journal.folder}")
         if done < len(prompts):
@@ -95,6 +100,10 @@ def generate(config: Config, overwrite: bool = False) -> None:
         output.write(prompts.row(row).columns | sampled(row) for row in range(len(prompts)))
         journal.remove()
     say(f"wrote {len(prompts)} rows with {config.rollout.n} response(s) each to {output.path}")
+
+
+def _added_columns(config: Config) -> list[str]:
+    return [response_column(config.data), *([EPISODES_COLUMN] if config.rollout.has_agents else [])]
 
 
 def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, journal: Journal) -> None:
@@ -184,8 +193,8 @@ def _agents(config: Config, model: Model, tokenizer: Any, prompts: Prompts) -> A
     return setup
 
 
-def _what_samples_depend_on(config: Config, model: Model, prompts: Prompts) -> dict[str, Any]:
-    weights = [(str(path), path.stat().st_mtime_ns) for path in weight_files(model.folder)]
+def _what_samples_depend_on(config: Config, weight_files: list[Path], prompts: Prompts) -> dict[str, Any]:
+    weights = [(str(path), path.stat().st_mtime_ns) for path in weight_files]
     keys = config.rollout
     agent = keys.agent
     loops = [agent.function, agent.environment, agent.agent_loop_config_path, keys.default_agent_loop]
@@ -193,6 +202,7 @@ def _what_samples_depend_on(config: Config, model: Model, prompts: Prompts) -> d
     return {
         "set of prompts": prompts.digest(),
         "model": weights,
+        "model.override_config": config.model.override_config or None,
         "agent": agents if keys.has_agents else None,
         "data.max_response_length": config.data.max_response_length,
         "trainer.seed": config.trainer.seed,

@@ -8,6 +8,7 @@ from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.preflight.device import choose_dtype
 from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.placement import Placement
+from megaflow.preflight.saved_rollouts import last_saved_step
 from megaflow.roles.specs import FrozenModel, JudgeEngines, RoleSpec
 
 # Rounding alone gives a mean gap of about 1e-6 in fp32 and 1e-2 in bf16.
@@ -29,6 +30,9 @@ def decided(
         "actor.ppo_mini_batch_size": config.actor.ppo_mini_batch_size or batch_size,
         "critic.ppo_mini_batch_size": config.critic.ppo_mini_batch_size or batch_size,
     }
+    last_saved = last_saved_step(config)
+    if last_saved and last_saved < (trainer.stop_after_step or values["trainer.total_training_steps"] or 0):
+        values["trainer.stop_after_step"] = last_saved
     if trainer.save_each_epoch and trainer.save_freq <= 0:
         values["trainer.save_freq"] = steps_an_epoch
     if trainer.test_each_epoch and trainer.test_freq <= 0:

@@ -40,6 +40,9 @@ class Flow:
         has_language_head = any(spec.name == "actor" and spec.head == "language" for spec in _models_among(declared))
         return config.model.lora.is_on and REFERENCE in declared and has_language_head
 
+    def samples(self, config: Config) -> bool:
+        return any(isinstance(spec, Engines) for spec in self._declared(config))
+
     def roles_for(self, config: Config) -> dict[str, RoleSpec]:
         """Return the roles that need workers: the flow's own, and those that the config adds to any flow."""
         declared = self._declared(config)
@@ -50,6 +53,8 @@ class Flow:
         scorers = [scoring_model(section) for section in self.scores if getattr(config, section).reward_model.enable]
         if self.uses_base_as_reference(config):
             del roles[REFERENCE.name]
+        if config.trainer.rollouts_from:
+            roles.pop("rollout", None)
         added: list[RoleSpec] = [*scorers, *map(Teacher.named, config.distillation.teacher_names)]
         if config.judge.model_path and self.scores:
             if JUDGE.name in roles:

@@ -15,7 +15,7 @@ def length_faults(
     length = inputs.longest(config)
     sampled = config.data.max_response_length
     sequence = f"the longest example has {length} tokens"
-    if "rollout" in roles and not (inputs.supervised and inputs.supervised.longest == length):
+    if inputs.prompts and not (inputs.supervised and inputs.supervised.longest == length):
         prompt = length - sampled
         sequence = f"the longest prompt ({prompt} tokens) and data.max_response_length={sampled} make {length} tokens"
         if config.rollout.has_agents and config.rollout.max_model_len == length:
@@ -39,7 +39,7 @@ def sequence_faults(
     """`sequence` says in words where the length comes from. A scoring model cuts what it reads to fit."""
     actor_cp = config.actor.megatron.context_parallel_size
     budgets = {}
-    if "rollout" in roles:
+    if "rollout" in roles or config.trainer.rollouts_from:
         budgets["rollout.log_prob_max_token_len_per_gpu"] = config.rollout.log_prob_max_token_len_per_gpu, actor_cp
     for name, role in roles.items():
         if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):

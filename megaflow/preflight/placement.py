@@ -49,6 +49,8 @@ class Placement:
         }
         pool_of_role = {role: given.get(role, given.get("actor", next(iter(pools)))) for role in roles}
         refuse(_naming_faults(pools, given, known))
+        if config.trainer.rollouts_from and given.get("rollout") not in pool_of_role.values():
+            pools.pop(given.get("rollout", ""), None)  # the first run's sampler had it to itself
         if idle := [name for name in pools if name not in pool_of_role.values()]:
             raise UserError(
                 f"no role is on placement.pools.{idle[0]}; this run has {', '.join(roles)}. "

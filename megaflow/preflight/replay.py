@@ -37,10 +37,10 @@ def replay_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
         yield f"{_MODE}={mode} cannot go with mlp_chunks_for_training, under which a router sees only part of a pack"
     if mode == REPLAY_OLD_POLICY:
         yield from _old_policy_faults(config, flow)
-    elif "rollout" not in roles:
-        yield f"{_MODE}=R3 trains on the sampler's experts, and flow={config.flow} samples nothing"
-    else:
+    elif "rollout" in roles:
         yield from _engine_faults(config)
+    elif not config.trainer.rollouts_from:
+        yield f"{_MODE}=R3 trains on the sampler's experts, and flow={config.flow} samples nothing"
 
 
 def _old_policy_faults(config: Config, flow: Flow) -> Iterator[str]:

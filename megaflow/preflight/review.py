@@ -32,7 +32,9 @@ from megaflow.preflight.lengths import length_faults, sequence_faults
 from megaflow.preflight.memory import Budget, memory_findings
 from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes, with_pad_token
 from megaflow.preflight.placement import Placement
+from megaflow.preflight.profiling import profiling_notes
 from megaflow.preflight.replay import replay_model_faults
+from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
 from megaflow.roles.specs import RoleSpec
 from megaflow.tracking.outlets import outlet_faults
@@ -82,6 +84,8 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
     found = Review(config, list(faults))
     with found.collecting():
         flow = load_flow(config)
+        config, found.notes = for_saved_rollouts(config, flow)
+        found.config = config
         found.flow = flow
         found.roles = flow.roles_for(config)
     if found.flow is None:  # all else depends on it
@@ -115,6 +119,7 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
         found.config = decided(
             config, device, roles, found.placement, len(found.inputs.train) if found.inputs else None
         )
+        found.notes += profiling_notes(found.config, roles, found.placement)
     if "rollout" in roles and config.rollout.has_agents:
         with found.collecting():
             _load_agents(found)

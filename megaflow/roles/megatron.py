@@ -31,6 +31,7 @@ from megaflow.models.hub import Model
 from megaflow.roles.role import Deployment, Metrics, Role
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.roles.trainer_worker import TrainerWorker
+from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.layout import TrainLayout
 
 TOKEN_COLUMNS = ("prompts", "responses", "response_mask")
@@ -72,6 +73,12 @@ class MegatronRole(Role):
 
     def reside(self, residence: Residence) -> None:
         self.group.call(TrainerWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
+
+    def begin_profile(self, order: ProfileOrder) -> Future[Any]:
+        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.begin_profile, order).result())
+
+    def end_profile(self) -> Future[Any]:
+        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.end_profile).result())
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return each response token's log-prob as `<role>_log_probs`. Sampled tokens get the rollout's temperature."""

@@ -23,6 +23,7 @@ from megaflow.roles.megatron import TrainedRole
 from megaflow.roles.role import Deployment, Metrics, Role, finished
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sync import WeightSync
+from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.layout import RolloutLayout
 from megaflow.weights.plan import Plan
 
@@ -84,6 +85,12 @@ class Rollout(Role):
             self.fleet.call(RolloutWorker.stop)
 
         return self.pool.queue.submit(stop)
+
+    def begin_profile(self, order: ProfileOrder) -> Future[Any]:
+        return self.pool.queue.submit(self.fleet.call, RolloutWorker.begin_profile, order)
+
+    def end_profile(self) -> Future[Any]:
+        return self.pool.queue.submit(self.fleet.call, RolloutWorker.end_profile)
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Generation:
         """Return the batch with a response to each row. Seeds come from the row and the `occasion`, such as a step."""

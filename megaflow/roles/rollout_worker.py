@@ -12,6 +12,7 @@ from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gpus import name_gpus_by_index
+from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.handover import Handle
 from megaflow.weights.plan import Plan
 
@@ -113,6 +114,16 @@ class RolloutWorker(MeetingWorker):
     def end_sync(self, version: int) -> None:
         if self.leads:
             self.engine.end_update(version)
+
+    @remote()
+    def begin_profile(self, order: ProfileOrder) -> None:
+        if self.leads:
+            self.engine.in_schedulers("begin_profile", order, self.place.first_rank)
+
+    @remote()
+    def end_profile(self) -> None:
+        if self.leads:
+            self.engine.in_schedulers("end_profile")
 
     @remote()
     def verify(self, model: Path) -> None:

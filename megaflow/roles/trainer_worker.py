@@ -20,6 +20,7 @@ from megaflow.models.hub import Model
 from megaflow.models.spec import Weight
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gauges import memory_gauges, peak_rate
+from megaflow.tracking.profiler import ProfileOrder, Profiler
 from megaflow.weights.adapter_export import gathered_adapters, write_adapter
 from megaflow.weights.export import staged, write_model
 from megaflow.weights.handover import Handle
@@ -39,6 +40,7 @@ class TrainerWorker(MeetingWorker):
         # Megatron overlaps tensor-parallel communication by launch order, which holds only on one queue.
         os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # before its import starts CUDA
         super().__init__(place)
+        self._profiler = Profiler()
 
     @remote()
     def start(
@@ -70,6 +72,7 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def stop(self) -> None:
+        self._profiler.end()
         if dist.is_initialized():
             self.engine.close()
             dist.destroy_process_group()
@@ -83,7 +86,8 @@ class TrainerWorker(MeetingWorker):
         records_routes: bool = False,
         readout: Readout = USUAL_READOUT,
     ) -> Batch | None:
-        outputs = self.engine.infer(batch, limits, temperature, records_routes, readout)
+        with self._profiler.phase("megaflow/infer"):
+            outputs = self.engine.infer(batch, limits, temperature, records_routes, readout)
         return outputs if self.place.index in self.engine.layout.output_ranks() else None
 
     @remote(Dispatch.SPLIT, Collect.ROWS)
@@ -96,7 +100,16 @@ class TrainerWorker(MeetingWorker):
     def train(
         self, batch: Batch, loss: Loss, limits: PackLimits, lr: float, temperature: float, readout: Readout
     ) -> Any:
-        return tuple(self.engine.train(batch, loss, limits, lr, temperature, readout))
+        with self._profiler.phase("megaflow/update"):
+            return tuple(self.engine.train(batch, loss, limits, lr, temperature, readout))
+
+    @remote()
+    def begin_profile(self, order: ProfileOrder) -> None:
+        self._profiler.begin(order, self.place.index, self.engine.device)
+
+    @remote()
+    def end_profile(self) -> None:
+        self._profiler.end()
 
     @remote()
     def gauges(self) -> tuple[float | None, dict[str, float]]:
@@ -125,7 +138,8 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def reside(self, weights: bool, state: bool) -> None:
-        self.engine.reside(weights, state)
+        with self._profiler.phase("megaflow/offload"):
+            self.engine.reside(weights, state)
 
     @remote()
     def connect(self, plan: Plan, url: str | None) -> int:
@@ -146,7 +160,7 @@ class TrainerWorker(MeetingWorker):
 
     @remote()
     def exchange(self, round_: int) -> None:
-        with sharing_cores(self._is_beside_engine and round_ > 0):
+        with self._profiler.phase("megaflow/sync"), sharing_cores(self._is_beside_engine and round_ > 0):
             self.sender.exchange(round_)
 
     @remote()

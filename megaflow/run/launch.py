@@ -3,6 +3,7 @@
 import itertools
 import signal
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -17,6 +18,7 @@ from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.settings import nccl_environment
 from megaflow.errors import RunError, UserError, refuse
 from megaflow.preflight.host_needs import HostNeed, host_findings
+from megaflow.preflight.saved_rollouts import require_saved_steps
 from megaflow.preflight.setup import Setup
 from megaflow.roles.role import Deployment
 from megaflow.run.disk import full_disk_fault
@@ -90,6 +92,8 @@ def open_run(
     pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
         resumed = find_start(continued(setup) if is_continued else setup, folder)
+        if trainer.rollouts_from:
+            require_saved_steps(config, first=resumed.step + 1 if resumed else 1)
         folder.save_config(config)
         record_run(config, restarts)
         devices = sum(map(sum, placement.pools.values()))
@@ -98,6 +102,7 @@ def open_run(
         with (
             ray_session() as environment,
             closing(Pools(placement.pools, trainer.device, config.placement.timeout_s)) as pools,
+            pools.keeping_rays_logs(folder.logs / "ray" / time.strftime("%Y-%m-%d_%H-%M-%S")),
         ):
             if not is_embedded():
                 _require_shared_folders(setup, folder, pools)

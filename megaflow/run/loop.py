@@ -21,7 +21,9 @@ from megaflow.errors import RunError, UserError
 from megaflow.experience.agents import Agents
 from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
+from megaflow.experience.saved import SavedFeed
 from megaflow.experience.streaming.feed import StreamingFeed
+from megaflow.preflight.saved_rollouts import last_saved_step
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
 from megaflow.roles.base_model import BaseOfActor
@@ -29,6 +31,7 @@ from megaflow.roles.megatron import COMPUTED_TOKENS, MegatronRole, TrainedRole
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Metrics, Role, results
 from megaflow.roles.rollout import Rollout
+from megaflow.run.profiling import Profiling
 from megaflow.run.resume import retention
 from megaflow.run.roles import AGENTS, start_roles
 from megaflow.run.saving import Save
@@ -38,6 +41,7 @@ from megaflow.tracking.console import duration, say
 from megaflow.tracking.folder import RunFolder, for_json
 from megaflow.tracking.metrics import verdict_metrics
 from megaflow.tracking.summary import speed, summary
+from megaflow.tracking.symptoms import gap_message
 from megaflow.tracking.tracker import Tracker
 
 
@@ -74,7 +78,7 @@ class Run:
 
         began = time.perf_counter()
         try:
-            self._tracker = Tracker(self.config, folder, setup.tokenizer, self._closing)
+            self.tracker = Tracker(self.config, folder, setup.tokenizer, self._closing)
             self._by_name = start_roles(setup, deployment, resumed, self._closing)
         except BaseException:
             self.close()
@@ -84,6 +88,7 @@ class Run:
         self.critic: Critic | None = self._by_name.get("critic")
         self.reference: MegatronRole | BaseOfActor | None = self._by_name.get("ref")
         self._trained = [role for role in self.roles if isinstance(role, TrainedRole)]
+        self._profiling = Profiling(setup, folder.path, self._by_name)
         self._feed = self._new_feed() if "rollout" in self._by_name else None
         if self._feed:
             self._closing.callback(self._feed.close)
@@ -111,7 +116,7 @@ class Run:
         return self["reward"]
 
     @property
-    def feed(self) -> Feed | StreamingFeed:
+    def feed(self) -> Feed | StreamingFeed | SavedFeed:
         if self._feed is None:
             raise UserError(f"flow={self.config.flow} samples responses, so it needs ROLLOUT among its roles")
         return self._feed
@@ -127,7 +132,7 @@ class Run:
         trainer = self.config.trainer
         if self.setup.inputs.validation and (trainer.val_only or (trainer.val_before_train and self.step == 0)):
             self._seed_driver()
-            self._tracker.record(self.step, self._validate())
+            self.tracker.record(self.step, self._validate())
         if trainer.val_only:
             return
         while self.step < self.total_steps and not self.is_stopped:
@@ -156,14 +161,14 @@ class Run:
             if isinstance(part, Batch):
                 self._metrics |= summary(part, self.setup.metrics)
                 if "verdict" in part:
-                    self._tracker.training_samples(self.step, part)
+                    self.tracker.training_samples(self.step, part)
             else:
                 self._metrics |= part.result() if isinstance(part, Future) else part or {}
         gap = self._metrics.get(LOGPROB_GAP, 0.0)
         limit = self.config.trainer.max_logprob_gap
         if limit is not None and not gap <= limit:
-            self._tracker.record(self.step, self._metrics)
-            raise RunError(_GAP_MESSAGE.format(step=self.step, gap=gap, limit=limit))
+            self.tracker.record(self.step, self._metrics)
+            raise RunError(gap_message(self.step, gap, limit, are_saved=bool(self.config.trainer.rollouts_from)))
 
     def log_scores(self, section: str, scored: Batch) -> None:
         """Add the metrics of a further scorer's results, under its section's name."""
@@ -185,7 +190,9 @@ class Run:
             if self._pending_save:
                 self._pending_save.abandon(at_once=isinstance(sys.exception(), KeyboardInterrupt))
 
-    def _new_feed(self) -> Feed | StreamingFeed:
+    def _new_feed(self) -> Feed | StreamingFeed | SavedFeed:
+        if self.config.trainer.rollouts_from:
+            return SavedFeed(self.actor)
         if self.config.algorithm.max_staleness:
             return StreamingFeed(self._rows, self.actor, self.rollout, self.sampler, self.reward)
         return Feed(self._rows, self.actor, self.rollout, self.sampler, lambda source: self.reward.score(source))
@@ -197,6 +204,7 @@ class Run:
         self._pools.timings.clear()
         for role in self.roles:
             role.begin_step(self.step)
+        self._profiling.begin_step(self.step)
         self._step_began = time.monotonic()
 
     def _end_step(self, is_last: bool) -> None:
@@ -205,16 +213,18 @@ class Run:
         self._step_began = None
         self._collect_reports()
         self._rows.end_step()
+        self.tracker.end_step()
         self._pools.timings["step"] = time.monotonic() - began
         self._metrics |= self._progress()
-        self._tracker.show_step(self.step, self._metrics)
+        self.tracker.show_step(self.step, self._metrics)
+        self._profiling.end_step(self.step)
         try:
             if self._pending_save and self._pending_save.has_ended():
                 self._finish_saving()
             warn_before_time_runs_out(max(self._longest_step_s, time.monotonic() - began), self._longest_save_s)
             self._export_validate_and_save(is_last)
         finally:
-            self._tracker.record(self.step, self._metrics)
+            self.tracker.record(self.step, self._metrics)
         self._longest_step_s = max(self._longest_step_s, time.monotonic() - began)
 
     def _collect_reports(self) -> None:
@@ -231,6 +241,9 @@ class Run:
             self.log(*self._feed.take_reports())
 
     def _conclude(self) -> None:
+        if self.is_stopped and self.step == last_saved_step(self.config):
+            say(f"stopped after step {self.step}, the last in trainer.rollouts_from")
+            return
         if self.is_stopped:
             is_as_planned = self.step == self.config.trainer.stop_after_step
             without = "without trainer.stop_after_step and " if is_as_planned else ""
@@ -296,7 +309,7 @@ class Run:
             self.rollout.load_weights(self.actor).result()
         measure = partial(validate, self.setup, self.__getitem__, self._validator, self.step)
         metrics, samples = self.rollout.despite_losses(measure) if self._feed else measure()
-        self._tracker.validation(self.step, metrics, samples)
+        self.tracker.validation(self.step, metrics, samples)
         best = self.config.trainer.best_metric
         if best and best not in metrics:
             raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
@@ -337,14 +350,6 @@ class Run:
 
 def sample(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch] | None]:
     """Return `rollout.n` responses to each prompt, and their scores to `join`, which may still be on their way."""
-    return run.feed.sample(prompts, run.step)
-
-
-_GAP_MESSAGE = """\
-step {step}: SGLang's and Megatron's log-probs of the sampled tokens differ by {gap:.3g} on average, over the limit \
-of {limit:g}, so the samples are not from the policy being trained. Likely causes:
-  - the engine has stale weights: a weight sync did not arrive whole;
-  - a setting under rollout.engine_kwargs changes the engine's numbers, such as quantization or an 8-bit cache;
-  - the two engines read something in the model's config.json differently;
-  - the model has diverged, and its outputs are no longer finite.
-If the gap is expected, raise trainer.max_logprob_gap."""
+    batch, scores = run.feed.sample(prompts, run.step)
+    run.tracker.sampled(run.step, batch, scores)
+    return batch, scores

@@ -130,6 +130,8 @@ def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> N
     if later or (not is_own and folder.last_step()):
         notice(f"what this run replaces is now in {folder.set_aside(later)}")
     folder.drop_after(step)
+    if checkpoint:
+        folder.note_resume(checkpoint.step)
     if checkpoint and is_own and folder.last_step() < step:  # it ended between the save and the line of metrics
         folder.log(step, checkpoint.manifest["metrics"])
     store.tidy(replace(retention(setup.config), last=None))  # nothing is pruned until there is a new save

@@ -7,6 +7,7 @@ from typing import Any
 from megaflow.checkpoint.store import Checkpoint
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rewards import EpisodeReward
+from megaflow.experience.saved import NoSampler
 from megaflow.preflight.judge import judge_settings
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
@@ -61,7 +62,7 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
         rule = _start_rule(section, setup, deployment, by_name, closing) if section in setup.rules else None
         model = by_name.get(f"{section}_model")
         by_name[section] = ModelReward(model, rule, getattr(setup.config, section)) if model else rule
-        if setup.agents:
+        if setup.config.rollout.has_agents:
             keys = getattr(setup.config, section)
             by_name[section] = EpisodeReward(section, keys, by_name[section], setup.rules.get(section))
     results(started + optimizers)
@@ -71,6 +72,8 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
         by_name["rollout"].load_weights(by_name["actor"]).result()
         if setup.engine.config.enable_rollout_routing_replay:
             by_name["rollout"].check_routes().result()
+    if setup.config.trainer.rollouts_from:
+        by_name["rollout"] = NoSampler()
     return by_name
 
 

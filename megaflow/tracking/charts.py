@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -12,15 +12,31 @@ COLOURS = (
     "#2f6fb7 #e08a1e #3d9a6b #c4494f #8565b8 #8a6a52 #d16fb0 #4aa8b8 #a3a53a #7f7f7f #9cc3ea #f3c98b #1f3a4d #a8d8b9"
 ).split()
 _MOST_POINTS = 400
+_CURVES_SIZE = 4.2, 2.3
 
 type Rows = Sequence[Mapping[str, Any]]
 
 
-def curves(rows: Rows, names: Sequence[str], size: tuple[float, float] = (4.2, 2.3)) -> Any:
+class Line(NamedTuple):
+    rows: Rows
+    metric: str
+    colour: str
+
+
+def curves(rows: Rows, names: Sequence[str], size: tuple[float, float] = _CURVES_SIZE) -> Any:
+    return lines([Line(rows, name, colour) for name, colour in zip(names, COLOURS, strict=False)], size=size)
+
+
+def lines(
+    each: Sequence[Line], resumes: Sequence[tuple[int, str]] = (), size: tuple[float, float] = _CURVES_SIZE
+) -> Any:
+    """`resumes` has the steps after which a dotted line goes, each with its colour."""
     axes = _axes(size)
-    for name, colour in zip(names, COLOURS, strict=False):
-        steps, values = _thinned([(row["step"], row[name]) for row in rows if row.get(name) is not None])
+    for rows, metric, colour in each:
+        steps, values = _thinned([(row["step"], row[metric]) for row in rows if row.get(metric) is not None])
         axes.plot(steps, values, color=colour, linewidth=1.5, marker="o" if len(steps) < 30 else "", markersize=3)
+    for step, colour in resumes:
+        axes.axvline(step + 0.5, color=colour, linewidth=1, linestyle=":", gid="resume")
     return axes
 
 

@@ -17,6 +17,7 @@ from megaflow.tracking.console import notice
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
+_RESUMES_FILE = "resumed_after.txt"
 
 
 def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -42,6 +43,12 @@ def logged_rows(folder: Path) -> list[dict[str, Any]]:
     except (ValueError, KeyError, TypeError):
         pass
     raise UserError(f"{path} has a line that megaflow did not write; mend or remove it")
+
+
+def resumed_steps(folder: Path) -> list[int]:
+    """Return the steps of the checkpoints from which the run has gone on."""
+    path = folder / _RESUMES_FILE
+    return [int(word) for word in path.read_bytes().split() if word.isdigit()] if path.exists() else []
 
 
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
@@ -99,10 +106,14 @@ class RunFolder:
             write_atomically(
                 self._metrics, "".join(json.dumps(row) + "\n" for row in self.history() if row["step"] <= step)
             )
+        self._save_resumes([each for each in resumed_steps(self.path) if each <= step])
         (self._samples / "train_latest.jsonl").unlink(missing_ok=True)
         for path in self._samples.glob("val_*.jsonl"):
             if (number := path.stem.removeprefix("val_")).isdecimal() and int(number) > step:
                 path.unlink()
+
+    def note_resume(self, step: int) -> None:
+        self._save_resumes([*resumed_steps(self.path), step])
 
     def set_aside(self, paths: Iterable[Path]) -> Path:
         """Move the paths into a new folder, with copies of the config, metrics and samples that go with them."""
@@ -113,3 +124,9 @@ class RunFolder:
         for path in paths:
             path.rename(aside / path.name)
         return aside
+
+    def _save_resumes(self, steps: list[int]) -> None:
+        if steps:
+            write_atomically(self.path / _RESUMES_FILE, "".join(f"{step}\n" for step in sorted(set(steps))))
+        else:
+            (self.path / _RESUMES_FILE).unlink(missing_ok=True)

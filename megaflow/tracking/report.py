@@ -1,7 +1,7 @@
-"""A run, live or finished, as one HTML page that loads nothing else."""
+"""One run or several, live or finished, as one HTML page that loads nothing else."""
 
-import json
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
@@ -13,11 +13,15 @@ import jinja2
 from megaflow.errors import UserError
 from megaflow.tracking import charts
 from megaflow.tracking.console import duration, printable
-from megaflow.tracking.folder import CONFIG_FILE, METRICS_FILE, logged_rows
+from megaflow.tracking.logged import LoggedRun, read_runs
 
 _CURVES = {
     "Validation": "val-core/* val/loss val/accuracy",
     "Reward": "critic/score/mean",
+    "Parts of the reward": "reward/*/mean",
+    "Reward by data source": "train-source/*/score/mean",
+    "Groups with no signal": "train/no_signal_ratio",
+    "Failed calls of the reward": "reward/errors reward/timeouts",
     "Cost": "cost/score/mean",
     "Lagrange multiplier": "*/lambda",
     "Loss": "train/loss actor/pg_loss",
@@ -28,6 +32,7 @@ _CURVES = {
     "Failures of agents and tools": "agent/failed_episodes agent/tool_* agent/bad_calls",
     "Entropy": "actor/entropy",
     "KL": "actor/kl_loss actor/reward_kl_penalty",
+    "Distillation": "distillation/loss",
     "Value loss": "*critic/vf_loss",
     "Gradient norm": "*/grad_norm",
     "Log-prob gap": "training/rollout_logprob_gap",
@@ -37,48 +42,86 @@ _CURVES = {
 }
 _SAMPLES = 12
 _CHARACTERS = 40_000
+_MOST_CHARTS = 12  # under one title, where each metric has its own
+_RESUME_COLOUR = "#59636e"
+_NOT_SET = "(not in its config)"
 
 
-def report(folder: Path) -> str:
-    if not (folder / METRICS_FILE).is_file():
-        reason = (
-            "has logged no step yet"
-            if (folder / CONFIG_FILE).exists()
-            else f"is not a run folder: it has no {METRICS_FILE}"
-        )
-        raise UserError(f"{folder} {reason}")
-    rows = logged_rows(folder)
-    names = list(dict.fromkeys(name for row in rows for name, value in row.items() if value is not None))
-    steps = [row for row in rows if row.get("timing_s/step")]
+def report(*folders: Path) -> str:
+    runs = read_runs(folders)
+    if len(runs) > len(charts.COLOURS):
+        raise UserError(f"a report compares at most {len(charts.COLOURS)} runs, and these are {len(runs)}")
+    latest = [run.latest() for run in runs]
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(template)
-        .render(
-            name="/".join(folder.resolve().parts[-2:]),
-            step=rows[-1]["step"] if rows else 0,
-            is_finished=(folder / "final").exists(),
-            time=duration(sum(row["timing_s/step"] for row in steps)),
-            curves=list(_curves(rows, names)),
-            phases=_phases(steps, names),
-            samples=list(_samples(folder / "samples")),
-            latest={
-                name: next(row[name] for row in reversed(rows) if row.get(name) is not None) for name in sorted(names)
-            },
-            config=(folder / CONFIG_FILE).read_text(encoding="utf-8") if (folder / CONFIG_FILE).exists() else "",
-        )
+    page = jinja2.Environment(autoescape=True).from_string(template)
+    return page.render(
+        runs=[_overview(run, colour) for run, colour in zip(runs, charts.COLOURS, strict=False)],
+        differences=_differences(runs) if len(runs) > 1 else {},
+        curves=list(_compared_curves(runs) if len(runs) > 1 else _curves(runs[0])),
+        latest={name: [values.get(name) for values in latest] for name in sorted(set().union(*latest))},
     )
 
 
-def _curves(rows: charts.Rows, names: list[str]) -> Iterator[dict[str, Any]]:
+def _overview(run: LoggedRun, colour: str) -> dict[str, Any]:
+    return {
+        "name": run.name,
+        "colour": colour,
+        "step": run.rows[-1]["step"] if run.rows else 0,
+        "is_finished": (run.folder / "final").exists(),
+        "time": duration(sum(row["timing_s/step"] for row in run.timed_rows)),
+        "resumed_after": run.resumed_after,
+        "phases": _phases(run),
+        "validations": list(_validations(run)),
+        "groups": list(_groups(run)),
+        "config": run.config_text,
+    }
+
+
+def _differences(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
+    """Return each run's value of each key on which they differ."""
+    settings = [run.settings() for run in runs]
+    keys = dict.fromkeys(key for values in settings for key in values if key != "trainer.default_local_dir")
+    by_key = {key: [_setting_text(values.get(key, _NOT_SET)) for values in settings] for key in keys}
+    return {key: texts for key, texts in by_key.items() if len(set(texts)) > 1}
+
+
+def _setting_text(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value))
+
+
+def _metrics_by_title(names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     for title, patterns in _CURVES.items():
         if chosen := [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns.split())]:
-            legend = list(zip(chosen, charts.COLOURS, strict=False))
-            yield {"title": title, "legend": legend, "svg": charts.svg(charts.curves(rows, chosen))}
+            yield title, chosen
 
 
-def _phases(steps: charts.Rows, names: list[str]) -> dict[str, Any] | None:
-    phases = [name for name in names if name.rpartition("/")[0] == "timing_s" and name != "timing_s/step"]
+def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
+    """Yield a chart for each title, with a colour for each of its metrics."""
+    resumes = [(step, _RESUME_COLOUR) for step in run.resumed_after]
+    for title, metrics in _metrics_by_title(run.metric_names):
+        legend = list(zip(metrics, charts.COLOURS, strict=False))
+        lines = [charts.Line(run.rows, metric, colour) for metric, colour in legend]
+        yield {"title": title, "legend": legend, "svg": charts.svg(charts.lines(lines, resumes))}
+
+
+def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
+    """Yield a chart for each metric, with a colour for each run that has it."""
+    names_of = {run.name: run.metric_names for run in runs}
+    names = list(dict.fromkeys(name for names in names_of.values() for name in names))
+    for title, metrics in *_metrics_by_title(names), ("Seconds a step", ["timing_s/step"]):
+        for metric in metrics[:_MOST_CHARTS]:
+            shown = [pair for pair in zip(runs, charts.COLOURS, strict=False) if metric in names_of[pair[0].name]]
+            lines = [charts.Line(run.rows, metric, colour) for run, colour in shown]
+            resumes = [(step, colour) for run, colour in shown for step in run.resumed_after]
+            legend = [(run.name, colour) for run, colour in shown]
+            if shown:
+                svg = charts.svg(charts.lines(lines, resumes))
+                yield {"title": title, "metric": metric, "legend": legend, "svg": svg}
+
+
+def _phases(run: LoggedRun) -> dict[str, Any] | None:
+    steps = run.timed_rows
+    phases = [name for name in run.metric_names if name.rpartition("/")[0] == "timing_s" and name != "timing_s/step"]
     if not steps or not phases:
         return None
     means = {name: fmean(row.get(name) or 0 for row in steps) for name in phases}
@@ -90,21 +133,39 @@ def _phases(steps: charts.Rows, names: list[str]) -> dict[str, Any] | None:
     return {"legend": legend, "svg": charts.svg(charts.stack(steps, phases))}
 
 
-def _samples(folder: Path) -> Iterator[dict[str, Any]]:
-    """Yield the samples of the latest and the first validation, and of the latest step."""
-    numbered = sorted((int(n), path) for path in folder.glob("val_*.jsonl") if (n := path.stem[4:]).isdecimal())
-    files = {path: "Validation" for _, path in numbered[-1:] + numbered[:1]} | {
-        folder / "train_latest.jsonl": "Training"
-    }
-    for path, kind in files.items():
-        # Split at line feeds alone: model text may hold other line separators. A live run's last line may be partial.
-        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
-            records = [json.loads(line) for line in lines[:: len(lines) // _SAMPLES or 1][:_SAMPLES]]
-            rows = [[_text(record.get(name)) for name in ("question", "output", "gts", "score")] for record in records]
-            yield from [{"title": f"{kind}, step {records[0]['step']}", "rows": rows}] if rows else []
-        except (ValueError, KeyError, AttributeError):
-            raise UserError(f"{path} has a line that megaflow did not write; mend or remove it") from None
+def _validations(run: LoggedRun) -> Iterator[dict[str, Any]]:
+    """Yield some samples of the latest validation, and of the first."""
+    steps = run.validated_steps()
+    for step in dict.fromkeys(steps[-1:] + steps[:1]):
+        records = run.samples(f"val_{step}")
+        few = records[:: len(records) // _SAMPLES or 1][:_SAMPLES]
+        rows = [[_text(record.get(name)) for name in ("question", "output", "gts", "score")] for record in few]
+        if rows:
+            yield {"step": step, "rows": rows}
+
+
+def _groups(run: LoggedRun) -> Iterator[dict[str, Any]]:
+    """Yield the latest step's saved groups, each with its best response first."""
+    by_prompt = defaultdict(list)
+    for record in run.samples("train_latest"):
+        by_prompt[_text(record.get("group")), _text(record.get("question"))].append(record)
+    for (_, question), records in by_prompt.items():
+        records.sort(key=lambda record: (-_number(record, "advantage"), -_number(record, "score")))
+        responses = [
+            {name: _text(record.get(name)) for name in ("output", "score", "advantage", "status")}
+            | {"direction": _direction(_number(record, "advantage"))}
+            for record in records
+        ]
+        facts = {name: _text(records[0].get(name)) for name in ("step", "gts", "data_source")}
+        yield facts | {"question": question, "responses": responses}
+
+
+def _number(record: dict[str, Any], name: str) -> float:
+    return value if isinstance(value := record.get(name), int | float) else 0
+
+
+def _direction(advantage: float) -> str:
+    return "up" if advantage > 0 else "down" if advantage < 0 else "level"
 
 
 def _text(value: Any) -> str:

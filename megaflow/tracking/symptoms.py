@@ -1,8 +1,30 @@
-"""Warnings, in words, about a step that went through but taught little."""
+"""What went wrong in a step, in words: it taught little, or its samples are not the policy's."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
+
+_CAUSES_OF_GAP = (
+    "the engine has stale weights: a weight sync did not arrive whole",
+    "a setting under rollout.engine_kwargs changes the engine's numbers, such as quantization or an 8-bit cache",
+    "the two engines read something in the model's config.json differently",
+    "the model has diverged, and its outputs are no longer finite",
+)
+_CAUSES_WITH_SAVED_ROLLOUTS = (
+    "this run began with another model or checkpoint than the run that saved the rollouts",
+    "its updates differ from that run's, by the learning rate or the loss, so only its first step is on policy",
+    "it has another rollout.temperature",
+    "that run had the same gap",
+)
+
+
+def gap_message(step: int, gap: float, limit: float, are_saved: bool) -> str:
+    causes = ";\n".join(f"  - {cause}" for cause in (_CAUSES_WITH_SAVED_ROLLOUTS if are_saved else _CAUSES_OF_GAP))
+    return (
+        f"step {step}: SGLang's and Megatron's log-probs of the sampled tokens differ by {gap:.3g} on average, over "
+        f"the limit of {limit:g}, so the samples are not from the policy being trained. Likely causes:\n{causes}.\n"
+        "If the gap is expected, raise trainer.max_logprob_gap."
+    )
 
 
 class Symptoms:

@@ -1,6 +1,7 @@
 """Sends a run's metrics and samples wherever the config asks."""
 
 from collections.abc import Mapping
+from concurrent.futures import Future
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,11 @@ from megaflow.batch import Batch
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import Console, notice
-from megaflow.tracking.episodes import episode_fields
 from megaflow.tracking.folder import RunFolder, for_json, write_samples
 from megaflow.tracking.outlets import OUTLETS, Outlet
+from megaflow.tracking.rollouts import RolloutWriter
+from megaflow.tracking.samples import few_groups, training_records
 from megaflow.tracking.symptoms import Symptoms
-
-_KEPT_SAMPLES = 16
 
 
 class Tracker:
@@ -29,6 +29,10 @@ class Tracker:
                 Path(path or ".").expanduser().mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise UserError(f"cannot make trainer.{key}_data_dir={path}: {error.strerror}") from None
+        self._rollouts = (
+            RolloutWriter(Path(trainer.rollout_data_dir).expanduser()) if trainer.rollout_data_dir else None
+        )
+        closing.callback(self.end_step)  # the rollouts of a step that failed are the ones most worth having
         self._outlets: list[Outlet] = []
         for name in (name for name in OUTLETS if name in trainer.logger):
             self._outlets.append(OUTLETS[name](folder.path, config, folder.history()))
@@ -53,22 +57,19 @@ class Tracker:
         if self._console:
             self._console.validation(step, metrics, samples)
 
-    def training_samples(self, step: int, batch: Batch) -> None:
-        """Save a step's samples. The run folder keeps a few of the latest step's, for the report."""
-        batch = batch.by_episode()
-        few = range(0, len(batch), -(-len(batch) // _KEPT_SAMPLES))
-        self._folder.save_samples("train_latest", self._records(step, batch.select(few)))
-        if self._trainer.rollout_data_dir:
-            write_samples(
-                Path(self._trainer.rollout_data_dir, f"{step}.jsonl").expanduser(), self._records(step, batch)
-            )
+    def sampled(self, step: int, batch: Batch, scores: Future[Batch] | None) -> None:
+        if self._rollouts:
+            self._rollouts.keep(step, batch, scores)
 
-    def _records(self, step: int, batch: Batch) -> list[dict[str, Any]]:
-        inputs = self._tokenizer.batch_decode(batch["prompts"].tolist(), skip_special_tokens=True)
-        rows = zip(batch["verdict"], batch["question"], inputs, batch["text"], batch["ground_truth"], strict=True)
-        records = [
-            verdict | {"step": step, "question": question, "input": prompt, "output": text, "gts": truth}
-            for verdict, question, prompt, text, truth in rows
-        ]
-        further = episode_fields(batch)
-        return [record | {name: further[name][row] for name in further} for row, record in enumerate(records)]
+    def training_samples(self, step: int, batch: Batch) -> None:
+        """Save a step's samples. The run folder keeps a few of the latest step's groups, for the report."""
+        self._folder.save_samples("train_latest", training_records(step, few_groups(batch), self._tokenizer))
+        if self._rollouts:
+            self._rollouts.add_results(batch)
+        if self._trainer.rollout_data_dir:
+            path = Path(self._trainer.rollout_data_dir, f"{step}.jsonl").expanduser()
+            write_samples(path, training_records(step, batch, self._tokenizer))
+
+    def end_step(self) -> None:
+        if self._rollouts:
+            self._rollouts.flush()

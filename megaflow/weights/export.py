@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megaflow.models.configs import load_config
+from megaflow.models.configs import parse_config
 from megaflow.models.files.storage import Storage
 from megaflow.models.files.tiles import Tiled
 from megaflow.models.hub import STORAGE_FILE, UNTRAINED_FILE, Model
@@ -123,7 +123,7 @@ def _read_each(tensors: dict[str, Tiled]) -> Iterator[Part]:
 def write_companions(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool = False) -> None:
     """Write all of a model folder but its weights: config, tokenizer, chat template and generation config."""
     folder.mkdir(exist_ok=True)
-    names_code = has_code(source.folder) or "auto_map" in json.loads((source.folder / "config.json").read_bytes())
+    names_code = has_code(source.folder) or "auto_map" in source.config()
     patterns = _COMPANIONS + _TOKENIZER_CODE if names_code else _COMPANIONS
     for path in {path for pattern in patterns for path in source.folder.glob(pattern) if path.is_file()}:
         shutil.copyfile(path, folder / path.name)
@@ -171,10 +171,8 @@ def _remove(path: Path) -> None:
 
 def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bool) -> None:
     architecture = source.spec.architecture
-    if architecture.is_llama_like:
-        config = _in_both_spellings(source)
-    else:  # some of these are read by code of their own, which knows only the original's spelling
-        config = json.loads((source.folder / "config.json").read_bytes())
+    # Some other families are read by code of their own, which knows only the original's spelling.
+    config = _in_both_spellings(source) if architecture.is_llama_like else source.config()
     for part in config, config.get("text_config", {}):
         part.pop("quantization_config", None)
         part["dtype"] = part["torch_dtype"] = str(dtype).removeprefix("torch.")
@@ -193,7 +191,7 @@ def _write_config(folder: Path, source: Model, dtype: torch.dtype, head_bias: bo
 
 def _in_both_spellings(source: Model) -> dict[str, Any]:
     """Return the config as both transformers 4 and 5 spell it, or an older reader would take a RoPE base of 10,000."""
-    config = json.loads(load_config(source.folder).to_json_string())
+    config = json.loads(parse_config(source.config()).to_json_string())
     scaling = dict(config["rope_parameters"])
     config["rope_theta"] = scaling.pop("rope_theta")
     config["rope_scaling"] = None if scaling["rope_type"] == "default" else scaling

@@ -111,6 +111,7 @@ def test_a_killed_driver_leaves_nothing_behind(tiny, tmp_path, marked):
     freeze_a_scheduler(marked)  # so that it cannot go by itself
     driver.kill()
     assert not marked.survivors_after(30) and not marked.ray_folders() and set(os.listdir("/dev/shm")) <= before
+    assert list(tmp_path.glob("run/logs/ray/*/127.0.0.1/raylet.out"))
 
 
 def test_ctrl_c_saves_and_a_second_one_stops_at_once(tiny, tmp_path, marked):

@@ -114,6 +114,8 @@ def test_a_megatron_script_gets_no_word_about_engines():
             "trainer.test_each_epoch",
             True,
         ),
+        (["actor_rollout_ref.actor.profiler.ranks=[3]"], "rollout.profiler.ranks", (3,)),
+        (["rollout={name:vllm,tensor_model_parallel_size:2,expert_parallel_size:8}"], "rollout.data_parallel_size", 4),
         (["actor.shuffle=true"], "critic.shuffle", True),
         (["actor.grad_clip=2"], "actor.optim.clip_grad", 2),
         (["actor.optim={lr:2,min_lr_ratio:0.25}"], "actor.optim.min_lr", 0.5),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 from tests.emulated.launcher import on_null_gpu
 from tests.support.runs import megatron, read_metrics, tiny_overrides, train_recipe, write_rows
+from tests.tracking.test_profiler import event_names
 
 # SGLang's GPU code wants realistic head sizes.
 SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
@@ -139,7 +141,16 @@ def test_separate_pools_train_experts(tiny, tmp_path, algorithm, ahead):
     model = tiny("qwen3_moe", moe_intermediate_size=128, **SHAPE)
     seen = tmp_path / "seen"
     keys = [megatron("actor", ep=2), "placement.pools={actor:2,rollout:1}", "trainer.n_gpus_per_node=3"]
+    keys += [
+        "global_profiler.steps=[2]",
+        "actor.profiler={enable:true,tool:torch_memory}",
+        "rollout.profiler.tool=torch",
+    ]
     rows = train_watched(model, tmp_path, *ALGORITHMS[algorithm], *keys, *ahead)
+    snapshot = pickle.loads((tmp_path / "run/profile/step_2/actor_rank0.pickle").read_bytes())
+    frames = [frame for event in snapshot["device_traces"][0] for frame in event.get("frames", ())]
+    assert snapshot["segments"] and any(frame["filename"].endswith("megatron/experts.py") for frame in frames)
+    assert event_names(tmp_path / "run/profile/step_2/rollout_rank0.json.gz")["aten::linear"]
     assert_sglang_holds(model, seen / "start-0", tp=1)
     assert_every_matrix_moved(seen / "1", seen / "2")
     last = seen / ("3" if ahead else "2")

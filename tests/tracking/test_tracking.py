@@ -70,6 +70,9 @@ def test_a_crash_at_5_and_a_resume_from_3_show_each_step_once(shells, tiny, tmp_
     )
     rows = train(shells, tiny(), tmp_path, *keys)
     assert [row["step"] for row in rows] == list(range(7))
+    assert main(["report", str(tmp_path / "run")]) == 0
+    page = (tmp_path / "run/report.html").read_text()
+    assert "resumed after step 3" in page and 'id="resume"' in page and page.count("<section") == 16
 
     expected = [(row["step"], pytest.approx(row[SCORE])) for row in rows[1:]]
     events = EventAccumulator(str(tmp_path / "run/tensorboard"), purge_orphaned_data=False).Reload()
@@ -144,3 +147,30 @@ def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2 and "is not a run folder" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": "high"}\n')
     assert main(["report", str(tmp_path)]) == 2 and "did not write" in capsys.readouterr().err
+
+
+def logged_run(folder, lr, scores):
+    (folder / "samples").mkdir(parents=True)
+    rows = [{"step": step, SCORE: score, "reward/format/mean": lr} for step, score in enumerate(scores, 1)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = f"{{actor: {{optim: {{lr: {lr}, eps: 0.5}}}}, trainer: {{default_local_dir: {folder}}}}}"
+    (folder / "config.yaml").write_text(config)
+    return folder
+
+
+def test_runs_are_compared_by_the_keys_that_differ_and_a_group_shows_its_advantages(tmp_path):
+    first = logged_run(tmp_path / "a/run", 0.125, [0, 1])
+    second = logged_run(tmp_path / "<b>/run", 0.25, [0, 0.5, 0.75])
+    answers = [(0, "worse", -0.7), (1, "alone", 0), (0, "<i>better</i>", 0.7)]
+    samples = [dict(step=2, group=group, question="Q", output=text, advantage=gain) for group, text, gain in answers]
+    (first / "samples/train_latest.jsonl").write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    assert main(["report", str(first), str(second), f"{first}/"]) == 0
+    html = (first / "comparison.html").read_text()
+    text = " ".join(Page(html).text.split())
+    assert "2 runs" in text and "Parts of the reward" in text and not (first / "report.html").exists()
+    assert text.partition("Keys that differ")[2].startswith(" Keya/run<b>/run actor.optim.lr0.1250.25 Curves")
+    groups = [Page(group).text.split() for group in html.split('<div class="group">')[1:]]
+    assert [word for word in groups[0] if word[-1] in "7>e" and word not in ("advantage", "score")] == [
+        *("0.7", "<i>better</i>", "-0.7", "worse")
+    ]
+    assert "alone" in groups[1]

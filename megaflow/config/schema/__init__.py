@@ -9,6 +9,7 @@ from megaflow.config.schema.data import DataConfig
 from megaflow.config.schema.distillation import DEFAULT_TEACHER, DistillationConfig
 from megaflow.config.schema.judge import JUDGE_ROLE, JudgeConfig
 from megaflow.config.schema.key import key
+from megaflow.config.schema.profiler import GlobalProfilerConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig, ScoreConfig
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.config.schema.trainer import PlacementConfig, TrainerConfig
@@ -22,7 +23,7 @@ class Config:
         "or `FILE.py:NAME`",
     )
     data: DataConfig = field(default_factory=DataConfig)
-    model: ModelConfig = ModelConfig()
+    model: ModelConfig = field(default_factory=ModelConfig)
     actor: ActorConfig = ActorConfig()
     critic: CriticConfig = CriticConfig()
     ref: ReferenceConfig = ReferenceConfig()
@@ -38,6 +39,7 @@ class Config:
     custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
+    global_profiler: GlobalProfilerConfig = GlobalProfilerConfig()
 
     @property
     def prompts_in_flight(self) -> int:
@@ -88,4 +90,5 @@ INHERITED = {
     "ref.megatron": "actor.megatron",
     "ref.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
     "rollout.log_prob_max_token_len_per_gpu": "actor.ppo_max_token_len_per_gpu",
+    "rollout.profiler": "actor.profiler",
 }

@@ -1,11 +1,13 @@
 """The keys of the model and of each Megatron role."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.key import count, key
 from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
+from megaflow.config.schema.profiler import ProfilerConfig
 from megaflow.config.schema.reward import RewardConfig
 
 NO_REPLAY = "disabled"
@@ -35,6 +37,11 @@ class ModelConfig:
         False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
     )
     lora: LoraConfig = LoraConfig()
+    override_config: dict[str, Any] = key(
+        {},
+        "These settings [take the place](models.md#changing-the-config) of those in the model's `config.json`",
+        read_by=["generate"],
+    )
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,7 @@ class ActorConfig(TrainedConfig):
     skip_zero_advantages: bool = key(
         True, "Leave [rows that cannot move the gradient](training.md#rows-without-a-gradient) out of the update"
     )
+    profiler: ProfilerConfig = ProfilerConfig()
 
 
 @dataclass(frozen=True)
@@ -83,12 +91,14 @@ class CriticConfig(TrainedConfig):
     optim: OptimConfig = OptimConfig(lr=1e-5)
     model: CriticModelConfig = CriticModelConfig()
     cliprange_value: float = key(0.5, "The value loss's clip", least=0)
+    profiler: ProfilerConfig = ProfilerConfig()
 
 
 @dataclass(frozen=True)
 class ReferenceConfig:
     megatron: MegatronConfig = MegatronConfig()
     log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch")
+    profiler: ProfilerConfig = ProfilerConfig()
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP, AgentConfig, MultiTurnConfig
 from megaflow.config.schema.key import count, key
+from megaflow.config.schema.profiler import ProfilerConfig
 
 _MOST_SAMPLES = 1 << 16
 RECOMPUTE = "recompute"
@@ -80,6 +81,7 @@ class RolloutConfig:
     engine_kwargs: dict[str, Any] = key(
         {"sglang": {}}, "Other SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`", read_by=["generate"]
     )
+    profiler: ProfilerConfig = ProfilerConfig()
 
     @property
     def replica_size(self) -> int:

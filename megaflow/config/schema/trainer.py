@@ -78,6 +78,9 @@ class TrainerConfig:
     max_logprob_gap: float | None = key(
         None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
     )
+    rollouts_from: str | None = key(
+        None, "Train on the [rollouts](tracking.md#saved-rollouts) that a run saved in this folder, with no sampler"
+    )
 
     @property
     def saves(self) -> bool:

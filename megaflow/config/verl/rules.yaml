@@ -26,6 +26,7 @@ renamed:
   actor.policy_loss.tau_pos: actor.tau_pos
   actor.policy_loss.tau_neg: actor.tau_neg
   ray_kwargs.ray_init.runtime_env.env_vars: trainer.env_vars
+  model.override_config.model_config: model.override_config
   actor.grad_clip: actor.optim.clip_grad
   critic.grad_clip: critic.optim.clip_grad
   actor.optim.lr_scheduler_type: actor.optim.lr_decay_style
@@ -88,12 +89,13 @@ missing:
     "*.override_transformer_config.moe_*_loss_coeff": []
     "*.override_transformer_config.moe_expert_capacity_factor": []
     "*.override_transformer_config.moe_router_load_balancing_type": [none]
+  dropout, or routers that are frozen: {model.override_config.*drop*: [], model.override_config.moe_config*: []}
   changes to a model's files (edit a copy of its folder):
     model.hf_config_path: []
     model.tokenizer_path: []
     "*.model.custom_chat_template": []
     "*model.external_lib": []
-    "*model.override_config.*": [eager, sdpa, flash_attention_2]
+    "*.model.override_config.*": [eager, sdpa, flash_attention_2]
     "*.override_mcore_model_config.*": []
     data.tokenizer: []
   verl's data set and sampler classes (write the rows to a file, and see data.curriculum):
@@ -108,7 +110,8 @@ missing:
   this variant of the algorithm: {algorithm.use_pf_ppo: [], actor.tis_imp_ratio_cap: [-1]}
   this spelling (it is distillation.enabled): {distillation.enable: []}
   this spelling (it is model.lora.rank): {"*model.lora.r": [], "*model.lora_r": [], "*model.lora.lora_rank": []}
-  replay of saved rollouts: {skip.*.enable: [], rollout.skip_rollout: [], rollout.skip.enable: []}
+  verl's dumps of rollouts (save them with trainer.rollout_data_dir, and train on them with trainer.rollouts_from):
+    {skip.*.enable: [], rollout.skip_rollout: [], rollout.skip.enable: []}
   remote checkpoint stores and callbacks: {trainer.default_hdfs_dir: [], trainer.checkpoint_callback_class: []}
   this spelling (it is trainer.env_vars): {"ray_kwargs.*.env_vars.*": []}
 
@@ -193,6 +196,8 @@ no_meaning:
     - data.balance_dp_token
     - data.val_batch_size
   megaflow has its own attention, RoPE and chunked head, and chooses the other kernels:
+    - model.override_config.*attn_implementation
+    - model.override_config.use_cache
     - "*use_torch_compile"
     - "*use_fused_kernels"
     - "*use_liger"
@@ -237,10 +242,11 @@ no_meaning:
     - data.ignore_input_ids_mismatch
     - actor.freeze_vision_tower
   validation samples are always saved, and megaflow report shows them: [trainer.log_val_generations]
-  megaflow has no profiler or tracing:
+  the profiler is torch's, and writes one file for each whole step and rank into global_profiler.save_path:
     - "*profiler*"
     - trainer.profile_*
     - trainer.npu_profile.*
+  megaflow has no service for tracing requests (trainer.rollout_data_dir keeps every response):
     - rollout.trace.*
     - rollout.prometheus.*
     - rollout.moe_load_balance_metrics_interval
@@ -251,7 +257,7 @@ no_meaning:
     - "*model.target_parameters"
     - "*model.target_modules"
     - "*model.exclude_modules"
-    - "*model.override_config"
+    - "*.model.override_config"
     - "*.override_mcore_model_config"
     - "*.qat*"
     - "*.mtp*"

@@ -28,7 +28,8 @@ type Setting = tuple[str, Any]
 _RULES = yaml.load(resources.files(__package__).joinpath("rules.yaml").read_bytes(), yaml.CSafeLoader)
 _ARE_OFF = "they belong to features that are off, or ask for what is so anyway"
 _SGLANG = "rollout.engine_kwargs.sglang"
-_OTHER_ENGINES = ("rollout.engine_kwargs.vllm", "rollout.engine_kwargs.trtllm")
+# Below one of our mappings, these may still be keys that the rules have to see to.
+_PARTLY_OURS = ("rollout.engine_kwargs.vllm", "rollout.engine_kwargs.trtllm", "model.override_config.")
 _OF_RL = ("rollout.", "algorithm.adv_estimator", "reward.", "critic.")
 _LENGTHS = {"rollout.prompt_length": "data.max_prompt_length", "rollout.response_length": "data.max_response_length"}
 _OVERRIDE = ".megatron.override_transformer_config."
@@ -143,7 +144,7 @@ def todays_name(key: str) -> str:
 
 def is_foreign(key: str) -> bool:
     """Say whether it is one of verl's keys that `translate` has to see to."""
-    if key.endswith("_target_") or not is_known(key) or key.startswith(_OTHER_ENGINES) or is_of_teachers_server(key):
+    if key.endswith("_target_") or not is_known(key) or key.startswith(_PARTLY_OURS) or is_of_teachers_server(key):
         return _matches(key, _CONVERTED) or _missing(key) is not None or _reason(key) is not None
     return False
 
@@ -165,6 +166,8 @@ def translate(
             yield from list(settings(given, read))
         except UserError as error:
             result.faults.append(str(error))
+    if "rollout.name" in given and "rollout.data_parallel_size" not in given:
+        yield from _implied_dp_attention(read, result)
     for key in keys:
         if key in ASYNCHRONOUS_KEYS:
             if not result.asynchronous:
@@ -227,6 +230,16 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
         if key == "rollout.do_sample":
             result.faults.append(f"{key}=false is greedy decoding, which leaves nothing to learn from")
         yield from [_WHEN_FALSE[key]] if key in _WHEN_FALSE else []
+
+
+def _implied_dp_attention(read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
+    """In verl a replica's EP is its TP x DP, so a script that gives only an EP above its TP means the DP between."""
+    tp = read("rollout.tensor_model_parallel_size")
+    ep = read("rollout.expert_parallel_size")
+    if type(tp) is int and type(ep) is int and 0 < tp < ep and ep % tp == 0:
+        dp = ep // tp
+        result.remarks.append(f"rollout.expert_parallel_size={ep} at TP {tp} sets rollout.data_parallel_size={dp}")
+        yield "rollout.data_parallel_size", dp
 
 
 def _check_expert_tp(size: Any, read: Callable[[str], Any], result: Translation) -> None:

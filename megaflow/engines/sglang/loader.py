@@ -15,6 +15,7 @@ from torch import Tensor
 from megaflow.cpu.process import sharing_cores
 from megaflow.engines.sglang.stop_strings import stop_at_strings
 from megaflow.models.files.reading import weight_files
+from megaflow.tracking.profiler import ProfileOrder, Profiler
 from megaflow.weights.handover import Handle
 from megaflow.weights.link import Link
 from megaflow.weights.plan import Plan
@@ -29,6 +30,9 @@ def encode_call(method: str, *arguments: Any) -> str:
 
 
 class Loader:
+    def __init__(self) -> None:
+        self._profiler = Profiler()
+
     def handle(self, scheduler: Any, call: str) -> None:
         """SGLang reports only its first rank's outcome, so every rank raises any rank's error."""
         self._model = scheduler.tp_worker.model_runner.model
@@ -60,6 +64,12 @@ class Loader:
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         stop_at_strings(tokenizer)
+
+    def begin_profile(self, order: ProfileOrder, first_rank: int) -> None:
+        self._profiler.begin(order, first_rank + self._group.rank(), next(self._model.parameters()).device)
+
+    def end_profile(self) -> None:
+        self._profiler.end()
 
     def begin(self, handles: list[Handle | None]) -> None:
         if self._device.type == "cuda":  # a paused scheduler may have left a forward pass running on its own stream

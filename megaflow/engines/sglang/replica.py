@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import queue
+import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -28,6 +29,7 @@ from megaflow.engines.sglang.routes import prepare_scheduler_for_routes, read_ro
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.internals.sglang import cache_capacity
+from megaflow.models.overrides import link_with_config
 from megaflow.weights.handover import Handle
 
 os.environ.update(
@@ -125,7 +127,12 @@ class Replica:
         prepare_family(settings.model.spec.family)
         if settings.config.data_parallel_size > 1:
             prepare_dp_attention()
-        self.server = _Server(**arguments | settings.arguments() | {"weight_version": str(self._weights_version)})
+        arguments |= settings.arguments() | {"weight_version": str(self._weights_version)}
+        if settings.model.config_changes:  # as a file, from which SGLang derives its further settings
+            self._view = tempfile.TemporaryDirectory(prefix="megaflow-model-")
+            link_with_config(settings.model.folder, settings.model.config(), Path(self._view.name))
+            arguments["model_path"] = self._view.name
+        self.server = _Server(**arguments)
         self.server.loop = RunningLoop("sglang")
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)

@@ -1,0 +1,73 @@
+"""A batch as a Parquet file, with a column for each of its own, so that pandas reads it too.
+
+A ragged column is a column of lists. Text stays text, and other Python values are JSON in a column named `NAME_json`.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+import torch
+from torch import Tensor
+
+from megaflow.batch import Batch, Column, Ragged
+
+_JSON = "_json"
+
+
+def write_batch(path: Path, batch: Batch) -> None:
+    """The file appears only when it is whole."""
+    arrays = {}
+    for name, column in batch.columns.items():
+        if isinstance(column, Ragged):
+            offsets = torch.tensor([0, *column.lengths]).cumsum(0).numpy()
+            arrays[name] = pyarrow.LargeListArray.from_arrays(offsets, _as_array(column.values))
+        elif isinstance(column, Tensor):
+            arrays[name] = _as_array(column)
+        elif all(isinstance(value, str) for value in column):
+            arrays[name] = pyarrow.array(column, pyarrow.large_string())
+        else:
+            texts = [json.dumps(value, default=_plain, skipkeys=True) for value in column]
+            arrays[name + _JSON] = pyarrow.array(texts, pyarrow.large_string())
+    partial = path.with_name(f".{path.name}.partial")
+    pyarrow.parquet.write_table(pyarrow.table(arrays), partial, compression="zstd")
+    partial.replace(path)
+
+
+def read_batch(path: Path) -> Batch:
+    table = pyarrow.parquet.read_table(path)
+    columns: dict[str, Column] = {}
+    for name in table.column_names:
+        array = table[name].combine_chunks()
+        if array.null_count:
+            raise ValueError(f"its column {name} has empty cells")
+        if name.endswith(_JSON):
+            columns[name.removesuffix(_JSON)] = [json.loads(text) for text in array.to_pylist()]
+        elif array.type in (pyarrow.string(), pyarrow.large_string()):
+            columns[name] = array.to_pylist()
+        elif isinstance(array, pyarrow.ListArray | pyarrow.LargeListArray):
+            columns[name] = Ragged(_as_tensor(array.flatten()), array.value_lengths().to_pylist())
+        else:
+            columns[name] = _as_tensor(array)
+    return Batch(**columns)
+
+
+def _as_array(tensor: Tensor) -> pyarrow.Array:
+    """Each dimension after the first becomes a list of fixed size."""
+    flat = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+    array = pyarrow.array(flat.detach().flatten().numpy())
+    for size in reversed(tensor.shape[1:]):
+        array = pyarrow.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _as_tensor(array: pyarrow.Array) -> Tensor:
+    if isinstance(array, pyarrow.FixedSizeListArray):
+        return _as_tensor(array.flatten()).unflatten(0, (len(array), array.type.list_size))
+    return torch.tensor(array.to_numpy(zero_copy_only=False))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
