@@ -9,7 +9,9 @@ _HEADER = """\
 # Keys
 
 Generated from the schema by `python -m megaflow.config.reference > docs/keys.md`.
-[Configuration](configuration.md) says how to set them.
+[Configuration](configuration.md) says how to set them, and the [glossary](glossary.md) explains the words.
+A key that is true or false is described by what happens when it is true.
+Where a default is another key, this one follows it.
 """
 
 
@@ -20,13 +22,13 @@ def reference() -> str:
     for name, key in KEYS.items():
         section = name.partition(".")[0]
         parent = name.partition(".megatron.")[0]
+        defaults = "They follow the actor's values" if name in SOURCES else "They have the same defaults"
         if section == "cost":
             followers["reward"].append("`cost.*` has the keys of `reward.*`, for a flow that scores by both.")
         elif ".megatron." in name and section != "actor":
-            defaults = "follows them" if name in SOURCES else "their defaults"
-            followers[section].append(
-                f"`{parent}.megatron.*` has `actor.megatron.*`'s keys that apply, and {defaults}."
-            )
+            followers[section].append(f"`{parent}.megatron` has those keys of `actor.megatron` that apply. {defaults}.")
+        elif ".profiler." in name and section != "actor":
+            followers[section].append(f"`{section}.profiler` has the keys of `actor.profiler`. {defaults}.")
         else:
             tables[section].append(f"| `{name}` | {_default(name, key)} | {_meaning(key)} |")
     parts = [_HEADER]
@@ -46,7 +48,7 @@ def _default(name: str, key: Key) -> str:
 
 def _meaning(key: Key) -> str:
     choices = ", ".join(f"`{choice}`" for choice in key.rules.get("among", ()))
-    return key.rules["doc"] + (f". One of {choices}" if choices else "")
+    return f"{key.rules['doc']}." + (f" The choices are {choices}." if choices else "")
 
 
 if __name__ == "__main__":

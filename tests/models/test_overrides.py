@@ -15,9 +15,7 @@ from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
-AS_IN_VERL = (
-    "+actor_rollout_ref.model.override_config.rope_scaling={type:yarn,factor:4.0,original_max_position_embeddings:8}"
-)
+AS_IN_VERL = "+model.override_config.rope_scaling={type:yarn,factor:4.0,original_max_position_embeddings:8}"
 
 
 def edited_copy(model, folder, **rope):

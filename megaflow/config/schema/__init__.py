@@ -19,8 +19,8 @@ from megaflow.config.schema.trainer import PlacementConfig, TrainerConfig
 class Config:
     flow: str = key(
         "rl",
-        "The [driver program](flows.md): `rl`, `sft`, `reward_model`, `dpo`, `kto`, `safe_rlhf`, `rest`, "
-        "or `FILE.py:NAME`",
+        "This [driver program](flows.md) runs. It is `rl`, `sft`, `reward_model`, `dpo`, `kto`, `safe_rlhf`, `rest`, "
+        "or your own as `FILE.py:NAME`",
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -32,11 +32,15 @@ class Config:
     reward: ScoreConfig = field(default_factory=ScoreConfig)
     cost: ScoreConfig = field(default_factory=ScoreConfig)
     roles: dict[str, Any] = key(
-        {}, "A further role's [own keys](extending.md#a-roles-own-keys), as `roles.NAME.KEY=VALUE`"
+        {},
+        "A further role of your flow takes [keys of its own](extending.md#a-roles-own-keys) here, as "
+        "`roles.NAME.KEY=VALUE`",
     )
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     trainer: TrainerConfig = TrainerConfig()
-    custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
+    custom: dict[str, Any] = key(
+        {}, "[Your own flow](extending.md) reads the values that you set here, as `custom.NAME=VALUE`"
+    )
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     global_profiler: GlobalProfilerConfig = GlobalProfilerConfig()

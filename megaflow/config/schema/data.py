@@ -10,67 +10,91 @@ REST_SOLVED = "rest_solved"
 
 @dataclass(frozen=True)
 class DataConfig:
-    train_files: Any = key(None, "A path, glob or list", read_by=["generate"])
-    val_files: Any = key(None, "Likewise. Without validation files there is no validation")
+    train_files: Any = key(
+        None, "The run trains on these [files](data-files.md). Give a path, a glob or a list", read_by=["generate"]
+    )
+    val_files: Any = key(None, "The run validates on these files. Without any, there is no validation")
     path: Any = key(
         None,
-        "The input of [`generate` and `eval`](generate-and-eval.md): a path, glob or list",
+        "[`generate` and `eval`](generate-and-eval.md) read these files. Give a path, a glob or a list",
         read_by=["generate", "eval"],
     )
-    output_path: str | None = key(None, "The file that `generate` or `eval` writes", read_by=["generate", "eval"])
-    prompt_key: str = key("prompt", "The prompt's [column](data.md#columns)", read_by=["generate", "eval"])
-    reward_fn_key: str = key("data_source", "The data source's column", read_by=["generate", "eval"])
+    output_path: str | None = key(None, "`generate` or `eval` writes this file", read_by=["generate", "eval"])
+    prompt_key: str = key("prompt", "This [column](data.md#columns) holds the prompt", read_by=["generate", "eval"])
+    reward_fn_key: str = key("data_source", "This column names the row's data source", read_by=["generate", "eval"])
     data_source_key: str | None = key(
-        None, "The same, as verl's evaluation spells it", unset="`data.reward_fn_key`", read_by=["generate", "eval"]
+        None,
+        "This is `reward_fn_key` under the name that verl's evaluation gives it",
+        unset="`data.reward_fn_key`",
+        read_by=["generate", "eval"],
     )
     reward_model_key: str = key(
-        "reward_model", "The struct column that holds `ground_truth`", read_by=["generate", "eval"]
+        "reward_model", "This struct column holds the field `ground_truth`", read_by=["generate", "eval"]
     )
     ground_truth_key: str | None = key(
-        None, "The ground truth's column", unset="inside `data.reward_model_key`", read_by=["generate", "eval"]
+        None, "This column holds the ground truth", unset="inside `data.reward_model_key`", read_by=["generate", "eval"]
     )
-    train_batch_size: int = count(1024, "Prompts or examples a step. An epoch's incomplete last batch is dropped")
+    train_batch_size: int = count(
+        1024, "Each step draws this many prompts or examples. An epoch's incomplete last batch is dropped"
+    )
     gen_batch_size: int | None = count(
-        None, "Prompts an attempt of dynamic sampling; a multiple of the batch", unset="`data.train_batch_size`"
+        None,
+        "Each attempt of dynamic sampling draws this many prompts. It has to be a multiple of `train_batch_size`",
+        unset="`data.train_batch_size`",
     )
-    max_prompt_length: int = count(512, "In tokens, after templating", read_by=["generate"])
+    max_prompt_length: int = count(
+        512, "A prompt may have this many tokens, with its chat template", read_by=["generate"]
+    )
     max_response_length: int = count(
-        512, "The most tokens to sample; an episode's tools' replies count too", read_by=["generate", "eval"]
+        512,
+        "A response is cut off at this many tokens. In an episode, the tools' replies count too",
+        read_by=["generate", "eval"],
     )
     filter_overlong_prompts: bool = key(
-        False, "Drop and count overlong rows, instead of refusing the file", read_by=["generate"]
+        False, "Rows that are too long are dropped and counted. Otherwise `truncation` decides", read_by=["generate"]
     )
     truncation: str = key(
-        "error", "Where to cut an overlong row", among=("error", "left", "right", "middle"), read_by=["generate"]
+        "error",
+        "A row that is too long is cut on this side. With `error`, the file is refused",
+        among=("error", "left", "right", "middle"),
+        read_by=["generate"],
     )
-    shuffle: bool = key(True, "A new order each epoch, from `trainer.seed`")
+    shuffle: bool = key(True, "Each epoch has a new random order, which follows from `trainer.seed`")
     train_max_samples: int = key(
-        -1, "Keep so many training rows, chosen at random if `shuffle` is on; -1 or 0 keeps all", least=-1
+        -1, "Only this many training rows are used, chosen at random if `shuffle` is on. At -1 or 0, all are", least=-1
     )
-    val_max_samples: int = key(-1, "Keep so many validation rows, chosen in the same way", least=-1)
+    val_max_samples: int = key(-1, "Only this many validation rows are used, chosen in the same way", least=-1)
     source_weights: dict[str, Any] = key(
-        {}, "Each data source's weight in a [mix](mixes.md#weights), as `{gsm8k:3,math:1}`"
+        {}, "Data sources are drawn in these [proportions](mixes.md#weights), such as `{gsm8k:3,math:1}`"
     )
     curriculum: str | None = key(
-        None, "What [chooses the prompts](mixes.md#curricula): `rest_solved`, or `FILE.py:NAME`"
+        None,
+        "This [chooses the prompts](mixes.md#curricula) by their earlier results. It is `rest_solved`, or your own as "
+        "`FILE.py:NAME`",
     )
-    rest_turns: int = count(2, "How many of its turns a solved prompt misses under `rest_solved`", most=100)
+    rest_turns: int = count(2, "Under `rest_solved`, a solved prompt misses this many of its turns", most=100)
     apply_chat_template_kwargs: dict[str, Any] = key(
-        {}, "Arguments of the chat template, such as `enable_thinking`", read_by=["generate", "eval"]
+        {}, "The chat template gets these arguments, such as `enable_thinking`", read_by=["generate", "eval"]
     )
     response_key: str | None = key(
         None,
-        "The response's column",
+        "This column holds the response",
         unset="`responses`; in training `completion`, `response` or `answer`",
         read_by=["generate", "eval"],
     )
-    messages_key: str = key("messages", "The column of a whole conversation, for `sft`")
-    prompt_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's prompt inside a struct column")
-    response_dict_keys: tuple[str, ...] | None = key(None, "The path to an example's response inside a struct column")
+    messages_key: str = key("messages", "In `sft`, this column holds a whole conversation")
+    prompt_dict_keys: tuple[str, ...] | None = key(
+        None, "These names lead to an example's prompt inside a struct column"
+    )
+    response_dict_keys: tuple[str, ...] | None = key(
+        None, "These names lead to an example's response inside a struct column"
+    )
     text_as_chat: bool | None = key(
         None,
-        "Put a plain-text prompt, and an example's response, through the chat template",
+        "A prompt of plain text, and an example's response, go through the chat template",
         unset="only in `sft`, unless the response's column is `completion`",
         read_by=["generate", "eval"],
     )
-    max_length: int = count(1024, "Tokens of an example, prompt and response together, in flows that do not sample")
+    max_length: int = count(
+        1024, "In flows that do not sample, an example's prompt and response may have this many tokens together"
+    )

@@ -44,8 +44,8 @@ class ToolOptions:
 
 @dataclass(frozen=True)
 class ProfilerConfig:
-    enable: bool = key(False, "Profile this role in the steps of `global_profiler.steps`")
-    tool: str | None = key(None, "This role uses another tool than the rest", unset="`global_profiler.tool`")
+    enable: bool = key(False, "This role is profiled in the steps of `global_profiler.steps`")
+    tool: str | None = key(None, "This role is profiled with this tool", unset="`global_profiler.tool`")
     ranks: tuple[int, ...] | None = key(None, "These ranks of the role's pool are profiled", unset="the first")
-    all_ranks: bool = key(False, "Profile every rank of the role")
+    all_ranks: bool = key(False, "Every rank of the role is profiled")
     tool_config: ToolOptions = ToolOptions()

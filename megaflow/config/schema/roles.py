@@ -18,42 +18,51 @@ REPLAY_SAMPLER = "R3"
 @dataclass(frozen=True)
 class ModelConfig:
     path: str | None = key(
-        None, "A Hugging Face name, a folder with safetensors, or a checkpoint's folder", read_by=["generate", "eval"]
+        None,
+        "This is the model. Give a Hugging Face name, a folder with safetensors, or a checkpoint's folder",
+        read_by=["generate", "eval"],
     )
     dtype: str = key(
         "auto",
-        "`auto` is bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
+        "The models compute in this type. `auto` means bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
         among=("auto", "float32", "bfloat16", "fp32", "bf16"),
         read_by=["generate"],
     )
-    share_prompts: bool = key(True, "Compute each prefix that rows have in common once. It changes speed only")
+    share_prompts: bool = key(
+        True, "A prefix that several rows have in common is computed once. This changes only the speed"
+    )
     custom_chat_template: str | None = key(
         None,
-        "A [chat template](data.md#another-template): a file, or the Jinja text. Checkpoints and `final/` carry it",
+        "This [chat template](data.md#another-template) replaces the model's own, also in checkpoints and `final/`. "
+        "Give a file, or the Jinja text",
         unset="the model's own",
         read_by=["generate", "eval"],
     )
     trust_remote_code: bool = key(
-        False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
+        False, "A tokenizer may run code from its model's folder", read_by=["generate", "eval"]
     )
     lora: LoraConfig = LoraConfig()
     override_config: dict[str, Any] = key(
         {},
-        "These settings [take the place](models.md#changing-the-config) of those in the model's `config.json`",
+        "These settings [replace](models.md#changing-the-config) those in the model's `config.json`, also in "
+        "checkpoints and `final/`",
         read_by=["generate"],
     )
 
 
 @dataclass(frozen=True)
 class PolicyLossConfig:
-    loss_mode: str = key("vanilla", "A [policy loss](algorithms.md#policy-losses), or `FILE.py:NAME`")
+    loss_mode: str = key(
+        "vanilla", "The actor trains on this [policy loss](algorithms.md#policy-losses). Your own is `FILE.py:NAME`"
+    )
 
 
 @dataclass(frozen=True)
 class RouterReplayConfig:
     mode: str = key(
         NO_REPLAY,
-        "[Routing replay](routing-replay.md). `R3` trains on the sampler's experts, `R2` on the old-log-prob pass's",
+        "This turns on [routing replay](routing-replay.md). `R3` trains on the experts that the sampler chose, and "
+        "`R2` on those of the pass for old log-probs",
         among=(NO_REPLAY, REPLAY_OLD_POLICY, REPLAY_SAMPLER),
     )
 
@@ -62,18 +71,22 @@ class RouterReplayConfig:
 class ActorConfig(TrainedConfig):
     policy_loss: PolicyLossConfig = PolicyLossConfig()
     router_replay: RouterReplayConfig = RouterReplayConfig()
-    clip_ratio: float = key(0.2, "Both sides of the clip", least=0)
-    clip_ratio_low: float = key(0.2, "The clip below 1", least=0)
-    clip_ratio_high: float = key(0.2, "The clip above 1", least=0)
-    clip_ratio_c: float = key(3.0, "The dual clip, for negative advantages", above=1)
-    tau_pos: float = key(1.0, "The steepness of `sapo`'s gate for positive advantages", above=0)
-    tau_neg: float = key(1.05, "Likewise for negative ones", above=0)
-    entropy_coeff: float = key(0.0, "The entropy bonus")
-    use_kl_loss: bool = key(False, "A KL term in the loss")
-    kl_loss_coef: float = key(0.001, "Its weight", least=0)
-    kl_loss_type: str = key("low_var_kl", "Its estimator", among=KL_ESTIMATORS)
+    clip_ratio: float = key(0.2, "This sets both `clip_ratio_low` and `clip_ratio_high`", least=0)
+    clip_ratio_low: float = key(0.2, "The ratio to the old policy is clipped at 1 minus this", least=0)
+    clip_ratio_high: float = key(0.2, "The ratio to the old policy is clipped at 1 plus this", least=0)
+    clip_ratio_c: float = key(
+        3.0, "Where the advantage is negative, the ratio counts for at most this. That is the dual clip", above=1
+    )
+    tau_pos: float = key(1.0, "The gate of the `sapo` loss is this steep where the advantage is positive", above=0)
+    tau_neg: float = key(1.05, "The gate of the `sapo` loss is this steep where the advantage is negative", above=0)
+    entropy_coeff: float = key(0.0, "The entropy is multiplied by this, and subtracted from the loss")
+    use_kl_loss: bool = key(False, "The KL divergence from the reference is added to the loss")
+    kl_loss_coef: float = key(0.001, "The KL term of the loss is multiplied by this", least=0)
+    kl_loss_type: str = key(
+        "low_var_kl", "The KL term of the loss uses this [estimator](algorithms.md#kl-terms)", among=KL_ESTIMATORS
+    )
     skip_zero_advantages: bool = key(
-        True, "Leave [rows that cannot move the gradient](training.md#rows-without-a-gradient) out of the update"
+        True, "[Rows that cannot move the gradient](training.md#rows-without-a-gradient) are left out of the update"
     )
     profiler: ProfilerConfig = ProfilerConfig()
 
@@ -81,7 +94,9 @@ class ActorConfig(TrainedConfig):
 @dataclass(frozen=True)
 class CriticModelConfig:
     path: str | None = key(
-        None, "Any supported model with the actor's tokenizer. The value head is its `score.weight`, or else zero"
+        None,
+        "The critic starts from this model, which needs the actor's tokenizer. Its value head is the model's "
+        "`score.weight`, or else starts at zero",
     )
     lora: LoraConfig = LoraConfig()
 
@@ -90,24 +105,36 @@ class CriticModelConfig:
 class CriticConfig(TrainedConfig):
     optim: OptimConfig = OptimConfig(lr=1e-5)
     model: CriticModelConfig = CriticModelConfig()
-    cliprange_value: float = key(0.5, "The value loss's clip", least=0)
+    cliprange_value: float = key(
+        0.5, "In the value loss, a new value is clipped to within this of the old one", least=0
+    )
     profiler: ProfilerConfig = ProfilerConfig()
 
 
 @dataclass(frozen=True)
 class ReferenceConfig:
     megatron: MegatronConfig = MegatronConfig()
-    log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch")
+    log_prob_max_token_len_per_gpu: int = count(
+        16384, "A micro-batch of the reference has at most this many tokens on each rank"
+    )
     profiler: ProfilerConfig = ProfilerConfig()
 
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    enable: bool = key(False, "Score with a frozen model", read_by=["eval"])
-    model_path: str | None = key(None, "A sequence classifier with one label, of a supported family")
-    weight: float = key(1.0, "The weight of its score")
-    rule_weight: float | None = key(None, "The weight of the rule's score", unset="1 if a rule is named, else 0")
-    max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch. A longer conversation loses its start")
+    enable: bool = key(False, "A frozen [reward model](flows.md#reward-models) scores the responses", read_by=["eval"])
+    model_path: str | None = key(
+        None, "This is the reward model. It is a sequence classifier with one label, of a supported family"
+    )
+    weight: float = key(1.0, "The reward model's score is multiplied by this")
+    rule_weight: float | None = key(
+        None,
+        "The score of the scorer or function is multiplied by this, and added to the reward model's",
+        unset="1 if a rule is named, else 0",
+    )
+    max_token_len_per_gpu: int = count(
+        16384, "A micro-batch of the reward model has at most this many tokens. A longer conversation loses its start"
+    )
     megatron: MegatronConfig = MegatronConfig()
 
 

@@ -15,62 +15,105 @@ RESTART = "restart"
 
 @dataclass(frozen=True)
 class ValidationSampling:
-    n: int = count(1, "Responses a validation prompt", most=_MOST_SAMPLES)
-    temperature: float = key(0.0, "0 is greedy", least=0)
-    top_p: float = key(1.0, "For validation", above=0, most=1)
-    top_k: int = key(-1, "For validation", least=-1)
+    n: int = count(1, "Validation samples this many responses to each prompt", most=_MOST_SAMPLES)
+    temperature: float = key(0.0, "Validation samples at this temperature. At 0 it takes the likeliest token", least=0)
+    top_p: float = key(
+        1.0, "Validation samples among the likeliest tokens that have this much probability together", above=0, most=1
+    )
+    top_k: int = key(
+        -1, "Validation samples among this many of the likeliest tokens. At -1 it samples among all", least=-1
+    )
 
 
 @dataclass(frozen=True)
 class SyncConfig:
-    backend: str = key("auto", "The [weight sync](placement.md#the-weight-sync)", among=("auto", "direct", "full"))
-    update_weights_bucket_megabytes: float = key(512.0, "A rank needs at most two buckets for a direct sync", above=0)
+    backend: str = key(
+        "auto",
+        "This says whether the [weight sync](placement.md#the-weight-sync) sends each rank its own slices, or whole "
+        "tensors",
+        among=("auto", "direct", "full"),
+    )
+    update_weights_bucket_megabytes: float = key(
+        512.0, "The sync moves weights in buckets of this many MiB. In a direct sync, a rank holds at most two", above=0
+    )
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    n: int = count(1, "Responses a prompt", most=_MOST_SAMPLES, read_by=["generate"])
+    n: int = count(
+        1,
+        "This many responses are sampled for each prompt, and they form its group",
+        most=_MOST_SAMPLES,
+        read_by=["generate"],
+    )
     temperature: float = key(
         1.0,
-        "At least 0.01 in training; in `generate`, 0 is greedy. The model's own defaults are never used",
+        "Responses are sampled at this temperature, whatever the model's own default. Training needs at least 0.01, "
+        "and in `generate` 0 takes the likeliest token",
         least=0,
         read_by=["generate"],
     )
     top_p: float = key(
-        1.0, "Sample among the likeliest tokens with this much probability", above=0, most=1, read_by=["generate"]
+        1.0,
+        "Each token is sampled among the likeliest ones that have this much probability together",
+        above=0,
+        most=1,
+        read_by=["generate"],
     )
-    top_k: int = key(-1, "Sample among this many tokens; -1 is all", least=-1, read_by=["generate"])
+    top_k: int = key(
+        -1,
+        "Each token is sampled among this many of the likeliest. At -1 it is sampled among all",
+        least=-1,
+        read_by=["generate"],
+    )
     deterministic: bool = key(
-        False, "A sample depends only on the weights, seed, step, row and sample index", read_by=["generate"]
+        False,
+        "A response then depends only on the weights, the seed, the step, the row and its index in the group",
+        read_by=["generate"],
     )
-    tensor_model_parallel_size: int = count(1, "A replica has TP x DP devices", read_by=["generate"])
+    tensor_model_parallel_size: int = count(
+        1,
+        "Each layer of a replica is divided over this many devices. A replica has this many times `data_parallel_size`",
+        read_by=["generate"],
+    )
     data_parallel_size: int = count(
-        1, "Groups of [DP attention](placement.md#dp-attention) in a replica with experts", read_by=["generate"]
+        1,
+        "A replica of a model with experts has this many groups of [DP attention](placement.md#dp-attention)",
+        read_by=["generate"],
     )
-    expert_parallel_size: int = count(1, "EP inside a replica; it divides TP x DP", read_by=["generate"])
+    expert_parallel_size: int = count(
+        1,
+        "A replica's experts are dealt into this many parts. It has to divide the replica's devices",
+        read_by=["generate"],
+    )
     gpu_memory_utilization: float = key(
         0.5,
-        "SGLang's share of a GPU. On a CPU its cache takes up to 2 GB, or two whole sequences",
+        "SGLang may take this share of a GPU for its weights and cache. On a CPU its cache takes up to 2 GB, or two "
+        "whole sequences",
         above=0,
         below=1,
         read_by=["generate"],
     )
-    max_num_seqs: int = count(1024, "Requests that a replica runs at once", read_by=["generate"])
+    max_num_seqs: int = count(1024, "A replica runs at most this many requests at once", read_by=["generate"])
     free_cache_engine: bool | None = key(
-        None, "Release SGLang's cache and weights while another role works", unset="on a shared GPU"
+        None, "SGLang releases its cache and weights while another role works", unset="true on a shared GPU"
     )
     at_sync: str = key(
         RECOMPUTE,
-        "What becomes of [responses that a weight sync interrupts](asynchrony.md#responses-in-flight)",
+        "This says what becomes of [responses that a weight sync interrupts](asynchrony.md#responses-in-flight)",
         among=(RECOMPUTE, KEEP_CACHE, RESTART),
     )
     enable_rollout_routing_replay: bool | None = key(
-        None, "SGLang returns each token's experts. It has to agree with `actor.router_replay.mode`", unset="under `R3`"
+        None,
+        "SGLang returns the experts that each token went to. It has to agree with `actor.router_replay.mode`",
+        unset="true under `R3`",
     )
-    log_prob_max_token_len_per_gpu: int = count(16384, "Tokens a micro-batch in the actor's pass for old log-probs")
+    log_prob_max_token_len_per_gpu: int = count(
+        16384, "In the actor's pass for old log-probs, a micro-batch has at most this many tokens on each rank"
+    )
     max_model_len: int | None = count(
         None,
-        "The longest context of an [agent's](agents.md#limits) call, its reply included",
+        "An [agent's](agents.md#limits) call may have this many tokens, with its reply",
         unset="`data.max_prompt_length` and `data.max_response_length` together, within the model's context",
         read_by=["generate"],
     )
@@ -79,7 +122,9 @@ class RolloutConfig:
     val_kwargs: ValidationSampling = ValidationSampling()
     checkpoint_engine: SyncConfig = SyncConfig()
     engine_kwargs: dict[str, Any] = key(
-        {"sglang": {}}, "Other SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`", read_by=["generate"]
+        {"sglang": {}},
+        "SGLang gets these further arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`",
+        read_by=["generate"],
     )
     profiler: ProfilerConfig = ProfilerConfig()
 

@@ -8,11 +8,13 @@ from megaflow.config.schema.key import count, key
 
 @dataclass(frozen=True)
 class PlacementConfig:
-    pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
-    roles: dict[str, Any] = key({}, "Each role's pool")
+    pools: dict[str, Any] = key(
+        {}, "This divides the devices into named [pools](placement.md#pools). Without any, all roles share one"
+    )
+    roles: dict[str, Any] = key({}, "This puts each role on a pool, as `placement.roles.ROLE=POOL`")
     timeout_s: float | None = key(
         None,
-        "How long to wait for the devices",
+        "The run waits this many seconds for its devices",
         above=0,
         unset="120, or 10 if the cluster has too few",
         read_by=["generate"],
@@ -21,65 +23,111 @@ class PlacementConfig:
 
 @dataclass(frozen=True)
 class TrainerConfig:
-    project_name: str = key("megaflow", "Names the default run folder")
-    experiment_name: str = key("run", "Names the default run folder")
-    default_local_dir: str = key("checkpoints/${trainer.project_name}/${trainer.experiment_name}", "The run folder")
+    project_name: str = key("megaflow", "This names the default run folder's parent, and the project in W&B")
+    experiment_name: str = key("run", "This names the default run folder")
+    default_local_dir: str = key(
+        "checkpoints/${trainer.project_name}/${trainer.experiment_name}",
+        "The run writes its config, metrics, checkpoints and model into this [folder](training.md#the-run-folder)",
+    )
     logger: tuple[str, ...] = key(
         ("console",),
-        "Where [metrics](tracking.md) go besides `metrics.jsonl`",
+        "[Metrics](tracking.md) go to these outlets, besides `metrics.jsonl`",
         among=("console", "file", "tensorboard", "wandb"),
     )
-    rollout_data_dir: str | None = key(None, "A folder for every step's training samples, as `<step>.jsonl`")
-    validation_data_dir: str | None = key(None, "Likewise for a copy of the validation samples")
-    device: str = key(
-        "auto", "`auto` is `cuda` where the driver sees a GPU", among=("auto", "cuda", "cpu"), read_by=["generate"]
+    rollout_data_dir: str | None = key(
+        None, "Every step's [rollouts](tracking.md#saved-rollouts) are saved in this folder, as text and as tokens"
     )
-    nnodes: int = count(1, "Nodes", read_by=["generate"])
+    validation_data_dir: str | None = key(
+        None, "A copy of each validation's samples is saved in this folder, as `<step>.jsonl`"
+    )
+    device: str = key(
+        "auto",
+        "The run computes on this kind of device. `auto` means `cuda` if the driver sees a GPU",
+        among=("auto", "cuda", "cpu"),
+        read_by=["generate"],
+    )
+    nnodes: int = count(1, "The run takes this many nodes", read_by=["generate"])
     n_gpus_per_node: int | None = count(
         None,
-        "On a CPU it counts ranks, whatever the cores",
+        "The run takes this many GPUs on each node. On a CPU it counts processes, however many cores there are",
         unset="all GPUs here, or the fewest ranks that fit",
         read_by=["generate"],
     )
     gpu_memory_gb: float | None = key(
-        None, "A card's memory in GiB, for the [plan](planning.md)", above=0, unset="that of the GPUs here, or 80"
+        None, "The [plan](planning.md) assumes cards of this many GiB", above=0, unset="that of the GPUs here, or 80"
     )
     seed: int = key(
         0,
-        "Of the data's order, the sampling, and `random`, NumPy and torch",
+        "This seeds the data's order, the sampling, and Python's, NumPy's and torch's random numbers",
         least=0,
         below=2**31,
         read_by=["generate"],
     )
-    total_epochs: int = count(30, "Passes over the training data")
-    total_training_steps: int | None = count(None, "Overrides the epochs")
-    critic_warmup: int = key(0, "The first step in which the actor trains; steps count from 1", least=0)
-    val_before_train: bool = key(True, "Validate first")
-    val_only: bool = key(False, "[Validate](training.md#validating-alone) the model or a checkpoint, and train nothing")
-    test_each_epoch: bool = key(False, "Unless `test_freq` is set, validate after each epoch's worth of steps")
-    test_freq: int = key(-1, "Validate every so many steps. The last step always validates", least=-1)
-    save_freq: int = key(
-        -1, "Save a [checkpoint](checkpoints.md) every so many steps, and after the last; -1 is off", least=-1
+    total_epochs: int = count(30, "The run passes over the training data this many times")
+    total_training_steps: int | None = count(None, "The run takes this many steps, whatever `total_epochs` says")
+    critic_warmup: int = key(
+        0, "The actor first trains in this step, and until then only the critic does. Steps count from 1", least=0
     )
-    save_each_epoch: bool = key(False, "Unless `save_freq` is set, save after each epoch's worth of steps")
-    stop_after_step: int | None = count(None, "Save and exit with status 0 after that step; the schedule is unchanged")
-    resume_mode: str = key("auto", "Which checkpoint to go on from", among=("auto", "disable", "resume_path"))
-    resume_from_path: str | None = key(None, "A `global_step_N` folder, for `resume_path`")
-    max_actor_ckpt_to_keep: int | None = count(None, "How many of the latest checkpoints stay, whole", unset="all")
-    best_metric: str | None = key(None, "Also keep the checkpoint with the best of this validation metric")
-    best_mode: str = key("max", "Which end is best", among=("max", "min"))
-    max_restarts: int = key(0, "How often a run may [restart itself](clusters.md#faults) after a failure", least=0)
+    val_before_train: bool = key(True, "The run validates once before its first step")
+    val_only: bool = key(
+        False, "The run only [validates](training.md#validating-alone) the model or a checkpoint, and trains nothing"
+    )
+    test_each_epoch: bool = key(False, "The run validates after each epoch's worth of steps, unless `test_freq` is set")
+    test_freq: int = key(
+        -1, "The run validates every so many steps. At -1 it still validates after its last step", least=-1
+    )
+    save_freq: int = key(
+        -1,
+        "The run saves a [checkpoint](checkpoints.md) every so many steps, and after its last. At -1 it saves only "
+        "when it is stopped",
+        least=-1,
+    )
+    save_each_epoch: bool = key(False, "The run saves after each epoch's worth of steps, unless `save_freq` is set")
+    stop_after_step: int | None = count(
+        None,
+        "The run saves after this step and exits with status 0. The learning rate's schedule is still that of the "
+        "whole run",
+    )
+    resume_mode: str = key(
+        "auto",
+        "This says where the run [starts](checkpoints.md#resuming): at its folder's last checkpoint, at step 0, or at "
+        "`resume_from_path`",
+        among=("auto", "disable", "resume_path"),
+    )
+    resume_from_path: str | None = key(
+        None, "Under `resume_mode=resume_path`, the run goes on from this `global_step_N` folder"
+    )
+    max_actor_ckpt_to_keep: int | None = count(
+        None, "This many of the latest checkpoints are kept, each with all of its roles", unset="all"
+    )
+    best_metric: str | None = key(None, "The checkpoint with the best value of this validation metric is kept too")
+    best_mode: str = key(
+        "max", "This says whether the highest or the lowest value of `best_metric` is the best", among=("max", "min")
+    )
+    max_restarts: int = key(
+        0, "After a failure, the run may [restart itself](clusters.md#faults) this many times", least=0
+    )
     call_timeout_s: float = key(
-        3600.0, "The limit for one call to a role's workers, such as an update", above=0, read_by=["generate"]
+        3600.0,
+        "A call to a role's workers, such as an update, fails the run if it takes more seconds than this",
+        above=0,
+        read_by=["generate"],
     )
     env_vars: dict[str, Any] = key(
-        {}, "Environment variables for a run's workers, and not for its driver. Those that megaflow sets hold over them"
+        {},
+        "The run's workers get these environment variables, and its driver does not. Those that megaflow sets take "
+        "precedence",
     )
     max_logprob_gap: float | None = key(
-        None, "The [gap](training.md#the-log-prob-gap) that stops a run", above=0, unset="0.001 in fp32, 0.15 in bf16"
+        None,
+        "The run stops if the [log-prob gap](training.md#the-log-prob-gap) is larger than this",
+        above=0,
+        unset="0.001 in fp32, 0.15 in bf16",
     )
     rollouts_from: str | None = key(
-        None, "Train on the [rollouts](tracking.md#saved-rollouts) that a run saved in this folder, with no sampler"
+        None,
+        "The run starts no sampler, and trains on the [rollouts](tracking.md#training-on-them-again) that another run "
+        "saved in this folder",
     )
 
     @property
