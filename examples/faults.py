@@ -22,9 +22,10 @@ def killed(batch: Batch, config: object) -> None:
 
 
 def leaking_loss(rows: Batch, aggregate: object) -> tuple[torch.Tensor, dict]:
-    """SFT's loss, which also keeps a large tensor from every call."""
+    """SFT's loss, which also keeps 100 GiB of tensors that it does not need."""
     log_probs = rows["log_probs"].values
-    _kept.append(torch.empty(30 << 30, dtype=torch.uint8, device=log_probs.device))
+    for _ in range(200):
+        _kept.append(torch.empty(1 << 29, dtype=torch.uint8, device=log_probs.device))
     return aggregate.loss(-log_probs, rows["response_mask"]), {}
 
 

@@ -69,3 +69,4 @@ def test_the_wheel_holds_every_module_and_recipe(tmp_path):
     packed = set(zipfile.ZipFile(next((source / "dist").glob("*.whl"))).namelist())
     assert {str(path.relative_to(ROOT)) for path in ROOT.glob("megaflow/**/*.py")} <= packed
     assert {f"megaflow/{path.relative_to(ROOT)}" for path in ROOT.glob("configs/**/*.[yj]*l")} <= packed
+    assert {f"megaflow/{path.relative_to(ROOT)}" for path in ROOT.glob("configs/*.py")} <= packed

@@ -77,7 +77,7 @@ def test_a_staleness_of_2_learns_nearly_as_well_as_on_policy(tmp_path, recipe, m
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_quickstart_runs_from_an_install(tmp_path, source):
+def test_the_quickstart_and_the_agent_run_from_an_install(tmp_path, source):
     """It installs what is committed."""
     uv, venv, clone = shutil.which("uv") or ROOT / ".venv-uv/bin/uv", tmp_path / "venv", tmp_path / "clone"
     subprocess.run(["git", "clone", "--quiet", ROOT, clone], check=True)
@@ -88,8 +88,8 @@ def test_the_quickstart_runs_from_an_install(tmp_path, source):
     subprocess.run([uv, "venv", "--quiet", "--python", sys.executable, venv], check=True)
     subprocess.run([uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", venv, package], check=True)
     shutil.rmtree(clone)
-    subprocess.run(
-        [venv / "bin/megaflow", "train", "quickstart", "trainer.total_training_steps=1"], cwd=tmp_path, check=True
-    )
-    assert len(list(tmp_path.glob("runs/quickstart/*/final/config.json"))) == 1
+    for recipe in "quickstart", "quickstart_agent":
+        keys = "trainer.total_training_steps=1", f"trainer.default_local_dir={recipe}"
+        subprocess.run([venv / "bin/megaflow", "train", recipe, *keys], cwd=tmp_path, check=True)
+        assert (tmp_path / recipe / "final/config.json").exists()
     shutil.rmtree(venv)

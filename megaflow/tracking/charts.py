@@ -65,6 +65,7 @@ def _axes(size: tuple[float, float]) -> Any:
     axes.spines[["top", "right"]].set_visible(False)
     axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
     axes.set(xlabel="step", axisbelow=True)
+    axes.ticklabel_format(axis="y", useOffset=False)
     axes.grid(axis="y", color="#e6e6e6")
     return axes
 

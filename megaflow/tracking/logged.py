@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,11 @@ class LoggedRun:
     resumed_after: list[int]  # the steps of the checkpoints that it went on from
     config_text: str
 
-    @property
+    @cached_property
     def metric_names(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name, value in row.items() if value is not None))
 
-    @property
+    @cached_property
     def timed_rows(self) -> list[dict[str, Any]]:
         return [row for row in self.rows if row.get("timing_s/step")]
 

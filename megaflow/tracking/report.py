@@ -10,18 +10,22 @@ from typing import Any
 
 import jinja2
 
+from megaflow.config.keys import SOURCES
 from megaflow.errors import UserError
 from megaflow.tracking import charts
 from megaflow.tracking.console import duration, printable
 from megaflow.tracking.logged import LoggedRun, read_runs
 
+_PARTS = "Parts of the reward"
+_BY_SOURCE = "Reward by data source"
+_FAILED_CALLS = "Failed calls of the reward"
 _CURVES = {
     "Validation": "val-core/* val/loss val/accuracy",
     "Reward": "critic/score/mean",
-    "Parts of the reward": "reward/*/mean",
-    "Reward by data source": "train-source/*/score/mean",
+    _PARTS: "reward/*/mean",
+    _BY_SOURCE: "train-source/*/score/mean",
     "Groups with no signal": "train/no_signal_ratio",
-    "Failed calls of the reward": "reward/errors reward/timeouts",
+    _FAILED_CALLS: "reward/errors reward/timeouts",
     "Cost": "cost/score/mean",
     "Lagrange multiplier": "*/lambda",
     "Loss": "train/loss actor/pg_loss",
@@ -52,17 +56,18 @@ def report(*folders: Path) -> str:
     if len(runs) > len(charts.COLOURS):
         raise UserError(f"a report compares at most {len(charts.COLOURS)} runs, and these are {len(runs)}")
     latest = [run.latest() for run in runs]
+    phases = _phase_names(runs)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(template)
     return page.render(
-        runs=[_overview(run, colour) for run, colour in zip(runs, charts.COLOURS, strict=False)],
+        runs=[_overview(run, colour, phases) for run, colour in _coloured(runs)],
         differences=_differences(runs) if len(runs) > 1 else {},
         curves=list(_compared_curves(runs) if len(runs) > 1 else _curves(runs[0])),
         latest={name: [values.get(name) for values in latest] for name in sorted(set().union(*latest))},
     )
 
 
-def _overview(run: LoggedRun, colour: str) -> dict[str, Any]:
+def _overview(run: LoggedRun, colour: str, phases: list[str]) -> dict[str, Any]:
     return {
         "name": run.name,
         "colour": colour,
@@ -70,7 +75,7 @@ def _overview(run: LoggedRun, colour: str) -> dict[str, Any]:
         "is_finished": (run.folder / "final").exists(),
         "time": duration(sum(row["timing_s/step"] for row in run.timed_rows)),
         "resumed_after": run.resumed_after,
-        "phases": _phases(run),
+        "phases": _phases(run, phases),
         "validations": list(_validations(run)),
         "groups": list(_groups(run)),
         "config": run.config_text,
@@ -78,39 +83,44 @@ def _overview(run: LoggedRun, colour: str) -> dict[str, Any]:
 
 
 def _differences(runs: Sequence[LoggedRun]) -> dict[str, list[str]]:
-    """Return each run's value of each key on which they differ."""
+    """Return each run's value of each key on which they differ, unless that key only follows another."""
     settings = [run.settings() for run in runs]
     keys = dict.fromkeys(key for values in settings for key in values if key != "trainer.default_local_dir")
     by_key = {key: [_setting_text(values.get(key, _NOT_SET)) for values in settings] for key in keys}
-    return {key: texts for key, texts in by_key.items() if len(set(texts)) > 1}
+    differing = {key: texts for key, texts in by_key.items() if len(set(texts)) > 1}
+    return {key: texts for key, texts in differing.items() if texts != differing.get(SOURCES.get(key, ""))}
 
 
 def _setting_text(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else printable(str(value))
 
 
-def _metrics_by_title(names: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def _metrics_by_title(runs: Sequence[LoggedRun]) -> Iterator[tuple[str, list[str]]]:
+    """Yield the metrics that are worth a curve."""
+    names = dict.fromkeys(name for run in runs for name in run.metric_names)
     for title, patterns in _CURVES.items():
-        if chosen := [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns.split())]:
+        chosen = [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns.split())]
+        if title == _FAILED_CALLS:
+            chosen = [name for name in chosen if any(row.get(name) for run in runs for row in run.rows)]
+        if len(chosen) > (1 if title == _BY_SOURCE else 0):
             yield title, chosen
 
 
 def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
-    """Yield a chart for each title, with a colour for each of its metrics."""
+    """Yield a chart for each title, with a colour for each of its metrics. The reward's parts differ in scale."""
     resumes = [(step, _RESUME_COLOUR) for step in run.resumed_after]
-    for title, metrics in _metrics_by_title(run.metric_names):
-        legend = list(zip(metrics, charts.COLOURS, strict=False))
-        lines = [charts.Line(run.rows, metric, colour) for metric, colour in legend]
-        yield {"title": title, "legend": legend, "svg": charts.svg(charts.lines(lines, resumes))}
+    for title, metrics in _metrics_by_title([run]):
+        for together in [[metric] for metric in metrics[:_MOST_CHARTS]] if title == _PARTS else [metrics]:
+            legend = list(zip(together, charts.COLOURS, strict=False))
+            lines = [charts.Line(run.rows, metric, colour) for metric, colour in legend]
+            yield {"title": title, "legend": legend, "svg": charts.svg(charts.lines(lines, resumes))}
 
 
 def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
     """Yield a chart for each metric, with a colour for each run that has it."""
-    names_of = {run.name: run.metric_names for run in runs}
-    names = list(dict.fromkeys(name for names in names_of.values() for name in names))
-    for title, metrics in *_metrics_by_title(names), ("Seconds a step", ["timing_s/step"]):
+    for title, metrics in *_metrics_by_title(runs), ("Seconds a step", ["timing_s/step"]):
         for metric in metrics[:_MOST_CHARTS]:
-            shown = [pair for pair in zip(runs, charts.COLOURS, strict=False) if metric in names_of[pair[0].name]]
+            shown = [(run, colour) for run, colour in _coloured(runs) if metric in run.metric_names]
             lines = [charts.Line(run.rows, metric, colour) for run, colour in shown]
             resumes = [(step, colour) for run, colour in shown for step in run.resumed_after]
             legend = [(run.name, colour) for run, colour in shown]
@@ -119,16 +129,26 @@ def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
                 yield {"title": title, "metric": metric, "legend": legend, "svg": svg}
 
 
-def _phases(run: LoggedRun) -> dict[str, Any] | None:
+def _coloured(runs: Sequence[LoggedRun]) -> Iterator[tuple[LoggedRun, str]]:
+    return zip(runs, charts.COLOURS, strict=False)
+
+
+def _phase_names(runs: Sequence[LoggedRun]) -> list[str]:
+    """Return the phases with the longest first. Each has its place, and so its colour, in every run's chart."""
+    names = {name for run in runs for name in run.metric_names if name.rpartition("/")[0] == "timing_s"}
+    totals = {name: sum(row.get(name) or 0 for run in runs for row in run.timed_rows) for name in sorted(names)}
+    return sorted((name for name in totals if name != "timing_s/step"), key=lambda name: -totals[name])
+
+
+def _phases(run: LoggedRun, phases: list[str]) -> dict[str, Any] | None:
     steps = run.timed_rows
-    phases = [name for name in run.metric_names if name.rpartition("/")[0] == "timing_s" and name != "timing_s/step"]
     if not steps or not phases:
         return None
     means = {name: fmean(row.get(name) or 0 for row in steps) for name in phases}
-    phases.sort(key=lambda name: -means[name])
     legend = [
         (f"{name.removeprefix('timing_s/')} {means[name]:.2f} s", charts.COLOURS[index % len(charts.COLOURS)])
         for index, name in enumerate(phases)
+        if name in run.metric_names
     ]
     return {"legend": legend, "svg": charts.svg(charts.stack(steps, phases))}
 
