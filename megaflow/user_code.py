@@ -29,6 +29,9 @@ class UserFile:
         self._module_name = f"megaflow_{purpose}_{file.stem}"
         self._neighbours: dict[Path, bytes] = {}
 
+    def mentions(self, words: str) -> bool:
+        return words in self._text
+
     def load(self, given: Mapping[str, Any] | None = None) -> ModuleType:
         """Run the file, with the names in `given` already defined."""
         # A Ray job's working directory is somewhere else on each node.

@@ -69,7 +69,7 @@ def test_a_page_runs_as_typed_in_a_fresh_clone(clone, page):
     blocks = BLOCK.findall((clone / page.relative_to(ROOT)).read_text())
     commands = [as_script(block) if language == "bash" else "" for language, block in blocks]
     script = "".join(f"{command}echo; echo '{NEXT_BLOCK}'\n" for command in commands)
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "OMP_"))}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("RAY_", "OMP_", "CUDA_"))}
     inherited["PATH"] = os.pathsep.join(path for path in os.get_exec_path() if path != str(ROOT / ".venv/bin"))
     finished = subprocess.run(
         ["bash", "-e", "-o", "pipefail", "-c", script],

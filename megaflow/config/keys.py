@@ -52,6 +52,8 @@ class Key(NamedTuple):
             value = str(value)
         if isinstance(value, str) and self.type in (tuple[str, ...], tuple[str, ...] | None):
             value = [value]
+        if isinstance(value, int) and self.type == tuple[int, ...] | None:
+            value = [value]
         try:
             value = _adapter(self.type).validate_python(value)
             for item in value if isinstance(value, tuple) else [value]:

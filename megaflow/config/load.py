@@ -85,16 +85,20 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
         _assign(tree, key, value)
         translation.given.add(key)
     values = {}
+    unread_of_profiler: list[str] = []
     for key in KEYS:
+        # verl's scripts fill the profiler's keys from variables that are mostly unset, and no result depends on them.
+        problems = unread_of_profiler if "profiler." in key else faults
         try:
             values[key] = KEYS[key].convert(_resolve(tree, key))
         except OmegaConfBaseException as error:
-            faults.append(f"{key}: {str(error).splitlines()[0]}")
+            problems.append(f"{key}: {str(error).splitlines()[0]}")
         except RecursionError:
-            faults.append(f"{key} contains itself")
+            problems.append(f"{key} contains itself")
         except ValueError as error:
             if key in dict(settings) or key not in SOURCES:  # an inherited fault is reported at its source
-                faults.append(f"{key}={_resolve(tree, key)} {error}")
+                problems.append(f"{key}={_resolve(tree, key)} {error}")
+    translation.remarks += [f"{problem}, so it is passed over" for problem in unread_of_profiler]
     return Loaded(with_values(Config(), values), faults + translation.faults, translation)
 
 

@@ -4,6 +4,7 @@ A ragged column is a column of lists. Text stays text, and other Python values a
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from megaflow.batch import Batch, Column, Ragged
 
 _JSON = "_json"
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold half an emoji, and Parquet's text cannot
 
 
 def write_batch(path: Path, batch: Batch) -> None:
@@ -26,7 +28,7 @@ def write_batch(path: Path, batch: Batch) -> None:
             arrays[name] = pyarrow.LargeListArray.from_arrays(offsets, _as_array(column.values))
         elif isinstance(column, Tensor):
             arrays[name] = _as_array(column)
-        elif all(isinstance(value, str) for value in column):
+        elif all(isinstance(value, str) and not _SURROGATE.search(value) for value in column):
             arrays[name] = pyarrow.array(column, pyarrow.large_string())
         else:
             texts = [json.dumps(value, default=_plain, skipkeys=True) for value in column]

@@ -17,6 +17,7 @@ from megaflow.errors import UserError
 
 RECIPE = "recipe.yaml"
 _MAX_MEGABYTES = 100
+_FOLDER_KEYS = "_dir", "rollouts_from", "save_path"
 _CODE = re.compile(r"(.+\.py)(:\w+)?", re.DOTALL)
 
 
@@ -48,7 +49,9 @@ class _Bundle:
             return value
         if code := _CODE.fullmatch(value):
             return self._code(key, code[1]) + (code[2] or "")
-        is_local = (key in KEYS and key.endswith("_dir")) or (key.endswith("path") and glob.glob(glob.escape(value)))
+        is_local = (key in KEYS and key.endswith(_FOLDER_KEYS)) or (
+            key.endswith("path") and glob.glob(glob.escape(value))
+        )
         return str(Path(value).absolute()) if is_local and not value.startswith("~") else value
 
     def _data(self, key: str, pattern: str) -> list[str]:

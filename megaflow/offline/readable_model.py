@@ -9,7 +9,6 @@ from typing import NamedTuple
 from megaflow.config.schema.roles import ModelConfig
 from megaflow.models.files.reading import ADAPTER_CONFIG, weight_files
 from megaflow.models.hub import Model
-from megaflow.models.overrides import config_changes
 from megaflow.offline.convert.conversion import convert
 from megaflow.offline.convert.sources import find_role
 from megaflow.tracking.console import say
@@ -26,7 +25,7 @@ class ReadableModel(NamedTuple):
 def readable_model(keys: ModelConfig, scratch: Path) -> Iterator[ReadableModel]:
     """A checkpoint is converted into a folder under `scratch`, which lasts as long as the block."""
     assert keys.path
-    changes = config_changes(keys.override_config)
+    changes = keys.override_config
     named = Path(keys.path).expanduser().absolute()
     role = find_role(named, say) if _may_be_checkpoint(named) else None
     if role is None or not _may_be_checkpoint(role):  # a finished run means its `final/`

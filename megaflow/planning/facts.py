@@ -13,15 +13,9 @@ from megaflow.planning.layouts import faster_layout, layouts_that_fit
 from megaflow.planning.pace import pace_of
 from megaflow.planning.step_time import Setting, Workload
 from megaflow.planning.trial import try_rewards
+from megaflow.preflight.holdings import checkpoint_bytes, holdings, item_size, parameter_count, trained_parameters
 from megaflow.preflight.host_needs import fullest_node
-from megaflow.preflight.memory import (
-    Budget,
-    checkpoint_bytes,
-    holdings,
-    item_size,
-    parameter_count,
-    trained_parameters,
-)
+from megaflow.preflight.memory import Budget
 from megaflow.preflight.review import Review
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 from megaflow.weights.layout import RolloutLayout, TrainLayout
@@ -124,13 +118,10 @@ def _batch(review: Review) -> str:
     size = config.data.train_batch_size
     mini = config.actor.ppo_mini_batch_size or 1
     epochs = config.actor.ppo_epochs
-    samples = config.rollout.n if "rollout" in review.roles else 1
+    has_responses = "rollout" in review.roles or config.trainer.rollouts_from
+    samples = config.rollout.n if has_responses else 1
     noun = "pairs" if review.flow and review.flow.data == "pairs" else "examples"
-    start = (
-        f"{size:,} prompts x {samples} = {size * samples:,} responses"
-        if "rollout" in review.roles
-        else f"{size:,} {noun}"
-    )
+    start = f"{size:,} prompts x {samples} = {size * samples:,} responses" if has_responses else f"{size:,} {noun}"
     updates = math.ceil(size / mini) * epochs
     words = f"{start}; {updates} {'updates' if updates > 1 else 'update'} of {mini * samples:,}"
     if epochs > 1:

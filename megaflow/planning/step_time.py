@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from megaflow.models.flops import Work, training_passes
 from megaflow.models.spec import ModelSpec
-from megaflow.preflight.memory import Budget, trained_parameters
+from megaflow.preflight.holdings import trained_parameters
+from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.weights.layout import TrainLayout
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from megaflow.config.schema import Config
-from megaflow.preflight.memory import GIB, Budget, checkpoint_bytes, engine_weights, holdings, optimizer_on_host
+from megaflow.preflight.holdings import checkpoint_bytes, engine_weights, holdings, optimizer_on_host
+from megaflow.preflight.memory import GIB, Budget
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 
 _PROCESS_BYTES = 3 * GIB  # an engine's imports, CUDA's libraries and the communicators' buffers

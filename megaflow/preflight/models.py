@@ -8,7 +8,6 @@ from typing import Any
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
-from megaflow.models.overrides import config_changes
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.judge import find_judge, load_judges_tokenizer
@@ -31,7 +30,7 @@ def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bo
             path = spec.path(config) or config.model.path
             assert path
             if (path, spec.head) not in found:
-                changes = config_changes(config.model.override_config) if path == config.model.path else None
+                changes = config.model.override_config if path == config.model.path else None
                 found[path, spec.head] = Model.find(path, spec.head, spec.own_path_key, needs_weights, changes)
             models[name] = found[path, spec.head]
             if isinstance(spec, TrainedModel):

@@ -36,6 +36,7 @@ from megaflow.preflight.profiling import profiling_notes
 from megaflow.preflight.replay import replay_model_faults
 from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
+from megaflow.rewards.peers.modules import scorer_notes
 from megaflow.roles.specs import RoleSpec
 from megaflow.tracking.outlets import outlet_faults
 from megaflow.user_code import choose, forget_user_files
@@ -98,6 +99,8 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
         found.faults += distillation_faults(config, flow)
     with found.collecting():
         found.rules = load_rules(config, flow)
+        for rule in found.rules.values():
+            found.notes += scorer_notes([rule.source, rule.manager_source])
         found.faults += judge_faults(config, found.rules) if flow.scores else ()
     with found.collecting():
         found.metrics = [choose("algorithm.metrics", name, {}) for name in config.algorithm.metrics]

@@ -20,15 +20,14 @@ def for_saved_rollouts(config: Config, flow: Flow) -> tuple[Config, list[str]]:
         return config, []
     for fault in _faults(config, flow):
         raise UserError(fault)
-    folder = _folder(config)
     values: dict[str, Any] = {}
     notes = [f"{_KEY} is set, so nothing is sampled, and each step gets its saved responses and scores"]
     if config.data.val_files:
         values |= {"data.val_files": None, "trainer.best_metric": None, "trainer.test_freq": -1}
         notes.append("validation needs a sampler, so this run has none")
-    if trainer.rollout_data_dir and Path(trainer.rollout_data_dir).expanduser().resolve() == folder.resolve():
+    if trainer.rollout_data_dir and saved_steps(Path(trainer.rollout_data_dir).expanduser()):
         values["trainer.rollout_data_dir"] = None
-        notes.append("trainer.rollout_data_dir is the folder that this run reads, so nothing is written to it")
+        notes.append("trainer.rollout_data_dir holds a run's rollouts already, so nothing is written to it")
     return with_values(config, values), notes
 
 

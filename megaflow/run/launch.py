@@ -18,7 +18,6 @@ from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.settings import nccl_environment
 from megaflow.errors import RunError, UserError, refuse
 from megaflow.preflight.host_needs import HostNeed, host_findings
-from megaflow.preflight.saved_rollouts import require_saved_steps
 from megaflow.preflight.setup import Setup
 from megaflow.roles.role import Deployment
 from megaflow.run.disk import full_disk_fault
@@ -92,8 +91,6 @@ def open_run(
     pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
         resumed = find_start(continued(setup) if is_continued else setup, folder)
-        if trainer.rollouts_from:
-            require_saved_steps(config, first=resumed.step + 1 if resumed else 1)
         folder.save_config(config)
         record_run(config, restarts)
         devices = sum(map(sum, placement.pools.values()))

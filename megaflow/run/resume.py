@@ -12,10 +12,12 @@ from megaflow.errors import UserError, refuse
 from megaflow.models.hub import read_spec
 from megaflow.models.lora.base import as_facts
 from megaflow.models.spec import ModelSpec
+from megaflow.preflight.saved_rollouts import require_saved_steps
 from megaflow.preflight.setup import Setup
 from megaflow.roles.specs import TrainedModel
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import CONFIG_FILE, RunFolder
+from megaflow.tracking.rollouts import set_aside_after
 
 
 class NothingToDo(Exception):
@@ -60,6 +62,8 @@ def find_start(setup: Setup, folder: RunFolder) -> Checkpoint | None:
         say(f"resuming after step {checkpoint.step}, from {checkpoint.folder}")
         if changes := changes_since(checkpoint.folder.parent / CONFIG_FILE, setup.config):
             notice(f"the weights and optimizer are the checkpoint's, but the config has changed: {'; '.join(changes)}")
+    if trainer.rollouts_from:
+        require_saved_steps(setup.config, first=checkpoint.step + 1 if checkpoint else 1)
     _rewind(setup, folder, checkpoint)
     return checkpoint
 
@@ -129,6 +133,9 @@ def _rewind(setup: Setup, folder: RunFolder, checkpoint: Checkpoint | None) -> N
             raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     if later or (not is_own and folder.last_step()):
         notice(f"what this run replaces is now in {folder.set_aside(later)}")
+    rollouts = setup.config.trainer.rollout_data_dir
+    if rollouts and (aside := set_aside_after(Path(rollouts).expanduser(), checkpoint.step if checkpoint else 0)):
+        notice(f"the rollouts that this run replaces are now in {aside}")
     folder.drop_after(step)
     if checkpoint:
         folder.note_resume(checkpoint.step)

@@ -31,6 +31,7 @@ def for_validation_alone(setup: Setup) -> Setup:
         "trainer.resume_mode": "resume_path" if checkpoint else "disable",
         "trainer.resume_from_path": checkpoint,
         "trainer.stop_after_step": None,
+        "trainer.rollout_data_dir": None,
     }
     if trainer.validation_data_dir and any(Path(trainer.validation_data_dir).expanduser().glob("*.jsonl")):
         values["trainer.validation_data_dir"] = str(Path(trainer.validation_data_dir, Path(own_folder).name))

@@ -4,6 +4,8 @@ A file holds what `sample` returned, so that a flow can be given it again. What 
 to be read.
 """
 
+import itertools
+import re
 from collections import Counter
 from concurrent.futures import Future
 from pathlib import Path
@@ -13,6 +15,7 @@ from megaflow.batch import Batch
 from megaflow.data.batch_files import write_batch
 
 COMPUTED_COLUMNS = "old_log_probs", "ref_log_probs", "values", "rewards", "advantages", "returns"
+_FILE_NAME = re.compile(r"(\d+)(_\d+)?(\.unscored)?\.parquet")
 _SAMPLED_LATER = "greedy_score"  # ReMax's baseline, which takes a sampler too
 
 
@@ -23,6 +26,20 @@ def rollout_file(folder: Path, step: int, call: int = 1) -> Path:
 
 def saved_steps(folder: Path) -> list[int]:
     return sorted(int(path.stem) for path in folder.glob("*.parquet") if path.stem.isdecimal())
+
+
+def set_aside_after(folder: Path, step: int) -> Path | None:
+    """Move the rollouts of later steps into a new subfolder, so that the folder never mixes two histories."""
+    numbers = {path: found[1] for path in folder.glob("*.parquet") if (found := _FILE_NAME.fullmatch(path.name))}
+    later = [path for path, number in numbers.items() if int(number) > step]
+    if not later:
+        return None
+    texts = {folder / f"{numbers[path]}.jsonl" for path in later}
+    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced_{n}").exists())
+    aside.mkdir()
+    for path in *later, *filter(Path.exists, texts):
+        path.rename(aside / path.name)
+    return aside
 
 
 def statuses(batch: Batch) -> list[str]:
@@ -70,4 +87,7 @@ def _write(unwritten: _Unwritten, results: Batch | None) -> None:
     scores = unwritten.scores
     has_scores = scores is not None and scores.done() and not scores.cancelled() and not scores.exception()
     batch = unwritten.sampled.join(scores if has_scores else None, results)
-    write_batch(unwritten.path, batch.join(status=statuses(batch)) if "verdict" in batch else batch)
+    if "verdict" in batch:
+        write_batch(unwritten.path, batch.join(status=statuses(batch)))
+    else:  # it can be read, but no run can train on it
+        write_batch(unwritten.path.with_suffix(".unscored.parquet"), batch)

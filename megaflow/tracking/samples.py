@@ -12,13 +12,13 @@ _KEPT_SAMPLES = 16
 
 
 def few_groups(batch: Batch) -> Batch:
-    """Return about 16 responses, in whole groups. They range from the one whose scores differ most to the flattest."""
+    """Return about 16 responses, in at least two groups: from the one whose scores differ most to the flattest."""
     episodes = _rows_of_episodes(batch)
     firsts = batch.select(rows[0] for rows in episodes)
     groups = firsts.rows_by("group") if "group" in batch else [[index] for index in range(len(firsts))]
     scores = firsts["score"].tolist()
     groups.sort(key=lambda group: min(scores[each] for each in group) - max(scores[each] for each in group))
-    wanted = max(_KEPT_SAMPLES // max(map(len, groups), default=1), 1)
+    wanted = max(_KEPT_SAMPLES // max(map(len, groups), default=1), 2)
     places = np.linspace(0, len(groups) - 1, min(wanted, len(groups))).round()
     chosen = [groups[int(place)] for place in places]
     return batch.select(row for group in chosen for episode in group[:_KEPT_SAMPLES] for row in episodes[episode])

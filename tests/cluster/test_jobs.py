@@ -84,6 +84,7 @@ def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     words = [f"{REWARD}.path=code/reward.py", f"{REWARD}.reward_kwargs={{judge:'code/beside.py:f',api_key:abc}}"]
     words += ["data.train_files=['**/*.jsonl',/cluster/c.parquet]", "model.path=model", "trainer.default_local_dir=run"]
+    words += ["trainer.rollouts_from=saved", "global_profiler.save_path=traces"]
     write_bundle(load_config("quickstart", [*words, "trainer.rollout_data_dir=all", "custom.max_files=3"]), bundle)
 
     monkeypatch.chdir(bundle)
@@ -97,6 +98,8 @@ def test_a_bundle_works_with_nothing_else_from_this_machine(tmp_path, monkeypatc
     assert (bundle / config.data.val_files[0]).is_relative_to(bundle) and Path(config.data.val_files[0]).exists()
     assert (config.model.path, config.trainer.default_local_dir) == (f"{tmp_path}/model", f"{tmp_path}/run")
     assert config.trainer.rollout_data_dir == f"{tmp_path}/all"
+    assert config.trainer.rollouts_from == f"{tmp_path}/saved"
+    assert config.global_profiler.save_path == f"{tmp_path}/traces"
     for word in f"{REWARD}.path=missing.py", "data.train_files=missing.parquet":
         with pytest.raises(UserError, match=r"missing\.p.* give an absolute path"):
             write_bundle(load_config("quickstart", [word]), bundle)

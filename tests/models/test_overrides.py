@@ -40,9 +40,17 @@ def test_both_engines_and_the_export_follow_a_changed_rope(shells, tiny, tmp_pat
     assert (oracle.score(oracle.load(model), *tokens)[0] - expected).abs().max() > 1e-3
     assert read_metrics(tmp_path / "run")[0][GAP] < 1e-4
     for folder in "final", "global_step_1/actor/huggingface":
-        assert transformers.AutoConfig.from_pretrained(tmp_path / "run" / folder).rope_parameters == (
-            YARN | {"rope_theta": 500}
-        )
+        exported = transformers.AutoConfig.from_pretrained(tmp_path / "run" / folder).rope_parameters
+        assert exported.items() >= (YARN | {"rope_theta": 500}).items()
+
+
+def test_scaling_can_be_turned_off_and_keeps_its_older_name_while_it_is_on(tiny, tmp_path):
+    scaled = str(edited_copy(tiny(), tmp_path / "scaled", **YARN))
+    assert Model.find(scaled).spec != Model.find(str(tiny())).spec
+    for off in None, {"rope_type": "default"}:
+        changes = {"rope_scaling": off, "output_router_logits": False}
+        assert Model.find(scaled, config_changes=changes).spec == Model.find(str(tiny())).spec
+    assert Model.find(scaled, config_changes={"rope_theta": 7}).config()["rope_scaling"]["type"] == "yarn"
 
 
 def test_what_changes_nothing_gets_a_note_and_dropout_is_refused():
@@ -50,6 +58,7 @@ def test_what_changes_nothing_gets_a_note_and_dropout_is_refused():
     words = [f"+model.override_config.{word}" for word in (*harmless, "model_config.max_position_embeddings=9")]
     config, faults, _ = read_settings(None, words)
     assert not faults and config.model.override_config == {"max_position_embeddings": 9}
+    assert not read_settings(None, ["actor_rollout_ref.model.override_config=null"]).faults
     assert "dropout" in read_settings(None, ["model.override_config.attention_dropout=0.1"]).faults[0]
 
 
@@ -59,7 +68,10 @@ def test_what_changes_nothing_gets_a_note_and_dropout_is_refused():
         ("llama", {"max_position_embedding": 9}, "is not a setting of this model"),
         ("llama", {"hidden_size": 128}, "config.json implies"),
         ("llama", {"eos_token_id": 1}, "cannot be changed"),
-        ("llama", {"rope_scaling": {"factor": 2}}, "no rope_type"),
+        ("llama", {"rope_scaling": {"factor": 2}}, "both a factor and a rope_type"),
+        ("llama", {"rope_scaling": YARN | {"orignal_max_position_embeddings": 8}}, "the setting orignal_"),
+        ("llama", {"rope_scaling": YARN | {"factor": "4"}}, "a number above 0"),
+        ("llama", {"rope_theta": 0}, "a number above 0"),
         ("llama", {"rope_scaling": "yarn"}, "should be a mapping"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE type dynamic is not supported"),
         ("gemma3_text", {"rope_theta": 5}, "differs between layers"),

@@ -6,6 +6,7 @@ from megaflow.errors import UserError
 from megaflow.rewards.caller import Caller
 from tests.rewards.conftest import TOKENIZER, responses
 from tests.rewards.test_managers import OLDER, call_here
+from tests.support.runs import REWARD, tiny_overrides
 
 OF_VERL = """
 from verl.utils.reward_score import default_compute_score, gsm8k, math_dapo
@@ -71,3 +72,10 @@ def test_slimes_reward_gets_its_args_and_its_sample(function, start):
 def test_slimes_reward_of_a_group_is_refused(function):
     with pytest.raises(UserError, match="one sample at a time"):
         function("async def compute_score(args, samples): return [0] * len(samples)")
+
+
+def test_plan_says_when_a_file_gets_our_scorers_in_the_place_of_verls(plan, tiny, tmp_path):
+    keys = tiny_overrides(tiny(), tmp_path)
+    assert "megaflow's scorers" not in str(plan(*keys)[1]["notes"])
+    (tmp_path / "reward.py").write_text("from verl.utils.reward_score import gsm8k\n" + REWARD)
+    assert "megaflow's scorers" in str(plan(*keys)[1]["notes"])

@@ -57,6 +57,8 @@ def test_a_step_that_fails_leaves_its_trace_its_rollouts_and_rays_logs(shells, t
         (["global_profiler.steps=[0,3,4]", "actor.profiler.enable=true"], "has [0, 4], which are not"),
         (["global_profiler.steps=[1]", "actor.profiler={enable:true,ranks:[0,8]}"], "passes over [8]"),
         (["global_profiler={steps:[1],tool:torch_memory}", "actor.profiler.enable=true"], "a trace with its alloc"),
+        (["global_profiler.steps=4", "actor.profiler={enable:true,ranks:0}"], "has [4], which are not"),
+        (["global_profiler.steps=", "actor.profiler.enable=null"], "so it is passed over"),
         (["global_profiler.finish_hook_cmd=ls"], "one file for each whole step"),
     ],
 )

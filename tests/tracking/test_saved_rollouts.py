@@ -1,6 +1,7 @@
 """Saved rollouts, and training on them again with no sampler."""
 
 import json
+import shutil
 from types import SimpleNamespace
 
 import pyarrow.parquet
@@ -106,6 +107,23 @@ def test_a_later_step_trains_again_from_the_checkpoint_before_it(shells, tiny, t
     assert_same_training(first, train_again(shells, tiny(), tmp_path, *keys, resume), tmp_path)
 
 
+def test_a_folder_never_mixes_histories_and_an_unscored_step_is_not_trained_on(shells, tiny, tmp_path):
+    saved = tmp_path / "saved"
+    keys = [f"trainer.rollout_data_dir={saved}", "trainer.save_freq=1"]
+    train(shells, tiny(), tmp_path, *keys)
+    before = {path.name: path.read_bytes() for path in saved.iterdir()}
+    (tmp_path / "failing.py").write_text("def compute_score(data_source, solution_str, ground_truth): raise OSError")
+    resume = f"trainer={{resume_mode:resume_path,resume_from_path:'{tmp_path / 'run/global_step_1'}'}}"
+    with pytest.raises(RunError, match="OSError"):
+        train(shells, tiny(), tmp_path, *keys, resume, f"reward.custom_reward_function.path={tmp_path / 'failing.py'}")
+    assert {path.name for path in saved.iterdir()} == {"1.jsonl", "1.parquet", "2.unscored.parquet", "replaced_1"}
+    assert {path.name: path.read_bytes() for path in [*saved.glob("1.*"), *saved.glob("*/*")]} == before
+
+    edited = shutil.copytree(saved, tmp_path / "edited")
+    config = tiny_setup(tiny(), tmp_path, *keys, f"trainer.rollouts_from={edited}").config
+    assert (config.trainer.stop_after_step, config.trainer.rollout_data_dir) == (1, None)
+
+
 def test_every_kind_of_column_comes_back(tmp_path):
     routes = Ragged(torch.arange(18, dtype=torch.uint8).view(3, 2, 3), [2, 0, 1])
     batch = Batch(
@@ -113,11 +131,13 @@ def test_every_kind_of_column_comes_back(tmp_path):
         mask=routes.like(torch.tensor([True, False, True])),
         seed=torch.tensor([2**62 + 1, 0, -1]),
         text=["", "答\n", "null"],
+        broken=["half an emoji: \ud83d", "", ""],
         truth=["7", 7, {"a": [None, 0.1]}],
     )
     write_batch(tmp_path / "batch.parquet", batch)
     back = read_batch(tmp_path / "batch.parquet")
     assert (back["text"], back["truth"], back["routes"].lengths) == (batch["text"], batch["truth"], [2, 0, 1])
+    assert back["broken"] == batch["broken"]
     for name in "routes", "mask":
         torch.testing.assert_close(back[name].values, batch[name].values, rtol=0, atol=0)
     torch.testing.assert_close(back["seed"], batch["seed"], rtol=0, atol=0)
@@ -141,10 +161,13 @@ def test_plan_refuses_what_cannot_train_on_saved_rollouts(plan, tiny, tmp_path, 
 def test_a_run_ends_with_the_saved_steps_and_does_not_start_on_a_gap_in_them(plan, tiny, tmp_path):
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved/2.parquet").touch()
-    assert plan(*tiny_overrides(tiny(), tmp_path), *again(tmp_path), as_json=False)[0] == 0
+    status, text = plan(*tiny_overrides(tiny(), tmp_path), *again(tmp_path), as_json=False)
+    assert status == 0 and "4 prompts x 4 = 16 responses" in text
+    (tmp_path / "again/final").mkdir(parents=True)
     assert tiny_setup(tiny(), tmp_path, *again(tmp_path)).config.trainer.stop_after_step == 2
     with pytest.raises(UserError, match=r"has no 1\.parquet for step 1"):
-        train(None, tiny(), tmp_path, *again(tmp_path))
+        train(None, tiny(), tmp_path, *again(tmp_path), "trainer.resume_mode=disable")
+    assert (tmp_path / "again/final").exists()
 
 
 @pytest.mark.parametrize(

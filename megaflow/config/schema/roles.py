@@ -75,7 +75,9 @@ class ActorConfig(TrainedConfig):
     clip_ratio_low: float = key(0.2, "The ratio to the old policy is clipped at 1 minus this", least=0)
     clip_ratio_high: float = key(0.2, "The ratio to the old policy is clipped at 1 plus this", least=0)
     clip_ratio_c: float = key(
-        3.0, "Where the advantage is negative, the ratio counts for at most this. That is the dual clip", above=1
+        3.0,
+        "The ratio counts for at most this: in `vanilla` where the advantage is negative, and in `dppo` always",
+        above=1,
     )
     tau_pos: float = key(1.0, "The gate of the `sapo` loss is this steep where the advantage is positive", above=0)
     tau_neg: float = key(1.05, "The gate of the `sapo` loss is this steep where the advantage is negative", above=0)

@@ -63,6 +63,7 @@ _RENAMED_VALUES = {
     ("reward.reward_manager.name", "gdpo"): "naive",
     ("algorithm.adv_estimator", "tir_optimal_token_baseline"): "optimal_token_baseline",
 }
+_NULL_IS_UNSET = ".lr_warmup_steps", "model.override_config"
 _AFTER_EACH_EPOCH = "after_each_epoch"
 _EACH_EPOCH = {"trainer.save_freq": "trainer.save_each_epoch", "trainer.test_freq": "trainer.test_each_epoch"}
 
@@ -118,7 +119,7 @@ def renamed(settings: Iterable[Setting], result: Translation) -> Iterator[Settin
             value = -1
         if _OVERRIDE in name and not is_known(name) and not is_foreign(name):
             name = name.replace(_OVERRIDE, _KWARGS)
-        if (name == key and not key.endswith(".lr_warmup_steps")) or value is not None:
+        if (name == key and not key.endswith(_NULL_IS_UNSET)) or value is not None:
             yield name, value
 
 

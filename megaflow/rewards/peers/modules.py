@@ -1,13 +1,15 @@
 """Supply the modules of verl and slime that reward files import, where those packages are not installed."""
 
-import importlib
+import importlib.metadata
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from megaflow.user_code import UserFile
 
 _SCORERS = "megaflow.rewards.peers.verl_scorers"
 _PROTOCOL = "megaflow.rewards.protocol"
@@ -61,3 +63,17 @@ _FINDER = _PeerModules()
 def supply_peers_modules() -> None:
     if _FINDER not in sys.meta_path:
         sys.meta_path.append(_FINDER)  # last, so that an installed package comes first
+
+
+def scorer_notes(files: Iterable[UserFile | None]) -> Iterator[str]:
+    """Say so if a file will get megaflow's scorers where it asks for verl's, since a few answers score differently."""
+    for file in files:
+        if file and file.mentions("reward_score") and file.mentions("verl.utils") and not _is_verl_installed():
+            yield (
+                f"verl is not installed, so {file.path} gets megaflow's scorers under verl's names. They ignore "
+                "reasoning and compare by value; docs/rewards.md lists where they differ"
+            )
+
+
+def _is_verl_installed() -> bool:
+    return any(importlib.metadata.distributions(name="verl"))
