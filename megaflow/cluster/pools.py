@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -165,14 +165,16 @@ class Pools:
     def _on_each_node(self, action: Callable[..., None], arguments: Callable[[str], list[Any]] = lambda _: []) -> None:
         """Do something with Ray's logs. A node that is lost, or fails at it, is passed over."""
         task = ray.remote(with_rays_logs)
-        # Not within the placement group, which waits for a new node once it has lost one.
-        tasks = [
-            task.options(
-                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node.ray_id, soft=False)
-            ).remote(action, *arguments(name))
-            for name, node in self._nodes_by_name().items()
-        ]
-        ray.wait(tasks, num_returns=len(tasks), timeout=_LOGS_DEADLINE_S)
+        tasks = []
+        for name, node in self._nodes_by_name().items():
+            if node.ray_id == ray.get_runtime_context().get_node_id():  # which spares the start of a process
+                with suppress(OSError):
+                    with_rays_logs(action, *arguments(name))
+            else:  # not within the placement group, which waits for a new node once it has lost one
+                there = NodeAffinitySchedulingStrategy(node.ray_id, soft=False)
+                tasks.append(task.options(num_cpus=0, scheduling_strategy=there).remote(action, *arguments(name)))
+        if tasks:
+            ray.wait(tasks, num_returns=len(tasks), timeout=_LOGS_DEADLINE_S)
 
     def _move(self, moves: list[tuple[Resident, Residence]]) -> None:
         for resident, residence in moves:

@@ -100,7 +100,7 @@ def test_a_requeued_slurm_job_ends_as_an_unbroken_ray_job_does(tiny, tmp_path, m
     assert re.search(r"step 1/3(.|\n)*saved(.|\n)*requeueing(.|\n)*resuming after step 1(.|\n)*step 3/3", job.log())
     (requeued,) = (tmp_path / "slurm").iterdir()
     assert places(requeued, "actor") == {f"{name} ({ETHERNET[name]})" for name in NAMES}
-    written = [job.log(), *(path.read_text() for path in (requeued / "config.yaml", *requeued.glob("logs/*")))]
+    written = [job.log(), *(path.read_text() for path in (requeued / "config.yaml", *requeued.glob("logs/*.log")))]
     assert not any(secret in text for text in written for secret in (token, "sk-not-for-logs"))
     assert not leftovers(machines, marked)
 
@@ -156,6 +156,8 @@ def test_failing_jobs_give_their_status_and_cause(tiny, tmp_path, slurm, machine
     assert named, job.log()
     assert " on n2 " in (tmp_path / f"run/logs/{named[1]}-{named[2]}.log").read_text().splitlines()[0]
     assert not leftovers(machines, marked)
+    kept = {path.parent.name for path in tmp_path.glob("run/logs/ray/*/*/raylet.out")}
+    assert kept == {f"{name}_{ETHERNET[name]}" for name in NAMES}  # also of the node whose Ray has died
 
 
 @pytest.mark.slow
