@@ -124,7 +124,8 @@ def unknown_key_fault(key: str) -> str:
 def nearest_key(key: str, known: Iterable[str]) -> str | None:
     """Return the key that may have been meant. Its last name has to be alike too, since a section is long in common."""
     own_name = key.rpartition(".")[2]
-    alike = [name for name in known if difflib.get_close_matches(own_name, [name.rpartition(".")[2]], cutoff=0.75)]
+    least = 0.75 if len(own_name) > 2 else 0.6  # one slip is much of a short name
+    alike = [name for name in known if difflib.get_close_matches(own_name, [name.rpartition(".")[2]], cutoff=least)]
     return next(iter(difflib.get_close_matches(key, alike, n=1)), None)
 
 

@@ -241,6 +241,8 @@ def test_no_key_goes_unread():
         ("algorithm.grpo_reward_scale", None),
         ("trianer.seed", "trainer.seed"),
         ("actor.lr", "actor.optim.lr"),
+        ("rollout.nn", "rollout.n"),
+        ("rollout.tp", None),
         ("data.train_batchsize", "data.train_batch_size"),
     ],
 )
