@@ -7,12 +7,13 @@ import pytest
 import torch
 import transformers
 
+from megaflow.cli import main
 from megaflow.config.load import read_settings
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from tests.asynchrony.support import GAP, trained_batches
 from tests.support import oracle
-from tests.support.runs import read_metrics, tiny_run
+from tests.support.runs import read_metrics, tiny_run, train
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 AS_IN_VERL = "+model.override_config.rope_scaling={type:yarn,factor:4.0,original_max_position_embeddings:8}"
@@ -80,3 +81,14 @@ def test_what_changes_nothing_gets_a_note_and_dropout_is_refused():
 def test_a_change_that_cannot_be_followed_is_refused(tiny, family, changes, cause):
     with pytest.raises(UserError, match=cause):
         Model.find(str(tiny(family)), config_changes=changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5", "gpt_oss"])
+def test_a_lora_run_of_another_family_follows_a_change_through_to_convert(shells, tiny, tmp_path, family):
+    keys = ["model.override_config.rope_theta=7.0", "model.lora.rank=2", "trainer={total_training_steps:1,save_freq:1}"]
+    assert train(shells, tiny(family), tmp_path, *keys)[0][GAP] < 1e-4
+    assert main(["convert", str(tmp_path / "run/global_step_1"), str(tmp_path / "merged")]) == 0
+    for folder in "run/final", "merged":
+        config = transformers.AutoConfig.from_pretrained(tmp_path / folder).get_text_config()
+        assert config.rope_parameters["rope_theta"] == 7
