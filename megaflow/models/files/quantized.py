@@ -1,7 +1,6 @@
 """Show tensors that are stored in block FP8 or in MXFP4 as plain ones, which are dequantised as they are read."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,6 @@ _MX_SCALES = "_scales"
 _FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # by a value's low three bits; the fourth is its sign
 _MX_EXPONENT_BIAS = 127
 
-type Rows = Callable[[int, int], Tensor]  # from the first index and a count, along the first axis
-
 
 def dequantized(stored: dict[str, Tiled], quantization: dict[str, Any] | None, dtype: torch.dtype) -> dict[str, Tiled]:
     """Return the tensors, with each quantised one and its scales replaced by one tensor of `dtype`."""
@@ -30,14 +27,15 @@ def dequantized(stored: dict[str, Tiled], quantization: dict[str, Any] | None, d
             block = quantization["weight_block_size"]
             blocks = tuple(math.ceil(size / side) for size, side in zip(tensor.shape[-2:], block, strict=False))
             scales = _take_scales(tensors, name + _FP8_SCALES, tensor.shape[:-2] + blocks)
-            tensors[name] = _decoded(tensor, tensor.shape, partial(_fp8_rows, tensor, scales, block), dtype)
+            tensors[name] = Tiled.computed(tensor, tensor.shape, partial(_fp8_rows, tensor, scales, block), dtype)
         elif method == "mxfp4" and name.endswith(_MX_VALUES):
             plain_name = name.removesuffix(_MX_VALUES)
             scales = _take_scales(tensors, plain_name + _MX_SCALES, tensor.shape[:-1])
             experts, outputs, blocks_a_row, pairs = tensors.pop(name).shape
             shape = experts, outputs, blocks_a_row * pairs * 2
+            plain = Tiled.computed(tensor, shape, partial(_mx_rows, tensor, scales), dtype)
             # Unquantised, these experts are stored with their inputs first.
-            tensors[plain_name] = _decoded(tensor, shape, partial(_mx_rows, tensor, scales), dtype).with_axes(0, 2, 1)
+            tensors[plain_name] = plain.with_axes(0, 2, 1)
     for name, tensor in tensors.items():
         if tensor.dtype.itemsize == 1:
             raise UserError(
@@ -53,17 +51,6 @@ def _take_scales(tensors: dict[str, Tiled], name: str, shape: Shape) -> Tiled:
     if tensors[name].shape != shape:
         raise UserError(f"the tensor {name} has the shape {tensors[name].shape}, but config.json implies {shape}")
     return tensors.pop(name)
-
-
-def _decoded(source: Tiled, shape: Shape, rows: Rows, dtype: torch.dtype) -> Tiled:
-    row_size = math.prod(shape[1:])
-
-    def decode(first: int, count: int) -> Tensor:
-        first_row, skipped = divmod(first, row_size)
-        return rows(first_row, math.ceil((skipped + count) / row_size)).flatten()[skipped : skipped + count]
-
-    plain = Tiled.at(source.tiles[0].path, 0, shape, dtype)
-    return plain._replace(tiles=(plain.tiles[0]._replace(decode=decode),))
 
 
 def _fp8_rows(values: Tiled, scales: Tiled, block: list[int], first: int, count: int) -> Tensor:

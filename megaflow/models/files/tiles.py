@@ -11,12 +11,13 @@ from torch import Tensor
 from megaflow.errors import UserError
 
 type Shape = tuple[int, ...]
+type Rows = Callable[[int, int], Tensor]  # from the first index and a count, along the first axis
 
 
 class Tile(NamedTuple):
     """Strided elements from byte `position` of a file, which belong at `corner` of a tensor.
 
-    With `decode`, the position is within a dequantised tensor, whose elements it returns given the first and a count.
+    With `decode`, the position is within a computed tensor, whose elements it returns given the first and a count.
     """
 
     path: Path
@@ -57,6 +58,18 @@ class Tiled(NamedTuple):
             for tile in part.tiles
         )
         return cls(shape, dtypes.pop(), tuple(tiles))
+
+    @classmethod
+    def computed(cls, source: "Tiled", shape: Shape, rows: Rows, dtype: torch.dtype) -> "Tiled":
+        """Return a tensor whose rows are computed from `source` as they are read."""
+        row_size = math.prod(shape[1:])
+
+        def decode(first: int, count: int) -> Tensor:
+            first_row, skipped = divmod(first, row_size)
+            return rows(first_row, math.ceil((skipped + count) / row_size)).flatten()[skipped : skipped + count]
+
+        plain = cls.at(source.tiles[0].path, 0, shape, dtype)
+        return plain._replace(tiles=(plain.tiles[0]._replace(decode=decode),))
 
     @property
     def size(self) -> int:

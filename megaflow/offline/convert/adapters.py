@@ -69,17 +69,14 @@ class SavedAdapters(NamedTuple):
     def _in_own_type(self, weight: Weight, base: Tiled, update: Callable[[], LowRank] | None) -> Tiled:
         if weight.kind.is_buffer or (update is None and base.dtype == self.dtype):
             return base
-        width = base.size // base.shape[0]
 
-        def decode(first: int, count: int) -> Tensor:
-            row, skipped = divmod(first, width)
-            rows = base.narrow(0, row, -(-(skipped + count) // width)).read().to(self.dtype)
+        def merged_rows(first: int, count: int) -> Tensor:
+            rows = base.narrow(0, first, count).read().to(self.dtype)
             if update:
-                update().add_to(rows, row, 0)
-            return rows.flatten()[skipped : skipped + count]
+                update().add_to(rows, first, 0)
+            return rows
 
-        whole = Tiled.at(base.tiles[0].path, 0, base.shape, self.dtype)
-        return whole._replace(tiles=(whole.tiles[0]._replace(decode=decode),))
+        return Tiled.computed(base, base.shape, merged_rows, self.dtype)
 
 
 def _read_update(down: Tiled, up: Tiled, rows: Tensor, scale: float) -> LowRank:
