@@ -52,7 +52,7 @@ class Node:
     scheduling: Any
     name: str  # for people
     memory: int  # the host's bytes, within its cgroup
-    ray_id: str = ""
+    ray_id: str
 
     @cached_property
     def inspector(self) -> Any:

@@ -51,6 +51,19 @@ def resumed_steps(folder: Path) -> list[int]:
     return [int(word) for word in path.read_bytes().split() if word.isdigit()] if path.exists() else []
 
 
+def validation_files(folder: Path) -> dict[int, Path]:
+    """Return the file of each validation's samples, by its step."""
+    numbers = {path: path.stem.removeprefix("val_") for path in (folder / "samples").glob("val_*.jsonl")}
+    return {int(number): path for path, number in numbers.items() if number.isdecimal()}
+
+
+def new_replaced_folder(parent: Path) -> Path:
+    """Make the next `replaced_<n>`, for files that a run would otherwise overwrite."""
+    folder = next(path for n in itertools.count(1) if not (path := parent / f"replaced_{n}").exists())
+    folder.mkdir()
+    return folder
+
+
 def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
     lines = (json.dumps(sample, ensure_ascii=False, default=str) + "\n" for sample in samples)
     path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
@@ -108,8 +121,8 @@ class RunFolder:
             )
         self._save_resumes([each for each in resumed_steps(self.path) if each <= step])
         (self._samples / "train_latest.jsonl").unlink(missing_ok=True)
-        for path in self._samples.glob("val_*.jsonl"):
-            if (number := path.stem.removeprefix("val_")).isdecimal() and int(number) > step:
+        for validated, path in validation_files(self.path).items():
+            if validated > step:
                 path.unlink()
 
     def note_resume(self, step: int) -> None:
@@ -117,8 +130,7 @@ class RunFolder:
 
     def set_aside(self, paths: Iterable[Path]) -> Path:
         """Move the paths into a new folder, with copies of the config, metrics and samples that go with them."""
-        aside = next(path for n in itertools.count(1) if not (path := self.path / f"replaced_{n}").exists())
-        aside.mkdir()
+        aside = new_replaced_folder(self.path)
         for record in (path for path in (self._config, self._metrics, self._samples) if path.exists()):
             (shutil.copytree if record.is_dir() else shutil.copyfile)(record, aside / record.name)
         for path in paths:

@@ -53,10 +53,6 @@ class LoggedRun:
             pass
         raise UserError(f"{path} has a line that megaflow did not write; mend or remove it")
 
-    def validated_steps(self) -> list[int]:
-        numbers = (path.stem.removeprefix("val_") for path in (self.folder / "samples").glob("val_*.jsonl"))
-        return sorted(int(number) for number in numbers if number.isdecimal())
-
 
 def read_runs(folders: Sequence[Path]) -> list[LoggedRun]:
     """Read each folder once, however often it is named. A run is called by the part of its path that is its own."""

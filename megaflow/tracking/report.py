@@ -14,6 +14,7 @@ from megaflow.config.keys import SOURCES
 from megaflow.errors import UserError
 from megaflow.tracking import charts
 from megaflow.tracking.console import duration, printable
+from megaflow.tracking.folder import validation_files
 from megaflow.tracking.logged import LoggedRun, read_runs
 
 _PARTS = "Parts of the reward"
@@ -155,7 +156,7 @@ def _phases(run: LoggedRun, phases: list[str]) -> dict[str, Any] | None:
 
 def _validations(run: LoggedRun) -> Iterator[dict[str, Any]]:
     """Yield some samples of the latest validation, and of the first."""
-    steps = run.validated_steps()
+    steps = sorted(validation_files(run.folder))
     for step in dict.fromkeys(steps[-1:] + steps[:1]):
         records = run.samples(f"val_{step}")
         few = records[:: len(records) // _SAMPLES or 1][:_SAMPLES]

@@ -4,7 +4,6 @@ A file holds what `sample` returned, so that a flow can be given it again. What 
 to be read.
 """
 
-import itertools
 import re
 from collections import Counter
 from concurrent.futures import Future
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from megaflow.batch import Batch
 from megaflow.data.batch_files import write_batch
+from megaflow.tracking.folder import new_replaced_folder
 
 COMPUTED_COLUMNS = "old_log_probs", "ref_log_probs", "values", "rewards", "advantages", "returns"
 _FILE_NAME = re.compile(r"(\d+)(_\d+)?(\.unscored)?\.parquet")
@@ -35,8 +35,7 @@ def set_aside_after(folder: Path, step: int) -> Path | None:
     if not later:
         return None
     texts = {folder / f"{numbers[path]}.jsonl" for path in later}
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced_{n}").exists())
-    aside.mkdir()
+    aside = new_replaced_folder(folder)
     for path in *later, *filter(Path.exists, texts):
         path.rename(aside / path.name)
     return aside

@@ -14,7 +14,7 @@ _KEPT_SAMPLES = 16
 def few_groups(batch: Batch) -> Batch:
     """Return about 16 responses, in at least two groups: from the one whose scores differ most to the flattest."""
     episodes = _rows_of_episodes(batch)
-    firsts = batch.select(rows[0] for rows in episodes)
+    firsts = batch.by_episode()
     groups = firsts.rows_by("group") if "group" in batch else [[index] for index in range(len(firsts))]
     scores = firsts["score"].tolist()
     groups.sort(key=lambda group: min(scores[each] for each in group) - max(scores[each] for each in group))
