@@ -21,7 +21,8 @@ from runs import STEADY, seconds, train
 
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
-from megaflow.cpu.products import linear
+from megaflow.cpu.process import use_cores
+from megaflow.internals.pytorch import onednn_linear
 from megaflow.models.flops import forward_flops
 from megaflow.models.hub import Model
 
@@ -51,8 +52,9 @@ def long_responses(gsm8k: Path, folder: str) -> list[str]:
 
 def matmul_rates() -> dict[str, float]:
     """FLOP/s in fp32 on all cores, by library."""
+    use_cores(torch.get_num_threads())  # or each result's pages would be faulted in anew
     inputs, weight = torch.randn(2048, 1536), torch.randn(3072, 1536)
-    products = {"MKL": lambda: inputs @ weight.T, "oneDNN": lambda: linear(inputs, weight)}
+    products = {"MKL": lambda: inputs @ weight.T, "oneDNN": lambda: onednn_linear(inputs, weight, None)}
     return {name: 2 * len(inputs) * weight.numel() / seconds(product) for name, product in products.items()}
 
 

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
@@ -81,6 +82,19 @@ def prepare_model(module: str) -> None:
 
         # Its choice for a prefill without a prefix would read keys that the cache holds only as latents.
         handlers.AttentionBackendRegistry.register(ATTENTION_BACKEND, lambda *_: handlers.AttnForwardMethod.MLA)
+
+
+def share_the_lone_group() -> None:
+    """In a replica of one rank, let all of SGLang's groups be the default one. Call it in the scheduler.
+
+    Each gloo group has a thread that polls even when idle, which takes a core from the products.
+    """
+    new_group = dist.new_group
+
+    def default_if_alone(*args: Any, **kwargs: Any) -> Any:
+        return dist.group.WORLD if dist.get_world_size() == 1 else new_group(*args, **kwargs)
+
+    dist.new_group = default_if_alone
 
 
 @cache

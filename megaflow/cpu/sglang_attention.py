@@ -1,4 +1,4 @@
-"""Attention for SGLang on a CPU, with windows and sinks. Decoding takes one SDPA call a layer, not one a request."""
+"""Attention for SGLang on a CPU, with windows and sinks. Decoding takes all of a batch's requests at once."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 
 class BatchedAttention(TorchNativeAttnBackend):
@@ -14,7 +14,7 @@ class BatchedAttention(TorchNativeAttnBackend):
 
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
-        self._visible: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._visible: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Return the length of the requests with which DP attention pads a batch."""
@@ -37,19 +37,26 @@ class BatchedAttention(TorchNativeAttnBackend):
     forward_decode = forward_extend
 
     def _one_token_each(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
+        """Attend by batched products, which take a third of SDPA's time for so few queries."""
         span = _span(layer)
-        if span not in self._visible:
-            self._visible[span] = self._slots_and_mask(batch, span)
-        slots, mask = self._visible[span]
-        key, value = self._cached(layer, slots)
+        keys, values = self._buffers(layer)
+        heads = keys.shape[1]
+        if (span, heads) not in self._visible:
+            self._visible[span, heads] = self._rows_and_mask(batch, span, heads)
+        rows, mask = self._visible[span, heads]
+        key, value = (embedding(rows, cache.flatten(0, 1)).float() for cache in (keys, values))
         # The query heads that share a KV head stand in for a sequence of queries.
-        grouped = query.unflatten(1, (key.shape[1], -1))
-        if sinks is not None:
-            key, value, mask = _with_sinks(key, value, mask, sinks.view(key.shape[1], -1, 1))
-        attended = scaled_dot_product_attention(grouped, key, value, mask.to(query.dtype), scale=layer.scaling)
-        return attended.flatten(1, 2)
+        grouped = query.reshape(len(rows), -1, query.shape[-1]).float()
+        scores = torch.baddbmm(mask, grouped, key.mT, alpha=layer.scaling)
+        if sinks is None:
+            weights = scores.softmax(-1)
+        else:
+            of_sinks = sinks.float().repeat(len(query)).view(len(rows), -1, 1)
+            weights = torch.cat([scores, of_sinks], -1).softmax(-1)[..., :-1]
+        return torch.bmm(weights, value).view(*query.shape[:2], -1).to(query.dtype)
 
-    def _slots_and_mask(self, batch: Any, span: int | None) -> tuple[Tensor, Tensor]:
+    def _rows_and_mask(self, batch: Any, span: int | None, heads: int) -> tuple[Tensor, Tensor]:
+        """Return what each KV head of each request sees, as rows of a cache that has a row for each slot and head."""
         lengths = batch.seq_lens[:, None]
         longest = int(lengths.max())
         width = min(span or longest, longest)
@@ -58,25 +65,24 @@ class BatchedAttention(TorchNativeAttnBackend):
         is_used = positions < lengths
         # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
         slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], positions.where(is_used, first)]
-        return slots, torch.where(is_used, 0.0, -torch.inf)[:, None, None]
+        rows = slots[:, None] * heads + torch.arange(heads)[:, None]
+        mask = torch.where(is_used, 0.0, -torch.inf).repeat_interleave(heads, 0)
+        return rows.flatten(0, 1), mask[:, None]
 
     def _request_by_request(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
         counts = list(batch.extend_seq_lens_cpu)
         queries = query[: sum(counts)].split(counts)
         results = []
         for own, row, length in zip(queries, batch.req_pool_indices, batch.seq_lens.tolist(), strict=False):
-            key, value = self._cached(layer, self.req_to_token_pool.req_to_token[row, None, :length])
+            slots = self.req_to_token_pool.req_to_token[row, :length]
+            key, value = (cache.index_select(0, slots).transpose(0, 1)[None] for cache in self._buffers(layer))
             results.append(_attend(own.transpose(0, 1)[None], key, value, layer, sinks)[0].transpose(0, 1))
         return torch.cat(results)
 
-    def _cached(self, layer: Any, slots: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the keys and values in a matrix of slots, by request, head, token and channel."""
+    def _buffers(self, layer: Any) -> tuple[Tensor, Tensor]:
+        """Return the layer's cached keys and values, by slot, head and channel."""
         pool = self.token_to_kv_pool
-        key, value = (
-            cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)
-            for cache in (pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id))
-        )
-        return key, value
+        return pool.get_key_buffer(layer.layer_id), pool.get_value_buffer(layer.layer_id)
 
 
 def _span(layer: Any) -> int | None:

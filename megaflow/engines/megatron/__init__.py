@@ -6,9 +6,12 @@ import torch
 
 from megaflow.cpu import megatron as on_cpu
 from megaflow.engines.megatron import on_gpu
+from megaflow.engines.megatron.kernels.products import add_weight_gradient
+from megaflow.internals.megatron import supply_weight_gradient_kernel
 
 logging.getLogger("megatron").setLevel(logging.ERROR)
 if torch.cuda.is_available():
     on_gpu.import_megatron()
 else:
     on_cpu.import_megatron()
+supply_weight_gradient_kernel(add_weight_gradient)  # apex's is one matrix product, which torch can make too

@@ -90,7 +90,7 @@ def transformer_config(
         recompute_method=overrides.recompute_method or ("uniform" if is_full_recompute else None),
         recompute_num_layers=overrides.recompute_num_layers or (1 if is_full_recompute else None),
         bias_activation_fusion=on_gpu,
-        gradient_accumulation_fusion=on_gpu,
+        gradient_accumulation_fusion=True,
         batch_p2p_sync=False,  # a wait for the whole device after each message, against a race in old versions of torch
         **(experts if spec.experts else {}),
     )

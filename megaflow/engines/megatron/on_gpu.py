@@ -1,14 +1,10 @@
-"""Import Megatron where there is a GPU, without packages that it does not need and with a kernel that it lacks."""
+"""Import Megatron where there is a GPU, without packages that it does not need."""
 
 import importlib
 import sys
 import warnings
 
 import torch
-from torch import Tensor
-
-from megaflow.engines.megatron.kernels.products import add_product
-from megaflow.internals.megatron import supply_weight_gradient_kernel
 
 # These come with SGLang. They are slow to import, and DeepEP's import asserts things about the host.
 _UNUSED_PACKAGES = ("deep_ep", "flash_mla", "flashinfer")
@@ -22,7 +18,6 @@ def import_megatron() -> None:
         import megatron.core.optimizer  # noqa: F401
     from megatron.core.extensions.transformer_engine import HAVE_TE
 
-    supply_weight_gradient_kernel(_add_weight_gradient)  # apex's is one call of cuBLAS, which torch can make too
     if not HAVE_TE:  # what Megatron would still compile is then too small to be worth the wait
         torch.compiler.set_stance("force_eager")
 
@@ -39,7 +34,3 @@ def show_deep_ep() -> None:
     importlib.reload(fused_a2a)
     for module in router, token_dispatcher:
         vars(module).update({name: getattr(fused_a2a, name) for name in absent if hasattr(module, name)})
-
-
-def _add_weight_gradient(inputs: Tensor, grad_outputs: Tensor, main_grad: Tensor) -> None:
-    add_product(main_grad, grad_outputs.T, inputs)

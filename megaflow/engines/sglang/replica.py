@@ -17,7 +17,7 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
-from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang
+from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
@@ -74,6 +74,7 @@ def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
         prepare_scheduler_for_routes()
     if not torch.cuda.is_available():
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
+        share_the_lone_group()
     elif server_args.enable_deterministic_inference:
         keep_head_batch_invariant()
     scheduler.run_scheduler_process(server_args, *arguments, **options)

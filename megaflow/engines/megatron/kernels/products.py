@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, linear
 
-from megaflow.cpu.products import product
+from megaflow.cpu.products import accumulate_product, product
 
 
 def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
@@ -19,7 +19,12 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _is_narrow_on_gpu(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
-        total.addmm_(left.float(), right.float())
+        accumulate_product(total, left.float(), right.float())
+
+
+def add_weight_gradient(inputs: Tensor, grad_outputs: Tensor, main_grad: Tensor) -> None:
+    """Add a linear layer's gradient to the fp32 total of its weight."""
+    add_product(main_grad, grad_outputs.T, inputs)
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
