@@ -16,6 +16,7 @@ from torch import Tensor
 from megaflow.batch import Batch, Column, Ragged
 
 _JSON = "_json"
+_SCALARS = str | int | float | None
 _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold half an emoji, and Parquet's text cannot
 
 
@@ -31,7 +32,7 @@ def write_batch(path: Path, batch: Batch) -> None:
         elif all(isinstance(value, str) and not _SURROGATE.search(value) for value in column):
             arrays[name] = pyarrow.array(column, pyarrow.large_string())
         else:
-            texts = [json.dumps(value, default=_plain, skipkeys=True) for value in column]
+            texts = [json.dumps(_plain(value)) for value in column]
             arrays[name + _JSON] = pyarrow.array(texts, pyarrow.large_string())
     partial = path.with_name(f".{path.name}.partial")
     pyarrow.parquet.write_table(pyarrow.table(arrays), partial, compression="zstd")
@@ -72,4 +73,11 @@ def _as_tensor(array: pyarrow.Array) -> Tensor:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """Return the value in JSON's own types. What has none becomes text, and so does such a key."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key if isinstance(key, _SCALARS) else str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, _SCALARS) else str(value)

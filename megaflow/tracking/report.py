@@ -47,7 +47,7 @@ _CURVES = {
 }
 _SAMPLES = 12
 _CHARACTERS = 40_000
-_MOST_CHARTS = 12  # under one title, where each metric has its own
+_MOST_METRICS = len(charts.COLOURS)  # under one title
 _RESUME_COLOUR = "#59636e"
 _NOT_SET = "(not in its config)"
 
@@ -64,6 +64,7 @@ def report(*folders: Path) -> str:
         runs=[_overview(run, colour, phases) for run, colour in _coloured(runs)],
         differences=_differences(runs) if len(runs) > 1 else {},
         curves=list(_compared_curves(runs) if len(runs) > 1 else _curves(runs[0])),
+        undrawn=[metric for _, metrics in _metrics_by_title(runs) for metric in metrics[_MOST_METRICS:]],
         latest={name: [values.get(name) for values in latest] for name in sorted(set().union(*latest))},
     )
 
@@ -111,7 +112,8 @@ def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
     """Yield a chart for each title, with a colour for each of its metrics. The reward's parts differ in scale."""
     resumes = [(step, _RESUME_COLOUR) for step in run.resumed_after]
     for title, metrics in _metrics_by_title([run]):
-        for together in [[metric] for metric in metrics[:_MOST_CHARTS]] if title == _PARTS else [metrics]:
+        shown = metrics[:_MOST_METRICS]
+        for together in [[metric] for metric in shown] if title == _PARTS else [shown]:
             legend = list(zip(together, charts.COLOURS, strict=False))
             lines = [charts.Line(run.rows, metric, colour) for metric, colour in legend]
             yield {"title": title, "legend": legend, "svg": charts.svg(charts.lines(lines, resumes))}
@@ -120,7 +122,7 @@ def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
 def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
     """Yield a chart for each metric, with a colour for each run that has it."""
     for title, metrics in *_metrics_by_title(runs), ("Seconds a step", ["timing_s/step"]):
-        for metric in metrics[:_MOST_CHARTS]:
+        for metric in metrics[:_MOST_METRICS]:
             shown = [(run, colour) for run, colour in _coloured(runs) if metric in run.metric_names]
             lines = [charts.Line(run.rows, metric, colour) for run, colour in shown]
             resumes = [(step, colour) for run, colour in shown for step in run.resumed_after]

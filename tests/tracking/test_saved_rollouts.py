@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from datetime import date
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
@@ -191,3 +193,10 @@ def test_a_file_that_was_edited_wrongly_is_named(tiny, tmp_path, change, cause):
     setup = tiny_setup(tiny(), tmp_path, *again(tmp_path))
     with pytest.raises(UserError, match=cause):
         SavedFeed(SimpleNamespace(config=setup.config, model=setup.models["actor"])).sample(Batch(), 1)
+
+
+def test_what_json_cannot_hold_is_kept_as_text(tmp_path):
+    verdict = {"counts": {np.int64(3): np.arange(2), (1, 2): date(2020, 2, 1), None: (np.float32(0.5), True)}}
+    write_batch(tmp_path / "1.parquet", Batch(verdict=[verdict]))
+    expected = {"counts": {"3": [0, 1], "(1, 2)": "2020-02-01", "null": [0.5, True]}}
+    assert read_batch(tmp_path / "1.parquet")["verdict"] == [expected]

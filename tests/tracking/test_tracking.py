@@ -143,6 +143,16 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(tmp_path):
     assert all(text in page.text for text in (f"said {markup}", f"val-core/{markup}/acc", "gen 1.50 s", "step 899"))
 
 
+@pytest.mark.parametrize("pattern", ["train-source/{}/score/mean", "reward/{}/mean"])
+def test_the_report_names_the_metrics_that_it_has_no_room_to_draw(tmp_path, pattern):
+    names = [pattern.format(f"<{letter}>") for letter in "abcdefghijklmnop"]
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 1} | dict.fromkeys(names, 0.5)) + "\n")
+    assert main(["report", str(tmp_path)]) == 0
+    drawn, _, rest = Page((tmp_path / "report.html").read_text()).text.partition("These have no curve")
+    assert [name for name in names if name in drawn] == names[:14]
+    assert rest.splitlines()[0].endswith(": " + ", ".join(names[14:]))
+
+
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2 and "is not a run folder" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": "high"}\n')
