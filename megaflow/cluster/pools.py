@@ -111,6 +111,14 @@ class Pools:
         looks = [look.options(num_cpus=0, scheduling_strategy=node.scheduling).remote(path) for node in nodes.values()]
         return [name for name, is_seen in zip(nodes, _answers(looks, list(nodes)), strict=True) if not is_seen]
 
+    def require_model(self, folder: Path) -> None:
+        """Refuse a model's folder unless every node sees it."""
+        if nodes := self.nodes_without(folder):
+            raise UserError(
+                f"the model in {folder} cannot be seen from {', '.join(nodes)}; "
+                "put it, or HF_HOME, on a file system that every node shares"
+            )
+
     @contextmanager
     def keeping_rays_logs(self, folder: Path) -> Iterator[None]:
         """Unless the block ends well, put each node's Ray logs into a folder of that node's name."""

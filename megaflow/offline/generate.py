@@ -138,8 +138,8 @@ def _rollout(config: Config, settings: EngineSettings, placement: Placement, log
     replicas = placement.size("rollout") // config.rollout.replica_size
     say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
     with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
-        if not is_embedded() and (nodes := pools.nodes_without(settings.model.folder)):
-            raise UserError(f"the model in {settings.model.folder} cannot be seen from {', '.join(nodes)}")
+        if not is_embedded():
+            pools.require_model(settings.model.folder)
         worker_settings = WorkerSettings(device, environment, logs.absolute(), config.trainer.call_timeout_s)
         rollout = Rollout(Deployment(pools, placement.pool_of_role, worker_settings, settings.dtype), settings)
         rollout.started.result()

@@ -81,8 +81,7 @@ class ScoringModels:
             logs = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="megaflow-eval-")))
             pools = stack.enter_context(closing(Pools(self._placement.pools, device, config.placement.timeout_s)))
             for model in () if is_embedded() else self._models.values():
-                if nodes := pools.nodes_without(model.folder):
-                    raise UserError(f"the model in {model.folder} cannot be seen from {', '.join(nodes)}")
+                pools.require_model(model.folder)
             settings = WorkerSettings(device, environment, logs, config.trainer.call_timeout_s)
             roles = self._start(
                 Deployment(pools, self._placement.pool_of_role, settings, getattr(torch, config.model.dtype)), stack

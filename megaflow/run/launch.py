@@ -145,8 +145,4 @@ def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> No
                 "set trainer.default_local_dir to a path on a file system that every node shares"
             )
     for model in setup.model_folders:
-        if nodes := pools.nodes_without(model):
-            raise UserError(
-                f"the model in {model} cannot be seen from {', '.join(nodes)}; "
-                "put it, or HF_HOME, on a file system that every node shares"
-            )
+        pools.require_model(model)
