@@ -12,6 +12,8 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 
 # Only a dashboard reads these, and the head would grow by a record for each call.
 _WITHOUT_RECORDS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+# Ray would keep an idle worker for each core, and each of them wakes 100 times a second.
+_WITHOUT_IDLE_WORKERS = {"num_workers_soft_limit": 0, "idle_worker_killing_time_threshold_ms": 30_000}
 
 
 class _QuietNode(Node):
@@ -28,7 +30,7 @@ def start_node(options: dict[str, Any], temp_dir: str) -> Any:
         include_log_monitor=False,
         no_monitor=True,
         dashboard_agent_listen_port=0,
-        _system_config=_WITHOUT_RECORDS if is_head else None,
+        _system_config=_WITHOUT_RECORDS | _WITHOUT_IDLE_WORKERS if is_head else None,
     )
     return _QuietNode(parameters, head=is_head, shutdown_at_exit=False)
 
