@@ -1,6 +1,5 @@
 """SGLang on a CPU, through its own hook registry. Its processes are forked, so they inherit all that is set here."""
 
-import hashlib
 import multiprocessing
 import os
 import sys
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from megaflow.cpu import SGLANG_PLATFORM
 from megaflow.cpu.products import PackedWeights
+from megaflow.cpu.sampling import sample_with_seed
 from megaflow.internals.sglang import (
     BIND_THREADS,
     COMPUTE_HEAD,
@@ -32,6 +32,7 @@ def prepare_sglang() -> None:
     """Call before anything else imports SGLang."""
     os.environ["SGLANG_PLATFORM"] = SGLANG_PLATFORM
     os.environ["TORCH_COMPILE_DISABLE"] = "1"
+    os.environ["SGLANG_ENABLE_TORCH_INFERENCE_MODE"] = "1"  # each of the many small operations costs less
     os.environ.pop("SGLANG_USE_CPU_ENGINE", None)
     # SGLang imports these if it finds them. Without a driver the first fails, and the others only take seconds.
     for package in "megatron", "flashinfer", "cutlass":
@@ -57,11 +58,12 @@ def prepare_sglang() -> None:
         INITIALIZE_THREADS: _do_nothing,
         # Deterministic inference is written in Triton.
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
-        "layers.sampler.multinomial_with_seed": _sample_with_seed,
+        "layers.sampler.multinomial_with_seed": sample_with_seed,
         "layers.rotary_embedding.factory.get_rope_cpu": _any_rope,  # it knows only DeepSeek's YaRN
         # For speed alone.
         "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
         "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
+        "layers.rotary_embedding.base.RotaryEmbedding.forward_native": _rotate_together,
         COMPUTE_HEAD: _apply_head,
     }
     for target, replacement in replacements.items():
@@ -120,6 +122,30 @@ def _any_rope(*arguments: Any) -> Any:
     return get_rope(*settings)
 
 
+def _rotate_together(
+    rope: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    offsets: Tensor | None = None,
+    fused_set_kv_buffer_arg: None = None,
+) -> tuple[Tensor, Tensor]:
+    """Apply RoPE to queries and keys at once, in a third of the operations that SGLang takes."""
+    assert fused_set_kv_buffer_arg is None, "only a GPU's kernel also fills the cache"
+    if offsets is not None:
+        positions = positions + offsets
+    cos, sin = rope.cos_sin_cache.index_select(0, positions.flatten())[:, None].chunk(2, -1)
+    heads = [tensor.view(len(cos), -1, rope.head_size) for tensor in (query, key)]
+    both = torch.cat(heads, 1)
+    turning = both[..., : rope.rotary_dim]
+    first, second = turning.chunk(2, -1) if rope.is_neox_style else (turning[..., ::2], turning[..., 1::2])
+    carried = first * sin
+    first.mul_(cos).addcmul_(second, sin, value=-1)
+    second.mul_(cos).add_(carried)
+    queries, keys = both.tensor_split([heads[0].shape[1]], 1)
+    return queries.view_as(query), keys.view_as(key)
+
+
 def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return _PACKED.linear(x, layer.weight, bias)
 
@@ -157,14 +183,3 @@ def _then_fork(original: Callable[..., None], *args: Any) -> None:
     """SGLang spawns because CUDA cannot be forked. On a CPU, that only repeats its long import in each process."""
     original(*args)
     multiprocessing.set_start_method("fork", force=True)
-
-
-def _sample_with_seed(log_probs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Gumbel-max sampling, with noise that depends on the request's seed and the token's position alone."""
-    uniform = torch.empty_like(log_probs, dtype=torch.float32)
-    generator = torch.Generator()
-    for row, key in zip(uniform, zip(seeds.tolist(), positions.tolist(), strict=True), strict=True):
-        generator.manual_seed(int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()))
-        row.uniform_(generator=generator)
-    scores = torch.sub(log_probs, uniform.log_().neg_().log_(), out=uniform)
-    return torch.from_numpy(scores.numpy().argmax(1, keepdims=True))  # in a tenth of PyTorch's time
