@@ -15,6 +15,7 @@ ENGINE_TESTS = sorted((ROOT / "tests/training").glob("test_gpu*.py"))
 FIRST_CHOICE = " or ".join(
     [
         "test_gpu_kernels",
+        "test_gpu_losses",
         "(float32_equals and mixtral)",
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",

@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 
 from tests.emulated.launcher import on_null_gpu
-from tests.support.runs import megatron, read_metrics, tiny_overrides, train_recipe, write_rows
+from tests.models.test_overrides import AS_IN_VERL
+from tests.support.runs import megatron, read_metrics, tiny_overrides, train, train_recipe, write_rows
 from tests.tracking.test_profiler import event_names
+from tests.tracking.test_saved_rollouts import again, assert_same_training
 
 # SGLang's GPU code wants realistic head sizes.
 SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
@@ -158,6 +160,22 @@ def test_separate_pools_train_experts(tiny, tmp_path, algorithm, ahead):
     assert_trained(rows, last, algorithm)
     if ahead:
         assert_sampled_ahead(rows, seen)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_rollouts_from_a_cpu_train_to_the_same_weights_with_a_changed_rope_and_a_token_baseline(shells, tiny, tmp_path):
+    """The saved log-probs are real ones, so here the gap is checked too."""
+    model = tiny("qwen2", num_hidden_layers=2)
+    keys = [AS_IN_VERL, "algorithm.adv_estimator=optimal_token_baseline", "model.dtype=fp32"]
+    keys += ["algorithm.rollout_correction={bypass_mode:true,loss_type:reinforce,rollout_is:token}"]
+    keys += ["trainer.total_training_steps=2", f"trainer.rollout_data_dir={tmp_path / 'saved'}"]
+    first = train(shells, model, tmp_path, *keys)
+    keys += [*again(tmp_path), "trainer={device:cuda,n_gpus_per_node:1}"]
+    assert "1 GPU(s)" in on_null_gpu("megaflow", "train", *tiny_overrides(model, tmp_path), *keys)
+    replayed = read_metrics(tmp_path / "again")
+    assert_same_training(first, replayed, tmp_path, atol=1e-5)
+    assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in replayed)
 
 
 ASKS_THE_JUDGE = """
