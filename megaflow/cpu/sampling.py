@@ -9,14 +9,13 @@ from torch.nn.functional import pad
 _BLOCK_TOKENS = 512
 
 
-def sample_with_seed(log_probs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """Return a column of tokens. A row's draw depends on its log-probs, its seed and its position alone.
+def sample_with_seed(probabilities: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """Return a column of tokens. A row's draw depends on its probabilities, its seed and its position alone.
 
     A block of tokens is drawn by its total probability, and then a token of that block. In both draws, the largest
     probability over its exponential noise wins. Unlike a search in a cumulative sum, that is seldom changed by the
     rounding that differs between layouts. The probabilities need not add up to 1.
     """
-    probabilities = log_probs.float().exp()
     if filler := -probabilities.shape[1] % _BLOCK_TOKENS:
         probabilities = pad(probabilities, (0, filler))
     by_block = probabilities.unflatten(1, (-1, _BLOCK_TOKENS))

@@ -58,7 +58,7 @@ def prepare_sglang() -> None:
         INITIALIZE_THREADS: _do_nothing,
         # Deterministic inference is written in Triton.
         "batch_invariant_ops.enable_batch_invariant_mode": _do_nothing,
-        "layers.sampler.multinomial_with_seed": sample_with_seed,
+        "layers.sampler.multinomial_with_seed": _sample_from_log_probs,
         "layers.rotary_embedding.factory.get_rope_cpu": _any_rope,  # it knows only DeepSeek's YaRN
         # For speed alone.
         "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
@@ -71,6 +71,7 @@ def prepare_sglang() -> None:
     experts = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
     HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _forgetting_packed, HookType.AROUND)
+    HookRegistry.register("sglang.srt.layers.sampler.sampling_from_probs_torch", _without_logarithms, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
     HookRegistry.register(f"sglang.srt.{PREPARE_PROCESSES}", _then_fork, HookType.AROUND)
 
@@ -183,3 +184,16 @@ def _then_fork(original: Callable[..., None], *args: Any) -> None:
     """SGLang spawns because CUDA cannot be forked. On a CPU, that only repeats its long import in each process."""
     original(*args)
     multiprocessing.set_start_method("fork", force=True)
+
+
+def _sample_from_log_probs(log_probs: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    return sample_with_seed(log_probs.float().exp(), seeds, positions)
+
+
+def _without_logarithms(
+    original: Callable[..., Tensor], probabilities: Tensor, sampling_seed: Any = None, positions: Any = None
+) -> Tensor:
+    """With seeds, SGLang would take the logarithm of every probability, which our sampler would have to undo."""
+    if sampling_seed is None:
+        return original(probabilities)
+    return sample_with_seed(probabilities, sampling_seed, positions)[:, 0].int()
