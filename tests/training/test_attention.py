@@ -3,6 +3,8 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from megaflow.cpu.tiled_attention import Tiled
+from megaflow.engines.megatron import attention
 from megaflow.engines.megatron.attention import Bucketed, VariableLength
 from megaflow.engines.megatron.packing import Pack
 from tests.support.trees import episode_trees
@@ -24,3 +26,26 @@ def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
     expected = Bucketed(pack.segments, torch.float32, cpu)(query, key, value)
     torch.testing.assert_close(torch.cat(outputs, 2)[0].transpose(0, 1), expected)
     assert layout.longest == (max(query_lengths), max(key_lengths))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("kind", [Tiled, Bucketed])
+def test_a_tree_equals_one_masked_square_with_its_gradients(monkeypatch, kind, seed):
+    monkeypatch.setattr(attention, "LONGEST_PATH", 1000 if kind is Tiled else 0)
+    pack = Pack.of(episode_trees(seed), True, 7)
+    tokens = len(pack.tokens)
+    is_seen = torch.eye(tokens, dtype=torch.bool)
+    for path in [*pack.paths, pack.segments[-1].path]:  # the last is the filler's, if there is any
+        for end, token in enumerate(path):
+            is_seen[token, path[:end]] = True
+    generator = torch.Generator().manual_seed(seed)
+    shapes = (6, 8), (2, 8), (2, 5)
+    inputs = [torch.randn(tokens, *shape, generator=generator, requires_grad=True) for shape in shapes]
+    upstream = torch.randn(tokens, 6, 5, generator=generator)
+
+    attend = attention.over(pack.segments, torch.float32, torch.device("cpu"))
+    assert isinstance(attend, kind) and tokens > 64
+    by_head = [part.double().transpose(0, 1) for part in inputs]
+    expected = scaled_dot_product_attention(*by_head, is_seen, scale=0.3, enable_gqa=True).transpose(0, 1).float()
+    results = [(out, *torch.autograd.grad(out, inputs, upstream)) for out in (attend(*inputs, 0.3), expected)]
+    torch.testing.assert_close(*results)

@@ -1,6 +1,6 @@
 """The kernels of attention over a pack. Tensors are [tokens, heads, head size].
 
-Cost follows the segments' lengths: no token attends to, or is masked from, another sequence.
+Cost follows the segments' lengths, and not the square of the pack's.
 """
 
 import inspect
@@ -16,6 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from megaflow.batch import moved
+from megaflow.cpu.tiled_attention import LONGEST_PATH, Tiled
 from megaflow.engines.megatron.kernels.copies import Copies
 from megaflow.engines.megatron.packing import Segment
 
@@ -31,8 +32,12 @@ def over(
     segments: list[Segment], dtype: torch.dtype, device: torch.device, window: int | None = None, has_sink: bool = False
 ) -> Attend:
     """Return the attention for a pack of these segments. A sink is one more token after the pack, which all see."""
-    if window is not None and window >= max(len(segment.path) for segment in segments):
+    longest = max(len(segment.path) for segment in segments)
+    if window is not None and window >= longest:
         window = None
+    is_small_tree = longest <= LONGEST_PATH and any(segment.prefix_length for segment in segments)
+    if is_small_tree and device.type == "cpu" and dtype == torch.float32 and window is None and not has_sink:
+        return Tiled([path[: end + 1] for path, length in segments for end in range(len(path) - length, len(path))])
     # FlashAttention's window would hide the sink.
     has_flash = device.type == "cuda" and dtype != torch.float32 and not (window and has_sink)
     if window is not None:
