@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor
@@ -20,6 +21,24 @@ from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.shards import megatron_vocab
 
+_MOST_DISTINCT = 0.95  # of the trained tokens; with more, leaving out the repeats costs more than it saves
+
+
+class Repeats(NamedTuple):
+    """Samples that begin alike predict the same token from the same place in a pack. The head does that once."""
+
+    distinct: Tensor  # the index of one trained token of each kind
+    kinds: Tensor  # for each trained token, its kind's index in `distinct`
+
+    @classmethod
+    def of(cls, pack: Pack, temperatures: Tensor, device: torch.device) -> "Repeats | None":
+        """Find them in a pack that is on the host. Return None if there are too few to matter."""
+        if len(pack.predictors.unique()) >= _MOST_DISTINCT * len(pack.predictors):
+            return None
+        keys = np.rec.fromarrays([pack.predictors.numpy(), pack.labels.numpy(), temperatures.numpy()])
+        _, distinct, kinds = np.unique(keys, return_index=True, return_inverse=True)
+        return cls(moved(torch.from_numpy(distinct), device), moved(torch.from_numpy(kinds), device))
+
 
 class HeadInputs(NamedTuple):
     """A micro-batch as this rank's head needs it."""
@@ -28,6 +47,7 @@ class HeadInputs(NamedTuple):
     places: Tensor  # likewise: the indices of this rank's trained tokens among all response tokens
     pack: Pack
     temperatures: Tensor
+    repeats: Repeats | None = None
 
     def column(self, name: str) -> Tensor:
         """Return a column's values at this rank's trained tokens, on the host."""
@@ -79,7 +99,7 @@ class OutputHead:
             return (own.hidden,)
         if readout.kind == "top_k":
             return top_tokens(own, readout.top_k, readout.student_vocab)
-        usual = log_probs_and_entropy(own.hidden, own.weight, inputs.pack.labels, own.temperatures, own.vocabulary)
+        usual = _at_labels(own, inputs.pack.labels, inputs.repeats)
         if readout.kind == "squares":
             return *usual, sum_of_squares(own)
         if readout.kind == "at_teachers_top":
@@ -106,3 +126,13 @@ class OutputHead:
         rows = megatron_vocab(self._spec, group.size()) // group.size()
         first = group.rank() * rows
         return Vocabulary(first, min(max(self._spec.vocab - first, 0), rows), group)
+
+
+def _at_labels(own: Distribution, labels: Tensor, repeats: Repeats | None) -> tuple[Tensor, ...]:
+    """Return each trained token's log-prob and entropy."""
+    if repeats is None:
+        return log_probs_and_entropy(own.hidden, own.weight, labels, own.temperatures, own.vocabulary)
+    distinct = repeats.distinct
+    hidden = own.hidden.index_select(0, distinct)
+    outputs = log_probs_and_entropy(hidden, own.weight, labels[distinct], own.temperatures[distinct], own.vocabulary)
+    return tuple(output.index_select(0, repeats.kinds) for output in outputs)

@@ -1,0 +1,42 @@
+"""Samples that begin alike, whose common tokens reach the head once."""
+
+import pytest
+import torch
+
+from megaflow.batch import Batch, Ragged
+from megaflow.engines.megatron.heads import Repeats
+from megaflow.engines.megatron.packing import Pack
+from tests.training.harness import Case, assert_equals_oracle, ragged_batch, train_engine, train_oracle
+
+CPU = torch.device("cpu")
+
+
+def alike_samples():
+    responses = Ragged.of([[7, 8, 9], [7, 8, 9], [7, 8, 3, 4], [7, 5], [7, 8, 9]])
+    return Batch(
+        prompts=Ragged.of([[1, 2]] * 4 + [[1, 6]]),
+        responses=responses,
+        response_mask=responses.like(torch.ones(15, dtype=torch.bool)),
+        advantages=responses.like(torch.randn(15, generator=torch.Generator().manual_seed(0))),
+    )
+
+
+def test_a_repeat_has_the_same_context_label_and_temperature():
+    pack = Pack.of(alike_samples(), True, 1)
+    temperatures = torch.ones(15)
+    repeats = Repeats.of(pack, temperatures, CPU)
+    assert repeats.distinct[repeats.kinds].tolist() == [0, 1, 2, 0, 1, 2, 0, 1, 8, 9, 0, 11, 12, 13, 14]
+    temperatures[3:6] = 0.7
+    repeats = Repeats.of(pack, temperatures, CPU)
+    assert repeats.distinct[repeats.kinds].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 8, 9, 0, 11, 12, 13, 14]
+
+
+def test_long_responses_that_differ_are_left_as_they_are():
+    pack = Pack.of(ragged_batch(0, [(5, (90, 90, 90))]), True, 1)
+    assert Repeats.of(pack, torch.ones(len(pack.labels)), CPU) is None
+
+
+@pytest.mark.parametrize("case", [Case(), Case(tp=2, cp=2)], ids=str)
+def test_each_repeat_still_adds_its_own_gradient(tiny, case):
+    batches = [alike_samples()]
+    assert_equals_oracle(train_engine(tiny(), case, batches), train_oracle(tiny(), batches))
