@@ -11,7 +11,7 @@ LONGEST_PATH = 128  # beyond this, the scores that are kept for the backward pas
 _TILE_TOKENS = 32
 
 
-class Tiled:
+class TiledAttention:
     """Plain matrix products over tiles of neighbouring tokens. Tensors are [tokens, heads, head size].
 
     A tree is laid out depth first. So all that a tile's tokens see is the tile itself, and the path to its first token.

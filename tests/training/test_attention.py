@@ -3,7 +3,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from megaflow.cpu.tiled_attention import Tiled
+from megaflow.cpu.tiled_attention import TiledAttention
 from megaflow.engines.megatron import attention
 from megaflow.engines.megatron.attention import Bucketed, VariableLength
 from megaflow.engines.megatron.packing import Pack
@@ -29,9 +29,9 @@ def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", [Tiled, Bucketed])
+@pytest.mark.parametrize("kind", [TiledAttention, Bucketed])
 def test_a_tree_equals_one_masked_square_with_its_gradients(monkeypatch, kind, seed):
-    monkeypatch.setattr(attention, "LONGEST_PATH", 1000 if kind is Tiled else 0)
+    monkeypatch.setattr(attention, "LONGEST_PATH", 1000 if kind is TiledAttention else 0)
     pack = Pack.of(episode_trees(seed), True, 7)
     tokens = len(pack.tokens)
     is_seen = torch.eye(tokens, dtype=torch.bool)

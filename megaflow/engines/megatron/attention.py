@@ -16,7 +16,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from megaflow.batch import moved
-from megaflow.cpu.tiled_attention import LONGEST_PATH, Tiled
+from megaflow.cpu.tiled_attention import LONGEST_PATH, TiledAttention
 from megaflow.engines.megatron.kernels.copies import Copies
 from megaflow.engines.megatron.packing import Segment
 
@@ -37,7 +37,8 @@ def over(
         window = None
     is_small_tree = longest <= LONGEST_PATH and any(segment.prefix_length for segment in segments)
     if is_small_tree and device.type == "cpu" and dtype == torch.float32 and window is None and not has_sink:
-        return Tiled([path[: end + 1] for path, length in segments for end in range(len(path) - length, len(path))])
+        seen = [path[: end + 1] for path, length in segments for end in range(len(path) - length, len(path))]
+        return TiledAttention(seen)
     # FlashAttention's window would hide the sink.
     has_flash = device.type == "cuda" and dtype != torch.float32 and not (window and has_sink)
     if window is not None:
