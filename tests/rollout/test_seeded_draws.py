@@ -1,4 +1,4 @@
-"""The seeded sampler of a CPU, over a vocabulary of several blocks, beside the probabilities that it is given."""
+"""The seeded sampler of a CPU, beside the probabilities that it is given."""
 
 import pytest
 import torch
