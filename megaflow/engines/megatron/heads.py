@@ -21,7 +21,7 @@ from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.shards import megatron_vocab
 
-_MOST_DISTINCT = 0.95  # of the trained tokens; with more, leaving out the repeats costs more than it saves
+_MOST_DISTINCT = 0.95  # of the trained tokens; with more, there are too few repeats to look for
 
 
 class Repeats(NamedTuple):
@@ -47,7 +47,7 @@ class HeadInputs(NamedTuple):
     places: Tensor  # likewise: the indices of this rank's trained tokens among all response tokens
     pack: Pack
     temperatures: Tensor
-    repeats: Repeats | None = None
+    repeats: Repeats | None
 
     def column(self, name: str) -> Tensor:
         """Return a column's values at this rank's trained tokens, on the host."""
