@@ -28,6 +28,10 @@ _START_DEADLINE_S = 240
 _START_TRIES = 4
 _END_DEADLINE_S = 60
 _PR_SET_CHILD_SUBREAPER = 36
+_DEFAULT_VARIABLES = {
+    "RAY_worker_niceness": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",  # it inspects every process, for a dashboard that our nodes do not have
+}
 
 
 def member_environment(token: str) -> dict[str, str]:
@@ -46,7 +50,7 @@ def ray_node(address: str, environment: Mapping[str, str], head: str | None = No
     options = {"node_ip_address": address, "gcs_address": head} | allotment(os.environ)
     inherited = {name: value for name, value in os.environ.items() if name not in OTHER_GPU_VARIABLES}
     for tries_left in reversed(range(_START_TRIES)):
-        with _keeper(options, {"RAY_worker_niceness": "0", **inherited, **environment}) as (answer, log):
+        with _keeper(options, {**_DEFAULT_VARIABLES, **inherited, **environment}) as (answer, log):
             answers = select.select([answer], [], [], _START_DEADLINE_S)[0]
             if answers and (head := answer.readline().strip()):
                 yield head

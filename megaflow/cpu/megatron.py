@@ -67,6 +67,7 @@ def import_megatron() -> None:
         import megatron.core.models.gpt.gpt_layer_specs
         import megatron.core.optimizer  # noqa: F401
     from megatron.core import parallel_state
+    from megatron.core.fusions import fused_embedding_wgrad
     from megatron.core.tensor_parallel import layers
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -90,6 +91,8 @@ def import_megatron() -> None:
     replace_linear_forward(linear)  # for speed alone
     for function in layers.LinearWithGradAccumulationAndAsyncCommunication, layers.LinearWithFrozenWeight:
         function.backward = staticmethod(_with_onednn(function.backward))  # likewise
+    fused_embedding_wgrad.can_accumulate_embedding_wgrad = lambda *tensors: True
+    fused_embedding_wgrad.accumulate_embedding_wgrad = _add_to_tokens_rows
     _share_lone_groups(parallel_state)
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     disable_compiler()  # Megatron's fusions would call a C++ compiler for each new length
@@ -109,6 +112,11 @@ def _with_onednn(backward: Callable[..., Any]) -> Callable[..., Any]:
             return backward(*args)
 
     return quicker
+
+
+def _add_to_tokens_rows(tokens: torch.Tensor, gradient: torch.Tensor, total: torch.Tensor) -> None:
+    """Add an embedding's gradient. Without its GPU kernel, Megatron would first make one for the whole vocabulary."""
+    total.index_add_(0, tokens.flatten(), gradient.flatten(0, -2).to(total.dtype))
 
 
 def _share_lone_groups(parallel_state: Any) -> None:

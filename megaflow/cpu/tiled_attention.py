@@ -1,4 +1,4 @@
-"""Attention over a tree of short sequences on a CPU, where SDPA would mostly be starting on further branches."""
+"""Attention over a tree of short sequences on a CPU, where a call of SDPA for each branch would be mostly overhead."""
 
 import math
 

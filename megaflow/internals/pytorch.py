@@ -35,6 +35,10 @@ def scale_all(tensors: list[Tensor], factor: Any) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def zeros_without_memory(like: Tensor) -> Tensor:
+    return torch._efficientzerotensor(like.shape, dtype=like.dtype, device=like.device)
+
+
 def disable_compiler() -> None:
     torch._dynamo.config.disable = True
 

@@ -19,6 +19,7 @@ FIRST_CHOICE = " or ".join(
         "(float32_equals and mixtral)",
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",
+        "repeated_tokens",
         "three_steps_on_the_host",
         "lora_in_bfloat16",
         "teacher_in_bfloat16",

@@ -19,8 +19,10 @@ from tests.training.harness import (
     ragged_batch,
     three_oracle_steps,
     train_engine,
+    train_oracle,
 )
 from tests.training.test_checkpoint import train_and_save
+from tests.training.test_repeats import alike_samples
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CASES = [
@@ -56,6 +58,13 @@ def test_a_checkpoint_resumes_on_one_gpu(tiny, tmp_path, case, monkeypatch):
     train_and_save(tiny(case.family), case, THREE_BATCHES[:2], tmp_path)
     ranks = train_and_save(tmp_path, Case(), THREE_BATCHES[2:])
     assert_tensors_match(ranks, three_oracle_steps(tiny(case.family))["parameters"], 1e-5)
+
+
+def test_repeated_tokens_and_a_tied_head_equal_transformers(tiny, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    folder = tiny(tie_word_embeddings=True, num_hidden_layers=1)
+    batches = [alike_samples()]
+    assert_equals_oracle(train_engine(folder, Case(), batches), train_oracle(folder, batches))
 
 
 def _waits(function, *arguments):

@@ -36,7 +36,11 @@ def test_long_responses_that_differ_are_left_as_they_are():
     assert Repeats.of(pack, torch.ones(len(pack.labels)), CPU) is None
 
 
-@pytest.mark.parametrize("case", [Case(), Case(tp=2, cp=2)], ids=str)
+# In this mode, the tied embedding's gradient comes through autograd, beside the head's that does not.
+DETERMINISTIC = Case(megatron=dict(transformer_kwargs=dict(deterministic_mode=True)))
+
+
+@pytest.mark.parametrize("case", [Case(), Case(tp=2, cp=2), DETERMINISTIC], ids=str)
 def test_each_repeat_still_adds_its_own_gradient(tiny, case):
     batches = [alike_samples()]
     assert_equals_oracle(train_engine(tiny(), case, batches), train_oracle(tiny(), batches))

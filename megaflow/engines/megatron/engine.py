@@ -27,7 +27,7 @@ from megaflow.engines.megatron import checkpoint
 from megaflow.engines.megatron.adapters import Adapters
 from megaflow.engines.megatron.background import BackgroundWriter
 from megaflow.engines.megatron.context import ContextGroup
-from megaflow.engines.megatron.heads import HeadInputs, OutputHead, Repeats
+from megaflow.engines.megatron.heads import HeadInputs, OutputHead
 from megaflow.engines.megatron.model import build_chunks, transformer_config, uses_transformer_engine
 from megaflow.engines.megatron.offload import Offload
 from megaflow.engines.megatron.optimizer import Optimizer
@@ -319,8 +319,7 @@ class Engine:
             def loss(hidden: Tensor) -> tuple[Tensor, int, Any]:
                 on_device = rows.without(ROUTES, *readout.inputs).to(self.device)
                 temperatures = _temperatures(rows, temperature)[on_host.places]
-                repeats = Repeats.of(on_host, temperatures, self.device)
-                inputs = HeadInputs(rows, on_host.places, packed, moved(temperatures, self.device), repeats)
+                inputs = HeadInputs(rows, on_host, temperatures, packed)
                 outputs = self.head.apply(unwrap_model(chunk), hidden, inputs, readout)
                 mask = on_device["response_mask"]
                 columns = [mask.like(context.add_up(packed.by_response_token(each, mask).values)) for each in outputs]

@@ -41,17 +41,16 @@ class Repeats(NamedTuple):
 
 
 class HeadInputs(NamedTuple):
-    """A micro-batch as this rank's head needs it."""
+    """A micro-batch as this rank's head needs it. All but the last part is on the host."""
 
-    rows: Batch  # on the host
-    places: Tensor  # likewise: the indices of this rank's trained tokens among all response tokens
+    rows: Batch
     pack: Pack
-    temperatures: Tensor
-    repeats: Repeats | None
+    temperatures: Tensor  # of this rank's trained tokens
+    device_pack: Pack
 
     def column(self, name: str) -> Tensor:
         """Return a column's values at this rank's trained tokens, on the host."""
-        return self.rows[name].values[self.places]
+        return self.rows[name].values[self.pack.places]
 
 
 class OutputHead:
@@ -85,21 +84,22 @@ class OutputHead:
         if is_scattered:
             # Each rank has a part of the language head's gradient, but the whole of the value head's.
             hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, is_language)
-        hidden = hidden[:, 0].index_select(0, inputs.pack.predictors)
+        hidden = hidden[:, 0].index_select(0, inputs.device_pack.predictors)
         if not is_language:
             return (torch.nn.functional.linear(hidden.float(), model.value_head.weight.float())[:, 0],)
 
         if not is_scattered:
             hidden = tensor_parallel.copy_to_tensor_model_parallel_region(hidden)
         weight = model.shared_embedding_or_output_weight() if self._spec.tied else model.output_layer.weight
-        return self._read(Distribution(hidden, weight, inputs.temperatures, self._vocabulary()), inputs, readout)
+        temperatures = moved(inputs.temperatures, hidden.device)
+        return self._read(Distribution(hidden, weight, temperatures, self._vocabulary()), inputs, readout)
 
     def _read(self, own: Distribution, inputs: HeadInputs, readout: Readout) -> tuple[Tensor, ...]:
         if readout.kind == "hidden_states":
             return (own.hidden,)
         if readout.kind == "top_k":
             return top_tokens(own, readout.top_k, readout.student_vocab)
-        usual = _at_labels(own, inputs.pack.labels, inputs.repeats)
+        usual = _at_labels(own, inputs)
         if readout.kind == "squares":
             return *usual, sum_of_squares(own)
         if readout.kind == "at_teachers_top":
@@ -111,7 +111,7 @@ class OutputHead:
         divergences = student.hidden.new_zeros(len(student.hidden), dtype=torch.float32)
         for index, weight in enumerate(self.teachers):
             tokens = (inputs.column(TEACHER_INDEX) == index).nonzero()[:, 0]
-            states = inputs.rows[TEACHER_HIDDEN_STATES].values[inputs.places[tokens], : weight.shape[1]]
+            states = inputs.rows[TEACHER_HIDDEN_STATES].values[inputs.pack.places[tokens], : weight.shape[1]]
             temperatures = torch.full((len(tokens),), readout.teacher_temperature, device=device)
             teacher = Distribution(moved(states, device), weight, temperatures, student.vocabulary)
             tokens = moved(tokens, device)
@@ -128,8 +128,10 @@ class OutputHead:
         return Vocabulary(first, min(max(self._spec.vocab - first, 0), rows), group)
 
 
-def _at_labels(own: Distribution, labels: Tensor, repeats: Repeats | None) -> tuple[Tensor, ...]:
+def _at_labels(own: Distribution, inputs: HeadInputs) -> tuple[Tensor, ...]:
     """Return each trained token's log-prob and entropy."""
+    labels = inputs.device_pack.labels
+    repeats = Repeats.of(inputs.pack, inputs.temperatures, labels.device)
     if repeats is None:
         return log_probs_and_entropy(own.hidden, own.weight, labels, own.temperatures, own.vocabulary)
     distinct = repeats.distinct

@@ -9,6 +9,7 @@ from torch import Tensor
 from megaflow.cpu.products import product
 from megaflow.engines.megatron.kernels.products import add_product, product_in_fp32
 from megaflow.engines.megatron.kernels.softmax import Targets, Upstream, softmax_gradient, softmax_sums
+from megaflow.internals.pytorch import zeros_without_memory
 
 CHUNK_TOKENS = 1024
 # Each chunk of a backward pass reads and writes the weight's whole gradient, which a GPU would wait for.
@@ -87,7 +88,7 @@ class _Chunked(torch.autograd.Function):
                 add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient
         # Megatron's DDP waits for some gradient of each parameter before it reduces that parameter's bucket.
-        return grad_hidden, torch.zeros_like(weight) if weight.requires_grad else None, None, None, None
+        return grad_hidden, zeros_without_memory(weight) if weight.requires_grad else None, None, None, None
 
 
 def _chunks(hidden: Tensor) -> list[slice]:

@@ -126,6 +126,9 @@ def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.devic
         if spec.head == "value" and chunk.post_process:
             chunk.output_layer = None
             chunk.value_head = torch.nn.Linear(spec.hidden, spec.outputs, bias=False)
+        if spec.tied and chunk.pre_process:
+            # Our head adds its gradient straight to the total. So the embedding may too, as an untied one does.
+            chunk.embedding.word_embeddings.weight.zero_out_wgrad = False
         _add_what_megatron_lacks(chunk, spec)
         for parameter in chunk.to(device, config.params_dtype).parameters():
             set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)

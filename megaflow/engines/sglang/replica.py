@@ -48,6 +48,7 @@ from sglang.srt.entrypoints.engine import Engine as SGLangEngine
 from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, scheduler
 
 _POLL_S = 0.1
+_QUIET_POLL_S = 0.5
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
 
@@ -102,6 +103,7 @@ class Replica:
         # By SGLang's ids: requests with their numbers until they are handed out, and its facts of finished ones.
         self._open: dict[str, tuple[int, Request]] = {}
         self._outcomes: queue.SimpleQueue[tuple[str, dict[str, Any]] | Exception] = queue.SimpleQueue()
+        self._last_news = time.monotonic()  # of a request or a response
         self._ids = (f"{number:016x}" for number in itertools.count())  # of one length, as SGLang aborts by prefix
         os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
         os.environ.update(
@@ -156,6 +158,7 @@ class Replica:
 
     def begin(self, requests: dict[int, Request]) -> None:
         """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
+        self._last_news = time.monotonic()
         ids = [next(self._ids) for _ in requests]
         self._open |= zip(ids, requests.items(), strict=True)
         to_sample = {}
@@ -179,9 +182,13 @@ class Replica:
         self.server.loop.run_until_complete(abort())
 
     def finished(self) -> dict[int, Response]:
-        """Return the responses since the last call. It waits only briefly, so that further requests can be sent."""
+        """Return the responses since the last call. It waits only briefly, so that further requests can be sent.
+
+        Each call costs the driver's time and this node's. So the longer nothing has happened, the longer it waits.
+        """
         responses: dict[int, Response] = {}
-        end = time.monotonic() + _POLL_S
+        began = time.monotonic()
+        end = began + min(max(began - self._last_news, _POLL_S), _QUIET_POLL_S)
         while self._open:
             try:
                 outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
@@ -189,6 +196,8 @@ class Replica:
                 break
             if isinstance(outcome, Exception):
                 raise outcome
+            self._last_news = time.monotonic()
+            end = min(end, self._last_news + _POLL_S)
             id_, facts = outcome
             if id_ in self._open:
                 number, request = self._open.pop(id_)
