@@ -14,6 +14,7 @@ from torch import Tensor
 from megaflow.cpu import SGLANG_PLATFORM
 from megaflow.cpu.products import PackedWeights
 from megaflow.cpu.sampling import sample_with_seed
+from megaflow.cpu.sglang_layers import add_and_norm, rotate_together
 from megaflow.internals.sglang import (
     BIND_THREADS,
     COMPUTE_HEAD,
@@ -63,7 +64,7 @@ def prepare_sglang() -> None:
         # For speed alone.
         "model_loader.weight_utils.initialize_dummy_weights": _do_nothing,  # nothing is served before a sync
         "layers.quantization.unquant.UnquantizedLinearMethod.apply": _apply_linear,
-        "layers.rotary_embedding.base.RotaryEmbedding.forward_native": _rotate_together,
+        "layers.rotary_embedding.base.RotaryEmbedding.forward_native": rotate_together,
         COMPUTE_HEAD: _apply_head,
     }
     for target, replacement in replacements.items():
@@ -72,6 +73,7 @@ def prepare_sglang() -> None:
     HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
     HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _forgetting_packed, HookType.AROUND)
     HookRegistry.register("sglang.srt.layers.sampler.sampling_from_probs_torch", _without_logarithms, HookType.AROUND)
+    HookRegistry.register("sglang.srt.layers.layernorm.RMSNorm.forward_native", add_and_norm, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
     HookRegistry.register(f"sglang.srt.{PREPARE_PROCESSES}", _then_fork, HookType.AROUND)
 
@@ -121,30 +123,6 @@ def _any_rope(*arguments: Any) -> Any:
 
     *settings, _device = arguments
     return get_rope(*settings)
-
-
-def _rotate_together(
-    rope: Any,
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor,
-    offsets: Tensor | None = None,
-    fused_set_kv_buffer_arg: None = None,
-) -> tuple[Tensor, Tensor]:
-    """Apply RoPE to queries and keys at once, in a third of the operations that SGLang takes."""
-    assert fused_set_kv_buffer_arg is None, "only a GPU's kernel also fills the cache"
-    if offsets is not None:
-        positions = positions + offsets
-    cos, sin = rope.cos_sin_cache.index_select(0, positions.flatten())[:, None].chunk(2, -1)
-    heads = [tensor.view(len(cos), -1, rope.head_size) for tensor in (query, key)]
-    both = torch.cat(heads, 1)
-    turning = both[..., : rope.rotary_dim]
-    first, second = turning.chunk(2, -1) if rope.is_neox_style else (turning[..., ::2], turning[..., 1::2])
-    carried = first * sin
-    first.mul_(cos).addcmul_(second, sin, value=-1)
-    second.mul_(cos).add_(carried)
-    queries, keys = both.tensor_split([heads[0].shape[1]], 1)
-    return queries.view_as(query), keys.view_as(key)
 
 
 def _apply_linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,12 +1,20 @@
 """Attention for SGLang on a CPU, with windows and sinks. Decoding takes all of a batch's requests at once."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
-from torch.nn.functional import embedding, pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, embedding_bag, pad, scaled_dot_product_attention
+
+
+class _Visible(NamedTuple):
+    """What the requests of a batch see, as rows of a cache that has a row for each slot and KV head."""
+
+    key_rows: Tensor  # for each request and KV head
+    mask: Tensor  # likewise
+    value_rows: Tensor  # for each request and query head
 
 
 class BatchedAttention(TorchNativeAttnBackend):
@@ -14,7 +22,7 @@ class BatchedAttention(TorchNativeAttnBackend):
 
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
-        self._visible: dict[tuple[int | None, int], tuple[Tensor, Tensor]] = {}
+        self._visible: dict[tuple[int | None, int, int], _Visible] = {}
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Return the length of the requests with which DP attention pads a batch."""
@@ -31,20 +39,20 @@ class BatchedAttention(TorchNativeAttnBackend):
             attended = self._one_token_each(query[: len(batch.seq_lens)], layer, batch, sinks)
         else:
             attended = self._request_by_request(query, layer, batch, sinks)
-        # Under DP attention, a batch may be padded to the length of another rank's.
-        return pad(attended.flatten(1), (0, 0, 0, len(query) - len(attended)))
+        if padding := len(query) - len(attended):  # under DP attention, to the length of another rank's batch
+            attended = pad(attended, (0, 0, 0, 0, 0, padding))
+        return attended.flatten(1)
 
     forward_decode = forward_extend
 
     def _one_token_each(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
         """Attend by batched products, which take a third of SDPA's time for so few queries."""
-        span = _span(layer)
         keys, values = self._buffers(layer)
-        heads = keys.shape[1]
-        if (span, heads) not in self._visible:
-            self._visible[span, heads] = self._rows_and_mask(batch, span, heads)
-        rows, mask = self._visible[span, heads]
-        key, value = (embedding(rows, cache.flatten(0, 1)).float() for cache in (keys, values))
+        kind = _span(layer), keys.shape[1], query.shape[1]
+        if kind not in self._visible:
+            self._visible[kind] = self._find_visible(batch, *kind)
+        rows, mask, value_rows = self._visible[kind]
+        key = embedding(rows, keys.flatten(0, 1)).float()
         # The query heads that share a KV head stand in for a sequence of queries.
         grouped = query.reshape(len(rows), -1, query.shape[-1]).float()
         scores = torch.baddbmm(mask, grouped, key.mT, alpha=layer.scaling)
@@ -53,10 +61,14 @@ class BatchedAttention(TorchNativeAttnBackend):
         else:
             of_sinks = sinks.float().repeat(len(query)).view(len(rows), -1, 1)
             weights = torch.cat([scores, of_sinks], -1).softmax(-1)[..., :-1]
-        return torch.bmm(weights, value).view(*query.shape[:2], -1).to(query.dtype)
+        if values.dtype == torch.float32:  # this adds them up where they lie, but only in their own type
+            shares = weights.flatten(0, 1)
+            attended = embedding_bag(value_rows, values.flatten(0, 1), mode="sum", per_sample_weights=shares)
+        else:
+            attended = torch.bmm(weights, embedding(rows, values.flatten(0, 1)).float())
+        return attended.view(*query.shape[:2], -1).to(query.dtype)
 
-    def _rows_and_mask(self, batch: Any, span: int | None, heads: int) -> tuple[Tensor, Tensor]:
-        """Return what each KV head of each request sees, as rows of a cache that has a row for each slot and head."""
+    def _find_visible(self, batch: Any, span: int | None, heads: int, query_heads: int) -> _Visible:
         lengths = batch.seq_lens[:, None]
         longest = int(lengths.max())
         width = min(span or longest, longest)
@@ -65,9 +77,9 @@ class BatchedAttention(TorchNativeAttnBackend):
         is_used = positions < lengths
         # A free slot may hold NaN, which no mask removes, so short requests repeat their first slot.
         slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], positions.where(is_used, first)]
-        rows = slots[:, None] * heads + torch.arange(heads)[:, None]
+        rows = (slots[:, None] * heads + torch.arange(heads)[:, None]).flatten(0, 1)
         mask = torch.where(is_used, 0.0, -torch.inf).repeat_interleave(heads, 0)
-        return rows.flatten(0, 1), mask[:, None]
+        return _Visible(rows, mask[:, None], rows.repeat_interleave(query_heads // heads, 0))
 
     def _request_by_request(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
         counts = list(batch.extend_seq_lens_cpu)

@@ -1,16 +1,22 @@
 """Single requests on the real SGLang: none waits for another, and work goes to the replica that has room."""
 
+import queue
 import time
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 import pytest
+import torch
 
 from megaflow.cluster import watch
 from megaflow.engines.sglang.messages import Request
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
 from tests.cluster.processes import wait_for
+from tests.rollout.test_sampling import oracle_log_probs, prompts
+from tests.support import oracle
 from tests.support.runs import on_workers, tiny_run
 
 
@@ -62,3 +68,50 @@ def test_a_frozen_scheduler_fails_its_requests_and_all_later_ones(shells, tiny, 
                 run.rollout.generator.submit([[request(9)]])
         finally:
             frozen.resume()
+
+
+def test_a_quiet_replica_waits_longer_but_hands_out_a_response_at_once(shells, tiny, tmp_path):
+    def waits_of_two_calls(worker):
+        engine, waits = worker.engine, []
+        outcomes = [None, ("gone", {}), None]
+
+        def get(timeout):
+            waits.append(timeout)
+            if outcome := outcomes.pop(0):
+                return outcome
+            raise queue.Empty
+
+        with patch.object(engine, "_outcomes", SimpleNamespace(get=get)), patch.dict(engine._open, {"long": None}):
+            engine._last_news -= 60
+            engine.finished()
+            engine.finished()
+        return waits
+
+    with tiny_run(shells, tiny(), tmp_path) as run:
+        [(quiet, still_quiet, after_a_response)] = on_workers(run.rollout, waits_of_two_calls)
+    assert after_a_response <= 0.1 < min(quiet, still_quiet) and max(quiet, still_quiet) <= 0.5
+
+
+def test_what_different_prompts_begin_with_is_computed_once(shells, tiny, tmp_path):
+    def record_prefills(worker):
+        server, worker.prefills = worker.engine.server, []
+        generate = server.async_generate
+
+        async def recording(**arguments):
+            replies = await generate(**arguments)
+            if not arguments.get("stream"):
+                worker.prefills.append([reply["meta_info"]["cached_tokens"] for reply in replies])
+            return replies
+
+        server.async_generate = recording
+
+    opening = list(range(10, 26))
+    with tiny_run(shells, tiny(), tmp_path) as run:
+        on_workers(run.rollout, record_prefills)
+        groups = prompts(*([*opening, *end] for end in ([50, 7], [], [50, 8, 9], [3], [60])), n=2)
+        batch = run.rollout.generate(groups, Sampling(3), 1).result()
+        [prefills] = on_workers(run.rollout, lambda worker: worker.prefills)
+        on_workers(run.rollout, lambda worker: delattr(worker.engine.server, "async_generate"))
+    assert prefills[0] == [0] and min(prefills[1]) >= len(opening) - 1
+    expected = oracle_log_probs(oracle.load(tiny()), batch)
+    torch.testing.assert_close(batch["rollout_log_probs"].values, expected, rtol=0, atol=1e-4)

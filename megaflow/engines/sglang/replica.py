@@ -7,6 +7,7 @@ import queue
 import tempfile
 import time
 from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
+from megaflow.data.prefixes import common_length
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
@@ -49,6 +51,7 @@ from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, s
 
 _POLL_S = 0.1
 _QUIET_POLL_S = 0.5
+_TOKENS_WORTH_A_PASS = 64  # a further pass reads all the weights, which takes as long as computing dozens of tokens
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
 
@@ -352,8 +355,21 @@ class Replica:
             # A recurrent state is kept only where a request ended, and each sample computes its prompt's last token.
             prompts = [prompt[:-1] for prompt in prompts if len(prompt) > 1]
         capacity = cache_capacity(self.server)
-        if prompts and sum(map(len, prompts)) <= capacity // 2:
-            await self.server.async_generate(input_ids=prompts, sampling_params={"max_new_tokens": 0})
+        if not prompts or sum(map(len, prompts)) > capacity // 2:
+            return
+        cache = partial(self.server.async_generate, sampling_params={"max_new_tokens": 0})
+        opening = _common_opening(prompts)
+        has_one_cache = self._settings.config.data_parallel_size == 1
+        if has_one_cache and len(opening) * (len(prompts) - 1) >= _TOKENS_WORTH_A_PASS:
+            await cache(input_ids=[opening])
+        await cache(input_ids=prompts)
+
+
+def _common_opening(prompts: list[list[int]]) -> list[int]:
+    """Return what all the prompts begin with, such as a system prompt or the descriptions of tools."""
+    first = min(prompts)
+    last = max(prompts)  # all the others sort between these two
+    return first[: common_length(np.array(first), np.array(last))]
 
 
 def _response(facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
