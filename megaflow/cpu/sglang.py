@@ -15,6 +15,7 @@ from megaflow.cpu import SGLANG_PLATFORM
 from megaflow.cpu.products import PackedWeights
 from megaflow.cpu.sampling import sample_with_seed
 from megaflow.cpu.sglang_layers import add_and_norm, rotate_together
+from megaflow.cpu.sglang_twins import without_twins
 from megaflow.internals.sglang import (
     BIND_THREADS,
     COMPUTE_HEAD,
@@ -69,13 +70,18 @@ def prepare_sglang() -> None:
     }
     for target, replacement in replacements.items():
         HookRegistry.register(f"sglang.srt.{target}", replacement, HookType.REPLACE)
-    experts = "sglang.srt.layers.moe.fused_moe_native.moe_forward_native"
-    HookRegistry.register(experts, _without_others_experts, HookType.AROUND)
-    HookRegistry.register("sglang.srt.managers.scheduler.Scheduler.flush_cache", _forgetting_packed, HookType.AROUND)
-    HookRegistry.register("sglang.srt.layers.sampler.sampling_from_probs_torch", _without_logarithms, HookType.AROUND)
-    HookRegistry.register("sglang.srt.layers.layernorm.RMSNorm.forward_native", add_and_norm, HookType.AROUND)
+    wrappers: dict[str, Callable[..., Any]] = {
+        "layers.moe.fused_moe_native.moe_forward_native": _without_others_experts,
+        # For speed alone.
+        PREPARE_PROCESSES: _then_fork,
+        "managers.scheduler.Scheduler.flush_cache": _forgetting_packed,
+        "layers.sampler.sampling_from_probs_torch": _without_logarithms,
+        "layers.layernorm.RMSNorm.forward_native": add_and_norm,
+        "model_executor.runner.eager_runner.EagerRunner.execute": without_twins,
+    }
+    for target, wrapper in wrappers.items():
+        HookRegistry.register(f"sglang.srt.{target}", wrapper, HookType.AROUND)
     HookRegistry.register("torch.get_device_module", _cpu_by_default, HookType.AROUND)
-    HookRegistry.register(f"sglang.srt.{PREPARE_PROCESSES}", _then_fork, HookType.AROUND)
 
 
 def prepare_model(module: str) -> None:

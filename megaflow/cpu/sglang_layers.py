@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from megaflow.cpu.fused import inverse_rms
+
 _KEPT_ROTATIONS = 2  # a model may have one RoPE for its windows and another for full attention
 
 
@@ -58,6 +60,4 @@ def add_and_norm(
     if residual is None or x.dtype != torch.float32 or has_options:
         return original(norm, x, residual, post_residual_addition, quant_linear)
     total = x + residual
-    squares = torch.linalg.vector_norm(total, dim=-1, keepdim=True).square_()
-    scales = squares.div_(norm.hidden_size).add_(norm.variance_epsilon).rsqrt_()
-    return (total * scales).mul_(norm.weight), total
+    return (total * inverse_rms(total, norm.variance_epsilon)).mul_(norm.weight), total

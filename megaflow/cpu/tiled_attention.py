@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 LONGEST_PATH = 128  # beyond this, the scores that are kept for the backward pass would outweigh a layer's activations
-_TILE_TOKENS = 32
+_TILE_TOKENS = 16
 
 
 class TiledAttention:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from megaflow.cpu.fused import CpuRMSNorm
 from megaflow.engines.megatron.kernels.tiles import KernelTile
 
 _TILE_ELEMENTS = 4096
@@ -15,9 +16,11 @@ _TILES_A_PROGRAM = 16  # in the backward pass, where each program keeps its own 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The weight may be of a wider type than the inputs."""
-    if not inputs.is_cuda:
-        return torch.nn.functional.rms_norm(inputs.to(weight.dtype), weight.shape, weight, eps).to(inputs.dtype)
-    return _FusedRMSNorm.apply(inputs.contiguous(), weight, eps)
+    if inputs.is_cuda:
+        return _FusedRMSNorm.apply(inputs.contiguous(), weight, eps)
+    if inputs.dtype == weight.dtype == torch.float32:
+        return CpuRMSNorm.apply(inputs, weight, eps)
+    return torch.nn.functional.rms_norm(inputs.to(weight.dtype), weight.shape, weight, eps).to(inputs.dtype)
 
 
 class _FusedRMSNorm(torch.autograd.Function):

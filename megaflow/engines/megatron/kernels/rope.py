@@ -20,8 +20,6 @@ class Rotation(NamedTuple):
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    if not heads.is_cuda:
-        return plain_rotate(heads, rotation)
     return _Rotate.apply(heads, rotation)
 
 
@@ -44,6 +42,8 @@ class _Rotate(torch.autograd.Function):
 
 
 def _launch(heads: Tensor, rotation: Rotation, direction: int) -> Tensor:
+    if not heads.is_cuda:
+        return plain_rotate(heads, Rotation(rotation.cos, direction * rotation.sin))
     tokens, count, size = heads.shape
     rotated = heads.new_empty(heads.shape)
     rows = tokens * count
