@@ -74,6 +74,7 @@ def test_the_installed_pytorch_has_each_private_name():
         "_C._accelerator_setAllocatorSettings",
         "_assert_async",
         "_foreach_mul_",
+        "_efficientzerotensor",
         "_dynamo.config.disable",
         "ops.mkldnn._linear_pointwise",
         "ops.mkldnn._reorder_linear_weight",

@@ -77,7 +77,15 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {key if isinstance(key, _SCALARS) else str(key): _plain(item) for key, item in value.items()}
+        return {_key_text(key, value): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return value if isinstance(value, _SCALARS) else str(value)
+
+
+def _key_text(key: Any, mapping: dict[Any, Any]) -> str:
+    """Return a key as JSON has it. Where that text is another key already, the type's name tells the two apart."""
+    if isinstance(key, str):
+        return key
+    text = json.dumps(key) if isinstance(key, _SCALARS) else str(key)
+    return f"{text} ({type(key).__name__})" if text in mapping else text

@@ -200,3 +200,9 @@ def test_what_json_cannot_hold_is_kept_as_text(tmp_path):
     write_batch(tmp_path / "1.parquet", Batch(verdict=[verdict]))
     expected = {"counts": {"3": [0, 1], "(1, 2)": "2020-02-01", "null": [0.5, True]}}
     assert read_batch(tmp_path / "1.parquet")["verdict"] == [expected]
+
+
+def test_keys_with_the_same_text_stay_apart(tmp_path):
+    write_batch(tmp_path / "1.parquet", Batch(verdict=[{date(2020, 2, 1): 1, "2020-02-01": 2, 3: 4, "3": 5}]))
+    expected = {"2020-02-01 (date)": 1, "2020-02-01": 2, "3 (int)": 4, "3": 5}
+    assert read_batch(tmp_path / "1.parquet")["verdict"] == [expected]
