@@ -72,7 +72,7 @@ def _is_decoding(batch: Any) -> bool:
     """Samples of a cached prompt also begin with one token each. A scored token needs more than the next logits."""
     if batch.forward_mode.is_decode():
         return True
-    return set(batch.extend_seq_lens_cpu) == set(batch.extend_logprob_start_lens_cpu or [1]) == {1}
+    return set(batch.extend_seq_lens_cpu or []) == set(batch.extend_logprob_start_lens_cpu or [1]) == {1}
 
 
 def _decode_step_of(batch: Any, rows: Tensor) -> Any:

@@ -70,7 +70,8 @@ def test_a_frozen_scheduler_fails_its_requests_and_all_later_ones(shells, tiny, 
             frozen.resume()
 
 
-def test_a_quiet_replica_waits_longer_but_hands_out_a_response_at_once(shells, tiny, tmp_path):
+@pytest.mark.parametrize(("staleness", "longest"), [(0, 0.5), (1, 0.1)])
+def test_a_quiet_replica_waits_longer_unless_it_may_be_interrupted(shells, tiny, tmp_path, staleness, longest):
     def waits_of_two_calls(worker):
         engine, waits = worker.engine, []
         outcomes = [None, ("gone", {}), None]
@@ -81,15 +82,19 @@ def test_a_quiet_replica_waits_longer_but_hands_out_a_response_at_once(shells, t
                 return outcome
             raise queue.Empty
 
-        with patch.object(engine, "_outcomes", SimpleNamespace(get=get)), patch.dict(engine._open, {"long": None}):
-            engine._last_news -= 60
+        with (
+            patch.object(engine, "_outcomes", SimpleNamespace(get=get)),
+            patch.dict(engine._open, {"long": None}),
+            patch("megaflow.engines.sglang.replica.time", SimpleNamespace(monotonic=lambda: 60)),
+        ):
+            engine._last_news = 0
             engine.finished()
             engine.finished()
         return waits
 
-    with tiny_run(shells, tiny(), tmp_path) as run:
+    with tiny_run(shells, tiny(), tmp_path, f"algorithm.max_staleness={staleness}") as run:
         [(quiet, still_quiet, after_a_response)] = on_workers(run.rollout, waits_of_two_calls)
-    assert after_a_response <= 0.1 < min(quiet, still_quiet) and max(quiet, still_quiet) <= 0.5
+    assert [quiet, still_quiet, after_a_response] == pytest.approx([longest, longest, 0.1])
 
 
 def test_what_different_prompts_begin_with_is_computed_once(shells, tiny, tmp_path):

@@ -187,11 +187,12 @@ class Replica:
     def finished(self) -> dict[int, Response]:
         """Return the responses since the last call. It waits only briefly, so that further requests can be sent.
 
-        Each call costs the driver's time and this node's. So the longer nothing has happened, the longer it waits.
+        Each call takes the time of the driver and of this node. So it waits longer in a quiet spell of a whole batch.
         """
         responses: dict[int, Response] = {}
         began = time.monotonic()
-        end = began + min(max(began - self._last_news, _POLL_S), _QUIET_POLL_S)
+        quiet = began - self._last_news if self._settings.samples_undisturbed else 0
+        end = began + min(max(quiet, _POLL_S), _QUIET_POLL_S)
         while self._open:
             try:
                 outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))

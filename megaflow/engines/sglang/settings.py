@@ -71,6 +71,11 @@ class EngineSettings:
                 "Write them as plain ones with `megaflow convert`, and use that folder"
             )
 
+    @property
+    def samples_undisturbed(self) -> bool:
+        """Say whether it is left alone with a step's batch. Agents, a judge's callers and asynchrony may not wait."""
+        return not (self.samples_ahead or self.config.has_agents or self.reads_weights)
+
     def arguments(self) -> dict[str, Any]:
         config = self.config
         spec = self.model.spec
