@@ -20,6 +20,8 @@ class Rotation(NamedTuple):
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    if not heads.is_cuda:
+        return _RotateOnCpu.apply(heads, rotation)
     return _Rotate.apply(heads, rotation)
 
 
@@ -28,6 +30,19 @@ def plain_rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     first, second = heads.chunk(2, -1)
     halves = torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)
     return torch.cat(halves, -1).to(heads.dtype)
+
+
+class _RotateOnCpu(torch.autograd.Function):
+    """Turning the gradient back is quicker than autograd. It shares no code with the kernel, which is held to it."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, rotation: Rotation) -> Tensor:
+        ctx.backwards = Rotation(rotation.cos, -rotation.sin)
+        return plain_rotate(heads, rotation)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return plain_rotate(gradient, ctx.backwards), None
 
 
 class _Rotate(torch.autograd.Function):
@@ -42,8 +57,6 @@ class _Rotate(torch.autograd.Function):
 
 
 def _launch(heads: Tensor, rotation: Rotation, direction: int) -> Tensor:
-    if not heads.is_cuda:
-        return plain_rotate(heads, Rotation(rotation.cos, direction * rotation.sin))
     tokens, count, size = heads.shape
     rotated = heads.new_empty(heads.shape)
     rows = tokens * count
