@@ -22,9 +22,15 @@ def compute_score(data_source, solution_str, ground_truth):
 _MOST_IDLE = 6  # of a kind; each holds about 1 GB while other tests run
 
 
+def _stop(shell):
+    """The worker goes in the same call. A failed run's queued call would wait for ever in a stopped engine."""
+    failure = shell.call("stop", ())
+    vars(shell).pop("worker", None)
+    return failure
+
+
 def _forget_the_run(shell):
     """Each gloo group has a polling thread until it is collected, and enough of them starve the machine."""
-    del shell.worker
     gc.collect()
     for name in [name for name in os.environ if name.startswith("NCCL_")]:
         del os.environ[name]
@@ -45,7 +51,6 @@ class WarmShells:
 
     def spawn(self, worker_class, node):
         idle = self.idle[worker_class]
-        # A failed run's queued call may have reached an engine after its stop, and would wait there for ever.
         while idle and not _answers(idle[-1]):
             ray.kill(idle.pop())
         shell = idle.pop() if idle else ray.remote(Shell).options(num_cpus=0).remote()
@@ -53,7 +58,7 @@ class WarmShells:
         return shell
 
     def take_back(self):
-        stops = [(worker_class, shell, shell.call.remote("stop", ())) for worker_class, shell in self.busy]
+        stops = [(worker_class, shell, shell.__ray_call__.remote(_stop)) for worker_class, shell in self.busy]
         self.busy = []
         for worker_class, shell, stop in stops:
             try:
