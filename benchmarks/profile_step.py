@@ -28,7 +28,7 @@ from megaflow.weights.rendezvous import Rendezvous
 KINDS = {
     "matrix products": ("_linear_pointwise", "aten::mm", "addmm"),
     "packing the weights": ("_reorder_linear_weight",),
-    "attention": ("scaled_dot_product", "bmm"),
+    "attention": ("scaled_dot_product", "bmm", "embedding_bag"),
     "Adam": ("adamw",),
     "other tensor operations": ("aten::",),
 }
