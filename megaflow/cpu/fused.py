@@ -36,17 +36,17 @@ class CpuSwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, both: Tensor) -> Tensor:
         gate, value = both.chunk(2, -1)
-        opening = torch.nn.functional.silu(gate)
-        ctx.save_for_backward(both, opening)
-        return opening * value
+        activated = torch.nn.functional.silu(gate)
+        ctx.save_for_backward(both, activated)
+        return activated * value
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        both, opening = ctx.saved_tensors
+        both, activated = ctx.saved_tensors
         gate, value = both.chunk(2, -1)
         grad_both = torch.empty_like(both)
         grad_gate, grad_value = grad_both.chunk(2, -1)
-        torch.mul(gradient, opening, out=grad_value)
+        torch.mul(gradient, activated, out=grad_value)
         torch.mul(gradient, value, out=grad_gate)
         torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
         return grad_both

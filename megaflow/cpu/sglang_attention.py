@@ -61,7 +61,7 @@ class BatchedAttention(TorchNativeAttnBackend):
         else:
             of_sinks = sinks.float().repeat(len(query)).view(len(rows), -1, 1)
             weights = torch.cat([scores, of_sinks], -1).softmax(-1)[..., :-1]
-        if values.dtype == torch.float32:  # this adds them up where they lie, but only in their own type
+        if values.dtype == torch.float32:  # embedding_bag copies no values, but it would round a bf16 cache's weights
             shares = weights.flatten(0, 1)
             attended = embedding_bag(value_rows, values.flatten(0, 1), mode="sum", per_sample_weights=shares)
         else:

@@ -7,7 +7,6 @@ import queue
 import tempfile
 import time
 from collections import Counter, defaultdict
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -19,7 +18,6 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
-from megaflow.data.prefixes import common_length
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
@@ -27,10 +25,10 @@ from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.models.supported import prepare_family
 from megaflow.engines.sglang.pausing import keep_versions_apart, sleep_while_paused
+from megaflow.engines.sglang.prefill import prefill
 from megaflow.engines.sglang.routes import prepare_scheduler_for_routes, read_routes
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
-from megaflow.internals.sglang import cache_capacity
 from megaflow.models.overrides import link_with_config
 from megaflow.weights.handover import Handle
 
@@ -51,7 +49,6 @@ from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, s
 
 _POLL_S = 0.1
 _QUIET_POLL_S = 0.5
-_TOKENS_WORTH_A_PASS = 64  # a further pass reads all the weights, which takes as long as computing dozens of tokens
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
 
@@ -187,7 +184,7 @@ class Replica:
     def finished(self) -> dict[int, Response]:
         """Return the responses since the last call. It waits only briefly, so that further requests can be sent.
 
-        Each call takes the time of the driver and of this node. So it waits longer in a quiet spell of a whole batch.
+        Each call costs the driver time. So where no request is expected, it waits longer once nothing has happened.
         """
         responses: dict[int, Response] = {}
         began = time.monotonic()
@@ -222,7 +219,8 @@ class Replica:
         try:
             prompts = {id_: request.prompt.tolist() for id_, request in requests.items()}
             counts = Counter(map(tuple, prompts.values()))
-            await self._prefill([list(prompt) for prompt, count in counts.items() if count > 1])
+            shared = [list(prompt) for prompt, count in counts.items() if count > 1]
+            await prefill(self.server, self._settings, shared)
             # One call of SGLang's asks for the same routes of all its requests.
             calls: dict[int | None, dict[str, Request]] = defaultdict(dict)
             for id_, request in requests.items():
@@ -349,28 +347,6 @@ class Replica:
             "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
             "stop_token_ids": [*self._settings.stop_tokens, *sampling.stop_tokens],
         }
-
-    async def _prefill(self, prompts: list[list[int]]) -> None:
-        """Requests that arrive together each compute their prompt. Put shared ones in the cache first, if they fit."""
-        if self._settings.model.spec.delta is not None:
-            # A recurrent state is kept only where a request ended, and each sample computes its prompt's last token.
-            prompts = [prompt[:-1] for prompt in prompts if len(prompt) > 1]
-        capacity = cache_capacity(self.server)
-        if not prompts or sum(map(len, prompts)) > capacity // 2:
-            return
-        cache = partial(self.server.async_generate, sampling_params={"max_new_tokens": 0})
-        opening = _common_opening(prompts)
-        has_one_cache = self._settings.config.data_parallel_size == 1
-        if has_one_cache and len(opening) * (len(prompts) - 1) >= _TOKENS_WORTH_A_PASS:
-            await cache(input_ids=[opening])
-        await cache(input_ids=prompts)
-
-
-def _common_opening(prompts: list[list[int]]) -> list[int]:
-    """Return what all the prompts begin with, such as a system prompt or the descriptions of tools."""
-    first = min(prompts)
-    last = max(prompts)  # all the others sort between these two
-    return first[: common_length(np.array(first), np.array(last))]
 
 
 def _response(facts: dict[str, Any], parameters: dict[str, Any]) -> Response:

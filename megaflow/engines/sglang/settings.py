@@ -73,7 +73,7 @@ class EngineSettings:
 
     @property
     def samples_undisturbed(self) -> bool:
-        """Say whether it is left alone with a step's batch. Agents, a judge's callers and asynchrony may not wait."""
+        """Say whether requests come as a step's whole batch. With agents, a judge or asynchrony they keep arriving."""
         return not (self.samples_ahead or self.config.has_agents or self.reads_weights)
 
     def arguments(self) -> dict[str, Any]:
