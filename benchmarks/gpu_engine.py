@@ -1,7 +1,7 @@
-"""The training engine on one GPU, beside transformers with SDPA: `PYTHONPATH=. python benchmarks/gpu_engine.py`.
+"""The training engine on one GPU, beside transformers with SDPA: `launch/gpu.sh 'engine-*'`.
 
-It needs torch, transformers and megatron-core only. A step is forward, backward, clipping and AdamW, on a random model
-in bf16. megaflow also keeps fp32 gradients and master weights, and transformers makes logits for the responses only.
+A step is forward, backward, clipping and AdamW, on a random model in bf16. megaflow also keeps fp32 gradients and
+master weights, and transformers makes logits for the responses only.
 Tokens are counted as if every row had its prompt; MFU counts only the FLOPs that a side needs.
 """
 
@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,18 @@ MODELS: dict[str, dict[str, Any]] = {
         "vocab_size": 151936,
         "tie_word_embeddings": True,
     },
+    # Eight of Qwen3-8B's layers.
+    "8b": {
+        "model_type": "qwen3",
+        "num_hidden_layers": 8,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
     # A quarter of Qwen3-30B-A3B's layers, with the 16 experts, and the rows for each, that a rank has at EP 8.
     "moe": {
         "model_type": "qwen3_moe",
@@ -53,10 +66,12 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 SMALL_SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 128, "head_dim": 16, "vocab_size": 256}
 MAX_TOKENS = 16384
+# transformers may run out of memory, and stops there. So the longest rows come last.
 WORK = {
-    "no shared prompts": Work(16, 256, 1, 768),
-    "1,024-token prompts x 8 responses of 256": Work(5, 1024, 8, 256),
-    "no shared prompts, four micro-batches an update": Work(64, 256, 1, 768),
+    "64 x (256 + 768)": Work(64, 256, 1, 768),
+    "10 x (1,024 + 8 x 256)": Work(10, 1024, 8, 256),
+    "4 x (512 + 7,680)": Work(4, 512, 1, 7680),
+    "2 x (512 + 15,872)": Work(2, 512, 1, 15872),
 }
 SMALL_WORK = {"no shared prompts": Work(2, 4, 1, 6), "shared prompts": Work(1, 8, 3, 4)}
 WARM_UP_STEPS = 2
@@ -90,8 +105,13 @@ def measure(folder: Path, side: str, works: list[Work], vocab: int, steps: int) 
         times = []
         for _ in range(WARM_UP_STEPS + steps):
             began = time.perf_counter()
-            loss = trainer.backward(batch)
-            norm = trainer.update()
+            try:
+                loss = trainer.backward(batch)
+                norm = trainer.update()
+            except torch.OutOfMemoryError:
+                if side == "megaflow":
+                    raise
+                return results
             if on_gpu:
                 torch.cuda.synchronize()
             times.append(time.perf_counter() - began)
@@ -105,13 +125,18 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return process.submit(function, *arguments).result()
 
 
-def report(name: str, spec: ModelSpec, work: Work, ours: Result, theirs: Result, peak_rate: float) -> None:
-    if not (abs(ours.loss / theirs.loss - 1) <= 0.002 and abs(ours.norm / theirs.norm - 1) <= 0.05):
+def report(name: str, spec: ModelSpec, work: Work, ours: Result, theirs: Result | None, peak_rate: float) -> None:
+    sides = [("megaflow", ours, work.samples)]
+    if theirs is None:
+        print(f"{name}: transformers ran out of memory")
+    elif abs(ours.loss / theirs.loss - 1) <= 0.002 and abs(ours.norm / theirs.norm - 1) <= 0.05:
+        print(f"{name}: megaflow is {theirs.seconds / ours.seconds:.2f} times as fast")
+        sides.append(("transformers", theirs, 1))
+    else:
         raise SystemExit(f"{name}: the two disagree on the loss or the gradient's norm: {ours}, {theirs}")
-    print(f"{name}: megaflow is {theirs.seconds / ours.seconds:.2f} times as fast")
     rows = work.prompts * work.samples
     tokens = rows * (work.prompt_tokens + work.response_tokens)
-    for side, result, sharing in ("megaflow", ours, work.samples), ("transformers", theirs, 1):
+    for side, result, sharing in sides:
         responses = [work.response_tokens] * sharing
         flops = 3 * forward_flops(spec, work.prompt_tokens, responses, sum(responses)) * rows / sharing
         print(
@@ -143,8 +168,8 @@ def main() -> None:
                 in_new_process(measure, Path(folder), side, list(works.values()), spec.vocab, arguments.steps)
                 for side in ("megaflow", "transformers")
             )
-        for (name, work), *results in zip(works.items(), ours, theirs, strict=True):
-            report(f"{model}, {name}", spec, work, *results, arguments.peak_tflops * 1e12)
+        for (name, work), our_result, their_result in zip_longest(works.items(), ours, theirs):
+            report(f"{model}, {name}", spec, work, our_result, their_result, arguments.peak_tflops * 1e12)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""One training pass over the same random tokens, in megaflow's engine and in transformers.
-
-Needs neither Ray nor SGLang.
-"""
+"""One training pass over the same random tokens, in megaflow's engine and in transformers."""
 
 import tempfile
 from functools import partial

@@ -36,8 +36,24 @@ is_set_up() {
   [ "$(cat "$venv/.installed" 2>/dev/null)" = "$(fingerprint)" ]
 }
 
+# A .venv that came from launch/pack.sh has its packages, and only has to learn where it is.
+set_up_packed() {
+  local python
+  echo "Setting up the packed $venv." >&2
+  if ! python=$(find_python); then
+    echo "megaflow needs Python 3.12. Give its path in MEGAFLOW_PYTHON, and run: bash -e $root/launch/environment.sh" >&2
+    exit 2
+  fi
+  "$python" -P "$root/gpu_box/unpack.py" "$root" || exit 2
+  fingerprint >"$venv/.installed"
+}
+
 set_up() {
   local uv python
+  if [ -f "$venv/packed.json" ]; then
+    set_up_packed
+    return
+  fi
   echo "Setting up $venv. The first time, this takes a few minutes and about 10 GB." >&2
   if ! uv=$(find_uv); then
     echo "Could not install uv. Install it, or a Python 3 with venv and pip, and run this again." >&2
@@ -62,3 +78,7 @@ if ! is_set_up; then
   } 9>"$root/.venv.lock"
 fi
 export PATH=$venv/bin:$PATH
+if [ -f "$venv/variables.sh" ]; then
+  # shellcheck source=/dev/null
+  source "$venv/variables.sh"
+fi

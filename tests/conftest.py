@@ -1,19 +1,13 @@
-import importlib.util
 import json
 import os
 import re
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
-# The engine's tests also run where only torch, transformers, pytest and megatron-core are installed.
-if importlib.util.find_spec("ray") is None:
-    collect_ignore = [name for name in os.listdir(os.path.dirname(__file__)) if name != "training"]
-else:
-    from hypothesis import settings
-
-    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-    settings.load_profile("seeded")
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 def pytest_configure(config):

@@ -1,4 +1,4 @@
-"""The engine's CUDA-only branches: `launch/gpu-engine.sh`. Cases that need more GPUs than there are skip."""
+"""The engine's CUDA-only branches: `launch/gpu.sh`. Cases that need more GPUs than there are skip."""
 
 import warnings
 from dataclasses import replace

@@ -2,14 +2,12 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megaflow.batch import Batch, Ragged
 from megaflow.engines.megatron.packing import Pack
 from tests.support.trees import read_tokens, tree_size
-
-# `launch/gpu-engine.sh` collects this folder where there is little more than torch.
-given = pytest.importorskip("hypothesis").given
-st = pytest.importorskip("hypothesis.strategies")
 
 # So few kinds of token make duplicates, rows that extend others, and forks at every depth. 256 sorts before 1 as bytes.
 TOKENS = st.sampled_from([0, 1, 256])

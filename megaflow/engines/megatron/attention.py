@@ -3,7 +3,6 @@
 Cost follows the segments' lengths, and not the square of the pack's.
 """
 
-import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,11 +18,6 @@ from megaflow.batch import moved
 from megaflow.cpu.tiled_attention import LONGEST_PATH, TiledAttention
 from megaflow.engines.megatron.kernels.copies import Copies
 from megaflow.engines.megatron.packing import Segment
-
-# torch 2.11 takes fewer key heads than query heads without being told, and has no such argument.
-_GROUPED_HEADS: dict[str, Any] = (
-    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
-)
 
 type Attend = Callable[..., Tensor]  # of queries, keys, values, and optionally the scale of their logits
 
@@ -78,7 +72,7 @@ class VariableLength:
             key = self.keys.spread(key)
             value = self.keys.spread(value)
         query_bounds, key_bounds = self.bounds
-        options: dict[str, Any] = {"scale": scale, "window_size": self.window_size} | _GROUPED_HEADS
+        options: dict[str, Any] = {"scale": scale, "window_size": self.window_size, "enable_gqa": True}
         out = varlen_attn(query, key, value, query_bounds, key_bounds, *self.longest, **options)
         assert isinstance(out, Tensor)
         return out
