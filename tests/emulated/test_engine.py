@@ -21,6 +21,7 @@ FIRST_CHOICE = " or ".join(
         "(offloading and actor)",
         "repeated_tokens",
         "three_steps_on_the_host",
+        "(full_determinism and qwen3_moe)",
         "lora_in_bfloat16",
         "teacher_in_bfloat16",
     ]
@@ -73,7 +74,7 @@ def test_every_triton_kernel_compiles_for_an_h100_and_launches():
 def test_the_engines_benchmark_agrees_with_transformers():
     """It stops if the two differ in the loss or the gradient's norm."""
     printed = on_null_gpu("python", "benchmarks/gpu_engine.py", "--small", "--steps=1")
-    assert printed.count("times as fast") == 4
+    assert printed.count("times as fast") == 6
 
 
 def downloaded_extra(extra, *companions):

@@ -25,13 +25,21 @@ HALF = ON_HOST | dict(optimizer_offload_fraction=0.5, overlap_cpu_optimizer_d2h_
 
 
 def _three_steps_each(model, cases):
-    """Return each case's weights, and the bytes that stay on the device beside those and their gradients."""
+    """Return each case's weights, and the bytes that stay on the device beside those and their gradients.
+
+    All cases update from the first one's gradients, since two backward passes on a GPU differ in their last bits.
+    """
     results = []
+    first_gradients = {}
     for case in cases:
         engine = Engine(model, case.config, case.dtype, case.optim())
-        for batch in THREE_BATCHES:
-            engine.train(batch, loss_for(batch), case.limits, OPTIM.lr)
         parameters = list(engine.chunks[0].parameters())
+        for step, batch in enumerate(THREE_BATCHES):
+            engine.backward(batch, loss_for(batch), case.limits)
+            for index, parameter in enumerate(parameters):
+                gradient = first_gradients.setdefault((step, index), parameter.main_grad.clone())
+                parameter.main_grad.copy_(gradient)
+            engine.optimizer.step(OPTIM.lr)
         shards = [shard for _, _, held in engine.optimizer.shards() for shard in held.values()]
         on_device = sum(state.nbytes for shard in shards for state in shard.state.values() if state.is_cuda)
         masters = torch.cat([shard.state["param"].cpu() for shard in shards])
@@ -73,7 +81,8 @@ def test_precision_aware_moments_stay_close_and_resume(tiny, tmp_path):
     small = replace(plain, optimizer=options)
     [(expected, found)] = run_ranks(1, _three_steps_each, Model.find(str(folder)), [plain, small])
     assert found[2] == 8 and (found[0] - expected[0]).abs().mean() < OPTIM.lr / 20
-    [whole] = train_and_save(folder, small, THREE_BATCHES)
-    train_and_save(folder, small, THREE_BATCHES[:2], tmp_path)
-    [resumed] = train_and_save(tmp_path, small, THREE_BATCHES[2:])
+    repeatable = replace(small, megatron=dict(full_determinism=True))
+    [whole] = train_and_save(folder, repeatable, THREE_BATCHES)
+    train_and_save(folder, repeatable, THREE_BATCHES[:2], tmp_path)
+    [resumed] = train_and_save(tmp_path, repeatable, THREE_BATCHES[2:])
     assert all(torch.equal(one[-1], other[-1]) for one, other in zip(whole, resumed, strict=True))

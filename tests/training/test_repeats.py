@@ -37,7 +37,7 @@ def test_long_responses_that_differ_are_left_as_they_are():
 
 
 # In this mode, the tied embedding's gradient comes through autograd, beside the head's that does not.
-DETERMINISTIC = Case(megatron=dict(transformer_kwargs=dict(deterministic_mode=True)))
+DETERMINISTIC = Case(megatron=dict(full_determinism=True))
 
 
 @pytest.mark.parametrize("case", [Case(), Case(tp=2, cp=2), DETERMINISTIC], ids=str)

@@ -123,6 +123,9 @@ class MegatronConfig:
         "Megatron's `TransformerConfig` gets these further options. Any other name under "
         "`override_transformer_config` lands here too",
     )
+    full_determinism: bool = key(
+        False, "On a GPU, gradients are added up in a fixed order, so that [training repeats](gpus.md#what-repeats)"
+    )
 
 
 @dataclass(frozen=True)

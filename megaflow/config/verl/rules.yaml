@@ -151,7 +151,6 @@ no_meaning:
     - actor.megatron.model_dtype
     - actor.megatron.use_orig_params
     - actor.megatron.use_no_sync_*
-    - "*.megatron.full_determinism"
     - "*.torchtitan.*"
     - "*.optim.optimizer_impl"
     - "*.optim.zero_indexed_step"

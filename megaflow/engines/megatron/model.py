@@ -19,7 +19,7 @@ from megaflow.engines.megatron.layers.delta_net import DeltaNet
 from megaflow.engines.megatron.layers.latent_attention import LatentAttention
 from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
 from megaflow.engines.megatron.layers.norm import RMSNorm, add_output_norm
-from megaflow.engines.megatron.on_gpu import show_deep_ep
+from megaflow.engines.megatron.on_gpu import set_determinism, show_deep_ep
 from megaflow.engines.megatron.parameters import mapped_buffers
 from megaflow.models.parts import LayerSpec
 from megaflow.models.spec import ModelSpec
@@ -89,6 +89,7 @@ def transformer_config(
         recompute_granularity=overrides.recompute_granularity,
         recompute_method=overrides.recompute_method or ("uniform" if is_full_recompute else None),
         recompute_num_layers=overrides.recompute_num_layers or (1 if is_full_recompute else None),
+        deterministic_mode=config.full_determinism,
         bias_activation_fusion=on_gpu,
         gradient_accumulation_fusion=True,
         batch_p2p_sync=False,  # a wait for the whole device after each message, against a race in old versions of torch
@@ -107,6 +108,8 @@ def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.devic
     """Return one chunk for each virtual stage, with weights still to be loaded."""
     if config.moe_token_dispatcher_type == "flex":
         show_deep_ep()
+    if device.type == "cuda":
+        set_determinism(config.deterministic_mode)
     virtual = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(virtual) if virtual else [None]:

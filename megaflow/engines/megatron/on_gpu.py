@@ -1,4 +1,4 @@
-"""Import Megatron where there is a GPU, without packages that it does not need."""
+"""Import Megatron where there is a GPU, without packages that it does not need, and set up the process for it."""
 
 import importlib
 import sys
@@ -20,6 +20,18 @@ def import_megatron() -> None:
 
     if not HAVE_TE:  # what Megatron would still compile is then too small to be worth the wait
         torch.compiler.set_stance("force_eager")
+
+
+def set_determinism(is_on: bool) -> None:
+    """Choose whether this process's CUDA operators add up in a fixed order, in place of with atomic additions.
+
+    Megatron's own `deterministic_mode` does not reach FlashAttention's backward pass or the gradient of `index_select`.
+    """
+    if is_on == torch.are_deterministic_algorithms_enabled():  # the call would import the compiler, for nothing
+        return
+    torch.use_deterministic_algorithms(is_on)
+    # The mode would also fill every new tensor with NaN, which only costs time here.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def show_deep_ep() -> None:
