@@ -1,4 +1,5 @@
-# GRPO for a 0.5B model on one GPU of 80 GB. The other GPU recipes build on this one. None has run on a GPU.
+# GRPO for a 0.5B model on one GPU of 80 GB. The other GPU recipes build on this one.
+# Only grpo_8b_lora has run on a real GPU, with random weights. See docs/gpus.md.
 defaults:
   - data: gsm8k
   - _self_

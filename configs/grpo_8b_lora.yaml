@@ -1,4 +1,4 @@
-# GRPO with LoRA for an 8B model on one GPU of 80 GB.
+# GRPO with LoRA for an 8B model on one GPU of 80 GB. `launch/gpu.sh step-8b-lora` times its step.
 defaults:
   - grpo_0.5b
   - _self_
