@@ -66,6 +66,7 @@ class Block:
     fields: Callable[[Any], Mapping[str, Any]] = _no_fields  # those of `ModelSpec` that it reads from a config
     mixer: Mixer | None = None  # if it is what mixes a layer's tokens
     is_in: Condition = _everywhere
+    size_keys: tuple[str, ...] = ()  # the sizes in config.json that it reads, beyond those that every family has
 
     def where(self, condition: Condition) -> "Block":
         """Return the block for only those layers that meet a condition."""
@@ -92,3 +93,8 @@ class Architecture:
     config_type: str | None = None  # the `model_type` as which to read it, if transformers lacks its own
     # Llama's layer and its near kin. Transformer Engine builds those, and SGLang loads them a few tensors at a time.
     is_llama_like: bool = True
+
+    @property
+    def size_keys(self) -> set[str]:
+        """Return the sizes in config.json that its blocks read. Any other may hold whatever it likes."""
+        return {key for block in self.blocks for key in block.size_keys}

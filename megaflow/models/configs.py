@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from megaflow.errors import UserError, refuse
+from megaflow.models.architecture import Architecture
 from megaflow.models.blocks.mlp import count_experts
 from megaflow.models.families import FAMILIES
 from megaflow.models.parts import Rope
@@ -13,21 +14,21 @@ _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
 # Settings that change any family's computation, with the one value of each that is implemented.
 _REQUIRED: dict[str, Any] = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False}
+_SIZES_OF_EVERY_FAMILY = (
+    "num_hidden_layers",
+    "hidden_size",
+    "vocab_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+_MOST_BY_DEFAULT = 4096  # of heads or experts, and of a head's channels
 _MOST = {
     "num_hidden_layers": 1024,
     "hidden_size": 1 << 20,
     "vocab_size": 1 << 24,
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 1 << 22),
     **dict.fromkeys(["q_lora_rank", "kv_lora_rank"], 1 << 20),
-    **dict.fromkeys(
-        (
-            "num_attention_heads num_key_value_heads head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim "
-            "num_experts num_local_experts n_routed_experts n_shared_experts num_experts_per_tok n_group topk_group "
-            "linear_num_key_heads linear_num_value_heads linear_key_head_dim linear_value_head_dim "
-            "linear_conv_kernel_dim"
-        ).split(),
-        4096,
-    ),
 }
 
 
@@ -38,7 +39,7 @@ def parse_config(stored: dict[str, Any]) -> Any:
     family = stored.get("model_type")
     if family not in FAMILIES:
         raise UserError(f"the architecture {family} is not supported, only {', '.join(FAMILIES)}")
-    refuse(_size_faults(stored.get("text_config") or stored))
+    refuse(_size_faults(stored.get("text_config") or stored, FAMILIES[family]))
     known_type = FAMILIES[family].config_type or family
     try:
         config = CONFIG_MAPPING[known_type].from_dict(copy.deepcopy(stored) | {"model_type": known_type})
@@ -48,9 +49,10 @@ def parse_config(stored: dict[str, Any]) -> Any:
     return config
 
 
-def _size_faults(stored: dict[str, Any]) -> Iterator[str]:
-    """Yield the sizes in a config.json that no model can have."""
-    for name, most in _MOST.items():
+def _size_faults(stored: dict[str, Any], architecture: Architecture) -> Iterator[str]:
+    """Yield the sizes in a config.json that the family reads, and that no model can have."""
+    for name in *_SIZES_OF_EVERY_FAMILY, *sorted(architecture.size_keys):
+        most = _MOST.get(name, _MOST_BY_DEFAULT)
         size = stored.get(name)
         if size is not None and not (type(size) is int and 1 <= size <= most):
             yield f"config.json has {name}={size!r:.40}, which should be a whole number from 1 to {most}"
@@ -77,9 +79,9 @@ def unsupported(config: Any) -> Iterator[str]:
             yield "the model's partial_rotary_factor is not supported"
     if text.num_attention_heads % text.num_key_value_heads:
         yield "the model's num_key_value_heads should divide its num_attention_heads"
-    if getattr(text, "linear_num_value_heads", 1) % getattr(text, "linear_num_key_heads", 1):
+    if "linear_num_key_heads" in architecture.size_keys and text.linear_num_value_heads % text.linear_num_key_heads:
         yield "the model's linear_num_key_heads should divide its linear_num_value_heads"
-    if getattr(text, "num_experts_per_tok", 0) > count_experts(text):
+    if "num_experts_per_tok" in architecture.size_keys and text.num_experts_per_tok > count_experts(text):
         yield f"the model's num_experts_per_tok={text.num_experts_per_tok} is over its {count_experts(text)} experts"
 
 

@@ -17,6 +17,13 @@ _SIZES = {
     "beta": "delta.value_heads",
     "decay": "delta.value_heads",
 }
+_SIZE_KEYS = (
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "linear_conv_kernel_dim",
+)
 
 
 def hybrid_stack(projections: tuple[str, ...], groups: str | None = None) -> tuple[Block, ...]:
@@ -62,7 +69,7 @@ def _delta_net(projections: tuple[str, ...], groups: str | None) -> Block:
     kinds.append(norm("linear_attn.norm", "delta.value_head_size", "self_attention.gated_norm"))
     output = "linear_attn.out_proj.weight"
     kinds.append(Kind(output, ("hidden", "delta.value_size"), "self_attention.out_proj.weight", output, "even", axis=1))
-    return Block(in_layer(*kinds), fields=_fields, mixer="delta")
+    return Block(in_layer(*kinds), fields=_fields, mixer="delta", size_keys=_SIZE_KEYS)
 
 
 def _fields(config: Any) -> dict[str, Any]:

@@ -65,6 +65,7 @@ _KEYS_AND_VALUES = Block(
     ),
     fields=_fields,
     mixer="latent",
+    size_keys=("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
 )
 LATENT_ATTENTION = (
     _WITH_QUERY_LATENT.where(lambda config, layer: config.q_lora_rank is not None),

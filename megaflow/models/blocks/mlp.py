@@ -1,6 +1,7 @@
 """Gated MLPs: dense ones, routed experts, and the experts that every token passes through."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from megaflow.models.architecture import Block, Condition, Kind
@@ -9,6 +10,7 @@ from megaflow.models.parts import Routing
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 _EXPERT = "mlp.experts.local_experts.{expert}"
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "num_experts_per_tok")
 
 
 def _gated(names: list[str], size: str, megatron: str, sglang_in: str, sglang_out: str) -> tuple[Kind, Kind, Kind]:
@@ -29,16 +31,19 @@ def count_experts(config: Any) -> int:
     return getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
 
 
-def _expert_fields(config: Any) -> dict[str, Any]:
+def _expert_fields(config: Any, width_key: str) -> dict[str, Any]:
     return {
         "experts": count_experts(config),
         "experts_per_token": config.num_experts_per_tok,
-        "expert_ffn": getattr(config, "moe_intermediate_size", None) or config.intermediate_size,
+        "expert_ffn": getattr(config, width_key),
     }
 
 
-def mixture_of_experts(block: str, *projections: str) -> Block:
-    """Return routed SwiGLU experts, given Hugging Face's names of their module and of gate, up and down."""
+def mixture_of_experts(block: str, *projections: str, width_key: str = "intermediate_size") -> Block:
+    """Return routed SwiGLU experts, given Hugging Face's names of their module and of gate, up and down.
+
+    `width_key` is the key of config.json that has an expert's inner size.
+    """
     router = Kind(f"{block}.gate.weight", ("experts", "hidden"), "mlp.router.weight", f"{block}.gate.weight")
     names = [f"{block}.experts.{{expert}}.{projection}" for projection in projections]
     gate, up, down = _gated(names, "expert_ffn", _EXPERT, f"{block}.experts.w13_weight", f"{block}.experts.w2_weight")
@@ -47,11 +52,16 @@ def mixture_of_experts(block: str, *projections: str) -> Block:
         replace(up, stack="mlp.experts.gate_up_proj"),
         replace(down, stack="mlp.experts.down_proj"),
     )
-    return Block(in_layer(router, *experts), fields=_expert_fields)
+    fields = partial(_expert_fields, width_key=width_key)
+    return Block(in_layer(router, *experts), fields=fields, size_keys=(*_EXPERT_COUNTS, width_key))
 
 
-DENSE_MLP = Block(_dense("mlp", "ffn", "mlp"), fields=lambda config: {"ffn": config.intermediate_size})
-EXPERTS = mixture_of_experts("mlp", *_PROJECTIONS)
+DENSE_MLP = Block(
+    _dense("mlp", "ffn", "mlp"),
+    fields=lambda config: {"ffn": config.intermediate_size},
+    size_keys=("intermediate_size",),
+)
+EXPERTS = mixture_of_experts("mlp", *_PROJECTIONS, width_key="moe_intermediate_size")
 
 _SHARED_GATE = "mlp.shared_expert_gate.weight"
 GATED_SHARED_EXPERT = Block(
@@ -61,6 +71,7 @@ GATED_SHARED_EXPERT = Block(
     ),
     {"moe_shared_expert_gate": True},
     fields=lambda config: {"shared_ffn": config.shared_expert_intermediate_size},
+    size_keys=("shared_expert_intermediate_size",),
 )
 
 
@@ -76,10 +87,11 @@ def sigmoid_experts(is_sparse: Condition) -> tuple[Block, ...]:
     name = "mlp.gate.e_score_correction_bias"
     bias = Kind(name, ("experts",), "mlp.router.expert_bias", name, is_buffer=True)
     shared = _dense("mlp.shared_experts", "shared_ffn", "mlp.shared_experts")
+    size_keys = "n_routed_experts", "n_shared_experts", "n_group", "topk_group"
     return (
         DENSE_MLP.where(lambda config, layer: not is_sparse(config, layer)),
         EXPERTS.where(is_sparse),
-        Block((*in_layer(bias), *shared), fields=_sigmoid_fields).where(is_sparse),
+        Block((*in_layer(bias), *shared), fields=_sigmoid_fields, size_keys=size_keys).where(is_sparse),
     )
 
 
@@ -104,5 +116,6 @@ CLAMPED_EXPERTS = Block(
         _always_stacked("down_proj", ("hidden", "expert_ffn"), "linear_fc2.weight", "w2_weight", axis=1, **_MATRIX),
         _always_stacked("down_proj_bias", ("hidden",), "linear_fc2.bias", "w2_weight_bias", is_added_once=True),
     ),
-    fields=lambda config: _expert_fields(config) | {"activation": "clamped"},
+    fields=lambda config: _expert_fields(config, "intermediate_size") | {"activation": "clamped"},
+    size_keys=(*_EXPERT_COUNTS, "intermediate_size"),
 )
