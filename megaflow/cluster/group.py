@@ -121,6 +121,8 @@ class WorkerGroup:
         """Return a new worker's actor, and Ray's references to the two stages of its start."""
         settings = self.settings
         own = {"CUDA_VISIBLE_DEVICES": member.node.visible_gpus, CALL_TIMEOUT_VARIABLE: str(settings.call_timeout_s)}
+        if settings.device_type == "cuda":
+            member.pool.compiles.follow(member.title, member.log)
         shell = spawn(self._worker_class, member.node)
         entered = shell.enter.remote(settings.environment | own, member.log, member.title)
         return shell, (entered, shell.create.remote(self._worker_class, place))

@@ -12,6 +12,15 @@ from megaflow.errors import UserError
 
 # Not TMPDIR, which in a worker is Ray's folder and ends with the run.
 _LOCAL_FOLDERS = Path("/var/tmp"), Path("/tmp")
+# SGLang's import sets only some of these, and trainers do not import it. FlashInfer and DeepGEMM follow SGLang.
+_CACHES = {
+    "SGLANG_JIT_CACHE_DIR": "jit",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "CUDA_CACHE_PATH": "nv",  # the driver's own, for code that a library ships as PTX
+}
 
 
 def kernel_cache() -> Path:
@@ -40,10 +49,9 @@ def export_kernel_cache() -> None:
     """Point the compilers' caches there, except those that the user has placed."""
     folder = kernel_cache()
     os.environ["SGLANG_CACHE_DIR"] = str(folder)
-    # SGLang's own kernels do not follow that variable, and trainers do not import SGLang, which would set the rest.
-    os.environ.setdefault("SGLANG_JIT_CACHE_DIR", str(folder / "jit"))
-    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
+    for variable, name in _CACHES.items():
+        os.environ.setdefault(variable, str(folder / name))
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")  # or each process would time a kernel's variants again
 
 
 def _is_safe_for_code(folder: Path) -> bool:

@@ -22,6 +22,7 @@ from megaflow.cluster.ray_logs import grant_requests, request_copy, withdraw_req
 from megaflow.cluster.reservation import Bundle, node_name, reserve
 from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.errors import RunError, UserError
+from megaflow.tracking.compiling import CompileReporter
 
 _ANSWER_DEADLINE_S = 300
 _LOGS_DEADLINE_S = 15
@@ -61,8 +62,9 @@ class Node:
 
 
 class Pool:
-    def __init__(self, name: str, nodes: list[Node]) -> None:
+    def __init__(self, name: str, nodes: list[Node], compiles: CompileReporter) -> None:
         self.nodes = nodes
+        self.compiles = compiles  # one for all of a run's pools
         self.size = sum(node.devices for node in nodes)
         self.is_closed = False
         self.busy = Stopwatch()  # with a model's passes and updates
@@ -99,7 +101,8 @@ class Pools:
         except BaseException:
             remove_placement_group(self._group)
             raise
-        self._pools = {name: Pool(name, [next(nodes) for _ in sizes[name]]) for name in sizes}
+        self._compiles = CompileReporter()
+        self._pools = {name: Pool(name, [next(nodes) for _ in sizes[name]], self._compiles) for name in sizes}
 
     def __getitem__(self, name: str) -> Pool:
         return self._pools[name]
@@ -160,6 +163,7 @@ class Pools:
 
     def close(self) -> None:
         """Removing the placement group ends its workers, and with them any call that is still waiting."""
+        self._compiles.close()
         for pool in self._pools.values():
             pool.is_closed = True
             pool.queue.shutdown(wait=False, cancel_futures=True)

@@ -14,6 +14,7 @@ from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings
 from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.pools import Pool, Pools, Residence
 from megaflow.cluster.shell import Place
+from megaflow.tracking.compiling import announce_compiling
 from megaflow.weights.rendezvous import Rendezvous
 
 type Metrics = dict[str, float]
@@ -42,6 +43,7 @@ class MeetingWorker(Worker):
         """Run before the engine's import, so that a host that cannot compile kernels is refused in seconds."""
         export_kernel_cache()
         require_c_compiler()
+        announce_compiling()
 
     @remote()
     def open_rendezvous(self, hosts: Container[int]) -> str | None:

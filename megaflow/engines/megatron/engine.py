@@ -36,7 +36,7 @@ from megaflow.engines.megatron.packing import Pack
 from megaflow.engines.megatron.parameters import slices_of
 from megaflow.engines.megatron.pipeline import KnownShapes
 from megaflow.engines.megatron.replay import Recording, Replay, RoutedPass
-from megaflow.engines.megatron.self_check import check_kernels
+from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels
 from megaflow.models.flops import Work, pair_cost
 from megaflow.models.hub import Model
 from megaflow.models.lora.base import as_facts
@@ -78,11 +78,11 @@ class Engine:
         self._replays_routes = replays_routes
         self._pair_cost = pair_cost(model.spec)
         with_te = uses_transformer_engine(model.spec, replays_routes)
+        self.layout = layout = TrainLayout.of(config, dist.get_world_size())
         if self.device.type == "cuda":
             expand_segments()
             has_grouped_experts = bool(model.spec.experts) and not with_te
-            check_kernels(self.device, dtype, has_grouped_experts, has_delta_net=model.spec.delta is not None)
-        self.layout = layout = TrainLayout.of(config, dist.get_world_size())
+            check_kernels(self.device, dtype, has_grouped_experts, DeltaRuleShape.of(model.spec, layout.tp * layout.cp))
         parallel_state.initialize_model_parallel(
             layout.tp,
             layout.pp,

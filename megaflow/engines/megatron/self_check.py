@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,24 +13,48 @@ from megaflow.engines.megatron.kernels import copies, delta_rule, norm, products
 from megaflow.engines.megatron.packing import Segment
 from megaflow.engines.megatron.recurrence import Recurrence
 from megaflow.errors import RunError
+from megaflow.models.spec import ModelSpec
 
 # The error of a result, over the result's norm.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 
 # A sequence, a branch of it, and a branch of that branch.
 _TREE = [Segment(np.r_[0:9], 9), Segment(np.r_[0:6, 9:13], 4), Segment(np.r_[0:6, 9:11, 13:20], 7)]
+_TUNING_TOKENS = 4096
 
 type Operation = Callable[[torch.device], list[Tensor]]
 
 
+class DeltaRuleShape(NamedTuple):
+    """What one rank's delta rule gets in a run. Its kernels are compiled and tuned for the heads and their sizes."""
+
+    heads: int
+    key_head_size: int
+    value_head_size: int
+    tuning_tokens: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec, ranks: int) -> "DeltaRuleShape | None":
+        """`ranks` is the number that divide a layer's heads among them."""
+        if spec.delta is None:
+            return None
+        tokens = min(_TUNING_TOKENS, spec.max_length)
+        return cls(spec.delta.value_heads // ranks, spec.delta.key_head_size, spec.delta.value_head_size, tokens)
+
+
 @cache
 def check_kernels(
-    device: torch.device, dtype: torch.dtype, has_grouped_experts: bool, has_delta_net: bool = False
+    device: torch.device, dtype: torch.dtype, has_grouped_experts: bool, delta: DeltaRuleShape | None = None
 ) -> None:
-    """Run each operation on `device`, where it is fused, and on the CPU, where it is plain."""
+    """Run each operation on `device`, where it is fused, and on the CPU, where it is plain.
+
+    This also leaves the delta rule compiled and tuned for the whole run.
+    """
     operations = list(_operations(dtype, has_grouped_experts))
-    if has_delta_net and delta_rule.has_fused_kernel(dtype, device):
-        operations.append(("flash-linear-attention's delta rule", partial(_delta_rule, dtype)))
+    if delta and delta_rule.has_fused_kernel(dtype, device):
+        # Triton keeps what was fastest in a kernel's first call, so that call is of a realistic length.
+        _delta_rule([Segment(np.arange(delta.tuning_tokens), delta.tuning_tokens)], delta, dtype, device)
+        operations.append(("flash-linear-attention's delta rule", partial(_delta_rule, _TREE, delta, dtype)))
     for name, operation in operations:
         for fused, plain in zip(operation(device), operation(torch.device("cpu")), strict=True):
             error = float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
@@ -66,11 +91,13 @@ def _attention(dtype: torch.dtype, device: torch.device, window: int | None = No
     return _with_gradients(attend, _random(20, 4, 64).to(device, dtype), key, value)
 
 
-def _delta_rule(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Go through the tree, so that gradients pass through the states that its branches start from."""
-    recurrence = Recurrence(_TREE, taps=1, dtype=dtype, device=device)
-    query, key, value = (_random(3, 20, 2, 64) / 8).to(device, dtype)
-    gates = _random(2, 20, 2).to(device).sigmoid()
+def _delta_rule(tree: list[Segment], shape: DeltaRuleShape, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Go through a tree, so that gradients pass through the states that its branches start from."""
+    recurrence = Recurrence(tree, taps=1, dtype=dtype, device=device)
+    rows = sum(segment.length for segment in tree), shape.heads
+    query, key = torch.nn.functional.normalize(_random(2, *rows, shape.key_head_size), dim=-1).to(device, dtype)
+    value = (_random(*rows, shape.value_head_size) / 8).to(device, dtype)
+    gates = _random(2, *rows).to(device).sigmoid()
     return _with_gradients(recurrence.delta_rule, query, key, value, -gates[0] / 4, gates[1].to(dtype))
 
 

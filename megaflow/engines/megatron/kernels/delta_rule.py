@@ -28,10 +28,17 @@ def has_fused_kernel(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def fused(inputs: TokenInputs, states: Tensor | None, bounds: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """Call flash-linear-attention, which takes runs of any lengths."""
+    """Call flash-linear-attention, which takes runs of any lengths.
+
+    Every call looks alike to Triton, which would compile and tune again for absent states or unaligned addresses.
+    """
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     on_device, on_host = bounds
+    if states is None:
+        shape = len(on_host) - 1, *inputs.key.shape[1:], inputs.value.shape[-1]
+        states = inputs.key.new_zeros(shape, dtype=torch.float32)
+    inputs = inputs._replace(log_decay=inputs.log_decay.clone(), beta=inputs.beta.clone())  # their rows are short
     outputs, states = chunk_gated_delta_rule(
         *(tensor[None] for tensor in inputs),
         scale=1.0,
