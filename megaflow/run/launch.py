@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
 from megaflow.cluster.group import WorkerSettings
@@ -45,7 +46,8 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
         run = None
         try:
             with open_run(setup, stop, bool(requeued or restarts), restarts) as run:
-                stop.is_training = has_started = True
+                has_started = True
+                stop.has_step_to_save = partial(_has_ended_a_step, run, run.step)
                 setup.flow(run)
             return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
         except NothingToDo as reason:
@@ -74,9 +76,15 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
                 return True
             if not may_restart:
                 raise RunError(report) from None
-            stop.is_training = False
+            stop.has_step_to_save = lambda: False
             notice(f"{report}\nrestart {restarts + 1} of {config.trainer.max_restarts}")
     return False
+
+
+def _has_ended_a_step(run: Run, began_after: int) -> bool:
+    """Say whether the first step since the start is over. It may compile for minutes, with nothing to save yet."""
+    is_timed = "step" in run.actor.deployment.pools.timings  # from the end of a step until the next one begins
+    return is_timed or run.step > began_after + 1
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
@@ -16,7 +16,8 @@ _SAVE_S = 300
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
-        self.is_training = False  # until then there is nothing to save
+        # Until this holds, Ctrl-C and SIGTERM stop the run at once.
+        self.has_step_to_save: Callable[[], bool] = lambda: False
         self._was_interrupted = False
         self._last_interrupt = -math.inf
 
@@ -32,9 +33,9 @@ class StopRequest:
             if time.monotonic() - self._last_interrupt < _ECHO_S:
                 return
             self._last_interrupt = time.monotonic()
-        if number == signal.SIGINT and (self._was_interrupted or not self.is_training):
+        if number == signal.SIGINT and (self._was_interrupted or not self.has_step_to_save()):
             raise KeyboardInterrupt
-        if number == signal.SIGTERM and not self.is_training:
+        if number == signal.SIGTERM and not self.has_step_to_save():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if number == signal.SIGINT or self.signal is None:
