@@ -37,22 +37,21 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-def examine(folder: Path) -> list[Finding]:
-    """`folder` is where runs will be kept."""
+def examine(folder: Path) -> Iterator[Finding]:
+    """Yield each finding as soon as it is known. `folder` is where runs will be kept."""
+    yield from _versions()
     gpus = survey_gpus()
-    has_gpus = bool(gpus.cards)
-    findings = [*_versions(), *_gpus(gpus)]
-    if has_gpus:
-        findings += [*_nvidia_smi(), *compilers("problem")]
-    findings += [_transformer_engine(has_gpus), _apex(), _network(), *_locked_memory()]
-    findings.append(Finding("ok", "host memory", f"{host_memory() / _GIB:.0f} GiB for this process and its children"))
-    findings.append(
-        _room("shared memory", Path("/dev/shm"), 4, "for Ray and NCCL; in Docker, pass --shm-size=16g or more")
-    )
-    return [
-        *findings,
-        _room("disk", folder, 20, "a checkpoint takes 14 bytes a parameter; set trainer.default_local_dir"),
-    ]
+    yield from _gpus(gpus)
+    if gpus.cards:
+        yield from _nvidia_smi()
+        yield from compilers("problem")
+    yield _transformer_engine(has_gpus=bool(gpus.cards))
+    yield _apex()
+    yield _network()
+    yield from _locked_memory()
+    yield Finding("ok", "host memory", f"{host_memory() / _GIB:.0f} GiB for this process and its children")
+    yield _room("shared memory", Path("/dev/shm"), 4, "for Ray and NCCL; in Docker, pass --shm-size=16g or more")
+    yield _room("disk", folder, 20, "a checkpoint takes 14 bytes a parameter; set trainer.default_local_dir")
 
 
 def compilers(if_missing: Literal["note", "problem"]) -> Iterator[Finding]:

@@ -3,12 +3,13 @@
 import io
 import json
 import os
+import sys
 import time
 import traceback
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from megaflow.cluster.pools import Residence
 from megaflow.config.keys import with_values
@@ -19,6 +20,8 @@ from megaflow.preflight.setup import prepare
 from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.run.launch import open_run
 from megaflow.run.loop import Run
+
+_INDENT = "    "
 
 
 @dataclass
@@ -39,21 +42,44 @@ class TinyRun:
         return self.folder / "last_weights"
 
 
+class _Echo(io.StringIO):
+    """Writes text to a log, and shows it on a console too, indented so that it stands apart from the findings."""
+
+    def __init__(self, log: TextIO, console: TextIO) -> None:
+        super().__init__()
+        self._log = log
+        self._console = console
+        self._is_at_line_start = True
+
+    def write(self, text: str) -> int:
+        if not self._log.closed:  # a library's logger may keep this stream beyond the run
+            self._log.write(text)
+        for piece in text.splitlines(keepends=True):
+            if self._is_at_line_start:
+                self._console.write(_INDENT)
+            self._console.write(piece)
+            self._is_at_line_start = piece.endswith("\n")
+        return len(text)
+
+    def flush(self) -> None:
+        self._console.flush()
+
+
 def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
-    """Train the tiny task. A failure is recorded, not raised. What the run prints goes to a file in its folder."""
+    """Train the tiny task. A failure is recorded, not raised. What the run prints goes to stderr and to its folder."""
     observed = TinyRun(folder)
     began = time.monotonic()
-    output = io.StringIO()
-    with redirect_stdout(output), redirect_stderr(output), changed_environment({}):
-        os.environ.pop("RAY_ADDRESS", None)  # the question is about this node, not a cluster that it may be in
-        try:
-            _train(observed, overrides)
-        except Exception as error:
-            traceback.print_exc()
-            observed.failure = _in_one_line(error)
-    observed.seconds = time.monotonic() - began
     folder.mkdir(exist_ok=True)
-    (folder / "driver.log").write_text(output.getvalue())
+    with (folder / "driver.log").open("w", buffering=1, errors="backslashreplace") as log:
+        output = _Echo(log, sys.stderr)
+        with redirect_stdout(output), redirect_stderr(output), changed_environment({}):
+            os.environ.pop("RAY_ADDRESS", None)  # the question is about this node, not a cluster that it may be in
+            try:
+                _train(observed, overrides)
+            except Exception as error:
+                traceback.print_exc(file=log)
+                observed.failure = _in_one_line(error)
+    observed.seconds = time.monotonic() - began
     return observed
 
 

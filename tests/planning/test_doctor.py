@@ -11,7 +11,10 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.cli import main
+from megaflow.errors import RunError
 from megaflow.planning.doctor import _gpus
+from megaflow.planning.tiny_run import run_tiny
+from megaflow.tracking.console import notice, say
 from megaflow.tracking.gpus import Card, Survey
 
 ROOT = Path(__file__).parents[2]
@@ -30,6 +33,26 @@ def doctor(capsys, tmp_path):
 def test_this_environment_is_ready(doctor):
     status, text = doctor()
     assert status == 0 and "megatron-core 0.21.0" in text and "GiB free in /dev/shm" in text and "problem" not in text
+
+
+def test_each_finding_is_printed_before_the_next_check_begins(doctor, capsys, monkeypatch):
+    printed = []
+    monkeypatch.setattr("megaflow.planning.doctor.host_memory", lambda: printed.append(capsys.readouterr().out) or 0)
+    doctor()
+    assert "versions" in printed[0] and "network" in printed[0]
+
+
+def test_what_a_tiny_run_prints_is_shown_and_logged_as_it_comes(tmp_path, capsys, monkeypatch):
+    def train(observed, overrides):
+        say("step 1/4")
+        notice("a worker is compiling")
+        assert capsys.readouterr() == ("", "    step 1/4\n    note: a worker is compiling\n")
+        assert (observed.folder / "driver.log").read_text() == "step 1/4\nnote: a worker is compiling\n"
+        raise RunError("a late fault")
+
+    monkeypatch.setattr("megaflow.planning.tiny_run._train", train)
+    assert run_tiny(tmp_path / "run", []).failure == "a late fault"
+    assert "Traceback" in (tmp_path / "run/driver.log").read_text() and not capsys.readouterr().err
 
 
 def test_each_problem_has_its_fix(doctor, tmp_path, monkeypatch):
