@@ -16,6 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--response", action="append", metavar="TEXT", help="also try the reward on this response; may be repeated"
     )
+    parser.add_argument(
+        "--mean-response-length",
+        type=float,
+        metavar="TOKENS",
+        help="estimate times for responses of this mean length; by default, half of data.max_response_length",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -28,7 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
         found = review(loaded.config, loaded.faults, is_plan=True)
     found.notes[:0] = loaded.translation.notes(most_keys=None) if arguments.json else loaded.translation.notes()
-    facts = facts_of(found, arguments.response or (), loaded.translation.given)
+    facts = facts_of(found, arguments.response or (), loaded.translation.given, arguments.mean_response_length)
     if arguments.json:
         print(json.dumps(facts))
     else:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.models.spec import ModelSpec
-from megaflow.planning.step_time import Setting, Workload
+from megaflow.planning.lengths import Lengths
+from megaflow.planning.model_time import Setting, Workload
+from megaflow.planning.pace import least_tokens
 from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 from megaflow.weights.layout import TrainLayout, context_parallel_sizes
@@ -25,16 +27,17 @@ class Candidate(NamedTuple):
     cost: float  # it ranks the candidates of one role
     repeats_kv_heads: bool = False
     leanest: Values | None = None  # the changes of the one that needs the least memory at the same layout
+    is_host_bound: bool = False  # even with a full micro-batch
 
 
-def candidates(budget: Budget, name: str) -> Iterator[Candidate]:
+def candidates(budget: Budget, name: str, lengths: Lengths) -> Iterator[Candidate]:
     role = budget.roles[name]
     if isinstance(role, Engines | JudgeEngines):
         yield from _of_engines(
             name, budget.of_engines(name).config.rollout, budget.specs[name], budget.placement.size(name)
         )
     elif isinstance(role, FrozenModel):
-        yield from _of_megatron(budget, role)
+        yield from _of_megatron(budget, role, lengths)
 
 
 def _tp_sizes(spec: ModelSpec, devices: int) -> list[int]:
@@ -61,10 +64,10 @@ def _of_engines(section: str, config: RolloutConfig, spec: ModelSpec, devices: i
         yield Candidate(changes, sharding * (1.2 if share != now else 1), tp > cached_heads)
 
 
-def _of_megatron(budget: Budget, role: FrozenModel) -> Iterator[Candidate]:
+def _of_megatron(budget: Budget, role: FrozenModel, lengths: Lengths) -> Iterator[Candidate]:
     spec = budget.specs[role.name]
     own = Setting.of(budget, role)
-    workload = Workload.of(budget, role)
+    workload = Workload.of(budget, role, lengths)
     own_values = _values(role, own)
     is_trained = isinstance(role, TrainedModel)
 
@@ -79,11 +82,13 @@ def _of_megatron(budget: Budget, role: FrozenModel) -> Iterator[Candidate]:
         least = math.ceil(budget.longest / layout.cp / _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
         wanted = [int(own.max_tokens * factor) for factor in _TOKEN_FACTORS]
         budgets = sorted({tokens if tokens * layout.cp >= budget.longest else least for tokens in wanted})
+        keeps_gpu_busy = least_tokens(spec, layout) if is_trained and budget.card else 0
         for on_host in dict.fromkeys([own.share_on_host, float(can_go_to_host)]):
             leanest = changes(Setting(layout, budgets[0], is_trained, on_host))
             for tokens, recomputes in itertools.product(budgets, dict.fromkeys([False, is_trained])):
                 setting = Setting(layout, tokens, recomputes, on_host)
-                yield Candidate(changes(setting), workload.seconds(setting), layout.tp > spec.kv_heads, leanest)
+                cost = workload.seconds(setting)
+                yield Candidate(changes(setting), cost, layout.tp > spec.kv_heads, leanest, tokens < keeps_gpu_busy)
 
 
 def _layouts(spec: ModelSpec, own: TrainLayout, node_size: int) -> Iterator[TrainLayout]:

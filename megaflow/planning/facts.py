@@ -10,8 +10,10 @@ from megaflow.agents.check import AgentFindings
 from megaflow.data.prompts import Prompts
 from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.planning.layouts import faster_layout, layouts_that_fit
+from megaflow.planning.lengths import Lengths
+from megaflow.planning.model_time import Setting, Workload
 from megaflow.planning.pace import pace_of
-from megaflow.planning.step_time import Setting, Workload
+from megaflow.planning.step_time import step_time
 from megaflow.planning.trial import try_rewards
 from megaflow.preflight.holdings import checkpoint_bytes, holdings, item_size, parameter_count, trained_parameters
 from megaflow.preflight.host_needs import fullest_node
@@ -26,12 +28,34 @@ type Facts = dict[str, Any]
 _WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks together
 
 
-def facts_of(review: Review, responses: Sequence[str] = (), given: Collection[str] = ()) -> Facts:
-    """Return the plan. The reward is tried on `responses` too. `given` has the keys that the user has set."""
+def facts_of(
+    review: Review, responses: Sequence[str] = (), given: Collection[str] = (), mean_response: float | None = None
+) -> Facts:
+    """Return the plan. The reward is tried on `responses` too. `given` has the keys that the user has set.
+
+    Times are for responses of `mean_response` tokens on average, if that is given.
+    """
     budget = review.budget
     facts = {"flow": review.config.flow, "device": review.config.trainer.device}
     sections: Facts = {"batch": _batch(review)} if review.placement else {}
-    if budget and review.has_valid_layouts:
+    if budget:
+        sections |= _of_budget(review, budget, given, mean_response)
+    if review.inputs:
+        sections["data"] = _data(review)
+        sections["reward_trial"] = try_rewards(review, responses)
+    if review.agents and review.agent_findings:
+        sections["agents"] = _agents(review.agents.context, review.agent_findings)
+        sections["data"]["first_row"] = review.agent_findings.first_prompt or sections["data"]["first_row"]
+    if responses and not sections.get("reward_trial"):
+        review.skipped.append("--response, since that needs training prompts and a scorer, function or manager")
+    return facts | sections | {"notes": review.notes, "skipped": review.skipped, "faults": review.faults}
+
+
+def _of_budget(review: Review, budget: Budget, given: Collection[str], mean_response: float | None) -> Facts:
+    """Return the sections on memory, time and layouts."""
+    lengths = Lengths.of(review, mean_response)
+    sections: Facts = {}
+    if review.has_valid_layouts:
         sections |= {
             "roles": {name: _role(budget, name) for name in budget.roles},
             "devices": list(_devices(budget)),
@@ -43,20 +67,24 @@ def facts_of(review: Review, responses: Sequence[str] = (), given: Collection[st
         if budget.card:
             host = fullest_node(budget)
             sections["host_memory"] = {f"{part}_bytes": round(size) for part, size in host._asdict().items()}
-            sections["pace"] = {role.name: _pace(budget, role, given) for role in _trained(budget)}
-    if budget:
-        suggestions = layouts_that_fit(budget, given)
-        sections["layouts"] = [suggestion.overrides for suggestion in suggestions]
-        sections["layout_estimates"] = [_estimates(suggestion.budget) for suggestion in suggestions]
-    if review.inputs:
-        sections["data"] = _data(review)
-        sections["reward_trial"] = try_rewards(review, responses)
-    if review.agents and review.agent_findings:
-        sections["agents"] = _agents(review.agents.context, review.agent_findings)
-        sections["data"]["first_row"] = review.agent_findings.first_prompt or sections["data"]["first_row"]
-    if responses and not sections.get("reward_trial"):
-        review.skipped.append("--response, since that needs training prompts and a scorer, function or manager")
-    return facts | sections | {"notes": review.notes, "skipped": review.skipped, "faults": review.faults}
+            sections["time"] = _time(review, budget, lengths) | {"is_response_length_given": mean_response is not None}
+            sections["pace"] = {role.name: _pace(budget, role, lengths, given) for role in _trained(budget)}
+    suggestions = layouts_that_fit(budget, lengths, given)
+    sections["layouts"] = [suggestion.overrides for suggestion in suggestions]
+    sections["layout_estimates"] = [_estimates(suggestion.budget, lengths) for suggestion in suggestions]
+    return sections
+
+
+def _time(review: Review, budget: Budget, lengths: Lengths) -> Facts:
+    assert review.flow
+    step = step_time(budget, lengths, review.flow.uses_base_as_reference(review.config))
+    return {
+        "step_s": step.seconds,
+        "phases": [phase._asdict() for phase in step.phases],
+        "scheduler_bound_s": step.scheduler_bound_s,
+        "mean_prompt_length": lengths.prompt,
+        "mean_response_length": lengths.response,
+    }
 
 
 def _agents(context: int, found: AgentFindings) -> Facts:
@@ -78,6 +106,7 @@ def _role(budget: Budget, name: str) -> Facts:
             facts["adapter_parameters"] = sum(trained_parameters(spec))
             facts["why"] += f", through adapters of {facts['adapter_parameters']:,} parameters"
         facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
+        facts["estimated_peak_allocated_bytes"] = round(budget.peak_tensors(role))
     elif isinstance(role, Engines | JudgeEngines):
         budget = budget.of_engines(name)
         engines = RolloutLayout.of(budget.config.rollout, devices)
@@ -181,19 +210,19 @@ def _trained(budget: Budget) -> list[TrainedModel]:
     return [role for role in budget.roles.values() if isinstance(role, TrainedModel)]
 
 
-def _estimates(budget: Budget) -> Facts:
+def _estimates(budget: Budget, lengths: Lengths) -> Facts:
     """Return the fullest device's bytes while a Megatron role works, and the seconds of those roles' step."""
     roles = [role for role in budget.roles.values() if isinstance(role, FrozenModel)]
     return {
         "peak_bytes": round(max(phase.total for role in roles for phase in budget.phases(only=role.name))),
-        "step_s": sum(Workload.of(budget, role).seconds(Setting.of(budget, role)) for role in roles),
+        "step_s": sum(Workload.of(budget, role, lengths).seconds(Setting.of(budget, role)) for role in roles),
     }
 
 
-def _pace(budget: Budget, role: TrainedModel, given: Collection[str]) -> Facts:
+def _pace(budget: Budget, role: TrainedModel, lengths: Lengths, given: Collection[str]) -> Facts:
     pace = pace_of(budget, role)
     is_host_bound = pace.slowdown > 1
-    faster = faster_layout(budget, role.name, given) if is_host_bound else []
+    faster = faster_layout(budget, role.name, lengths, given) if is_host_bound else []
     return pace._asdict() | {"is_host_bound": is_host_bound, "faster_layout": faster}
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megaflow.config.keys import SOURCES, with_values
 from megaflow.planning.candidates import Candidate, Values, candidates
+from megaflow.planning.lengths import Lengths
 from megaflow.planning.pace import pace_of
 from megaflow.preflight.host_needs import fullest_node
 from megaflow.preflight.memory import Budget
@@ -21,6 +22,7 @@ class Suggestion(NamedTuple):
     changes: Values
     budget: Budget  # with the changes made
     given: frozenset[str]  # the keys that are set, and so follow no other
+    lengths: Lengths
 
     @property
     def overrides(self) -> list[str]:
@@ -35,12 +37,12 @@ class Suggestion(NamedTuple):
         given = self.given | set(changes)
         followers = {key: changes[source] for key, source in SOURCES.items() if source in changes and key not in given}
         config = with_values(self.budget.config, changes | followers)
-        return Suggestion(self.changes | changes, self.budget._replace(config=config), given)
+        return Suggestion(self.changes | changes, self.budget._replace(config=config), given, self.lengths)
 
 
-def layouts_that_fit(budget: Budget, given: Collection[str] = ()) -> list[Suggestion]:
+def layouts_that_fit(budget: Budget, lengths: Lengths, given: Collection[str] = ()) -> list[Suggestion]:
     """Return changes for all roles together, unless all fit. Roles that have room are left as they are."""
-    own = Suggestion({}, budget, frozenset(given))
+    own = Suggestion({}, budget, frozenset(given), lengths)
     misfit = next((name for name in budget.roles if not _fits(budget, name)), None)
     if misfit is None:
         return []
@@ -53,11 +55,11 @@ def layouts_that_fit(budget: Budget, given: Collection[str] = ()) -> list[Sugges
     return list(suggestions.values())
 
 
-def faster_layout(budget: Budget, name: str, given: Collection[str] = ()) -> list[str]:
+def faster_layout(budget: Budget, name: str, lengths: Lengths, given: Collection[str] = ()) -> list[str]:
     """Return the overrides of a trained role's fastest layout, if everything fits and the host bounds it less."""
     role = budget.roles[name]
     assert isinstance(role, TrainedModel)
-    own = Suggestion({}, budget, frozenset(given))
+    own = Suggestion({}, budget, frozenset(given), lengths)
     fastest = next(_whole(own, name, smallest_first=False), own)
     is_faster = pace_of(fastest.budget, role).slowdown < pace_of(budget, role).slowdown
     return fastest.overrides if is_faster else []
@@ -84,9 +86,9 @@ def _overfills_the_host(suggestion: Suggestion) -> bool:
 def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Suggestion]:
     """Yield a role's settings that leave room on the card, the best first."""
 
-    def rank(candidate: Candidate) -> tuple[bool, int, float, int]:
+    def rank(candidate: Candidate) -> tuple[bool, int, bool, float, int]:
         size = len(candidate.changes)
-        return candidate.repeats_kv_heads, size if smallest_first else 0, candidate.cost, size
+        return candidate.repeats_kv_heads, size if smallest_first else 0, candidate.is_host_bound, candidate.cost, size
 
     verdicts: dict[str, bool] = {}
 
@@ -95,7 +97,7 @@ def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Sugge
             verdicts[str(changes)] = _fits(own.changed(changes).budget, name, USABLE_SHARE)
         return verdicts[str(changes)]
 
-    ranked = sorted(candidates(own.budget, name), key=rank)
+    ranked = sorted(candidates(own.budget, name, own.lengths), key=rank)
     plausible = (each for each in ranked if each.leanest is None or has_room(each.leanest))
     fitting = (own.changed(each.changes) for each in plausible if has_room(each.changes))
     if isinstance(own.budget.roles[name], Engines):

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from megaflow.models.flops import forward_flops, training_passes
-from megaflow.planning.step_time import GPU_FLOPS, host_seconds
+from megaflow.models.flops import Work
+from megaflow.models.spec import ModelSpec
+from megaflow.planning.model_time import PassSize, host_seconds, layers_s
 from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import TrainedModel
 from megaflow.weights.layout import TrainLayout
@@ -31,6 +32,14 @@ def pace_of(budget: Budget, role: TrainedModel) -> Pace:
     rows = math.ceil(budget.rows(keys.ppo_mini_batch_size) / layout.dp)
     rows = min(rows, keys.ppo_micro_batch_size_per_gpu or rows)
     tokens = min(role.max_tokens(config), math.ceil(rows * budget.longest / layout.cp))
-    # As sequences of one token: attention and the head only add to the GPU's time, and by an unknown amount.
-    flops = training_passes(spec) * tokens * forward_flops(spec, 1, [], 0)
-    return Pace(tokens, host_seconds(spec) / layout.pp, flops / (layout.tp * layout.pp * GPU_FLOPS))
+    return Pace(tokens, host_seconds(spec) / layout.pp, tokens * _token_s(spec, layout) / layout.pp)
+
+
+def least_tokens(spec: ModelSpec, layout: TrainLayout) -> float:
+    """Return the size of a micro-batch below which the GPU waits for the host."""
+    return host_seconds(spec) / _token_s(spec, layout)
+
+
+def _token_s(spec: ModelSpec, layout: TrainLayout) -> float:
+    """Return a token's time in all layers. Attention and the head would only add to it."""
+    return sum(layers_s(spec, layout, PassSize.of(spec, Work(tokens=1))))

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from megaflow.algorithms.losses import LOGPROB_GAP
+from megaflow.algorithms.gap import LOGPROB_GAP
 from megaflow.models.files.reading import weight_files
 from megaflow.planning.doctor import Finding, compilers
 from megaflow.planning.tiny_run import TinyRun, run_tiny

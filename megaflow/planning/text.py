@@ -11,6 +11,7 @@ from megaflow.tracking.console import duration
 _FREE = f"{1 - USABLE_SHARE:.0%} of a card free"
 _SHOWN_DEVICES = 16
 _SHOWN_CHARACTERS = 1200
+_NOTABLE_SHARE = 0.1  # of a step
 
 
 def lines_of(facts: Facts) -> Iterator[str]:
@@ -21,6 +22,8 @@ def lines_of(facts: Facts) -> Iterator[str]:
         yield from ["", "A step", f"  {facts['batch']}"]
     if "memory" in facts:
         yield from _memory(facts)
+    if "time" in facts:
+        yield from _time(facts)
     if "pace" in facts:
         yield from _pace(facts["pace"])
     if "data" in facts:
@@ -130,7 +133,10 @@ def _memory(facts: Facts) -> Iterator[str]:
         for phase in phases
     ]
     yield from _table([["pool", "phase", "exact", "estimated", "total", ""], *rows])
-    yield "  Exact: weights, gradients, optimizer. Estimated, and never checked on a GPU: activations, cache, overhead."
+    yield "  Exact: weights, gradients, optimizer. Estimated: activations, cache, overhead."
+    for name, role in facts["roles"].items():
+        if card and "estimated_peak_allocated_bytes" in role:
+            yield f"  The {name}'s own tensors peak at an estimated {_size(role['estimated_peak_allocated_bytes'])}."
     yield ""
     if "host_memory" in facts:
         host = facts["host_memory"]
@@ -152,6 +158,25 @@ def _memory(facts: Facts) -> Iterator[str]:
         f"A stop waits for the step and for the whole write, so Slurm's warning must allow a step and {save_s:,} s "
         "more: --signal=B:USR1@SECONDS, 300 by default."
     )
+
+
+def _time(facts: Facts) -> Iterator[str]:
+    time = facts["time"]
+    yield from ["", f"A step takes an estimated {duration(time['step_s'])} on H100s"]
+    yield from _table([[f"{phase['role']}: {phase['phase']}", duration(phase["seconds"])] for phase in time["phases"]])
+    response = f"{time['mean_response_length']:,.0f}"
+    if time["mean_prompt_length"]:
+        prompt = f"{time['mean_prompt_length']:,.0f}"
+        yield f"  That is for prompts of {prompt} tokens and responses of {response}, on average."
+        if not time["is_response_length_given"]:
+            yield "  The latter is an assumption: give a run's response_length/mean as --mean-response-length."
+    else:
+        yield f"  That is for examples of {response} tokens, on average."
+    if time["scheduler_bound_s"] > time["step_s"] * _NOTABLE_SHARE:
+        yield f"  For {duration(time['scheduler_bound_s'])} of the sampling, SGLang's scheduler is slower than the GPU."
+    yield "  Rewards, judges, tools, validation and saving are left out."
+    if len(facts["devices"]) > 1:
+        yield "  The rates between GPUs are guesses."
 
 
 def _pace(paces: Facts) -> Iterator[str]:

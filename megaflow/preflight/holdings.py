@@ -130,6 +130,10 @@ def parameter_count(spec: ModelSpec) -> int:
     )
 
 
+def expert_parameters(spec: ModelSpec) -> int:
+    return _elements_by_stage(spec, TrainLayout())[0]["experts"]
+
+
 def checkpoint_bytes(config: Config, spec: ModelSpec) -> int:
     """Return the size of one trained role's trained weights and optimizer state."""
     return sum(trained_parameters(spec)) * (item_size(config) + state_size(config))
@@ -154,7 +158,7 @@ def cache_bytes_per_token(config: Config, spec: ModelSpec) -> int:
     return (spec.layers - spec.recurrent_layers) * elements * item_size(config)
 
 
-def cache_bytes_per_sequence(config: Config, spec: ModelSpec, tokens: int) -> float:
+def cache_bytes_per_sequence(config: Config, spec: ModelSpec, tokens: float) -> float:
     """Return what a sequence takes on a rank, with the states of its recurrent layers."""
     of_tokens = tokens * cache_bytes_per_token(config, spec)
     if spec.delta is None:

@@ -127,6 +127,10 @@ class Budget(NamedTuple):
         needed = engine_weights(engines.config, self.specs[phase.role]) + engines.cache()
         return phase.total <= self.card and needed <= engines.config.rollout.gpu_memory_utilization * self.card + 1
 
+    def peak_tensors(self, role: FrozenModel) -> float:
+        """Return the most that PyTorch allocates on one of a role's ranks. Contexts and other roles come on top."""
+        return sum(self._at_work(role))
+
     def _phase(self, role: str, working: list[str], name: str, exact: float, estimated: float) -> Phase:
         pool = self.placement.pool_of_role[role]
         residents = [other for other, its in self.placement.pool_of_role.items() if its == pool]
@@ -179,7 +183,7 @@ class Budget(NamedTuple):
         tokens = min(role.max_tokens(config), math.ceil(rows / layout.dp) * self.longest / layout.cp)
         share = spec.hidden / (layout.tp if megatron.sequence_parallel else 1)
         between = share * tokens * size
-        kept = [_kept_per_token(spec, layer, layout, share) * tokens * size for layer in spec.layer_specs]
+        kept = [kept_per_token(spec, layer, layout, share) * tokens * size for layer in spec.layer_specs]
         recomputes = megatron.override_transformer_config.recompute_granularity == "full"
         vocab = megatron_vocab(spec, layout.tp) // layout.tp * (spec.head == "language")
         trains_on_gpu = is_trained and config.trainer.device == "cuda"
@@ -214,7 +218,7 @@ class Budget(NamedTuple):
         return megatron_vocab(self.specs["actor"], tp) // tp * widths * item_size(self.config)
 
 
-def _kept_per_token(spec: ModelSpec, layer: LayerSpec, layout: TrainLayout, hidden_share: float) -> float:
+def kept_per_token(spec: ModelSpec, layer: LayerSpec, layout: TrainLayout, hidden_share: float) -> float:
     """Estimate the elements that a layer keeps for its backward pass. One in fp32 counts as two."""
     if spec.delta and layer.mixer == "delta":
         convolved = 2 * spec.delta.key_size + spec.delta.value_size

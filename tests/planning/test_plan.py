@@ -79,7 +79,7 @@ def test_a_good_config_is_explained(plan, tiny, tmp_path):
     ]
     status, text = plan("quickstart", f"model.path={tiny()}", *keys, as_json=False)
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert status == 0 and lines[0] == "flow=rl on GPUs" and "never checked on a GPU" in text
+    assert status == 0 and lines[0] == "flow=rl on GPUs" and "Estimated: activations" in text
     for expected in [
         "actor 8 on all TP 2 PP 2 DP 2 the model being trained",
         "6 1 2 pp 1 dp 1 tp 0 pp 1 dp 1 tp 0 replica 6 tp 0",
@@ -164,7 +164,7 @@ def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
 def test_few_tokens_a_rank_get_advice_that_helps(plan):
     words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=4, pp=2, ep=8), "actor.ppo_max_token_len_per_gpu=8192"]
     pace = plan(*words)[1]["pace"]["actor"]
-    assert pace["is_host_bound"] and pace["gpu_s"] == pytest.approx(0.03, rel=0.1)
+    assert pace["is_host_bound"] and pace["gpu_s"] == pytest.approx(0.034, rel=0.1)
     assert "The actor's GPUs will wait for the host" in plan(*words, as_json=False)[1]
     status, mended = plan(*words, *pace["faster_layout"])
     assert (status, mended["notes"], mended["pace"]["actor"]["is_host_bound"]) == (0, [], False)
