@@ -65,10 +65,10 @@ def sample() -> tuple[Path, Batch]:
         engine.server.flush_cache()
         if is_timed:
             engine.in_schedulers("begin_profile")
-        engine.begin(requests)
+        engine.requests.begin(requests)
         responses: dict[int, Response] = {}
         while len(responses) < len(batch):
-            responses |= engine.finished()
+            responses |= engine.requests.finished()
     engine.in_schedulers("end_profile", "sampling")
     engine.shutdown()
     return setup.models["actor"].folder, batch.join(response_columns([responses[row] for row in requests]))

@@ -4,6 +4,7 @@ A loss gets a micro-batch's rows joined with the model's outputs. It returns its
 of each metric, which the engine adds up. A metric's name gets its role's prefix, unless it has one.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -23,8 +24,6 @@ from megaflow.algorithms.surrogates import (
 from megaflow.batch import Batch
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
-LOGPROB_GAP = "training/rollout_logprob_gap"
-
 
 def policy_loss(
     batch: Batch,
@@ -32,13 +31,16 @@ def policy_loss(
     aggregate: Aggregation,
     surrogate: Surrogate = vanilla,
     sampler_is_old_policy: bool = False,
-    reports_gap: bool = False,
+    gap: Callable[[Tensor, Batch, Aggregation], dict[str, Tensor]] | None = None,
 ) -> Shares:
-    """Return the surrogate under any importance weights, less the entropy bonus, plus the KL term."""
+    """Return the surrogate under any importance weights, less the entropy bonus, plus the KL term.
+
+    `gap` adds the metrics that compare the log-probs with the sampler's.
+    """
     mask = batch["response_mask"]
     log_probs = batch["log_probs"].values
     entropy = batch["entropy"].values
-    metrics = {LOGPROB_GAP: _rollout_gap(log_probs, batch, aggregate)} if reports_gap else {}
+    metrics = gap(log_probs, batch, aggregate) if gap else {}
     if "old_log_probs" not in batch:
         batch = batch.join(old_log_probs=mask.like(log_probs.detach()))  # a single on-policy update is its own
     if sampler_is_old_policy:
@@ -87,17 +89,6 @@ def with_supervised_term(batch: Batch, loss: Loss, coefficient: float, aggregate
     term = aggregate.loss(-batch["log_probs"].values, mask.like(mask.values & is_supervised))
     value = value + coefficient * term
     return value, metrics | {"ptx_loss": term, "loss": value}
-
-
-def old_policy_gap(batch: Batch) -> dict[str, float]:
-    """Return the gap metric of rows whose `old_log_probs` and `rollout_log_probs` are of the same weights."""
-    aggregate = Aggregation.over(batch["response_mask"])
-    return {LOGPROB_GAP: float(_rollout_gap(batch["old_log_probs"].values, batch, aggregate))}
-
-
-def _rollout_gap(log_probs: Tensor, batch: Batch, aggregate: Aggregation) -> Tensor:
-    """Return the mean absolute gap between the trainer's log-probs and those that the tokens were sampled with."""
-    return aggregate.token_mean((log_probs - batch["rollout_log_probs"].values).abs(), batch["response_mask"])
 
 
 def value_loss(batch: Batch, config: CriticConfig, aggregate: Aggregation) -> Shares:

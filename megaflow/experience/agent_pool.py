@@ -211,7 +211,8 @@ class AgentPool:
         asked = [(worker.episodes[event.episode], event) for event in events if isinstance(event, ModelRequest)]
         for replica in {episode.replica for episode, _ in asked}:
             own = [(episode, event) for episode, event in asked if episode.replica == replica]
-            futures = self._rollout.generator.submit([[event.request] for _, event in own], replica)
+            requests = [event.request._replace(episode=event.episode) for _, event in own]
+            futures = self._rollout.generator.submit([[request] for request in requests], replica)
             for (episode, event), future in zip(own, futures, strict=True):
                 episode.requests = [*(request for request in episode.requests if not request.done()), future]
                 future.add_done_callback(partial(_answer, worker.answered, event.ticket))

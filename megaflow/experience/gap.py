@@ -6,7 +6,6 @@ from concurrent.futures import Future, wait
 
 import torch
 
-from megaflow.algorithms.losses import old_policy_gap
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE
 from megaflow.engines.sglang.messages import Request
@@ -28,7 +27,7 @@ def gap_on_rescored_tokens(batch: Batch, actor: Actor, rollout: Rollout) -> Futu
     few = _beginnings(batch.select(range(_checked_rows(batch))))
     by_rollout = rollout.log_probs(few)
     by_actor = actor.log_probs_for_gap(few)
-    return when_done(lambda *columns: old_policy_gap(few.join(*columns)), by_rollout, by_actor)
+    return when_done(lambda *columns: actor.gap_of(few.join(*columns)), by_rollout, by_actor)
 
 
 class StreamingGapCheck:
@@ -47,11 +46,11 @@ class StreamingGapCheck:
         # The limit is on a mean, which a handful of tokens could pass by rounding alone.
         if 2 * few["response_mask"].values.sum() >= len(beginnings["responses"].values):
             self._misses = 0
-            return when_done(lambda own: old_policy_gap(few.join(own)), self._actor.log_probs_for_gap(few))
+            return when_done(lambda own: self._actor.gap_of(few.join(own)), self._actor.log_probs_for_gap(few))
         by_rollout = self._rollout.serve("gen", lambda: self._scored_by_the_engines(beginnings))
 
         def gap(engines: Batch | None, own: Batch) -> Metrics:
-            return old_policy_gap(beginnings.join(engines, own)) if engines else {}
+            return self._actor.gap_of(beginnings.join(engines, own)) if engines else {}
 
         return when_done(gap, by_rollout, self._actor.log_probs_for_gap(beginnings))
 

@@ -22,7 +22,8 @@ from megaflow.data.fields import response_column
 from megaflow.data.journal import Journal, journal_folder
 from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
-from megaflow.engines.sglang.settings import EngineSettings, Sampling, engine_faults, require_readable
+from megaflow.engines.sglang.refusals import engine_faults
+from megaflow.engines.sglang.settings import EngineSettings, Sampling, require_readable
 from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
 from megaflow.models.chat.load import for_chat, load_renderer
@@ -32,6 +33,7 @@ from megaflow.models.tokenizer import load_tokenizer, stop_tokens
 from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_rows
 from megaflow.offline.readable_model import ReadableModel, readable_model
 from megaflow.preflight.agents import context_of, load_agents
+from megaflow.preflight.decisions import max_logprob_gap
 from megaflow.preflight.device import choose_device, choose_dtype
 from megaflow.preflight.placement import Placement
 from megaflow.roles.role import Deployment
@@ -143,6 +145,7 @@ def _rollout(config: Config, settings: EngineSettings, placement: Placement, log
         worker_settings = WorkerSettings(device, environment, logs.absolute(), config.trainer.call_timeout_s)
         rollout = Rollout(Deployment(pools, placement.pool_of_role, worker_settings, settings.dtype), settings)
         rollout.started.result()
+        rollout.check_paths(max_logprob_gap(config, settings.dtype))
         yield rollout
         rollout.stop().result()
 

@@ -18,6 +18,7 @@ from megaflow.data.fields import prompt_of
 from megaflow.data.files import Row
 from megaflow.errors import UserError, refuse
 from megaflow.models.tokenizer import load_tokenizer
+from megaflow.preflight.decisions import max_logprob_gap
 from megaflow.preflight.device import choose_device, choose_dtype
 from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.judge import judge_settings, load_judges_tokenizer, with_verls_judge
@@ -95,7 +96,8 @@ class ScoringModels:
             self._classifier = Classifier(_REWARD_MODEL, deployment, self.config, model, self._tokenizers)
         if model := self._models.get(JUDGE_ROLE):
             tokenizer = self._tokenizers[JUDGE_ROLE]
-            self.judge = Judge(deployment, judge_settings(self.config, model, tokenizer), tokenizer)
+            settings = judge_settings(self.config, model, tokenizer)
+            self.judge = Judge(deployment, settings, tokenizer, max_logprob_gap(self.config, settings.dtype))
             stack.callback(self.judge.close)
         return [role for role in (self._classifier, self.judge) if role]
 

@@ -7,7 +7,7 @@ from megaflow.agents.check import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
 from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
-from megaflow.engines.sglang.settings import engine_faults
+from megaflow.engines.sglang.refusals import engine_faults
 from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.lora import lora_notes

@@ -9,7 +9,8 @@ import torch
 
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
-from megaflow.engines.sglang.settings import EngineSettings, engine_faults, require_readable
+from megaflow.engines.sglang.refusals import engine_faults
+from megaflow.engines.sglang.settings import EngineSettings, require_readable
 from megaflow.errors import UserError
 from megaflow.models.hub import Model, find_folder
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
@@ -44,7 +45,8 @@ def judge_faults(config: Config, rules: Mapping[str, RewardFunction]) -> Iterato
             f"{_KEY} is set, but nothing would call the judge: give reward.custom_reward_function.path a function "
             f"that takes `judge` or `{JUDGE_ADDRESS}`"
         )
-    yield from (fault.replace("rollout.", "judge.") for fault in engine_faults(config.judge.as_rollout()))
+    for fault in engine_faults(config.judge.as_rollout(), trains=False):
+        yield fault.replace("rollout.", "judge.")
 
 
 def find_judge(config: Config, needs_weights: bool) -> Model:

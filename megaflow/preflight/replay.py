@@ -1,6 +1,7 @@
 """What routing replay cannot go with."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import NO_REPLAY, REPLAY_OLD_POLICY, REPLAY_SAMPLER
@@ -12,8 +13,7 @@ from megaflow.roles.specs import RoleSpec
 _MODE = "actor.router_replay.mode"
 # Words in the names of SGLang's arguments, and why its routes would then not be those of the tokens.
 _WRONG_ROUTES = {
-    ("hierarchical_cache", "lmcache"): "SGLang keeps no routes with a cache that leaves the device",
-    ("speculative_algorithm",): "SGLang's buffer of routes has no room for drafted tokens",
+    ("hierarchical_cache",): "SGLang keeps no routes with a cache that leaves the device",
     ("eplb", "ep_num_redundant", "init_expert_location"): "it gives the experts other numbers than the trainer's",
     ("two_batch_overlap",): "each half of a batch would overwrite the other's routes",
     ("return_routed_experts",): "megaflow sets it",
@@ -63,6 +63,21 @@ def _engine_faults(config: Config) -> Iterator[str]:
             reasons.append("SGLang sizes its buffer of routes by it")
         if reasons and (value or name == "chunked_prefill_size"):
             yield f"rollout.engine_kwargs.sglang.{name}={value} cannot go with {_MODE}=R3: {reasons[0]}"
+        if config.rollout.data_parallel_size > 1 and _asks_for_prefill_graphs(name, value):
+            yield (
+                f"rollout.engine_kwargs.sglang.{name}={value} cannot go with {_MODE}=R3 and DP attention: after a "
+                "graph for prefill, SGLang gives a DP group another group's routes"
+            )
+
+
+def _asks_for_prefill_graphs(name: str, value: Any) -> bool:
+    if name == "disable_prefill_cuda_graph":
+        return not value
+    if name == "cuda_graph_backend_prefill":
+        return value not in (None, "disabled")
+    if name == "cuda_graph_config" and isinstance(value, dict) and isinstance(value.get("prefill"), dict):
+        return value["prefill"].get("backend", "disabled") != "disabled"
+    return False
 
 
 def replay_model_faults(config: Config, actor: ModelSpec) -> Iterator[str]:

@@ -14,9 +14,9 @@ from megaflow.algorithms.advantages import TOKEN_BASELINE
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.correction import correct, with_current_correction
 from megaflow.algorithms.distillation import with_distillation
+from megaflow.algorithms.gap import gap_shares, old_policy_gap
 from megaflow.algorithms.losses import (
     is_zero_without_advantage,
-    old_policy_gap,
     policy_loss,
     rows_with_advantage,
     value_loss,
@@ -75,12 +75,16 @@ class Actor(TrainedRole):
         records_routes = self._replay_mode == REPLAY_OLD_POLICY
         columns = self._old_log_prob_pass(batch.without(ROUTES) if records_routes else batch, records_routes)
         if self._takes_over_the_check(batch):
-            self._reports.append(when_done(lambda own: old_policy_gap(batch.join(own)), columns))
+            self._reports.append(when_done(lambda own: self.gap_of(batch.join(own)), columns))
         return columns
 
     def log_probs_for_gap(self, batch: Batch) -> Future[Batch]:
         """Return `old_log_probs` with no routes replayed, as an engine would score these tokens now."""
         return self._old_log_prob_pass(batch.without(ROUTES), records_routes=False)
+
+    def gap_of(self, batch: Batch) -> Metrics:
+        """Return the gap's metrics for rows whose `old_log_probs` and `rollout_log_probs` are of the same weights."""
+        return old_policy_gap(batch, self.config.trainer.max_logprob_gap)
 
     def _old_log_prob_pass(self, batch: Batch, records_routes: bool) -> Future[Batch]:
         readout = Readout("squares") if self.config.algorithm.adv_estimator == TOKEN_BASELINE else USUAL_READOUT
@@ -124,9 +128,11 @@ class Actor(TrainedRole):
         corrected, correction_metrics = correct(batch, correction)
         under_old_policy = partial(policy_loss, sampler_is_old_policy=correction.bypass_mode or has_lost_old_policy)
         corrects_in_loss = correction.is_on and correction.bypass_mode
-        reports_gap = not corrects_in_loss and self._takes_over_the_check(batch)  # rejection would hide a gap
+        gap = None
+        if not corrects_in_loss and self._takes_over_the_check(batch):  # rejection would hide a gap
+            gap = partial(gap_shares, limit=self.config.trainer.max_logprob_gap)
         surrogate = gpg if correction.loss_type == REINFORCE else surrogate_of(self._own)
-        loss = partial(under_old_policy, config=self._own, surrogate=surrogate, reports_gap=reports_gap)
+        loss = partial(under_old_policy, config=self._own, surrogate=surrogate, gap=gap)
         if self.teachers and self.config.distillation.replaces_task:  # the entropy and KL terms stay
             batch = batch.join(advantages=batch["response_mask"].like(torch.zeros(len(batch["responses"].values))))
         if self.teachers:

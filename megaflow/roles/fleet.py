@@ -6,7 +6,7 @@ from typing import Any
 from megaflow.cluster.group import Replicas, WorkerGroup
 from megaflow.cluster.shell import Place
 from megaflow.engines.sglang.settings import EngineSettings
-from megaflow.errors import RunError
+from megaflow.errors import RunError, UserError
 from megaflow.roles.generator import Generator
 from megaflow.roles.role import results, when_done
 from megaflow.roles.rollout_worker import RolloutWorker
@@ -97,5 +97,16 @@ class Fleet:
         urls = workers.call(RolloutWorker.open_rendezvous, [workers.places[each].index for each in leaders]).result()
         rendezvous = {replica: urls[leader] for replica, leader in zip(replicas, leaders, strict=True)}
         workers.call(RolloutWorker.start, self._settings, rendezvous).result()
+        self._require_room(min(workers.call(RolloutWorker.longest_sequence).result()))
         if self._settings.device_type == "cuda":
             workers.call(RolloutWorker.warm_up).result()
+
+    def _require_room(self, longest_sequence: int) -> None:
+        role = self._group.name
+        if longest_sequence < self._settings.max_length:
+            raise UserError(
+                f"the {role}'s cache holds a sequence of {max(longest_sequence, 0)} tokens, and a prompt with its "
+                f"response may have {self._settings.max_length}, so responses would be cut short. Raise "
+                f"{role}.gpu_memory_utilization or {role}.tensor_model_parallel_size, raise or remove any "
+                f"{role}.engine_kwargs.sglang.max_total_tokens, or allow fewer tokens"
+            )

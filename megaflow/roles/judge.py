@@ -19,13 +19,16 @@ from megaflow.roles.judge_server import JudgeServer
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Role, when_done
 from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.roles.sampler_check import check_paths
 from megaflow.tracking.console import notice
 
 
 class Judge(Role):
     """Whoever makes one has to `close` it."""
 
-    def __init__(self, deployment: Deployment, settings: EngineSettings, tokenizer: Any) -> None:
+    def __init__(
+        self, deployment: Deployment, settings: EngineSettings, tokenizer: Any, max_logprob_gap: float
+    ) -> None:
         size = settings.config.replica_size
         super().__init__(JUDGE_ROLE, RolloutWorker, deployment, span=size)
         self.group.replicas = replicas_of(self.group.places, size)
@@ -36,7 +39,7 @@ class Judge(Role):
         self._server = JudgeServer(self._fleet.generator, Renderer(tokenizer, {}), self._settings, host)
         self.address = self._server.address
         self._has_noticed_refusal = False
-        self.started = self.submit("start", Residence.ALL, self._start)
+        self.started = self.submit("start", Residence.ALL, partial(self._start, max_logprob_gap))
 
     def reside(self, residence: Residence) -> None:
         is_here = residence is Residence.ALL
@@ -57,8 +60,9 @@ class Judge(Role):
     def close(self) -> None:
         self._server.stop()
 
-    def _start(self) -> None:
+    def _start(self, max_logprob_gap: float) -> None:
         self._fleet.start()
+        check_paths(self.name, self.group.call(RolloutWorker.probe).result(), max_logprob_gap)
         self._fleet.use_tokenizer(self.tokenizer)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.episodes import SampledTokens, loss_by_episode
-from megaflow.algorithms.losses import LOGPROB_GAP
+from megaflow.algorithms.gap import GAP_METRICS
 from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.schedule import learning_rate
 from megaflow.batch import Batch
@@ -293,7 +293,7 @@ class TrainedRole(MegatronRole):
                 shares, gradient_norms, works = zip(*replicas, strict=True)
                 done += works
                 for name, total in added_shares(shares).items():
-                    if name != LOGPROB_GAP or not norms:  # after an update, these are no longer the sampler's weights
+                    if name not in GAP_METRICS or not norms:  # after an update, the weights are not the sampler's
                         history[name].append(total)
                 norms.append(gradient_norms[0])
                 self._count_skips(norms[-1], step)

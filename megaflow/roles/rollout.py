@@ -22,6 +22,7 @@ from megaflow.roles.generator import NoReplicaLeft
 from megaflow.roles.megatron import TrainedRole
 from megaflow.roles.role import Deployment, Metrics, Role, finished
 from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.roles.sampler_check import check_paths
 from megaflow.roles.sync import WeightSync
 from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.layout import RolloutLayout
@@ -58,6 +59,10 @@ class Rollout(Role):
     def is_up_to_date(self) -> bool:
         """Say whether a sync has followed the source's last update."""
         return self._source is None or self.sent_version == self._source.version
+
+    @property
+    def has_released_its_weights(self) -> bool:
+        return bool(self.settings.config.free_cache_engine) and self.pool.residences[self] is Residence.NONE
 
     @property
     def has_room(self) -> bool:
@@ -147,6 +152,11 @@ class Rollout(Role):
         """Give the replicas the tokenizer, without which they pass over stop strings."""
         return self.submit("start", Residence.ALL, partial(self.fleet.use_tokenizer, tokenizer))
 
+    def check_paths(self, limit: float, trainer: Callable[[Batch], Ragged] | None = None) -> None:
+        """Raise unless each of SGLang's paths gives the trainer's log-probs, or without one those of the others."""
+        probes = self.serve("start", lambda: self.group.call(RolloutWorker.probe).result()).result()
+        check_paths(self.name, probes, limit, trainer)
+
     def check_routes(self) -> Future[Any]:
         """Fail unless every replica returns its tokens' experts."""
         return self.serve("start", lambda: self.group.call(RolloutWorker.check_routes).result())
@@ -235,8 +245,7 @@ class Rollout(Role):
 
     def serve[Result](self, phase: str, work: Callable[[], Result]) -> Future[Result]:
         """Queue work that needs the engines, with their weights and their cache."""
-        was_released = self.settings.config.free_cache_engine and self.pool.residences[self] is Residence.NONE
-        reload = self.load_weights(self._source) if was_released and self._source else None
+        reload = self.load_weights(self._source) if self.has_released_its_weights and self._source else None
 
         def serve() -> Result:
             if reload is not None:

@@ -8,7 +8,7 @@ import torch
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.toolkit import export_toolkit
-from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.messages import Probe, Request, Response
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.roles.role import MeetingWorker
 from megaflow.tracking.gpus import name_gpus_by_index
@@ -42,6 +42,14 @@ class RolloutWorker(MeetingWorker):
         self.engine = Replica(settings, replica_place)
         self.leads = node == 0
 
+    @remote(collect=Collect.REPLICAS)
+    def longest_sequence(self) -> int | None:
+        return self.engine.longest_sequence() if self.leads else None
+
+    @remote(collect=Collect.REPLICAS)
+    def probe(self) -> list[Probe] | None:
+        return self.engine.probe() if self.leads else None
+
     @remote()
     def warm_up(self) -> None:
         if self.leads:
@@ -64,12 +72,12 @@ class RolloutWorker(MeetingWorker):
     @remote()
     def begin(self, requests: dict[int, Request]) -> None:
         if self.leads:
-            self.engine.begin(requests)
+            self.engine.requests.begin(requests)
 
     @remote()
     def abort(self, numbers: set[int]) -> None:
         if self.leads:
-            self.engine.abort(numbers)
+            self.engine.requests.abort(numbers)
 
     @remote()
     def pause(self) -> None:
@@ -83,7 +91,7 @@ class RolloutWorker(MeetingWorker):
 
     @remote()
     def finished(self) -> dict[int, Response] | None:
-        return self.engine.finished() if self.leads else None
+        return self.engine.requests.finished() if self.leads else None
 
     @remote(Dispatch.SPLIT, Collect.ROWS)
     def log_probs(self, batch: Batch) -> Batch | None:

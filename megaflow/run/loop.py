@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megaflow.algorithms.losses import LOGPROB_GAP
+from megaflow.algorithms.gap import GAP_METRICS, LOGPROB_GAP
 from megaflow.batch import Batch
 from megaflow.checkpoint.store import Checkpoint, Store
 from megaflow.data.sampler import Sampler
@@ -41,7 +41,7 @@ from megaflow.tracking.console import duration, say
 from megaflow.tracking.folder import RunFolder, for_json
 from megaflow.tracking.metrics import verdict_metrics
 from megaflow.tracking.summary import speed, summary
-from megaflow.tracking.symptoms import gap_message
+from megaflow.tracking.symptoms import gap_fault
 from megaflow.tracking.tracker import Tracker
 
 
@@ -164,11 +164,10 @@ class Run:
                     self.tracker.training_samples(self.step, part)
             else:
                 self._metrics |= part.result() if isinstance(part, Future) else part or {}
-        gap = self._metrics.get(LOGPROB_GAP, 0.0)
-        limit = self.config.trainer.max_logprob_gap
-        if limit is not None and not gap <= limit:
+        trainer = self.config.trainer
+        if fault := gap_fault(self._metrics, trainer.max_logprob_gap, are_saved=bool(trainer.rollouts_from)):
             self.tracker.record(self.step, self._metrics)
-            raise RunError(gap_message(self.step, gap, limit, are_saved=bool(self.config.trainer.rollouts_from)))
+            raise RunError(f"step {self.step}: {fault}")
 
     def log_scores(self, section: str, scored: Batch) -> None:
         """Add the metrics of a further scorer's results, under its section's name."""
@@ -231,9 +230,9 @@ class Run:
         """Wait for the step's updates and checks, so that no failure and no gap depends on the flow's logging it."""
         reports = [report for role in self._trained for report in role.take_reports()]
         results(reports)
-        gaps = [report.result()[LOGPROB_GAP] for report in reports if LOGPROB_GAP in report.result()]
-        for gap in gaps:
-            self.log({LOGPROB_GAP: gap})
+        for report in reports:
+            if LOGPROB_GAP in report.result():
+                self.log({name: value for name, value in report.result().items() if name in GAP_METRICS})
         computed = [report.result()[COMPUTED_TOKENS] for report in reports if COMPUTED_TOKENS in report.result()]
         if computed:  # a flow may update the actor more than once
             self.log({COMPUTED_TOKENS: sum(computed)})

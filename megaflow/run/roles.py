@@ -8,6 +8,7 @@ from megaflow.checkpoint.store import Checkpoint
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rewards import EpisodeReward
 from megaflow.experience.saved import NoSampler
+from megaflow.preflight.decisions import max_logprob_gap
 from megaflow.preflight.judge import judge_settings
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
@@ -43,9 +44,8 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
     optimizers = [role.resume_optimizer() for role in by_name.values() if resumed and isinstance(role, TrainedRole)]
     if JUDGE in setup.roles.values():
         tokenizer = setup.tokenizers[JUDGE.name]
-        by_name[JUDGE.name] = Judge(
-            deployment, judge_settings(setup.config, setup.models[JUDGE.name], tokenizer), tokenizer
-        )
+        settings = judge_settings(setup.config, setup.models[JUDGE.name], tokenizer)
+        by_name[JUDGE.name] = Judge(deployment, settings, tokenizer, max_logprob_gap(setup.config, settings.dtype))
         closing.callback(by_name[JUDGE.name].close)
     if "rollout" in setup.roles:
         by_name["rollout"] = Rollout(deployment, replace(setup.engine, first_step=resumed.step if resumed else 0))
@@ -69,12 +69,23 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
     if setup.agents:
         by_name[AGENTS].wait_until_up()
     if "rollout" in by_name:
-        by_name["rollout"].load_weights(by_name["actor"]).result()
-        if setup.engine.config.enable_rollout_routing_replay:
-            by_name["rollout"].check_routes().result()
+        _fill_and_check(by_name["rollout"], by_name["actor"])
     if setup.config.trainer.rollouts_from:
         by_name["rollout"] = NoSampler()
     return by_name
+
+
+def _fill_and_check(rollout: Rollout, actor: Actor) -> None:
+    """Give the replicas their first weights, and see that they sample from them as the actor would."""
+    rollout.load_weights(actor).result()
+    if rollout.settings.config.enable_rollout_routing_replay:
+        rollout.check_routes().result()
+    limit = actor.config.trainer.max_logprob_gap
+    if limit is None:
+        return
+    rollout.check_paths(limit, lambda rows: actor.log_probs_for_gap(rows).result()["old_log_probs"])
+    if rollout.has_released_its_weights:  # to make room for the actor's pass
+        rollout.load_weights(actor).result()
 
 
 def _start_rule(

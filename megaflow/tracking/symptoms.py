@@ -4,11 +4,17 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from megaflow.algorithms.gap import COMPARED_RESPONSES, LOGPROB_GAP, OUTLYING_RESPONSES, has_too_many_outliers
+
 _CAUSES_OF_GAP = (
     "the engine has stale weights: a weight sync did not arrive whole",
-    "a setting under rollout.engine_kwargs changes the engine's numbers, such as quantization or an 8-bit cache",
+    "a setting under rollout.engine_kwargs changes the engine's numbers",
     "the two engines read something in the model's config.json differently",
     "the model has diverged, and its outputs are no longer finite",
+)
+_CAUSES_OF_OUTLIERS = (
+    "one of SGLang's paths is wrong: prefill gives a response's first token, and decoding the others",
+    "the flow or an agent has changed a token of each response, or what comes before it, since it was sampled",
 )
 _CAUSES_WITH_SAVED_ROLLOUTS = (
     "this run began with another model or checkpoint than the run that saved the rollouts",
@@ -18,12 +24,24 @@ _CAUSES_WITH_SAVED_ROLLOUTS = (
 )
 
 
-def gap_message(step: int, gap: float, limit: float, are_saved: bool) -> str:
-    causes = ";\n".join(f"  - {cause}" for cause in (_CAUSES_WITH_SAVED_ROLLOUTS if are_saved else _CAUSES_OF_GAP))
+def gap_fault(metrics: Mapping[str, float], limit: float | None, are_saved: bool) -> str | None:
+    """Say why a step's samples cannot be the policy's, if its metrics show that."""
+    gap = metrics.get(LOGPROB_GAP, 0.0)
+    if limit is not None and not gap <= limit:
+        finding = f"differ by {gap:.3g} on average, over the limit of {limit:g}"
+        causes: tuple[str, ...] = _CAUSES_OF_GAP
+    elif has_too_many_outliers(metrics):
+        finding = (
+            f"differ far more than rounding would at a token in {metrics[OUTLYING_RESPONSES]:g} of "
+            f"{metrics[COMPARED_RESPONSES]:g} responses, though only by {gap:.3g} on average"
+        )
+        causes = _CAUSES_OF_OUTLIERS
+    else:
+        return None
+    listed = ";\n".join(f"  - {cause}" for cause in (_CAUSES_WITH_SAVED_ROLLOUTS if are_saved else causes))
     return (
-        f"step {step}: SGLang's and Megatron's log-probs of the sampled tokens differ by {gap:.3g} on average, over "
-        f"the limit of {limit:g}, so the samples are not from the policy being trained. Likely causes:\n{causes}.\n"
-        "If the gap is expected, raise trainer.max_logprob_gap."
+        f"SGLang's and Megatron's log-probs of the sampled tokens {finding}, so the samples are not from the policy "
+        f"being trained. Likely causes:\n{listed}.\nIf the gap is expected, raise trainer.max_logprob_gap."
     )
 
 

@@ -1,4 +1,4 @@
-"""Each family's direct sync into SGLang's GPU classes, with the real Ray, Megatron and SGLang on null GPUs."""
+"""Each family through the loop, with SGLang's default graphs, and with the real Ray, Megatron and SGLang on null GPUs."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.emulated.launcher import on_null_gpu
 from tests.families.test_rollout import rollout
-from tests.support.models import OTHER_FAMILIES
+from tests.support.models import FAMILIES, OTHER_FAMILIES
 from tests.support.runs import read_metrics, tiny_overrides
 
 # SGLang's GPU code wants realistic sizes.
@@ -19,6 +19,8 @@ _SHARED = dict(moe_intermediate_size=128, shared_expert_intermediate_size=128)
 _SIGMOID = dict(moe_intermediate_size=128, first_k_dense_replace=1)
 _LATENT = _SIGMOID | dict(kv_lora_rank=512, qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128)
 SHAPES = {
+    **{family: dict(head_dim=64) for family in FAMILIES},
+    "qwen3_moe": dict(head_dim=64, moe_intermediate_size=128),
     "qwen3_5": _HYBRID | dict(rope_parameters=_MROPE),
     "qwen3_5_text": _HYBRID | dict(rope_parameters=_MROPE),
     "qwen3_5_moe": _HYBRID | _SHARED | dict(rope_parameters=_MROPE),
@@ -36,18 +38,17 @@ LAYOUTS = {"deepseek_v3": rollout(dp=2, ep=2), "qwen3_5_moe": rollout(dp=2, ep=2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_after_a_sync_sglang_holds_what_its_own_loader_makes(tiny, tmp_path, family):
+@pytest.mark.parametrize("family", FAMILIES | OTHER_FAMILIES)
+def test_sglang_samples_as_the_trainer_would_and_holds_what_its_own_loader_makes(tiny, tmp_path, family):
     keys = [
         f"flow={Path(__file__).with_name('verified_flow.py')}:verified",
         "trainer={device:cuda,total_training_steps:1}",
-        "trainer.max_logprob_gap=1e9",  # SGLang's kernels do nothing, so its log-probs mean nothing
         "data={train_batch_size:1,max_response_length:3}",
         "rollout={deterministic:false,n:2}",
         "actor={entropy_coeff:0.1,optim:{lr:0.02}}",
         "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.5",
-        # The emulator holds no large tensor, and cannot capture the graphs that break at attention.
-        "rollout.engine_kwargs.sglang={max_total_tokens:2048,max_mamba_cache_size:32,disable_prefill_cuda_graph:true}",
+        # The emulator holds no large tensor.
+        "rollout.engine_kwargs.sglang={max_total_tokens:2048,max_mamba_cache_size:32}",
         f"trainer.n_gpus_per_node={2 if family in LAYOUTS else 1}",
         LAYOUTS.get(family, rollout()),
     ]

@@ -27,7 +27,6 @@ def train_watched(model, folder, *overrides):
     common = [
         f"flow={Path(__file__).with_name('watched_flow.py')}:watched",
         "trainer={device:cuda,total_training_steps:2}",
-        "trainer.max_logprob_gap=1e9",  # SGLang's kernels do nothing, so its log-probs mean nothing
         "data={train_batch_size:2,max_response_length:6}",
         "rollout.deterministic=false",
         "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.5",

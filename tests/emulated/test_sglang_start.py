@@ -14,7 +14,7 @@ from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.models.hub import Model
 
 os.dup2(1, 2)
-arguments = {"max_total_tokens": 2048, "disable_prefill_cuda_graph": True, "log_level": "info", "log_requests": True}
+arguments = {"max_total_tokens": 2048, "cuda_graph_max_bs_prefill": 16, "log_level": "info", "log_requests": True}
 config = RolloutConfig(top_p=0.9, deterministic=True, engine_kwargs={"sglang": arguments})
 settings = EngineSettings(Model.find(sys.argv[1]), config, torch.bfloat16, "cuda", 16, 260, (2,), seed=0)
 worker = RolloutWorker(Place(0, 0, 0, 1, "cuda", "127.0.0.1", 1))

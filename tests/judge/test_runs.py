@@ -1,21 +1,26 @@
 """A judge in training and in `eval`. What it answers is what transformers generates from the same question."""
 
 import json
+import time
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
 
 from megaflow.cli import main
+from megaflow.cluster.pools import Residence
 from megaflow.errors import RunError
+from megaflow.roles.fleet import Fleet
 from tests.agents.support import HERMES, write
 from tests.asynchrony.support import trained_batches
 from tests.support import oracle
 from tests.support.chat import save_chat_model
 from tests.support.models import EOS, tiny_tokenizer
-from tests.support.runs import read_metrics, tiny_run
+from tests.support.runs import on_workers, read_metrics, tiny_run
 
 # The judge's greedy reply decides the score. To one prompt, it is asked for a choice that it cannot write.
 ASKS = """
@@ -61,9 +66,9 @@ def judged(judge, folder, *more):
     return [*own, "trainer.total_training_steps=2", *more]
 
 
-def post(address, route, **body):
+def post(address, route, timeout=60, **body):
     try:
-        with urllib.request.urlopen(f"http://{address}{route}", json.dumps(body).encode()) as reply:
+        with urllib.request.urlopen(f"http://{address}{route}", json.dumps(body).encode(), timeout) as reply:
             return reply.status, json.load(reply)
     except urllib.error.HTTPError as error:
         return error.code, json.load(error)["error"]["message"]
@@ -152,3 +157,35 @@ def test_eval_mixes_a_judge_and_a_reward_model_and_the_address_refuses_what_it_c
     assert stopped == reply.partition(reply[1])[0]
     assert seen["tokens"][1] == seen["tokens"][0] + 1  # this tokenizer keeps only the letter of a spelled-out token
     assert [status for status, _ in seen["refusals"]] == [400] * 5 and "judge.max_model_len" in seen["refusals"][0][1]
+
+
+def test_a_request_that_is_given_up_does_not_keep_the_judge_from_making_room(shells, tiny, tmp_path):
+    """As when a reward function's call times out. SGLang runs an aborted request for one more pass."""
+
+    def slow_down(loader):
+        loader._model.model.register_forward_pre_hook(lambda *arguments: time.sleep(0.2))
+
+    def teach(worker):
+        from megaflow.engines.sglang.loader import Loader
+
+        Loader.slow_down = slow_down  # the schedulers are forked, and inherit it
+
+    def start(fleet, replicas, start=Fleet._start):
+        fleet._group.wait_until_up()
+        on_workers(SimpleNamespace(group=fleet._group), teach)
+        start(fleet, replicas)
+
+    def give_up():
+        with pytest.raises(TimeoutError):
+            post(judge.address, "/generate", timeout=0.5, text="1", sampling_params=dict(max_new_tokens=90, top_k=1))
+
+    keys = judged(tiny("qwen2"), tmp_path, "judge.free_cache_engine=true")
+    with patch.object(Fleet, "_start", start), tiny_run(shells, tiny(), tmp_path, *keys) as run:
+        judge = run["judge"]
+        on_workers(judge, lambda worker: worker.engine.in_schedulers("slow_down"))
+        for _ in range(2):
+            judge.submit("judge", Residence.ALL, give_up).result()
+            run.rollout.load_weights(run.actor).result()
+        question = dict(input_ids=[5, 6], sampling_params=dict(max_new_tokens=3, temperature=0))
+        _, reply = judge.submit("judge", Residence.ALL, lambda: post(judge.address, "/generate", **question)).result()
+    assert reply["output_ids"] == greedy(tiny("qwen2"), [5, 6], 3)

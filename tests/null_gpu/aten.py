@@ -9,7 +9,8 @@ import warnings
 
 import torch
 
-from .device import driver, host_alias, on_host, rehearsing
+from . import graphs
+from .device import current_stream, driver, host_alias, on_host, rehearsing
 from .equivalents import EQUIVALENTS
 
 # These launch no kernel of their own: they allocate, describe, or copy and fill through the runtime.
@@ -22,7 +23,6 @@ _LEFT_ALONE = {
     "is_set_to",
     "resize_",
     "set_",
-    "zero_",
 }
 _libraries = []  # a library's kernels last as long as it does
 
@@ -33,6 +33,7 @@ def install_with_cuda(torch_module):
 
 
 def _install():
+    graphs.install()
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings():
@@ -70,18 +71,33 @@ def _wrap(operator):
         args = _with_numbers_as_tensors(args, tensor_places)
         if reads_back and not kwargs.get("output_size"):
             return _compute_and_upload(compute, args, kwargs)
-        if driver.null_gpu_is_rehearsing() or driver.null_gpu_is_capturing():
+        if driver.null_gpu_is_rehearsing():
             return real.call_boxed(keys, *args, **kwargs)
-        with _seeded_by_device(args, kwargs) if is_random else contextlib.nullcontext():
+        is_seeded = is_random and not driver.null_gpu_is_capturing()
+        with _seeded_by_device(args, kwargs) if is_seeded else contextlib.nullcontext():
             with rehearsing():
                 outputs = real.call_boxed(keys, *args, **kwargs)
-            if operator is torch.ops.aten.fill_.Scalar and args[1] == 0 and outputs.is_contiguous():
-                driver.null_gpu_clear(outputs.data_ptr(), outputs.nbytes)  # SGLang's cache is most of a card
+            if _is_zeroing(operator, args) and outputs.is_contiguous():  # SGLang's cache is most of a card
+                graphs.run_or_record(driver.null_gpu_clear, outputs.data_ptr(), outputs.nbytes)
             else:
-                _fill(outputs, _compute(compute, args, kwargs))
+                host_kwargs = {name: on_host(value) for name, value in kwargs.items()}
+                graphs.run_or_record(_compute_into, on_host(outputs), compute, on_host(args), host_kwargs)
+        if _is_unawaited_download(operator, args):
+            driver.null_gpu_withhold(outputs.data_ptr(), outputs.nbytes, current_stream())
         return outputs
 
     return kernel
+
+
+def _is_zeroing(operator, args):
+    return operator is torch.ops.aten.zero_.default or (operator is torch.ops.aten.fill_.Scalar and args[1] == 0)
+
+
+def _is_unawaited_download(operator, args):
+    if operator is not torch.ops.aten.copy_.default or driver.null_gpu_is_capturing():
+        return False
+    target, _, *non_blocking = args
+    return any(non_blocking) and not target.is_cuda and target.is_contiguous() and target.is_pinned()
 
 
 def _power_of_number(keys, base, exponent, **out):
@@ -104,8 +120,8 @@ def _with_numbers_as_tensors(args, tensor_places):
     return args
 
 
-def _compute(function, args, kwargs):
-    return function(*map(on_host, args), **{name: on_host(value) for name, value in kwargs.items()})
+def _compute_into(outputs, function, args, kwargs):
+    _fill(outputs, function(*args, **kwargs))
 
 
 def _fill(outputs, results):
@@ -113,14 +129,14 @@ def _fill(outputs, results):
         for output, result in zip(outputs, results, strict=False):  # equivalents leave out what nobody reads
             _fill(output, result)
     elif isinstance(outputs, torch.Tensor) and results is not None and outputs.data_ptr() != results.data_ptr():
-        on_host(outputs).copy_(results.reshape(outputs.shape))
+        outputs.copy_(results.reshape(outputs.shape))
 
 
 def _compute_and_upload(function, args, kwargs):
     """An operator that reads values back to shape its output cannot be rehearsed. It costs a launch and a wait."""
-    driver.null_gpu_launch_computed()
+    driver.null_gpu_launch_computed(current_stream())
     torch.cuda.current_stream().synchronize()
-    results = _compute(function, args, kwargs)
+    results = function(*on_host(args), **{name: on_host(value) for name, value in kwargs.items()})
 
     def upload(result):
         if not isinstance(result, torch.Tensor):

@@ -13,7 +13,7 @@ CACHE = SOURCES.parents[2] / ".null_gpu_cache"
 DRIVER = "libcuda.so.1"
 # The driver comes first, since the others link to it.
 LIBRARIES = {
-    DRIVER: ["devices.c", "memory.c", "activity.c", "driver.c"],
+    DRIVER: ["devices.c", "memory.c", "activity.c", "streams.c", "sharing.c", "driver.c"],
     "libcudart.so.13": ["runtime.c"],
     "libcublas.so.13": ["cublas.c"],
     "libcublasLt.so.13": ["cublas_lt.c"],

@@ -35,6 +35,10 @@ def is_null_gpu():
     return "NULL_GPU_MODE" in os.environ
 
 
+def is_counting():
+    return os.environ.get("NULL_GPU_MODE") == "count"
+
+
 def read_counters():
     """Returns the totals since the process began."""
     return Counters.from_buffer_copy(Counters.in_dll(ctypes.CDLL("libcuda.so.1"), "null_gpu_counters"))

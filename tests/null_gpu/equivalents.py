@@ -89,7 +89,7 @@ class _Attention:
         return grad_scores @ self._key, grad_key, grad_value
 
 
-def _window_bias(queries, keys, left, right):
+def window_bias(queries, keys, left, right):
     """FlashAttention aligns the last query with the last key. A side that is None or negative is open."""
     ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
     bias = torch.zeros(queries, keys)
@@ -115,7 +115,7 @@ def _flash_sequences(query, key, value, query_bounds, key_bounds, max_q, max_k, 
     for queries, keys in zip(query_places, key_places, strict=True):
         if len(query[queries]) > max_q or len(key[keys]) > max_k:
             raise ValueError("a sequence is longer than FlashAttention was told, so a GPU would skip its end")
-        bias = _window_bias(len(query[queries]), len(key[keys]), left, 0 if is_causal else right)
+        bias = window_bias(len(query[queries]), len(key[keys]), left, 0 if is_causal else right)
         by_head = [tensor.transpose(0, 1) for tensor in (query[queries], key[keys], value[keys])]
         yield queries, keys, _Attention(*by_head, bias, scale)
 

@@ -2,11 +2,14 @@
 
 import importlib
 import importlib.machinery
-import os
 import sys
 
+from .counters import is_counting
+
+_RUNNER = "sglang.srt.model_executor"
 # For each module, the function of this package that gets it.
 ALWAYS = {
+    f"{_RUNNER}.runner_backend_utils.breakable_cuda_graph.breakable_cuda_graph": "graphs.answer_capture_queries",
     "sglang.kernels.jit.utils.compile.loader": "sglang_kernels.skip_sglang_builds",
     "flashinfer.jit.core": "sglang_kernels.skip_flashinfer_builds",
     "transformer_engine.common": "transformer_engine_kernels.replace_extension",
@@ -15,13 +18,17 @@ WHEN_COMPUTING = {
     "torch": "aten.install_with_cuda",
     "triton.runtime.autotuner": "triton_kernels.skip_tuning",
     "triton.runtime.jit": "triton_kernels.install",
-    "sglang.srt.model_executor.model_runner": "sglang_kernels.zero_new_tensors",
+    f"{_RUNNER}.model_runner": "sglang_kernels.zero_new_tensors",
+    f"{_RUNNER}.runner_backend.breakable_cuda_graph_backend": "sglang_kernels.notice_warm_ups",
+    f"{_RUNNER}.runner_backend.full_cuda_graph_backend": "sglang_kernels.notice_warm_ups",
+    "sglang.kernels.ops.moe.fused_moe_triton_kernels": "sglang_kernels.compute_experts",
+    "sgl_kernel.flash_attn": "sglang_kernels.compute_attention",
+    "sgl_kernel.moe": "sglang_kernels.compute_sum_of_experts",
 }
 
 
 def install():
-    is_counting = os.environ.get("NULL_GPU_MODE") == "count"
-    sys.meta_path.insert(0, AfterImport(ALWAYS if is_counting else ALWAYS | WHEN_COMPUTING))
+    sys.meta_path.insert(0, AfterImport(ALWAYS if is_counting() else ALWAYS | WHEN_COMPUTING))
 
 
 class AfterImport:

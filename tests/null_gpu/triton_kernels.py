@@ -1,17 +1,32 @@
-"""Runs the trainer's Triton kernels in Triton's interpreter, on the device's memory. Other kernels do nothing."""
+"""Runs Triton kernels in Triton's interpreter, on the device's memory. Those that are not listed here do nothing."""
 
 import contextlib
 import functools
+import math
 import sys
 import threading
 
 import numpy
 import torch
 
-from .device import driver, host_alias
+from . import graphs, sglang_equivalents, sglang_kernels
+from .device import current_stream, driver, host_alias
 
 # All that a trainer launches, and the tests' own kernels.
 _COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "tests.")
+# What SGLang's loop launches around the model, and its routers. Its other kernels would take the interpreter too long.
+_COMPUTED_BY_SGLANG = (
+    "sglang.kernels.ops.memory.",
+    "sglang.kernels.ops.attention.metadata",
+    "sglang.kernels.ops.attention.position",
+    "sglang.kernels.ops.moe.moe_fused_gate",
+)
+# Kernels with a program for each token, which an equivalent computes far sooner.
+_EQUIVALENTS = {
+    "_row_logsumexp_kernel": sglang_equivalents.row_log_sum_exp,
+    "_moe_sum_reduce_kernel": sglang_equivalents.sum_of_experts_in_triton,
+    "concat_and_cast_mha_k_kernel": sglang_equivalents.join_keys,
+}
 _lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
 
 
@@ -27,22 +42,32 @@ def skip_tuning(autotuner):
 def _run(kernel, *args, grid, warmup, **kwargs):
     if warmup:
         return
-    if not kernel.fn.__module__.startswith(_COMPUTED_PACKAGES) or driver.null_gpu_is_capturing():
-        driver.launch()
+    if equivalent := _EQUIVALENTS.get(kernel.fn.__name__):
+        sglang_kernels.launch(equivalent, *args, **kwargs)
         return
-    driver.null_gpu_launch_computed()
-    host_args = [_on_host(arg) for arg in args]
+    module = kernel.fn.__module__
+    is_sglangs = module.startswith(_COMPUTED_BY_SGLANG) and not sglang_kernels.is_warming_up()
+    if not (is_sglangs or module.startswith(_COMPUTED_PACKAGES)):
+        driver.launch(current_stream())
+        return
+    driver.null_gpu_launch_computed(current_stream())
     host_kwargs = {name: _on_host(value) for name, value in kwargs.items()}
+    graphs.run_or_record(_interpret, kernel, grid, _on_host(args), host_kwargs)
+
+
+def _interpret(kernel, grid, args, kwargs):
     # Lanes that are masked off may overflow or divide by zero, as they do on a GPU.
     with _lock, _interpreting(type(kernel)), numpy.errstate(all="ignore"):
-        _interpreted(kernel.fn).run(*host_args, grid=grid, warmup=False, **host_kwargs)
+        _interpreted(kernel.fn).run(*args, grid=grid, warmup=False, **kwargs)
 
 
 def _on_host(argument):
+    if isinstance(argument, tuple):
+        return tuple(map(_on_host, argument))
     if not isinstance(argument, torch.Tensor):
         return argument
     if argument.is_cuda:
-        return host_alias(argument)
+        return host_alias(argument, most_bytes=math.inf)  # a kernel touches only what it indexes
     if argument.numel() and not argument.is_pinned():
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
     return argument
@@ -135,6 +160,8 @@ def _interpreter():
     # The interpreter goes through a grid one program at a time, and these two spare it a quarter of its work.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
     interpreter._get_np_dtype = _remembering_by_name(interpreter._get_np_dtype)
+    # These only let a kernel begin while the one before it ends.
+    tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None
     builder.cast_impl = cast_with_rounding
     builder.binary_op = in_fp32(binary)
     builder.unary_op = in_fp32(unary)

@@ -45,11 +45,11 @@ def test_a_free_replica_takes_the_work_that_a_stalled_one_has_no_room_for(shells
 
 def test_sampling_goes_on_while_the_worker_is_not_being_called(shells, tiny, tmp_path):
     def begin_and_idle(worker):
-        worker.engine.begin({7: request(9)})
+        worker.engine.requests.begin({7: request(9)})
         end = time.monotonic() + 60
-        while worker.engine._outcomes.empty() and time.monotonic() < end:
+        while worker.engine.requests._outcomes.empty() and time.monotonic() < end:
             time.sleep(0.05)
-        return not worker.engine._outcomes.empty(), list(worker.engine.finished())
+        return not worker.engine.requests._outcomes.empty(), list(worker.engine.requests.finished())
 
     with tiny_run(shells, tiny(), tmp_path) as run:
         assert on_workers(run.rollout, begin_and_idle) == [(True, [7])]
@@ -73,7 +73,7 @@ def test_a_frozen_scheduler_fails_its_requests_and_all_later_ones(shells, tiny, 
 @pytest.mark.parametrize(("staleness", "longest"), [(0, 0.5), (1, 0.1)])
 def test_a_quiet_replica_waits_longer_unless_it_may_be_interrupted(shells, tiny, tmp_path, staleness, longest):
     def waits_of_two_calls(worker):
-        engine, waits = worker.engine, []
+        engine, waits = worker.engine.requests, []
         outcomes = [None, ("gone", {}), None]
 
         def get(timeout):
@@ -85,7 +85,7 @@ def test_a_quiet_replica_waits_longer_unless_it_may_be_interrupted(shells, tiny,
         with (
             patch.object(engine, "_outcomes", SimpleNamespace(get=get)),
             patch.dict(engine._open, {"long": None}),
-            patch("megaflow.engines.sglang.replica.time", SimpleNamespace(monotonic=lambda: 60)),
+            patch("megaflow.engines.sglang.requests.time", SimpleNamespace(monotonic=lambda: 60)),
         ):
             engine._last_news = 0
             engine.finished()

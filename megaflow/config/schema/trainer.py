@@ -120,8 +120,10 @@ class TrainerConfig:
     )
     max_logprob_gap: float | None = key(
         None,
-        "The run stops if the [log-prob gap](training.md#the-log-prob-gap) is larger than this",
+        "The limit of the [log-prob gap](training.md#the-log-prob-gap) in each step, and in the check of a sampler "
+        "when it starts",
         above=0,
+        read_by=["generate", "eval"],
         unset="0.001 in fp32, 0.15 in bf16",
     )
     rollouts_from: str | None = key(

@@ -29,6 +29,23 @@ def prepare_cuda(releases_memory: bool) -> None:
             os.environ[name] = os.environ[name].replace("expandable_segments:True", "expandable_segments:False")
 
 
+def wait_before_unmapping() -> None:
+    """Make a scheduler wait for the device before it releases memory.
+
+    SGLang unmaps first and waits last. Unlike a free, an unmapping does not wait for the kernels that use the memory,
+    and on a card that another process keeps busy they may not have run yet.
+    """
+    from torch_memory_saver import torch_memory_saver
+
+    pause = torch_memory_saver.pause
+
+    def wait_and_pause(tag: str) -> None:
+        torch.cuda.synchronize()
+        pause(tag=tag)
+
+    torch_memory_saver.pause = wait_and_pause
+
+
 @cache  # the replacement lasts only as long as the library object
 def keep_head_batch_invariant() -> torch.library.Library:
     """Replace the one product that SGLang's deterministic mode misses.

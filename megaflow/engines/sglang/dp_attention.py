@@ -1,4 +1,4 @@
-"""Connect the processes of a replica that has DP attention. A controller deals its requests to groups of schedulers.
+"""Connect the processes of a replica that has DP attention. A controller passes requests to groups of schedulers.
 
 SGLang would connect them over fixed TCP ports, on which two replicas of one node collide. Here they use Unix sockets,
 and only what has to cross nodes goes over TCP.
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from megaflow.engines.sglang.cuda import prepare_import
+from megaflow.engines.sglang.messages import Request
 from megaflow.internals.sglang import gather_padded_logits
 from megaflow.weights.rendezvous import join
 
@@ -22,7 +23,7 @@ if torch.cuda.is_available():  # this is the first module that a spawned control
     prepare_import()
 
 _POLL_MS = 10
-_REMEMBERED_PROMPTS = 8192
+_REMEMBERED = 1 << 16  # prompts and episodes
 
 
 @cache
@@ -68,9 +69,7 @@ def _run_controller(**arguments: Any) -> None:
     from sglang.srt.managers import data_parallel_controller as module
 
     prepare_dp_attention()
-    dealer = _Dealer(arguments["server_args"].attn_dp_size)
     module.DataParallelController.launch_dp_attention_schedulers = _launch_schedulers
-    module.DataParallelController.round_robin_scheduler = lambda self, request: dealer.send(self.workers, request)
     module.run_data_parallel_controller_process(**arguments)
 
 
@@ -92,29 +91,29 @@ def _launch_schedulers(controller: Any, server_args: Any, port_args: Any) -> Non
     controller.launch_tensor_parallel_group(server_args, port_args, 0, None, groups)
 
 
-class _Dealer:
-    """Deals prompts to the groups in turn, but sends a prompt's samples to the one group whose cache holds it."""
+class Dealer:
+    """Deals prompts to the DP groups in turn. A prompt's samples and an episode's turns go where their cache is."""
 
     def __init__(self, groups: int) -> None:
         self._groups = groups
         self._dealt = 0
-        self._group_of_prompt: OrderedDict[int, int] = OrderedDict()
+        self._group_of: OrderedDict[tuple[str, int], int] = OrderedDict()  # the least recently used first
 
-    def send(self, sockets: list[Any], request: Any) -> None:
-        from sglang.srt.managers.io_struct import sock_send
-
-        sock_send(sockets[self.group_of(tuple(request.input_ids))], request)
-
-    def group_of(self, prompt: tuple[int, ...]) -> int:
-        known = self._group_of_prompt
-        # A recurrent model's prompt is cached without its last token.
-        group = known.get(hash(prompt), known.get(hash(prompt[:-1])))
+    def group_of(self, request: Request) -> int:
+        if self._groups == 1:
+            return 0
+        keys = [("prompt", hash(request.prompt.tobytes()))]
+        if request.episode is not None:
+            keys.insert(0, ("episode", request.episode))
+        group = next((self._group_of[key] for key in keys if key in self._group_of), None)
         if group is None:
             group = self._dealt % self._groups
             self._dealt += 1
-            known[hash(prompt)] = group
-            if len(known) > _REMEMBERED_PROMPTS:
-                known.popitem(last=False)
+        for key in keys:
+            self._group_of[key] = group
+            self._group_of.move_to_end(key)
+        while len(self._group_of) > _REMEMBERED:
+            self._group_of.popitem(last=False)
         return group
 
 

@@ -35,7 +35,8 @@ class Loader:
 
     def handle(self, scheduler: Any, call: str) -> None:
         """SGLang reports only its first rank's outcome, so every rank raises any rank's error."""
-        self._model = scheduler.tp_worker.model_runner.model
+        self._runner = scheduler.tp_worker.model_runner
+        self._model = self._runner.model
         self._group = scheduler.tp_group.cpu_group
         failure = None
         try:
@@ -64,6 +65,15 @@ class Loader:
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         stop_at_strings(tokenizer)
+
+    def use_graphs(self, is_on: bool) -> None:
+        """With graphs off, each pass runs as one does that no graph fits."""
+        for graphs in self._runner.prefill_cuda_graph_runner, self._runner.decode_cuda_graph_runner:
+            for question in "can_run_graph", "can_replay_locally":  # DP groups vote by the second
+                if is_on and graphs is not None:
+                    vars(graphs).pop(question, None)
+                elif hasattr(graphs, question):
+                    setattr(graphs, question, lambda *arguments, **options: False)
 
     def begin_profile(self, order: ProfileOrder, first_rank: int) -> None:
         self._profiler.begin(order, first_rank + self._group.rank(), next(self._model.parameters()).device)

@@ -14,6 +14,7 @@ class Request(NamedTuple):
     seed: int
     scored_tokens: int = 0  # if any, nothing is sampled, and the response is that many of the prompt's last tokens
     known_routes: int = 0  # the prompt's first tokens whose routes the caller has already
+    episode: int | None = None  # a number that the turns of one episode share
 
 
 class Response(NamedTuple):
@@ -30,6 +31,15 @@ class Response(NamedTuple):
         for first_token, version in self.later_versions:
             versions[first_token:] = version
         return versions
+
+
+class Probe(NamedTuple):
+    """A few sequences that one DP group has sampled, with their responses' log-probs on each of SGLang's paths."""
+
+    dp_group: int
+    prompts: np.ndarray  # a row for each sequence
+    responses: np.ndarray
+    log_probs: dict[str, np.ndarray]  # by the path's name. The plainest path is the last
 
 
 def seed_of(*parts: object) -> int:

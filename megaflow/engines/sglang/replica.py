@@ -1,35 +1,32 @@
 """One SGLang replica, or the part of one that is on this node."""
 
 import asyncio
-import itertools
 import os
-import queue
 import tempfile
-import time
-from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import numpy as np
 import torch
 
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
 from megaflow.cpu.process import use_cores
 from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
-from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import
+from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import, wait_before_unmapping
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.loader import Loader, encode_call
-from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.messages import Probe
 from megaflow.engines.sglang.models.supported import prepare_family
 from megaflow.engines.sglang.pausing import keep_versions_apart, sleep_while_paused
-from megaflow.engines.sglang.prefill import prefill
+from megaflow.engines.sglang.probes import run_probes
+from megaflow.engines.sglang.requests import Requests
 from megaflow.engines.sglang.routes import prepare_scheduler_for_routes, read_routes
-from megaflow.engines.sglang.settings import EngineSettings, Sampling
-from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
+from megaflow.engines.sglang.settings import CONTEXT_MARGIN, EngineSettings, Sampling
+from megaflow.internals.sglang import cache_capacity
 from megaflow.models.overrides import link_with_config
+from megaflow.tracking.compiling import announce_compiling
 from megaflow.weights.handover import Handle
 
 os.environ.update(
@@ -47,8 +44,6 @@ else:
 from sglang.srt.entrypoints.engine import Engine as SGLangEngine
 from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, scheduler
 
-_POLL_S = 0.1
-_QUIET_POLL_S = 0.5
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 
 
@@ -76,8 +71,12 @@ def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     if not torch.cuda.is_available():
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
         share_the_lone_group()
-    elif server_args.enable_deterministic_inference:
-        keep_head_batch_invariant()
+    else:
+        announce_compiling()
+        if server_args.enable_memory_saver:
+            wait_before_unmapping()
+        if server_args.enable_deterministic_inference:
+            keep_head_batch_invariant()
     scheduler.run_scheduler_process(server_args, *arguments, **options)
 
 
@@ -99,12 +98,8 @@ class Replica:
         self._is_updating = False
         self._released: set[str] = set()
         self._weights_version = 0
-        self._is_paused = False
-        # By SGLang's ids: requests with their numbers until they are handed out, and its facts of finished ones.
-        self._open: dict[str, tuple[int, Request]] = {}
-        self._outcomes: queue.SimpleQueue[tuple[str, dict[str, Any]] | Exception] = queue.SimpleQueue()
-        self._last_news = time.monotonic()  # of a request or a response
-        self._ids = (f"{number:016x}" for number in itertools.count())  # of one length, as SGLang aborts by prefix
+        self._is_paused = False  # by the driver
+        self._stands_still = False  # the schedulers, for that or another reason
         os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
         os.environ.update(
             MEGAFLOW_FAMILY=settings.model.spec.family,
@@ -139,130 +134,37 @@ class Replica:
         self.server.loop = RunningLoop("sglang")
         # The schedulers have this file of load figures open by now, and nothing else would ever remove it.
         Path(load_snapshot.shm_path_for(self.server.port_args.instance_id)).unlink(missing_ok=True)
+        self.requests = Requests(self.server, settings)
+
+    def longest_sequence(self) -> int:
+        """Return the most tokens of one request that the cache is sure to hold. SGLang would cut a longer one short."""
+        page = self.server.tokenizer_manager.server_args.resolved_dict()["page_size"]
+        return cache_capacity(self.server) - max(CONTEXT_MARGIN, 2 * page)
 
     def warm_up(self) -> None:
         """Sample once in each of the run's ways, so that their kernels compile now and not in the middle of a step."""
         for sampling in self._settings.warm_up_samplings():
-            self.server.generate(input_ids=[[0, 0]], sampling_params=self._parameters(sampling), return_logprob=True)
+            parameters = self._settings.sampling_parameters(sampling)
+            self.server.generate(input_ids=[[0, 0]], sampling_params=parameters, return_logprob=True)
+
+    def probe(self) -> list[Probe]:
+        """Compute a few sequences on each of SGLang's paths. It needs real weights, and no other request."""
+        probes = run_probes(self.server, self._settings, lambda is_on: self.in_schedulers("use_graphs", is_on))
+        self._stand_still(True)
+        self._flush_cache()
+        self._go_on_if_free()
+        return probes
 
     def check_routes(self) -> None:
         """Sample once, and fail unless the tokens' experts come back. It needs the model's real weights."""
         prompt = [0, 1, 2]
-        parameters = self._parameters(Sampling(2, temperature=0))
+        parameters = self._settings.sampling_parameters(Sampling(2, temperature=0))
         reply = self.server.generate(input_ids=prompt, sampling_params=parameters, return_routed_experts=True)
         read_routes(reply["meta_info"], self._settings.model.spec, len(prompt) + len(reply["output_ids"]) - 1)
 
     def shutdown(self) -> None:
         self.server.loop.stop()
         self.server.shutdown()
-
-    def begin(self, requests: dict[int, Request]) -> None:
-        """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
-        self._last_news = time.monotonic()
-        ids = [next(self._ids) for _ in requests]
-        self._open |= zip(ids, requests.items(), strict=True)
-        to_sample = {}
-        for id_, request in zip(ids, requests.values(), strict=True):
-            if request.scored_tokens:
-                self.server.loop.submit(self._score(id_, request))
-            else:
-                to_sample[id_] = request
-        self.server.loop.submit(self._sample(to_sample))
-
-    def abort(self, numbers: set[int]) -> None:
-        """Stop sampling these requests. No response to them is handed out."""
-        ids = [id_ for id_, (number, _) in self._open.items() if number in numbers]
-        for id_ in ids:
-            del self._open[id_]
-
-        async def abort() -> None:
-            for id_ in ids:
-                self.server.tokenizer_manager.abort_request(id_)
-
-        self.server.loop.run_until_complete(abort())
-
-    def finished(self) -> dict[int, Response]:
-        """Return the responses since the last call. It waits only briefly, so that further requests can be sent.
-
-        Each call costs the driver time. So where no request is expected, it waits longer once nothing has happened.
-        """
-        responses: dict[int, Response] = {}
-        began = time.monotonic()
-        quiet = began - self._last_news if self._settings.samples_undisturbed else 0
-        end = began + min(max(quiet, _POLL_S), _QUIET_POLL_S)
-        while self._open:
-            try:
-                outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
-            except queue.Empty:
-                break
-            if isinstance(outcome, Exception):
-                raise outcome
-            self._last_news = time.monotonic()
-            end = min(end, self._last_news + _POLL_S)
-            id_, facts = outcome
-            if id_ in self._open:
-                number, request = self._open.pop(id_)
-                responses[number] = _scored(facts) if request.scored_tokens else self._sampled(request, facts)
-        return responses
-
-    def _sampled(self, request: Request, facts: dict[str, Any]) -> Response:
-        response = _response(facts, self._parameters(request.sampling))
-        if not self._wants_routes(request):
-            return response
-        tokens = len(request.prompt) + len(response.tokens) - 1 - request.known_routes
-        return response._replace(routes=read_routes(facts, self._settings.model.spec, tokens))
-
-    def _wants_routes(self, request: Request) -> bool:
-        return bool(self._settings.config.enable_rollout_routing_replay) and request.sampling.is_for_training
-
-    async def _sample(self, requests: dict[str, Request]) -> None:
-        try:
-            prompts = {id_: request.prompt.tolist() for id_, request in requests.items()}
-            counts = Counter(map(tuple, prompts.values()))
-            shared = [list(prompt) for prompt, count in counts.items() if count > 1]
-            await prefill(self.server, self._settings, shared)
-            # One call of SGLang's asks for the same routes of all its requests.
-            calls: dict[int | None, dict[str, Request]] = defaultdict(dict)
-            for id_, request in requests.items():
-                calls[request.known_routes if self._wants_routes(request) else None][id_] = request
-            await asyncio.gather(*(self._generate(alike, prompts, start) for start, alike in calls.items()))
-        except Exception as error:
-            self._outcomes.put(error)
-
-    async def _generate(
-        self, requests: dict[str, Request], prompts: dict[str, list[int]], first_route: int | None
-    ) -> None:
-        ids = [id_ for id_ in requests if id_ in self._open]  # some may have been aborted meanwhile
-        if not ids:
-            return
-        # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
-        parameters = [self._parameters(requests[id_].sampling) | {"sampling_seed": requests[id_].seed} for id_ in ids]
-        replies = await self.server.async_generate(
-            rid=ids,
-            input_ids=[prompts[id_] for id_ in ids],
-            sampling_params=parameters,
-            return_logprob=True,
-            return_routed_experts=first_route is not None,
-            routed_experts_start_len=first_route or 0,
-            stream=True,
-        )
-        async for reply in replies:
-            if reply["meta_info"]["finish_reason"]:
-                self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
-
-    async def _score(self, id_: str, request: Request) -> None:
-        try:
-            reply = await self.server.async_generate(
-                rid=id_,
-                input_ids=request.prompt.tolist(),
-                sampling_params={"max_new_tokens": 0},
-                return_logprob=True,
-                logprob_start_len=len(request.prompt) - request.scored_tokens - 1,
-            )
-            self._outcomes.put((id_, reply["meta_info"]))
-        except Exception as error:
-            if id_ in self._open:  # and so was not aborted
-                self._outcomes.put(error)
 
     def log_probs(self, batch: Batch) -> Batch:
         """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
@@ -285,6 +187,7 @@ class Replica:
         self.server.loop.run_until_complete(rpc)  # this thread stays free for the signal of a scheduler's death
 
     def begin_update(self, handles: list[Handle | None]) -> None:
+        self._stand_still(True)
         if not self._is_updating:  # a failed sync leaves SGLang's session open
             _require(*self.server.begin_weight_update())
             self._is_updating = True
@@ -294,83 +197,64 @@ class Replica:
         self.in_schedulers("end")
         _require(*self.server.end_weight_update())
         self._is_updating = False
-        is_flushed = self.server.flush_cache().success
-        _require(is_flushed or self._keeps_cache, "it refused to flush its prefix cache, which holds old weights' keys")
+        self._flush_cache()
         if version != self._weights_version:
             self._weights_version = version
             change = io_struct.UpdateWeightVersionReqInput(new_version=str(version), abort_all_requests=False)
             self.server.loop.run_until_complete(self.server.tokenizer_manager.update_weight_version(change))
-            if self._settings.config.at_sync == RESTART and self._open:
-                interrupted = dict(self._open.values())
-                self.abort(set(interrupted))
-                self.begin(interrupted)
+            if self._settings.config.at_sync == RESTART:
+                self.requests.restart()
+        self._go_on_if_free()
 
     def pause(self) -> None:
         """Stop sampling until `resume`. Open requests keep their tokens, and lose their cache unless a key keeps it."""
-        if not self._is_paused:
-            self._is_paused = True
-            pause = io_struct.PauseGenerationReqInput(mode="in_place" if self._keeps_cache else "retract")
-            self.server.loop.run_until_complete(self.server.tokenizer_manager.pause_generation(pause))
-            self.in_schedulers("answer")  # so that a hung one is found now, and not in the middle of a transfer
+        self._is_paused = True
+        self._stand_still(True)
 
     def resume(self) -> None:
-        if self._is_paused:
-            self._is_paused = False
-            go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
-            self.server.loop.run_until_complete(self.server.tokenizer_manager.continue_generation(go_on))
-
-    @property
-    def _keeps_cache(self) -> bool:
-        return self._is_paused and self._settings.config.at_sync == KEEP_CACHE
+        self._is_paused = False
+        self._go_on_if_free()
 
     def reside(self, weights: bool, cache: bool) -> None:
         """Released weights come back empty, for a sync to fill, unless the replica has read them from files."""
         away = {tag for tag, stays in {"weights": weights, "kv_cache": cache}.items() if not stays}
         if away - self._released:
+            self._stand_still(True)
             self.server.release_memory_occupation(sorted(away - self._released))
         if self._released - away:
             self.server.resume_memory_occupation(sorted(self._released - away))
         self._released = away
+        self._go_on_if_free()
 
-    def _parameters(self, sampling: Sampling) -> dict[str, Any]:
-        """Spell out every sampling parameter, so that no generation_config.json can make samples off-policy."""
-        stop_strings = {"custom_params": {STOP_PARAMETER: list(sampling.stop)}} if sampling.stop else {}
-        return stop_strings | {
-            "max_new_tokens": sampling.max_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "frequency_penalty": 0.0,
-            "presence_penalty": 0.0,
-            "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
-            "stop_token_ids": [*self._settings.stop_tokens, *sampling.stop_tokens],
-        }
+    def _stand_still(self, stands_still: bool) -> None:
+        """Stop the schedulers' passes, or let them go on.
 
+        They are not idle just because no response is awaited: an aborted request runs one more pass, and so does the
+        overlapped loop after the last response.
+        """
+        if stands_still == self._stands_still:
+            return
+        self._stands_still = stands_still
+        manager = self.server.tokenizer_manager
+        if stands_still:
+            pause = io_struct.PauseGenerationReqInput(mode="in_place" if self._keeps_cache else "retract")
+            self.server.loop.run_until_complete(manager.pause_generation(pause))
+            self.in_schedulers("answer")  # so that a hung one is found now, and not in the middle of a transfer
+        else:
+            go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
+            self.server.loop.run_until_complete(manager.continue_generation(go_on))
 
-def _response(facts: dict[str, Any], parameters: dict[str, Any]) -> Response:
-    reason = facts["finish_reason"]
-    if reason["type"] == "abort" or isinstance(reason.get("matched"), str):
-        raise RuntimeError(f"SGLang gave up on a request: {reason}")
-    log_probs, tokens, _ = zip(*facts["output_token_logprobs"], strict=True)
-    is_at_stop_string = "custom_params" in parameters and reason["type"] == "stop"
-    first, *later = facts["weight_versions"]
-    return Response(
-        tokens=np.array(tokens, np.int32),
-        log_probs=np.array(log_probs, np.float32),
-        # By the token, since SGLang says "length" also of a response that ends itself right at the limit.
-        is_truncated=tokens[-1] not in parameters["stop_token_ids"] and not is_at_stop_string,
-        cached_tokens=facts["cached_tokens"],
-        weights_version=int(first["version"]),
-        later_versions=tuple((span["start"], int(span["version"])) for span in later),
-    )
+    def _go_on_if_free(self) -> None:
+        if not (self._is_paused or self._is_updating or self._released):
+            self._stand_still(False)
 
+    def _flush_cache(self) -> None:
+        is_flushed = self.server.flush_cache().success
+        _require(is_flushed or self._keeps_cache, "it refused to flush its prefix cache, which holds old weights' keys")
 
-def _scored(facts: dict[str, Any]) -> Response:
-    log_probs, tokens, _ = zip(*facts["input_token_logprobs"][1:], strict=True)  # the first has no log-prob
-    version = int(facts["weight_version"])
-    return Response(np.array(tokens, np.int32), np.array(log_probs, np.float32), False, facts["cached_tokens"], version)
+    @property
+    def _keeps_cache(self) -> bool:
+        return self._is_paused and self._settings.config.at_sync == KEEP_CACHE
 
 
 def _require(success: bool, message: str) -> None:

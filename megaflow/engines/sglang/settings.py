@@ -1,11 +1,8 @@
 """What a rollout replica is told, and the SGLang arguments that follow from it. Imports no SGLang."""
 
-import importlib.metadata
 import json
 import math
 import os
-import runpy
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,20 +10,14 @@ import torch
 
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang.overrides import config_overrides
+from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from megaflow.weights.rendezvous import peer_timeout
 
 _CPU_CACHE_BYTES = 2 << 30
 # SGLang keeps a few positions of its context back.
-_CONTEXT_MARGIN = 8
-_LEAST_TEMPERATURE = 0.01  # the trainer divides its logits by it
-# Arguments that follow from megaflow's own keys, or that would change which rank is on which device.
-_RESERVED = frozenset(
-    "model_path dtype device load_format tp_size ep_size dp_size attn_dp_size pp_size nnodes node_rank base_gpu_id "
-    "gpu_id_step dist_init_addr skip_tokenizer_init context_length random_seed mem_fraction_static "
-    "max_running_requests enable_deterministic_inference enable_memory_saver".split()
-)
+CONTEXT_MARGIN = 8
 # An argument with one of these in its name may change how SGLang stores its parameters.
 _LAYOUT_WORDS = ("quant", "torchao", "moe_", "eplb", "expert", "dp_", "lm_head", "lora", "model_impl", "offload")
 _FP32_HEAD = "enable_fp32_lm_head"  # it changes only the type of the head's result
@@ -79,7 +70,7 @@ class EngineSettings:
     def arguments(self) -> dict[str, Any]:
         config = self.config
         spec = self.model.spec
-        context = self.max_length + _CONTEXT_MARGIN
+        context = self.max_length + CONTEXT_MARGIN
         dp = config.data_parallel_size
         requests = min(math.ceil(config.max_num_seqs / dp), self.max_requests)  # of one DP group
         # The driver has its own deadline, and can tell a hang from a kernel that is being compiled.
@@ -125,6 +116,9 @@ class EngineSettings:
             "enable_memory_saver": bool(config.free_cache_engine),
             "cuda_graph_max_bs_decode": min(share, requests),
         }
+        if config.enable_rollout_routing_replay and config.data_parallel_size > 1:
+            # After a graph for prefill, SGLang would look for a DP group's routes where a decode step leaves them.
+            arguments["disable_prefill_cuda_graph"] = True
         is_quantized = spec.quantization and self.reads_weights
         if self.reads_weights and config.free_cache_engine:  # no sync would bring them back
             arguments["enable_weights_cpu_backup"] = True
@@ -147,6 +141,23 @@ class EngineSettings:
             arguments["max_mamba_cache_size"] = states * self.config.data_parallel_size
             arguments["disable_overlap_schedule"] = True  # its way of keeping states for that needs Triton
         return arguments
+
+    def sampling_parameters(self, sampling: Sampling, seed: int | None = None) -> dict[str, Any]:
+        """Spell out every sampling parameter, so that no generation_config.json can make samples off-policy."""
+        stop_strings = {"custom_params": {STOP_PARAMETER: list(sampling.stop)}} if sampling.stop else {}
+        return stop_strings | {
+            "max_new_tokens": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "sampling_seed": seed,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "frequency_penalty": 0.0,
+            "presence_penalty": 0.0,
+            "stream_interval": sampling.max_tokens + 1,  # only whole responses are wanted
+            "stop_token_ids": [*self.stop_tokens, *sampling.stop_tokens],
+        }
 
     def warm_up_samplings(self) -> list[Sampling]:
         """Return a short form of each way in which the run samples."""
@@ -198,24 +209,3 @@ def nccl_environment(config: RolloutConfig) -> dict[str, str]:
     if config.deterministic and config.replica_size > 1:
         environment |= {"NCCL_ALGO": "allreduce:tree", "NCCL_MIN_NCHANNELS": "8", "NCCL_MAX_NCHANNELS": "8"}
     return environment
-
-
-def _sglang_argument_names() -> tuple[str, ...]:
-    """Read the names from the one file that lists them, since importing SGLang takes many seconds."""
-    file = importlib.metadata.distribution("sglang").locate_file("sglang/srt/arg_groups/field_order.py")
-    return tuple(runpy.run_path(str(file))["POSITIONAL_FIELD_ORDER"])
-
-
-def engine_faults(config: RolloutConfig, trains: bool = True) -> Iterator[str]:
-    if trains and config.temperature < _LEAST_TEMPERATURE:
-        yield f"rollout.temperature={config.temperature:g} should be at least {_LEAST_TEMPERATURE} in training"
-    if set(config.engine_kwargs) - {"sglang"} or not isinstance(config.engine_kwargs.get("sglang") or {}, dict):
-        yield "rollout.engine_kwargs takes only SGLang's arguments, as rollout.engine_kwargs.sglang.NAME=VALUE"
-        return
-    for name in extra_arguments(config):
-        if name in _RESERVED:
-            yield f"rollout.engine_kwargs.sglang.{name} cannot be set: megaflow derives it from its own keys"
-        elif name not in _sglang_argument_names():
-            yield f"rollout.engine_kwargs.sglang.{name} is not an argument of SGLang"
-    if config.checkpoint_engine.backend == "direct" and (names := unknown_layout_arguments(config)):
-        yield f"rollout.checkpoint_engine.backend=direct cannot follow SGLang's {names[0]}; use auto or full"

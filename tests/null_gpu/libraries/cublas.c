@@ -6,6 +6,12 @@ int cublasCreate_v2(void **handle) {
     return 0;
 }
 
+/* A handle holds its stream. */
+int cublasSetStream_v2(void **handle, void *stream) {
+    *handle = stream;
+    return 0;
+}
+
 int cublasGetMathMode(void *handle, int *mode) {
     *mode = 0;
     return 0;
@@ -16,11 +22,11 @@ int cublasGetPointerMode_v2(void *handle, int *mode) {
     return 0;
 }
 
-int cublasGemmEx(void) { return launch(); }
-int cublasGemmStridedBatchedEx(void) { return launch(); }
-int cublasSgemm_v2(void) { return launch(); }
-int cublasSgemmEx(void) { return launch(); }
-int cublasSgemmStridedBatched(void) { return launch(); }
-int cublasSgemv_v2(void) { return launch(); }
-int cublasSdot_v2(void) { return launch(); }
-int cublasDotEx(void) { return launch(); }
+int cublasGemmEx(void **handle) { return launch(*handle); }
+int cublasGemmStridedBatchedEx(void **handle) { return launch(*handle); }
+int cublasSgemm_v2(void **handle) { return launch(*handle); }
+int cublasSgemmEx(void **handle) { return launch(*handle); }
+int cublasSgemmStridedBatched(void **handle) { return launch(*handle); }
+int cublasSgemv_v2(void **handle) { return launch(*handle); }
+int cublasSdot_v2(void **handle) { return launch(*handle); }
+int cublasDotEx(void **handle) { return launch(*handle); }

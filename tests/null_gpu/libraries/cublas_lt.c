@@ -19,4 +19,8 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *product, void *a, void *b
     return 0;
 }
 
-int cublasLtMatmul(void) { return launch(); }
+int cublasLtMatmul(void *handle, void *product, void *alpha, void *a, void *a_layout, void *b, void *b_layout, void *beta,
+                   void *c, void *c_layout, void *d, void *d_layout, void *algorithm, void *workspace,
+                   size_t workspace_size, void *stream) {
+    return launch(stream);
+}

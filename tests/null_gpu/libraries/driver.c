@@ -56,14 +56,14 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute name, CUfunction fu
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared, CUstream stream, void **arguments,
                         void **extra) {
-    return launch();
+    return launch(stream);
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments, void **extra) {
-    return launch();
+    return launch(config->hStream);
 }
 
-CUresult cuStreamSynchronize(CUstream stream) { return wait_for_device(); }
+CUresult cuStreamSynchronize(CUstream stream) { return wait_for_stream(stream); }
 CUresult cuCtxSynchronize(void) { return wait_for_device(); }
 
 /* Memory */
@@ -134,6 +134,7 @@ CUresult cuMemMap(CUdeviceptr start, size_t size, size_t offset, CUmemGenericAll
 }
 
 CUresult cuMemUnmap(CUdeviceptr start, size_t size) {
+    require_idle_before_unmapping();
     unmap_pages((void *)start, size);
     return CUDA_SUCCESS;
 }

@@ -12,7 +12,6 @@
 
 #include "null_gpu.h"
 
-#define ARENA_BYTES (16UL << 40)
 #define ALIGNMENT (2UL << 20)
 #define PAGE_BYTES 4096UL
 
@@ -70,7 +69,7 @@ size_t free_bytes(void) { return CARD_BYTES - CONTEXT_BYTES - charged[current_de
 static void make_arena(void) {
     arena_descriptor = memfd_create("null-gpu", MFD_CLOEXEC);
     char *start = mmap(NULL, ARENA_BYTES + ALIGNMENT, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (start == MAP_FAILED || ftruncate(arena_descriptor, ARENA_BYTES)) {
+    if (start == MAP_FAILED || ftruncate(arena_descriptor, ARENA_BYTES + ALIGNMENT)) {
         perror("null GPU: no address space for device memory");
         abort();
     }
@@ -109,6 +108,7 @@ void *allocate_device(size_t size) {
 void free_device(void *start) {
     struct block block = look_up(start, true);
     if (block.kind != DEVICE) return;
+    require_unused_before_freeing(block);
     unmap_pages(block.start, block.size);
     charge(block.device, -(long)block.charged);
 }
@@ -125,11 +125,19 @@ size_t unpin(void *start) {
     return size;
 }
 
+static void mark_shared(void *start, const struct shared_block *shared, int descriptor) {
+    struct block block = look_up(start, true);
+    block.ledger = open_ledger(shared->process, descriptor);
+    block.offset = shared->offset;
+    add_block(block);
+}
+
 /* As on a card, only what cudaMalloc gave can be shared this way. */
 bool export_block(void *start, struct shared_block *shared) {
     struct block block = find_block(start);
     if (!block.charged) return false;
     *shared = (struct shared_block){getpid(), arena_descriptor, block.start - arena, block.size};
+    mark_shared(start, shared, arena_descriptor);
     return true;
 }
 
@@ -140,6 +148,7 @@ void *import_block(const struct shared_block *shared) {
     if (descriptor < 0) return NULL;
     void *start = reserve_addresses(shared->size);
     if (start) mmap(start, shared->size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, shared->offset);
+    if (start) mark_shared(start, shared, descriptor);
     close(descriptor);
     return start;
 }

@@ -35,6 +35,7 @@ struct operation {
     void *output;
     int from;           /* a rank, EVERYONE or NOBODY */
     ncclRedOp_t reduction;
+    cudaStream_t stream;
 };
 
 static __thread int group_depth;
@@ -76,6 +77,35 @@ static bool receive_parts(const struct operation *operation) {
     return is_whole;
 }
 
+static void note_work(const struct operation *operation) {
+    size_t size = operation->count * element_bytes(operation->type);
+    size_t ranks = operation->comm->mesh.size;
+    bool gathers = operation->from == EVERYONE && !reduces(operation);
+    queue_work(operation->stream);
+    if (operation->to != NOBODY) null_gpu_use(operation->input, operation->deals ? ranks * size : size, operation->stream);
+    if (operation->from != NOBODY) null_gpu_use(operation->output, gathers ? ranks * size : size, operation->stream);
+}
+
+/* A group that was posted during a capture, which each replay of its graph carries out. */
+struct group {
+    size_t count;
+    struct operation operations[];
+};
+
+static void (*on_captured)(struct group *);
+
+void null_gpu_on_captured_group(void (*function)(struct group *)) { on_captured = function; }
+
+static ncclResult_t carry_out(const struct operation *operations, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!send_parts(&operations[i])) return ncclRemoteError;
+    for (size_t i = 0; i < count; i++)
+        if (!receive_parts(&operations[i])) return ncclRemoteError;
+    return ncclSuccess;
+}
+
+ncclResult_t null_gpu_replay_group(struct group *group) { return carry_out(group->operations, group->count); }
+
 ncclResult_t ncclGroupStart(void) {
     group_depth++;
     return ncclSuccess;
@@ -83,17 +113,23 @@ ncclResult_t ncclGroupStart(void) {
 
 ncclResult_t ncclGroupEnd(void) {
     if (--group_depth || !pending_count) return ncclSuccess;
-    null_gpu_launch_computed();
-    size_t count = is_counting() || null_gpu_is_capturing() ? 0 : pending_count;
+    size_t count = pending_count;
     pending_count = 0;
-    for (size_t i = 0; i < count; i++)
-        if (!send_parts(&pending[i])) return ncclRemoteError;
-    for (size_t i = 0; i < count; i++)
-        if (!receive_parts(&pending[i])) return ncclRemoteError;
+    null_gpu_launch_computed(pending->stream);
+    for (size_t i = 0; i < count; i++) note_work(&pending[i]);
+    if (is_counting()) return ncclSuccess;
+    if (!null_gpu_is_capturing()) return carry_out(pending, count);
+    if (on_captured) {
+        struct group *group = malloc(sizeof *group + count * sizeof *pending);
+        group->count = count;
+        memcpy(group->operations, pending, count * sizeof *pending);
+        on_captured(group);
+    }
     return ncclSuccess;
 }
 
-static ncclResult_t post(struct operation operation) {
+static ncclResult_t post(cudaStream_t stream, struct operation operation) {
+    operation.stream = stream;
     if (operation.to >= operation.comm->mesh.size || operation.from >= operation.comm->mesh.size) return ncclInvalidArgument;
     ncclGroupStart();
     pending = realloc(pending, (pending_count + 1) * sizeof operation);
@@ -105,18 +141,18 @@ static int everyone_at(int root, ncclComm_t comm) { return comm->mesh.rank == ro
 
 /* Operations */
 
-ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t _) {
-    return post((struct operation){comm, SEND, count, type, input, .to = peer, .from = NOBODY});
+ncclResult_t ncclSend(const void *input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+    return post(stream, (struct operation){comm, SEND, count, type, input, .to = peer, .from = NOBODY});
 }
 
-ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t _) {
-    return post((struct operation){comm, SEND, count, type, .to = NOBODY, .output = output, .from = peer});
+ncclResult_t ncclRecv(void *output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
+    return post(stream, (struct operation){comm, SEND, count, type, .to = NOBODY, .output = output, .from = peer});
 }
 
 ncclResult_t ncclBroadcast(const void *input, void *output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                           cudaStream_t _) {
+                           cudaStream_t stream) {
     int to = everyone_at(root, comm);
-    return post((struct operation){comm, BROADCAST, count, type, input, to, .output = output, .from = root});
+    return post(stream, (struct operation){comm, BROADCAST, count, type, input, to, .output = output, .from = root});
 }
 
 ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root, ncclComm_t comm, cudaStream_t stream) {
@@ -124,41 +160,42 @@ ncclResult_t ncclBcast(void *buffer, size_t count, ncclDataType_t type, int root
 }
 
 ncclResult_t ncclAllGather(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
-                           cudaStream_t _) {
-    return post((struct operation){comm, ALL_GATHER, count, type, input, EVERYONE, .output = output, .from = EVERYONE});
+                           cudaStream_t stream) {
+    return post(stream, (struct operation){comm, ALL_GATHER, count, type, input, EVERYONE, .output = output, .from = EVERYONE});
 }
 
 ncclResult_t ncclGather(const void *input, void *output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                        cudaStream_t _) {
+                        cudaStream_t stream) {
     int from = everyone_at(root, comm);
-    return post((struct operation){comm, GATHER, count, type, input, root, .output = output, .from = from});
+    return post(stream, (struct operation){comm, GATHER, count, type, input, root, .output = output, .from = from});
 }
 
 ncclResult_t ncclScatter(const void *input, void *output, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
-                         cudaStream_t _) {
+                         cudaStream_t stream) {
     int to = everyone_at(root, comm);
-    return post((struct operation){comm, SCATTER, count, type, input, to, .deals = true, output, root});
+    return post(stream, (struct operation){comm, SCATTER, count, type, input, to, .deals = true, output, root});
 }
 
 ncclResult_t ncclAlltoAll(const void *input, void *output, size_t count, ncclDataType_t type, ncclComm_t comm,
-                          cudaStream_t _) {
-    return post((struct operation){comm, ALL_TO_ALL, count, type, input, EVERYONE, .deals = true, output, EVERYONE});
+                          cudaStream_t stream) {
+    return post(stream, (struct operation){comm, ALL_TO_ALL, count, type, input, EVERYONE, .deals = true, output, EVERYONE});
 }
 
 ncclResult_t ncclAllReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
-                           ncclComm_t comm, cudaStream_t _) {
-    return post((struct operation){comm, ALL_REDUCE, count, type, input, EVERYONE, .output = output, EVERYONE, reduction});
+                           ncclComm_t comm, cudaStream_t stream) {
+    return post(stream, (struct operation){comm, ALL_REDUCE, count, type, input, EVERYONE, .output = output, EVERYONE, reduction});
 }
 
 ncclResult_t ncclReduce(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
-                        int root, ncclComm_t comm, cudaStream_t _) {
+                        int root, ncclComm_t comm, cudaStream_t stream) {
     int from = everyone_at(root, comm);
-    return post((struct operation){comm, REDUCE, count, type, input, root, .output = output, from, reduction});
+    return post(stream, (struct operation){comm, REDUCE, count, type, input, root, .output = output, from, reduction});
 }
 
 ncclResult_t ncclReduceScatter(const void *input, void *output, size_t count, ncclDataType_t type, ncclRedOp_t reduction,
-                               ncclComm_t comm, cudaStream_t _) {
+                               ncclComm_t comm, cudaStream_t stream) {
     return post(
+        stream,
         (struct operation){comm, REDUCE_SCATTER, count, type, input, EVERYONE, .deals = true, output, EVERYONE, reduction});
 }
 

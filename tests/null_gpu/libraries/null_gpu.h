@@ -8,6 +8,7 @@
 #define CARD_NAME "NVIDIA H100 80GB HBM3"
 #define CARD_BYTES (81559UL << 20)
 #define CONTEXT_BYTES (600UL << 20)
+#define ARENA_BYTES (16UL << 40)
 #define CUDA_RELEASE 13000
 #define DRIVER_RELEASE "580.82.07"
 #define UUID_FORMAT "GPU-%02x000000-0000-0000-0000-000000000000"
@@ -33,11 +34,32 @@ extern struct counters null_gpu_counters;
 bool is_counting(void);
 bool null_gpu_is_capturing(void);
 void set_capturing(bool capturing);
-int launch(void);
-int null_gpu_launch_computed(void);
+int launch(void *stream);
+int null_gpu_launch_computed(void *stream);
 int wait_for_device(void);
-int copy_bytes(void *to, const void *from, size_t size);
-int set_bytes(void *to, int value, size_t size);
+int wait_for_stream(void *stream);
+int wait_for_event(void *event);
+int copy_bytes(void *to, const void *from, size_t size, void *stream);
+int set_bytes(void *to, int value, size_t size, void *stream);
+
+/* streams.c. A ticket names one launch. */
+struct ticket {
+    int stream;
+    long launch;
+};
+
+void queue_work(void *stream);
+struct ticket last_work(void *stream);
+bool is_finished(struct ticket ticket);
+void *new_event(void);
+void record_event(void *event, void *stream);
+void queue_behind_event(void *stream, void *event);
+void finish_event(void *event);
+void finish_stream(void *stream);
+void finish_device(void);
+void report_race(const char *what);
+void require_idle_before_unmapping(void);
+void deliver_to_device(const void *start, size_t size);
 
 /* memory.c */
 enum memory_kind { PAGEABLE, PINNED, DEVICE };
@@ -47,6 +69,8 @@ struct block {
     enum memory_kind kind;
     int device;
     size_t charged;
+    struct ledger *ledger; /* if it is shared */
+    size_t offset;         /* in its owner's file, if it is shared */
 };
 struct shared_block {
     int process, descriptor;
@@ -66,3 +90,9 @@ size_t unpin(void *start);
 bool export_block(void *start, struct shared_block *shared);
 void *import_block(const struct shared_block *shared);
 void null_gpu_clear(void *start, size_t size);
+
+/* sharing.c */
+struct ledger *open_ledger(int owner, int descriptor);
+void null_gpu_use(const char *address, size_t size, void *stream);
+void require_unused_before_freeing(struct block block);
+void forget_finished_uses(void);

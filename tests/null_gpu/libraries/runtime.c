@@ -2,6 +2,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -90,8 +91,10 @@ cudaError_t cudaMalloc(void **start, size_t size) {
     return *start || !size ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
+/* Unlike an unmapping, this waits for the device. */
 cudaError_t cudaFree(void *start) {
     open_context(current_device());
+    if (start) finish_device();
     free_device(start);
     return cudaSuccess;
 }
@@ -114,6 +117,7 @@ cudaError_t cudaHostAlloc(void **start, size_t size, unsigned flags) {
 cudaError_t cudaMallocHost(void **start, size_t size) { return cudaHostAlloc(start, size, 0); }
 
 cudaError_t cudaFreeHost(void *start) {
+    finish_device();
     munmap(start, unpin(start));
     return cudaSuccess;
 }
@@ -125,7 +129,11 @@ cudaError_t cudaHostRegister(void *start, size_t size, unsigned flags) {
     return cudaSuccess;
 }
 
-cudaError_t cudaHostUnregister(void *start) { return unpin(start) ? cudaSuccess : cudaErrorHostMemoryNotRegistered; }
+cudaError_t cudaHostUnregister(void *start) {
+    finish_device();
+    return unpin(start) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
+}
+
 cudaError_t cudaHostGetDevicePointer(void **on_device, void *on_host, unsigned flags) ANSWER(on_device, on_host)
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *address) {
@@ -148,38 +156,75 @@ cudaError_t cudaIpcOpenMemHandle(void **start, cudaIpcMemHandle_t handle, unsign
     return *start ? cudaSuccess : cudaErrorInvalidResourceHandle;
 }
 
-cudaError_t cudaIpcCloseMemHandle(void *start) { return cudaFree(start); }
+cudaError_t cudaIpcCloseMemHandle(void *start) {
+    free_device(start);
+    return cudaSuccess;
+}
 
 /* Copies */
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, enum cudaMemcpyKind kind, cudaStream_t stream) {
-    return copy_bytes(to, from, size);
+    return copy_bytes(to, from, size, stream);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int target, const void *from, int source, size_t size, cudaStream_t stream) {
-    return copy_bytes(to, from, size);
+    return copy_bytes(to, from, size, stream);
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t size, enum cudaMemcpyKind kind) {
-    wait_for_device();
-    return copy_bytes(to, from, size);
+    copy_bytes(to, from, size, NULL);
+    return wait_for_stream(NULL);
 }
 
-cudaError_t cudaMemset(void *to, int value, size_t size) { return set_bytes(to, value, size); }
-cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) { return set_bytes(to, value, size); }
+cudaError_t cudaMemset(void *to, int value, size_t size) { return set_bytes(to, value, size, NULL); }
 
-/* Streams and events. All work is over by the time that its call returns. */
+cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
+    return set_bytes(to, value, size, stream);
+}
+
+/* Streams and events */
 
 cudaError_t cudaStreamCreate(cudaStream_t *stream) ANSWER(stream, new_handle())
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) ANSWER(stream, new_handle())
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) ANSWER(stream, new_handle())
 cudaError_t cudaStreamGetPriority(cudaStream_t stream, int *priority) ANSWER(priority, 0)
-cudaError_t cudaEventCreate(cudaEvent_t *event) ANSWER(event, new_handle())
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) ANSWER(event, new_handle())
-cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle) ANSWER(event, new_handle())
+cudaError_t cudaEventCreate(cudaEvent_t *event) ANSWER(event, new_event())
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) ANSWER(event, new_event())
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t *event, cudaIpcEventHandle_t handle) ANSWER(event, new_event())
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_stream(stream); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_event(event); }
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    free(event);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    record_event(event, stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+    return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+    queue_behind_event(stream, event);
+    return cudaSuccess;
+}
+
+/* A question is always answered with "finished", after which the host may rely on that. */
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    finish_event(event);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    finish_stream(stream);
+    return cudaSuccess;
+}
 
 /* There is no GPU time to tell. A long one keeps benchmarking loops, which repeat to fill a budget, short. */
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end) ANSWER(milliseconds, 1000)
@@ -197,22 +242,30 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void 
 
 /* Kernels */
 
-static cudaError_t launch_grid(dim3 grid) {
+static cudaError_t launch_grid(dim3 grid, cudaStream_t stream) {
     bool is_valid = grid.x && grid.y && grid.z && grid.y <= 65535 && grid.z <= 65535;
-    return is_valid ? launch() : cudaErrorInvalidConfiguration;
+    return is_valid ? launch(stream) : cudaErrorInvalidConfiguration;
 }
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
                              cudaStream_t stream) {
-    return launch_grid(grid);
+    return launch_grid(grid, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **arguments) {
-    return launch_grid(config->gridDim);
+    return launch_grid(config->gridDim, config->stream);
 }
 
 /* nvcc turns a launch with <<<...>>> into these. */
-cudaError_t __cudaLaunchKernel(void) { return launch(); }
+
+static __thread cudaStream_t configured_stream;
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+    configured_stream = stream;
+    return 0;
+}
+
+cudaError_t __cudaLaunchKernel(void) { return launch(configured_stream); }
 cudaError_t __cudaGetKernel(const void **kernel, const void *function) ANSWER(kernel, function)
 
 void **__cudaRegisterFatBinary(void *binary) {
@@ -236,7 +289,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *kernel, int threads, size_t shared)
     ANSWER(blocks, 2)
 
-/* Graphs. A capture records nothing, so a replay does nothing. */
+/* Graphs. What one computes is recorded and replayed in graphs.py. */
 
 static __thread cudaGraph_t captured;
 
@@ -265,7 +318,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCapture
 }
 
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count) ANSWER(count, 1)
-cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return launch(); }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) { return launch(stream); }
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags)
     ANSWER(ready, new_handle())
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *ready, cudaGraph_t graph, unsigned long long flags)

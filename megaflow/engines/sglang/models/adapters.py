@@ -1,4 +1,8 @@
-"""Mixins for SGLang's classes of models, where those differ from transformers or from the weight map."""
+"""Mixins for SGLang's classes of models, where those differ from transformers or from the weight map.
+
+A graph for prefill holds the inner `model` alone, called with the tokens. So whatever comes before the head has to be
+inside that model, and not in a mixin's `forward`.
+"""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -56,7 +60,11 @@ class Gemma3(AnyFamily):
     logits_processor: Any
 
     def adapt(self, config: Any) -> None:
-        self.model.embed_tokens = _divided_embedding(config)
+        embedding = _divided_embedding(config)
+        # transformers rounds the scale to the model's type first.
+        scale = torch.tensor(embedding.embedding_dim**0.5, dtype=embedding.weight.dtype, device="cpu").item()
+        embedding.register_forward_hook(lambda module, ids, embedded: embedded * scale)
+        self.model.embed_tokens = embedding
 
     def own_config(self, config: Any) -> Any:
         text = config.get_text_config()
@@ -65,10 +73,8 @@ class Gemma3(AnyFamily):
 
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any) -> Any:
-        embedded = self.model.embed_tokens(input_ids)
-        # transformers rounds the scale to the model's type first.
-        scale = torch.tensor(embedded.shape[-1] ** 0.5, dtype=embedded.dtype, device="cpu").item()
-        hidden = self.model(input_ids, positions, forward_batch, embedded * scale)
+        """SGLang's class would take the embedding for the head, also where they are not tied."""
+        hidden = self.model(input_ids, positions, forward_batch)
         return self.logits_processor(input_ids, hidden, self.lm_head, forward_batch)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -130,7 +136,7 @@ class Qwen35Text(Qwen35):
         super().load_weights(renamed)  # type: ignore[misc]
 
 
-def _divided_embedding(config: Any) -> nn.Module:
+def _divided_embedding(config: Any) -> Any:
     from sglang.srt.layers.dp_attention import is_dp_attention_enabled
     from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
