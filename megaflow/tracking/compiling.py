@@ -50,7 +50,7 @@ class _InstrumentOnImport:
     def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in self._awaited:
             return None
-        self._awaited.remove(name)  # or the search below would come back here
+        self._awaited.discard(name)  # or the search below would come back here
         try:
             spec = importlib.util.find_spec(name)
         finally:
@@ -87,7 +87,7 @@ _this_thread = _ThreadState()
 def _announcing(function: Callable[..., Any], entry: CompilerEntry) -> Callable[..., Any]:
     @functools.wraps(function)
     def announced(*arguments: Any, **options: Any) -> Any:
-        if _this_thread.began is None and (what := entry.describe(*arguments, **options)):
+        if _this_thread.began is None and (what := _described(entry, arguments, options)):
             _this_thread.began = time.monotonic()
             _log(f"compiling {what}")
         _this_thread.depth += 1
@@ -100,6 +100,13 @@ def _announcing(function: Callable[..., Any], entry: CompilerEntry) -> Callable[
                 _this_thread.began = None
 
     return announced
+
+
+def _described(entry: CompilerEntry, arguments: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+    try:
+        return entry.describe(*arguments, **options)
+    except Exception:  # a call of an unforeseen form must still compile
+        return f"a kernel in {entry.module}"
 
 
 def _log(text: str) -> None:

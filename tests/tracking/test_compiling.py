@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -101,3 +102,54 @@ def test_inductor_is_announced_until_its_result_is_cached(tmp_path):
         run = subprocess.run([sys.executable, "-c", COMPILE_A_GRAPH], env=environment, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
         assert ("compiling a graph for torch.compile" in run.stderr) == is_cold
+
+
+BUILD_WITH_OTHER_COMPILERS = """
+import os
+
+from megaflow.cluster.kernel_cache import export_kernel_cache, kernel_cache
+from megaflow.cluster.toolkit import export_toolkit
+from megaflow.engines.sglang.cuda import prepare_cuda
+from megaflow.tracking.compiling import announce_compiling
+
+export_kernel_cache()
+export_toolkit()
+prepare_cuda(releases_memory=False)
+announce_compiling()
+os.environ["CUTE_DSL_ARCH"] = "sm_90a"
+
+import torch
+from cutlass import cute
+from flashinfer.jit import core
+from sglang.kernels.jit.utils.arch import override_jit_cuda_arch
+from sglang.kernels.ops.layernorm.norm import _jit_qknorm_module
+
+with override_jit_cuda_arch(9, 0):
+    _jit_qknorm_module(128, torch.bfloat16)
+
+folder = kernel_cache() / "sampling"  # its real modules take minutes, so ninja gets a small job
+folder.mkdir(exist_ok=True)
+(folder / "build.ninja").write_text("rule touch\\n  command = touch $out\\nbuild sampling.so: touch\\n")
+core.run_ninja(folder, folder / "build.ninja", False)
+
+
+@cute.jit
+def nothing():
+    pass
+
+
+cute.compile(nothing)
+"""
+
+
+@pytest.mark.slow
+def test_nvcc_builds_are_announced_until_they_are_cached(tmp_path):
+    """The CuTe DSL keeps nothing between processes, so it is announced each time."""
+    (tmp_path / "build.py").write_text(BUILD_WITH_OTHER_COMPILERS)
+    environment = os.environ | {"SGLANG_CACHE_DIR": str(tmp_path), "SGLANG_JIT_CACHE_DIR": str(tmp_path / "jit")}
+    built = [r"SGLang's \w*qknorm\w* with nvcc", "FlashInfer's sampling with nvcc"]
+    for expected in [*built, "the CuTe kernel nothing"], ["the CuTe kernel nothing"]:
+        run = subprocess.run([sys.executable, tmp_path / "build.py"], env=environment, capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+        announced = re.findall(r"\] compiling (.*)", run.stderr)
+        assert re.fullmatch("\n".join(expected), "\n".join(announced)), run.stderr
