@@ -52,9 +52,7 @@ def quickstart_model() -> Path:
 
 def small_model(family: str, folder: Path, **changes: Any) -> Path:
     """Save a random model of two layers, in sizes that SGLang's GPU kernels take."""
-    shape: Any = SHAPES.get(family, {"head_dim": 64})
-    if family == "qwen3_moe":
-        shape = shape | {"moe_intermediate_size": 128}
+    shape: Any = SHAPES[family]
     save_tiny_model(folder, family, **_DENSE | shape | changes)
     return folder
 

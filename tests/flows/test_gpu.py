@@ -1,6 +1,5 @@
 """The whole loop on GPUs, with NCCL, CUDA IPC and memory release: `launch/test.sh -m gpu`."""
 
-import os
 import subprocess
 import sys
 
@@ -50,13 +49,9 @@ def test_the_loop_keeps_trainer_and_engine_together(tiny, tmp_path, gpus, family
         "trainer={test_freq:2,save_freq:2,val_before_train:false}",
         *sharing_keys(),
     ]
-    gap_limit = 0.15
-    if "NULL_GPU_MODE" in os.environ:  # SGLang's log-probs mean nothing there
-        gap_limit = 1e9
-        common += [f"trainer.max_logprob_gap={gap_limit}", "rollout.engine_kwargs.sglang.cuda_graph_max_bs_prefill=16"]
     arguments = [*tiny_overrides(tiny(family, **SHAPE), tmp_path), *common, *overrides]
     subprocess.run([sys.executable, "-m", "megaflow", "train", *arguments], check=True)
     rows = read_metrics(tmp_path / "run")
-    assert len(rows) == 3 and all(row["training/rollout_logprob_gap"] < gap_limit for row in rows)
+    assert len(rows) == 3 and all(row["training/rollout_logprob_gap"] < 0.15 for row in rows)
     assert (tmp_path / "run/final/config.json").exists() and (tmp_path / "run/global_step_2").is_dir()
     assert any(name.startswith("val-core") for name in rows[1])
