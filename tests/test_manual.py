@@ -11,7 +11,7 @@ from megaflow.config.keys import KEYS
 from megaflow.config.load import read_settings
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WALKED = [ROOT / "README.md", *sorted(ROOT.glob("docs/tasks/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 NEXT_BLOCK = "--- the next block ---"

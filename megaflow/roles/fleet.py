@@ -40,7 +40,7 @@ class Fleet:
 
     def start(self) -> None:
         if self._settings.device_type == "cuda":
-            say("SGLang is compiling kernels and capturing graphs; on a node's first run, that takes minutes")
+            say(f"the {self._group.name} is starting SGLang and capturing its graphs")
         self._start(self.up)
 
     def use_tokenizer(self, tokenizer: Any) -> None:

@@ -9,8 +9,8 @@ ROOT = Path(__file__).parents[2]
 LAUNCHER = ROOT / "launch/null-gpu.sh"
 
 
-def on_null_gpu(*command, cwd=ROOT, timeout=580, **variables):
-    """Returns what the command printed. It has to succeed."""
+def on_null_gpu(*command, cwd=ROOT, timeout=580, fails=False, **variables):
+    """Returns what the command printed. It has to succeed, or if it `fails` to fail, and then stderr is included."""
     hidden = {"CUDA_VISIBLE_DEVICES", "RAY_ADDRESS"}
     inherited = {name: value for name, value in os.environ.items() if name not in hidden}
     finished = subprocess.run(
@@ -21,8 +21,8 @@ def on_null_gpu(*command, cwd=ROOT, timeout=580, **variables):
         text=True,
         timeout=timeout,
     )
-    assert finished.returncode == 0, finished.stdout[-10_000:] + finished.stderr[-10_000:]
-    return finished.stdout
+    assert bool(finished.returncode) == fails, finished.stdout[-10_000:] + finished.stderr[-10_000:]
+    return finished.stdout + finished.stderr if fails else finished.stdout
 
 
 def pytest_on_null_gpu(*arguments, **options):

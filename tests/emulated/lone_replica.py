@@ -44,6 +44,14 @@ def keep_prefill_graphs():
     EngineSettings.arguments = lambda settings: arguments(settings) | {"disable_prefill_cuda_graph": False}
 
 
+def overwrite_the_input():
+    def build(model, *arguments, build=adapters.AnyFamily.__init__, **options):
+        build(model, *arguments, **options)
+        model.model.layers[-1].mlp.experts.moe_runner_config.inplace = True
+
+    adapters.AnyFamily.__init__ = build
+
+
 def by_transformers(folder, rows):
     import transformers
 
@@ -56,7 +64,8 @@ def by_transformers(folder, rows):
 
 def main(folder, keys):
     os.dup2(1, 2)
-    config = RolloutConfig(free_cache_engine=True, engine_kwargs={"sglang": {"max_total_tokens": 2048}}, **keys)
+    arguments = {"max_total_tokens": 2048, "max_mamba_cache_size": 64}  # the emulator holds no large tensor
+    config = RolloutConfig(free_cache_engine=True, engine_kwargs={"sglang": arguments}, **keys)
     settings = EngineSettings(Model.find(folder), config, torch.bfloat16, "cuda", 16, 8, (2,), 0, reads_weights=True)
     worker = RolloutWorker(Place(0, 0, 0, config.replica_size, "cuda", "127.0.0.1", 1))
     worker.start(settings, [worker.open_rendezvous([0])])

@@ -111,15 +111,15 @@ def test_with_transformer_engines_python_the_engine_equals_transformers(transfor
 CHECK_DELTA_RULE = """
 import torch
 from fla.ops import gated_delta_rule
-from megaflow.engines.megatron.self_check import check_kernels
+from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels
 from megaflow.errors import RunError
 
-check_kernels(torch.device("cuda"), torch.bfloat16, False, has_delta_net=True)
+check_kernels(torch.device("cuda"), torch.bfloat16, False, DeltaRuleShape(2, 64, 64, 64))
 check_kernels.cache_clear()
 kernel = gated_delta_rule.chunk_gated_delta_rule
 gated_delta_rule.chunk_gated_delta_rule = lambda *inputs, initial_state, **options: kernel(*inputs, **options)
 try:
-    check_kernels(torch.device("cuda"), torch.bfloat16, False, has_delta_net=True)
+    check_kernels(torch.device("cuda"), torch.bfloat16, False, DeltaRuleShape(2, 64, 64, 64))
 except RunError as error:
     print(error)
 """

@@ -185,3 +185,18 @@ def test_a_triton_kernel_computes_in_bf16_and_rounds_to_nearest():
     results = torch.empty_like(values, device="cuda")
     _centre[(3,)](values.cuda(), results, 64)
     assert torch.equal(results.cpu(), values * values - values.amax(1, keepdim=True))
+
+
+def test_a_graph_computes_at_each_replay_and_keeps_the_numbers_of_its_capture():
+    values = torch.ones(4, device="cuda")
+    total = torch.zeros(4, device="cuda")
+    factor = 2
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total += factor * values + torch.zeros_like(values).add_(1)
+    assert total.tolist() == [0] * 4
+    factor = 100
+    graph.replay()
+    values.fill_(5)
+    graph.replay()
+    assert total.tolist() == [3 + 11] * 4

@@ -97,17 +97,30 @@ def sum_of_experts(nothing, input, output, routed_scaling_factor):
     output.copy_(input.float().sum(1) * routed_scaling_factor)
 
 
-def sum_of_experts_in_triton(results, *strides_and_output, routed_scaling_factor, **sizes):
+def _sum_of_experts_in_triton(results, *strides_and_output, routed_scaling_factor, **sizes):
     sum_of_experts(None, results, strides_and_output[results.ndim], routed_scaling_factor)
 
 
-def row_log_sum_exp(logits, largest, rest, *strides, **tuning):
+def _row_log_sum_exp(logits, largest, rest, *strides, **tuning):
     largest.copy_(logits.amax(1))
     rest.copy_((logits.float() - largest[:, None]).logsumexp(1))
 
 
-def join_keys(keys, own, rotated, *sizes, **tuning):
+def _join_keys(keys, own, rotated, *sizes, **tuning):
     keys.copy_(torch.cat([own, rotated.expand(-1, own.shape[1], -1)], -1))
+
+
+def _product(left, right, out, bias, *sizes, **tuning):
+    out.copy_(left.float() @ right.float() + (bias if torch.is_tensor(bias) else 0))
+
+
+def _sample(probs, samples, valid, rows, top_ks, top_k, top_ps, top_p, deterministic, seeds, seed, offsets, offset):
+    ordered, tokens = probs.sort(descending=True)
+    is_kept = torch.arange(probs.shape[1]) < (top_k if top_ks is None else top_ks[:, None])
+    is_kept = is_kept & (ordered.cumsum(1) - ordered < (top_p if top_ps is None else top_ps[:, None]))
+    generator = torch.Generator().manual_seed(hash((seed, offset)))
+    samples.copy_(tokens.gather(1, (ordered * is_kept).multinomial(1, generator=generator))[:, 0])
+    valid.fill_(True)
 
 
 def attention(outputs, *, q, k, v, q_v, cu_seqlens_q, cu_seqlens_k, seqused_k, page_table, sinks, **options):
@@ -142,6 +155,18 @@ OF_FLASHINFER = {
     "gemma_rmsnorm": functools.partial(_norm, offset=1),
     "gemma_fused_add_rmsnorm": functools.partial(_add_and_norm, offset=1),
     "NoAuxTc": _route_by_groups,
+    "top_k_top_p_sampling_from_probs": _sample,
+}
+# The interpreter would take too long over these, which have a program for each row or tile.
+OF_TRITON = {
+    "_row_logsumexp_kernel": _row_log_sum_exp,
+    "_moe_sum_reduce_kernel": _sum_of_experts_in_triton,
+    "concat_and_cast_mha_k_kernel": _join_keys,
+    "matmul_kernel_persistent": _product,
+    "bmm_kernel_persistent": _product,
+    "_log_softmax_kernel": lambda logits, out, *sizes, **tuning: out.copy_(logits.float().log_softmax(1)),
+    "mean_kernel": lambda values, out, *sizes: out.copy_(values.float().mean(1).view(out.shape)),
+    "_rms_norm_kernel": lambda values, weight, out, *rest, **tuning: _norm(out, values, weight, eps=rest[-1]),
 }
 _OF_SGLANG = {
     "rmsnorm": lambda values, weight, out, eps: _norm(out, values, weight, eps),

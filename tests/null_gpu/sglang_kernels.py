@@ -1,4 +1,4 @@
-"""SGLang's and FlashInfer's own kernels are never built here. Plain equivalents compute the common ones."""
+"""SGLang's and FlashInfer's own kernels are never built here. Plain equivalents compute in their place."""
 
 import functools
 import inspect

@@ -1,7 +1,8 @@
-"""Runs Triton kernels in Triton's interpreter, on the device's memory. Those that are not listed here do nothing."""
+"""Runs Triton kernels in Triton's interpreter, on the device's memory. Other packages' kernels do nothing."""
 
 import contextlib
 import functools
+import inspect
 import math
 import sys
 import threading
@@ -12,21 +13,7 @@ import torch
 from . import graphs, sglang_equivalents, sglang_kernels
 from .device import current_stream, driver, host_alias
 
-# All that a trainer launches, and the tests' own kernels.
-_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "tests.")
-# What SGLang's loop launches around the model, and its routers. Its other kernels would take the interpreter too long.
-_COMPUTED_BY_SGLANG = (
-    "sglang.kernels.ops.memory.",
-    "sglang.kernels.ops.attention.metadata",
-    "sglang.kernels.ops.attention.position",
-    "sglang.kernels.ops.moe.moe_fused_gate",
-)
-# Kernels with a program for each token, which an equivalent computes far sooner.
-_EQUIVALENTS = {
-    "_row_logsumexp_kernel": sglang_equivalents.row_log_sum_exp,
-    "_moe_sum_reduce_kernel": sglang_equivalents.sum_of_experts_in_triton,
-    "concat_and_cast_mha_k_kernel": sglang_equivalents.join_keys,
-}
+_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "sglang.", "tests.")
 _lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
 
 
@@ -42,12 +29,10 @@ def skip_tuning(autotuner):
 def _run(kernel, *args, grid, warmup, **kwargs):
     if warmup:
         return
-    if equivalent := _EQUIVALENTS.get(kernel.fn.__name__):
-        sglang_kernels.launch(equivalent, *args, **kwargs)
+    if kernel.fn.__module__.startswith("sglang.") and kernel.fn.__name__ in sglang_equivalents.OF_TRITON:
+        sglang_kernels.launch(sglang_equivalents.OF_TRITON[kernel.fn.__name__], *args, **kwargs)
         return
-    module = kernel.fn.__module__
-    is_sglangs = module.startswith(_COMPUTED_BY_SGLANG) and not sglang_kernels.is_warming_up()
-    if not (is_sglangs or module.startswith(_COMPUTED_PACKAGES)):
+    if not kernel.fn.__module__.startswith(_COMPUTED_PACKAGES) or sglang_kernels.is_warming_up():
         driver.launch(current_stream())
         return
     driver.null_gpu_launch_computed(current_stream())
@@ -98,6 +83,8 @@ def _interpreting(jit_function):
             patched_modules[function.__module__] = patch_language(function)
             if function.__module__.startswith("fla."):
                 function.__globals__["range"] = lambda *bounds: map(_LoopCounter, range(*bounds))
+            if function.__module__.startswith("sglang."):
+                _follow_the_language(function.__globals__)
         return interpreter._LangPatchScope()
 
     interpreter._patch_lang = patch_once
@@ -111,6 +98,15 @@ def _interpreting(jit_function):
             scope.restore()
             if module.startswith("fla."):
                 del sys.modules[module].range
+
+
+def _follow_the_language(names):
+    """A name such as `exp = tl.exp` would keep the compiler's function, where the interpreter has put its own."""
+    import triton.language as tl
+
+    for name, value in names.items():
+        if inspect.isfunction(value) and tl.core.is_builtin(value) and hasattr(tl, value.__name__):
+            names[name] = functools.partial(lambda own, *args: getattr(tl, own)(*args), value.__name__)
 
 
 def _remembering_by_name(function):
@@ -158,7 +154,9 @@ def _interpreter():
         return apply
 
     # The interpreter goes through a grid one program at a time, and these two spare it a quarter of its work.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3")
+    )
     interpreter._get_np_dtype = _remembering_by_name(interpreter._get_np_dtype)
     # These only let a kernel begin while the one before it ends.
     tl.extra.cuda.gdc_wait = tl.extra.cuda.gdc_launch_dependents = lambda: None

@@ -35,7 +35,8 @@ class AnyFamily(nn.Module):
             # In a graph, the shared experts read their input on a second stream. Nothing orders that before the routed
             # experts' writing their result over it.
             if getattr(module, "alt_stream", None) is not None and hasattr(module, "shared_experts"):
-                module.experts.moe_runner_config.inplace = False
+                experts: Any = module.experts
+                experts.moe_runner_config.inplace = False
 
     def own_config(self, config: Any) -> Any:
         """Return the config from which SGLang's class is built."""
