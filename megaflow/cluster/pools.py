@@ -101,8 +101,8 @@ class Pools:
         except BaseException:
             remove_placement_group(self._group)
             raise
-        self._compiles = CompileReporter()
-        self._pools = {name: Pool(name, [next(nodes) for _ in sizes[name]], self._compiles) for name in sizes}
+        self.compiles = CompileReporter()
+        self._pools = {name: Pool(name, [next(nodes) for _ in sizes[name]], self.compiles) for name in sizes}
 
     def __getitem__(self, name: str) -> Pool:
         return self._pools[name]
@@ -163,7 +163,7 @@ class Pools:
 
     def close(self) -> None:
         """Removing the placement group ends its workers, and with them any call that is still waiting."""
-        self._compiles.close()
+        self.compiles.close()
         for pool in self._pools.values():
             pool.is_closed = True
             pool.queue.shutdown(wait=False, cancel_futures=True)

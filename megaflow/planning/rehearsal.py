@@ -99,10 +99,11 @@ def _judge(pools: str, run: TinyRun, where: str) -> Iterator[Finding]:
 
     gap = max(_metric(run, LOGPROB_GAP))
     fact = f"SGLang's and Megatron's log-probs differ by {gap:.2g}; the limit is {run.gap_limit:g}"
-    if gap <= run.gap_limit:
+    if gap <= run.gap_limit and not run.path_failure:
         yield Finding("ok", f"{pools}: gap", fact)
     else:
-        yield Finding("problem", f"{pools}: gap", fact, "one of them computes wrongly here, and training would stop")
+        fix = "one of them computes wrongly here, and training would stop"
+        yield Finding("problem", f"{pools}: gap", run.path_failure or fact, fix)
 
 
 def _judge_resume(saved: TinyRun, resumed: TinyRun) -> Finding:

@@ -3,15 +3,13 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.algorithms.advantages import TOKEN_BASELINE
-from megaflow.config.schema import Config
-from megaflow.config.schema.roles import REPLAY_OLD_POLICY
 from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
 from megaflow.planning.sampling_time import sampling_time
 from megaflow.preflight.holdings import engine_weights, holdings
 from megaflow.preflight.memory import Budget
+from megaflow.roles.actor_critic import needs_old_log_probs
 from megaflow.roles.specs import FrozenModel, TrainedModel
 
 
@@ -40,8 +38,9 @@ def step_time(budget: Budget, lengths: Lengths, uses_base_as_reference: bool) ->
         return TimedPhase(role.name, phase, workload.seconds(setting))
 
     forwards = []
+    has_old_pass = needs_old_log_probs(config, config.actor, config.actor.router_replay.mode)
     for role in models:
-        if role.name == "actor" and _has_responses(budget) and _computes_old_log_probs(config):
+        if role.name == "actor" and _has_responses(budget) and has_old_pass:
             forwards.append(timed(role, "old log-probs", config.rollout.log_prob_max_token_len_per_gpu))
         if role.name == "actor" and uses_base_as_reference:
             forwards.append(timed(role, "reference"))
@@ -65,20 +64,6 @@ def step_time(budget: Budget, lengths: Lengths, uses_base_as_reference: bool) ->
 
 def _has_responses(budget: Budget) -> bool:
     return "rollout" in budget.roles or bool(budget.config.trainer.rollouts_from)
-
-
-def _computes_old_log_probs(config: Config) -> bool:
-    """Say whether the actor makes that pass in the built-in flow. A single on-policy update is its own old policy."""
-    algorithm = config.algorithm
-    actor = config.actor
-    correction = algorithm.rollout_correction
-    if algorithm.use_kl_in_reward or algorithm.adv_estimator == TOKEN_BASELINE:
-        return True
-    if correction.needs_old_policy or actor.router_replay.mode == REPLAY_OLD_POLICY:
-        return True
-    prompts = config.data.train_batch_size
-    is_one_update = actor.ppo_epochs == 1 and prompts <= (actor.ppo_mini_batch_size or prompts)
-    return not (is_one_update or correction.bypass_mode)
 
 
 def _of_busiest_pool(budget: Budget, phases: list[TimedPhase]) -> float:

@@ -29,6 +29,7 @@ class TinyRun:
     folder: Path
     failure: str = ""
     sync_failure: str = ""
+    path_failure: str = ""
     gap_limit: float = 0
     seconds: float = 0
     steps: list[dict[str, Any]] = field(default_factory=list)  # each one's metrics
@@ -90,6 +91,10 @@ def _train(observed: TinyRun, overrides: list[str]) -> None:
     # The gap is judged afterwards, so that a wide one does not keep the other checks from running.
     values = {"trainer.max_logprob_gap": None, "trainer.default_local_dir": str(observed.folder)}
     with open_run(replace(setup, config=with_values(setup.config, values))) as run:
+        try:
+            run.rollout.check_paths(observed.gap_limit, run.actor)
+        except RunError as error:
+            observed.path_failure = " ".join(str(error).splitlines()[:2])
         run.actor.export(observed.first_weights).result()
         setup.flow(run)
         run.actor.export(observed.last_weights).result()

@@ -26,6 +26,7 @@ from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.surrogates import gpg, surrogate_of
 from megaflow.batch import Batch, Ragged
 from megaflow.cluster.pools import Residence
+from megaflow.config.schema import Config
 from megaflow.config.schema.algorithm import REINFORCE
 from megaflow.config.schema.roles import (
     NO_REPLAY,
@@ -62,10 +63,7 @@ class Actor(TrainedRole):
 
     @property
     def needs_old_log_probs(self) -> bool:
-        """Say whether a step of the configured size needs them. A single on-policy update is its own old policy."""
-        algorithm = self.config.algorithm
-        is_read_by_flow = algorithm.use_kl_in_reward or algorithm.adv_estimator == TOKEN_BASELINE
-        return is_read_by_flow or self._needs_old_policy(self.config.data.train_batch_size)
+        return needs_old_log_probs(self.config, self._own, self._replay_mode)
 
     def old_log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the column `old_log_probs`. Under R2, the routes of this pass come with it."""
@@ -241,18 +239,10 @@ class Actor(TrainedRole):
                 f"{ROUTES}, which these rows lack. It comes from {source}, and a flow has to keep it"
             )
 
-    def _needs_old_policy(self, groups: int) -> bool:
-        keys = self._own
-        correction = self.config.algorithm.rollout_correction
-        assert keys.ppo_mini_batch_size
-        is_one_update = keys.ppo_epochs == 1 and groups <= keys.ppo_mini_batch_size
-        if self._replay_mode == REPLAY_OLD_POLICY:
-            return True
-        return correction.needs_old_policy or not (is_one_update or correction.bypass_mode)
-
     def _with_needed_log_probs(self, batch: Batch, needs_old: bool) -> Batch:
         passes = []
-        if needs_old and "old_log_probs" not in batch and self._needs_old_policy(len(batch.rows_by("group"))):
+        lacks_old = needs_old and "old_log_probs" not in batch
+        if lacks_old and _needs_old_policy(self.config, self._own, self._replay_mode, len(batch.rows_by("group"))):
             passes.append(self._old_policy(batch))
         if self._own.use_kl_loss and "ref_log_probs" not in batch:
             if self.reference is None:
@@ -304,6 +294,21 @@ class Critic(TrainedRole):
 
     def update(self, batch: Batch, step: int) -> Future[Metrics]:
         return self.train(batch, partial(value_loss, config=self._own), step, self.name)
+
+
+def needs_old_log_probs(config: Config, keys: ActorConfig, replay_mode: str) -> bool:
+    """Say whether a step of the configured size needs a pass for old log-probs."""
+    is_read_by_flow = config.algorithm.use_kl_in_reward or config.algorithm.adv_estimator == TOKEN_BASELINE
+    return is_read_by_flow or _needs_old_policy(config, keys, replay_mode, config.data.train_batch_size)
+
+
+def _needs_old_policy(config: Config, keys: ActorConfig, replay_mode: str, groups: int) -> bool:
+    """Say whether the updates on so many groups need it. A single on-policy update is its own old policy."""
+    if replay_mode == REPLAY_OLD_POLICY:
+        return True
+    correction = config.algorithm.rollout_correction
+    is_one_update = keys.ppo_epochs == 1 and groups <= (keys.ppo_mini_batch_size or groups)
+    return correction.needs_old_policy or not (is_one_update or correction.bypass_mode)
 
 
 def _shares(batch: Batch, other: Batch, names: tuple[str, ...]) -> bool:

@@ -15,6 +15,7 @@ from megaflow.engines.sglang.messages import Request, Response, seed_of
 from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_whole_tensors
 from megaflow.errors import RunError
 from megaflow.rewards.scoring import Cohort
+from megaflow.roles.actor_critic import Actor
 from megaflow.roles.fleet import Fleet, replicas_of
 from megaflow.roles.futures import gathered, then
 from megaflow.roles.generation import Generation, response_columns, responses_to
@@ -152,10 +153,15 @@ class Rollout(Role):
         """Give the replicas the tokenizer, without which they pass over stop strings."""
         return self.submit("start", Residence.ALL, partial(self.fleet.use_tokenizer, tokenizer))
 
-    def check_paths(self, limit: float, trainer: Callable[[Batch], Ragged] | None = None) -> None:
-        """Raise unless each of SGLang's paths gives the trainer's log-probs, or without one those of the others."""
+    def check_paths(self, limit: float, actor: Actor | None = None) -> None:
+        """Raise unless each of SGLang's paths gives the actor's log-probs, or without one those of the others."""
         probes = self.serve("start", lambda: self.group.call(RolloutWorker.probe).result()).result()
-        check_paths(self.name, probes, limit, trainer)
+        if actor is None:
+            check_paths(self.name, probes, limit)
+            return
+        check_paths(self.name, probes, limit, lambda rows: actor.log_probs_for_gap(rows).result()["old_log_probs"])
+        if self.has_released_its_weights:  # to make room for the actor's pass
+            self.load_weights(actor).result()
 
     def check_routes(self) -> Future[Any]:
         """Fail unless every replica returns its tokens' experts."""

@@ -7,7 +7,6 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 from megaflow.cluster.group import WorkerSettings
@@ -47,7 +46,7 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
         try:
             with open_run(setup, stop, bool(requeued or restarts), restarts) as run:
                 has_started = True
-                stop.has_step_to_save = partial(_has_ended_a_step, run, run.step)
+                stop.can_wait_for_step = run.can_wait_for_step
                 setup.flow(run)
             return stop() and run.is_stopped and run.step != config.trainer.stop_after_step
         except NothingToDo as reason:
@@ -76,15 +75,9 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
                 return True
             if not may_restart:
                 raise RunError(report) from None
-            stop.has_step_to_save = lambda: False
+            stop.can_wait_for_step = lambda: False
             notice(f"{report}\nrestart {restarts + 1} of {config.trainer.max_restarts}")
     return False
-
-
-def _has_ended_a_step(run: Run, began_after: int) -> bool:
-    """Say whether the first step since the start is over. It may compile for minutes, with nothing to save yet."""
-    is_timed = "step" in run.actor.deployment.pools.timings  # from the end of a step until the next one begins
-    return is_timed or run.step > began_after + 1
 
 
 @contextmanager

@@ -72,6 +72,7 @@ class Run:
         self._metrics: Metrics = {}
         self._validator: Validator | None = None
         self._step_began: float | None = None  # None between steps
+        self._has_ended_a_step = False  # since this start
         self._longest_step_s = 0.0
         self._pending_save: Save | None = None
         self._longest_save_s = 0.0
@@ -140,6 +141,10 @@ class Run:
             yield self._feed.prompts_for(self.step) if isinstance(self._feed, StreamingFeed) else self.draw()
             self._end_step(is_last=self.step == self.total_steps)
         self._conclude()
+
+    def can_wait_for_step(self) -> bool:
+        """Say whether a signal should wait for the step. A first one may compile for minutes, with nothing to lose."""
+        return self._has_ended_a_step or not self._pools.compiles.is_compiling
 
     def draw(self) -> Batch:
         """Return the next rows of the training data."""
@@ -210,6 +215,7 @@ class Run:
         began = self._step_began
         assert began is not None
         self._step_began = None
+        self._has_ended_a_step = True
         self._collect_reports()
         self._rows.end_step()
         self.tracker.end_step()

@@ -80,12 +80,8 @@ def _fill_and_check(rollout: Rollout, actor: Actor) -> None:
     rollout.load_weights(actor).result()
     if rollout.settings.config.enable_rollout_routing_replay:
         rollout.check_routes().result()
-    limit = actor.config.trainer.max_logprob_gap
-    if limit is None:
-        return
-    rollout.check_paths(limit, lambda rows: actor.log_probs_for_gap(rows).result()["old_log_probs"])
-    if rollout.has_released_its_weights:  # to make room for the actor's pass
-        rollout.load_weights(actor).result()
+    if limit := actor.config.trainer.max_logprob_gap:
+        rollout.check_paths(limit, actor)
 
 
 def _start_rule(

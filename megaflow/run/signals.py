@@ -16,8 +16,8 @@ _SAVE_S = 300
 class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
-        # Until this holds, Ctrl-C and SIGTERM stop the run at once.
-        self.has_step_to_save: Callable[[], bool] = lambda: False
+        # Unless this holds, Ctrl-C and SIGTERM stop the run at once.
+        self.can_wait_for_step: Callable[[], bool] = lambda: False
         self._was_interrupted = False
         self._last_interrupt = -math.inf
 
@@ -33,9 +33,9 @@ class StopRequest:
             if time.monotonic() - self._last_interrupt < _ECHO_S:
                 return
             self._last_interrupt = time.monotonic()
-        if number == signal.SIGINT and (self._was_interrupted or not self.has_step_to_save()):
+        if number == signal.SIGINT and (self._was_interrupted or not self.can_wait_for_step()):
             raise KeyboardInterrupt
-        if number == signal.SIGTERM and not self.has_step_to_save():
+        if number == signal.SIGTERM and not self.can_wait_for_step():
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         if number == signal.SIGINT or self.signal is None:

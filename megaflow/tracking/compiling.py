@@ -152,6 +152,10 @@ class CompileNews:
         self._last_active = 0.0
         self._next_reminder = 0.0
 
+    @property
+    def is_in_a_spell(self) -> bool:
+        return self._began is not None
+
     def follow(self, worker: str, path: Path) -> None:
         """Follow a new worker's log from its present end. A worker of the same name is forgotten."""
         size = 0
@@ -223,6 +227,10 @@ class CompileReporter:
         self._is_closing = threading.Event()
         self._thread = threading.Thread(target=self._report, name="compile-reporter", daemon=True)
         self._thread.start()
+
+    @property
+    def is_compiling(self) -> bool:
+        return self._news.is_in_a_spell
 
     def close(self) -> None:
         self._is_closing.set()

@@ -13,6 +13,7 @@ from megaflow.errors import RunError, UserError
 from megaflow.run.launch import train
 from megaflow.run.loop import Run
 from megaflow.run.signals import StopRequest, stop_requests, warn_before_time_runs_out
+from megaflow.tracking.compiling import CompileReporter
 from megaflow.tracking.tracker import Tracker
 from tests.support.runs import read_metrics, tiny_setup
 
@@ -24,7 +25,7 @@ def test_only_a_second_ctrl_c_or_one_during_set_up_stops_at_once(capfd):
             signal.raise_signal(signal.SIGINT)
         assert not stop()
         signal.raise_signal(signal.SIGUSR1)
-        stop.has_step_to_save = lambda: True
+        stop.can_wait_for_step = lambda: True
         signal.raise_signal(signal.SIGTERM)  # the time limit, after the warning
         assert stop() and stop.signal == signal.SIGUSR1
         signal.raise_signal(signal.SIGINT)
@@ -38,7 +39,7 @@ def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     monkeypatch.setattr("os.isatty", lambda descriptor: False)
     stop = StopRequest()
-    stop.has_step_to_save = lambda: True
+    stop.can_wait_for_step = lambda: True
     with patch("megaflow.run.signals.time") as clock:
         for clock.monotonic.return_value in 100, 100.5:
             try:
@@ -108,8 +109,16 @@ def job(shells, tiny, tmp_path, monkeypatch):
     return tiny_setup(tiny(), tmp_path, *keys)
 
 
-def test_ctrl_c_stops_at_once_in_the_first_step_and_saves_once_that_has_ended(job, tmp_path):
-    """A first step may compile for minutes, and has nothing to save yet."""
+def test_ctrl_c_waits_for_the_step_unless_that_is_the_first_and_is_compiling(job, tmp_path, monkeypatch):
+    def interrupt_and_draw(run, draw=Run.draw):
+        signal.raise_signal(signal.SIGINT)
+        return draw(run)
+
+    with stop_requests() as stop, patch.object(Run, "draw", interrupt_and_draw):
+        assert train(job, stop)
+    assert (tmp_path / "run/global_step_1").is_dir()
+
+    monkeypatch.setattr(CompileReporter, "is_compiling", True)
     with (
         stop_requests() as stop,
         patch.object(Run, "draw", lambda run: signal.raise_signal(signal.SIGINT) or pytest.fail("the step went on")),
@@ -121,7 +130,7 @@ def test_ctrl_c_stops_at_once_in_the_first_step_and_saves_once_that_has_ended(jo
         patch.object(Tracker, "show_step", lambda *arguments: signal.raise_signal(signal.SIGINT)),
     ):
         assert train(job, stop)
-    assert (tmp_path / "run/global_step_1").is_dir()
+    assert (tmp_path / "run/global_step_2").is_dir()
 
 
 def test_a_fault_after_a_warning_spends_a_restart_on_the_next_allocation(job, capsys):

@@ -229,8 +229,8 @@ def test_generate_samples_on_every_gpu_here(tiny, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_quickstart_runs(tmp_path):
-    """Its samples are uniform here and earn nothing, so the entropy gives the gradient."""
-    keys = ["trainer.total_training_steps=1", "trainer.max_logprob_gap=1e9", "actor.entropy_coeff=0.01"]
+    """One prompt's samples may all earn the same, so the entropy gives the gradient."""
+    keys = ["trainer.total_training_steps=1", "actor.entropy_coeff=0.01"]
     keys += ["data.train_batch_size=1", "trainer.n_gpus_per_node=1", f"trainer.default_local_dir={tmp_path}"]
     assert "1 GPU(s)" in on_null_gpu("megaflow", "train", "quickstart", *keys, timeout=3500)
     before, step = read_metrics(tmp_path)
