@@ -12,7 +12,9 @@ from megaflow.batch import Batch, Ragged
 from megaflow.engines.sglang.messages import Probe
 from megaflow.errors import RunError
 
-_AT_ONE_POSITION = 2  # times the limit, since few tokens go into that median
+# In multiples of the limit, which is on a mean.
+_AT_A_TYPICAL_TOKEN = 2 / 3  # rounding's median gap is about three quarters of its mean
+_AT_ONE_POSITION = 2  # few tokens go into that median
 _SHOWN_FAULTS = 6
 
 
@@ -53,7 +55,7 @@ def _faults(probe: Probe, name: str, reference: np.ndarray, limit: float) -> Ite
         gaps = np.nan_to_num(np.abs(log_probs - reference), nan=np.inf, posinf=np.inf)
         by_position = np.median(gaps, axis=0)
         worst = int(by_position.argmax())
-        if np.median(gaps) > limit:
+        if np.median(gaps) > _AT_A_TYPICAL_TOKEN * limit:
             yield f"{path} differs from {name} by {np.median(gaps):.3g} at a typical token"
         elif by_position[worst] > _AT_ONE_POSITION * limit:
             yield f"{path} differs from {name} by {by_position[worst]:.3g} at token {worst + 1} of the responses"
