@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--retry", action="store_true", help="also run the parts that have failed in that folder")
     parser.add_argument("--jobs", type=int, help="untimed parts at once (default: by the cores and the memory)")
-    parser.add_argument("--small", action="store_true", help="tiny work and no limit on the gap, for the null GPU")
+    parser.add_argument("--small", action="store_true", help="the least work that tries each part, for the null GPU")
     return parser
 
 

@@ -34,7 +34,6 @@ _REWARDS = ROOT / "gpu_box/rewards.py"
 _ANY_REWARD = ["reward={scorer:null,truncated_score:null}", f"reward.custom_reward_function.path='{_REWARDS}'"]
 _ANY_REWARD += ["reward.custom_reward_function.name=checksum", "data.val_files=null"]
 _SMALL = [
-    "trainer.max_logprob_gap=1e9",  # the null GPU computes only some of SGLang's kernels
     "data={train_batch_size:1,max_response_length:3}",
     "actor={ppo_mini_batch_size:1,entropy_coeff:0.01}",
     "rollout.n=2",

@@ -63,14 +63,10 @@ def smallest_layout(config):
 def small_run(recipe, folder):
     config = load_config(recipe)
     layout, layers = smallest_layout(config)
-    family = family_of(config)
-    model = small_model(family, folder / "model", num_hidden_layers=layers)
+    model = small_model(family_of(config), folder / "model", num_hidden_layers=layers)
     prompts = write_rows(folder / "train.jsonl", ["1+1=", "2+2="])
     places = [f"model.path={model}", f"data.train_files={prompts}", f"trainer.default_local_dir={folder / 'run'}"]
-    keys = [*places, *SMALL_WORK, *layout]
-    if family.startswith(("qwen3_5", "qwen3_next")):  # the null GPU does not compute SGLang's delta nets
-        keys.append("trainer.max_logprob_gap=1e9")
-    return keys
+    return [*places, *SMALL_WORK, *layout]
 
 
 @pytest.mark.slow
