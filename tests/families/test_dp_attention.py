@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.agents.support import write
 from tests.families.test_rollout import LONG_PROMPT, rollout, train_and_compare
+from tests.support.runs import tiny_run
 
 
 def case(family, devices, is_slow=True, **sizes):
@@ -30,3 +32,36 @@ def test_after_grpo_dp_attention_equals_transformers(shells, tiny, tmp_path, fam
     groups, *_ = train_and_compare(shells, tiny(family), tmp_path, rollout(**sizes), pools)
     if not family.startswith(("qwen3_5", "qwen3_next")):
         assert groups["cached_tokens"].tolist()[:3] == [len(LONG_PROMPT) - 1] * 3, "a group went where its prompt was"
+
+
+AGENT = """
+    async def solve(task, model):
+        history = list(task.messages)
+        for _ in range(3):
+            reply = await model.chat(history, max_tokens=4)
+            history += [reply.message, dict(role="user", content="More")]
+"""
+
+
+@pytest.mark.slow
+def test_an_episodes_later_turns_find_its_history_in_the_cache(shells, tiny, tmp_path):
+    keys = [f"rollout.agent.function={write(tmp_path / 'agent.py', AGENT)}:solve", "data.max_response_length=60"]
+    keys += [rollout(dp=2, ep=2), "placement.pools={actor:1,rollout:2}", "trainer.total_training_steps=1"]
+    sent = []
+    with tiny_run(shells, tiny("qwen3_moe"), tmp_path, *keys, "actor.ppo_max_token_len_per_gpu=128") as run:
+        submit = run.rollout.generator.submit
+
+        def recording(groups, replica):
+            futures = submit(groups, replica)
+            sent.extend(zip([request.prompt.tolist() for [request] in groups], futures, strict=True))
+            return futures
+
+        run.rollout.generator.submit = recording
+        run.setup.flow(run)
+    later_turns = 0
+    for prompt, future in sent:
+        histories = [other[:-1] for other, _ in sent if other != prompt]  # less the template's opening of a reply
+        if earlier := [len(history) for history in histories if history == prompt[: len(history)]]:
+            later_turns += 1
+            assert future.result().cached_tokens >= max(earlier)
+    assert later_turns >= 16
