@@ -113,6 +113,8 @@ def _family(family: str) -> Loop:
     keys.append(f"flow='{ROOT / 'tests/emulated/verified_flow.py'}:verified'")
     if family.startswith(("qwen3_5", "qwen3_next")):  # or the delta nets' states would take most of the card
         keys.append("rollout.engine_kwargs.sglang.max_mamba_cache_size=256")
+    if family.startswith("gemma3"):  # at 1 this model is certain of each token, so that no fault would show in the gap
+        keys.append("rollout.temperature=8")
     if family == "qwen3_moe":
         keys.append("actor.router_replay.mode=R3")
     about = "A small random model, after which SGLang has to hold what its own loader makes"
