@@ -1,7 +1,7 @@
 """What the console says of the compiles in workers' logs, and the hooks that write them."""
 
 import ast
-import importlib.util
+import importlib.machinery
 import os
 import re
 import subprocess
@@ -75,7 +75,7 @@ def test_a_replaced_worker_is_no_longer_said_to_compile(tmp_path):
 def test_the_installed_compilers_have_the_functions_that_are_hooked(entry):
     """The source is read, since the imports take long."""
     package, *parts = entry.module.split(".")
-    folder = importlib.util.find_spec(package).submodule_search_locations[0]
+    folder = importlib.machinery.PathFinder.find_spec(package).submodule_search_locations[0]
     scope = ast.parse(Path(folder, *parts).with_suffix(".py").read_text())
     for name in entry.function.split("."):
         imported = [alias for node in scope.body if isinstance(node, ast.ImportFrom) for alias in node.names]
