@@ -103,5 +103,5 @@ def test_a_trainer_that_hands_the_inbox_over_without_waiting_is_reported(tiny, t
     (tmp_path / "hasty.py").write_text(FORGETS_A_WAIT)
     keys = tiny_overrides(tiny("qwen3", hidden_size=256, head_dim=64, num_hidden_layers=1), tmp_path)
     keys += [f"flow={tmp_path / 'hasty.py'}:hasty", "trainer={device:cuda,n_gpus_per_node:1}"]
-    output = on_null_gpu("python", "-m", "megaflow", "train", *keys, fails=True)
-    assert "ready in" in output and "race: shared memory is used while another process's work" in output
+    assert "ready in" in on_null_gpu("python", "-m", "megaflow", "train", *keys, fails=True)
+    assert "race: shared memory is used while another" in (tmp_path / "run/logs/rollout-0.log").read_text()
