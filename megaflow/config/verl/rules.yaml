@@ -72,7 +72,7 @@ missing:
   verl's interactions (write the simulated user as rollout.agent.environment):
     {rollout.multi_turn.interaction_config_path: []}
   Sandbox Fusion (call it from a tool or a reward function of your own): {"*sandbox_fusion.url": []}
-  quantization (for SGLang alone, try rollout.engine_kwargs.sglang.quantization):
+  quantization:
     {rollout.quantization: [], "*.qat.enable": [], "*.override_transformer_config.fp[48]*": []}
   multi-token prediction: {"*.mtp.enable*": [], "*.override_transformer_config.mtp_num_layers": []}
   routing replay for other roles or engines (see actor.router_replay.mode): {"*.router_replay.mode": [disabled]}
