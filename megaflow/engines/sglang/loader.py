@@ -1,4 +1,4 @@
-"""Runs inside each SGLang scheduler, and writes what arrives from the trainer into that rank's parameters."""
+"""The driver's calls inside each SGLang scheduler. Above all, they write the trainer's weights into its parameters."""
 
 import base64
 import pickle
