@@ -50,7 +50,10 @@ def test_a_dead_replica_is_replaced_while_the_other_serves(shells, tiny, tmp_pat
 
         at_steps(run, {1: schedulers(run)[0].kill, 4: wait_for_the_replacement})
         run.setup.flow(run)
-        assert fleet.generator.serving == [0, 1] and on_workers(run.rollout, lambda w: int(next(w.engine.requests._ids), 16))[0]
+        assert (
+            fleet.generator.serving == [0, 1]
+            and on_workers(run.rollout, lambda w: int(next(w.engine.requests._ids), 16))[0]
+        )
     assert 1 in up and trained_rows(batches.values()) == list(range(20))
     assert max(versions.check(batch) for batch in batches.values()) > 0.01
     rows = read_metrics(tmp_path / "run")

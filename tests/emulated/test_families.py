@@ -1,4 +1,4 @@
-"""Each family through the loop, with SGLang's default graphs, and with the real Ray, Megatron and SGLang on null GPUs."""
+"""Each family through the loop on null GPUs, with SGLang's default graphs."""
 
 from pathlib import Path
 

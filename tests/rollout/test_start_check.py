@@ -98,7 +98,7 @@ def test_a_fault_on_one_path_keeps_the_command_from_starting(
 
 @pytest.mark.slow
 def test_a_judge_is_checked_too_and_the_replica_at_fault_is_named(shells, tiny, tmp_path, monkeypatch):
-    (tmp_path / "asks.py").write_text("def compute_score(solution_str, judge):\n    return 0\n")
+    (tmp_path / "asks.py").write_text("def compute_score(data_source, solution_str, ground_truth, judge): return 0")
     keys = [f"judge.model_path={tiny()}", f"reward.custom_reward_function.path={tmp_path / 'asks.py'}"]
     with_fault(monkeypatch, "judge", "scale", "decoding")
     with pytest.raises(RunError, match=r"the judge would not sample.*\n  - replica 1: decoding differs from prefill"):
