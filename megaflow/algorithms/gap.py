@@ -24,10 +24,10 @@ _FEWEST_OUTLIERS = 4
 
 
 def gap_shares(log_probs: Tensor, batch: Batch, aggregate: Aggregation, limit: float | None) -> dict[str, Tensor]:
-    """Return these rows' shares of the mean gap, and of the counts of responses with and without an outlying token."""
+    """Return these rows' shares of the mean gap, of the responses compared, and of those with an outlier."""
     mask: Ragged = batch["response_mask"]
     gaps = (log_probs.detach() - batch["rollout_log_probs"].values).abs()
-    has_outlier = _has_outlier(mask.like(gaps.where(mask.values, 0)), mask, limit or math.inf)
+    has_outlier = _has_outlier(gaps.where(mask.values, 0), mask, limit or math.inf)
     return {
         LOGPROB_GAP: aggregate.token_mean(gaps, mask),
         COMPARED_RESPONSES: (mask.sum() > 0).sum().float(),
@@ -48,7 +48,7 @@ def has_too_many_outliers(metrics: Mapping[str, float]) -> bool:
     return outliers >= _FEWEST_OUTLIERS and outliers > (responses + math.sqrt(responses)) / 2
 
 
-def _has_outlier(gaps: Ragged, mask: Ragged, limit: float) -> Tensor:
+def _has_outlier(gaps: Tensor, mask: Ragged, limit: float) -> Tensor:
     """Say of each row whether its first token's gap is large, or another's is large and far above the rest."""
     rows = len(mask)
     row_of_token = mask.spread(torch.arange(rows, device=mask.values.device))
@@ -58,9 +58,9 @@ def _has_outlier(gaps: Ragged, mask: Ragged, limit: float) -> Tensor:
 
     tokens_to_go = torch.arange(len(row_of_token), 0, -1, device=row_of_token.device) * mask.values
     is_first = tokens_to_go == largest_by_row(tokens_to_go)[row_of_token]
-    at_first = largest_by_row(gaps.values * is_first)
+    at_first = largest_by_row(gaps * is_first)
 
-    remaining = gaps.values
+    remaining = gaps
     largest = least = largest_by_row(remaining)
     for _ in range(_LARGEST_GAPS - 1):
         remaining = remaining * (remaining < least[row_of_token])

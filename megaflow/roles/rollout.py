@@ -62,7 +62,7 @@ class Rollout(Role):
         return self._source is None or self.sent_version == self._source.version
 
     @property
-    def has_released_its_weights(self) -> bool:
+    def _has_released_its_weights(self) -> bool:
         return bool(self.settings.config.free_cache_engine) and self.pool.residences[self] is Residence.NONE
 
     @property
@@ -160,7 +160,7 @@ class Rollout(Role):
             check_paths(self.name, probes, limit)
             return
         check_paths(self.name, probes, limit, lambda rows: actor.log_probs_for_gap(rows).result()["old_log_probs"])
-        if self.has_released_its_weights:  # to make room for the actor's pass
+        if self._has_released_its_weights:  # to make room for the actor's pass
             self.load_weights(actor).result()
 
     def check_routes(self) -> Future[Any]:
@@ -251,7 +251,7 @@ class Rollout(Role):
 
     def serve[Result](self, phase: str, work: Callable[[], Result]) -> Future[Result]:
         """Queue work that needs the engines, with their weights and their cache."""
-        reload = self.load_weights(self._source) if self.has_released_its_weights and self._source else None
+        reload = self.load_weights(self._source) if self._has_released_its_weights and self._source else None
 
         def serve() -> Result:
             if reload is not None:

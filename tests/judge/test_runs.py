@@ -4,8 +4,6 @@ import json
 import time
 import urllib.error
 import urllib.request
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,13 +12,12 @@ import transformers
 from megaflow.cli import main
 from megaflow.cluster.pools import Residence
 from megaflow.errors import RunError
-from megaflow.roles.fleet import Fleet
 from tests.agents.support import HERMES, write
 from tests.asynchrony.support import trained_batches
 from tests.support import oracle
 from tests.support.chat import save_chat_model
 from tests.support.models import EOS, tiny_tokenizer
-from tests.support.runs import on_workers, read_metrics, tiny_run
+from tests.support.runs import in_new_schedulers, read_metrics, tiny_run
 
 # The judge's greedy reply decides the score. To one prompt, it is asked for a choice that it cannot write.
 ASKS = """
@@ -159,30 +156,20 @@ def test_eval_mixes_a_judge_and_a_reward_model_and_the_address_refuses_what_it_c
     assert [status for status, _ in seen["refusals"]] == [400] * 5 and "judge.max_model_len" in seen["refusals"][0][1]
 
 
-def test_a_request_that_is_given_up_does_not_keep_the_judge_from_making_room(shells, tiny, tmp_path):
+def test_a_request_that_is_given_up_does_not_keep_the_judge_from_making_room(shells, tiny, tmp_path, monkeypatch):
     """As when a reward function's call times out. SGLang runs an aborted request for one more pass."""
 
     def slow_down(loader):
         loader._model.model.register_forward_pre_hook(lambda *arguments: time.sleep(0.2))
-
-    def teach(worker):
-        from megaflow.engines.sglang.loader import Loader
-
-        Loader.slow_down = slow_down  # the schedulers are forked, and inherit it
-
-    def start(fleet, replicas, start=Fleet._start):
-        fleet._group.wait_until_up()
-        on_workers(SimpleNamespace(group=fleet._group), teach)
-        start(fleet, replicas)
 
     def give_up():
         with pytest.raises(TimeoutError):
             post(judge.address, "/generate", timeout=0.5, text="1", sampling_params=dict(max_new_tokens=90, top_k=1))
 
     keys = judged(tiny("qwen2"), tmp_path, "judge.free_cache_engine=true")
-    with patch.object(Fleet, "_start", start), tiny_run(shells, tiny(), tmp_path, *keys) as run:
+    in_new_schedulers(monkeypatch, "judge", slow_down)
+    with tiny_run(shells, tiny(), tmp_path, *keys) as run:
         judge = run["judge"]
-        on_workers(judge, lambda worker: worker.engine.in_schedulers("slow_down"))
         for _ in range(2):
             judge.submit("judge", Residence.ALL, give_up).result()
             run.rollout.load_weights(run.actor).result()

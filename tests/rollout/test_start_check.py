@@ -9,10 +9,8 @@ import torch
 from megaflow.cli import main
 from megaflow.engines.sglang.messages import Probe
 from megaflow.errors import RunError, UserError
-from megaflow.roles.fleet import Fleet
-from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.roles.sampler_check import check_paths
-from tests.support.runs import tiny_overrides, tiny_run, write_rows
+from tests.support.runs import in_new_schedulers, tiny_overrides, tiny_run, write_rows
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -42,25 +40,6 @@ def spoil(loader, fault, path):
         first_layer.self_attn.register_forward_pre_hook(turn_further, with_kwargs=True)
 
 
-def with_fault(monkeypatch, role, fault, path):
-    def teach(shell):
-        from megaflow.engines.sglang.loader import Loader
-
-        Loader.spoil = spoil  # the schedulers are forked, and inherit it
-
-    def start(fleet, replicas, start=Fleet._start):
-        group = fleet._group
-        group.wait_until_up()
-        for shell in group._shells:
-            shell.__ray_call__.remote(teach)
-        start(fleet, replicas)
-        if group.name == role:
-            group._shells[-1].__ray_call__.remote(lambda shell: shell.worker.engine.in_schedulers("spoil", fault, path))
-            group.call(RolloutWorker.longest_sequence).result()
-
-    monkeypatch.setattr(Fleet, "_start", start)
-
-
 @pytest.mark.parametrize(
     ("command", "fault", "path"),
     [
@@ -81,7 +60,7 @@ def with_fault(monkeypatch, role, fault, path):
 def test_a_fault_on_one_path_keeps_the_command_from_starting(
     shells, tiny, tmp_path, monkeypatch, capsys, command, fault, path
 ):
-    with_fault(monkeypatch, "rollout", fault, path)
+    in_new_schedulers(monkeypatch, "rollout", spoil, fault, path)
     keys = tiny_overrides(tiny(), tmp_path)
     if command == "generate":
         keys = [f"model.path={tiny()}", f"data.path={write_rows(tmp_path / 'in.jsonl', ['12+34='])}"]
@@ -100,7 +79,7 @@ def test_a_fault_on_one_path_keeps_the_command_from_starting(
 def test_a_judge_is_checked_too_and_the_replica_at_fault_is_named(shells, tiny, tmp_path, monkeypatch):
     (tmp_path / "asks.py").write_text("def compute_score(data_source, solution_str, ground_truth, judge): return 0")
     keys = [f"judge.model_path={tiny()}", f"reward.custom_reward_function.path={tmp_path / 'asks.py'}"]
-    with_fault(monkeypatch, "judge", "scale", "decoding")
+    in_new_schedulers(monkeypatch, "judge", spoil, "scale", "decoding")
     with pytest.raises(RunError, match=r"the judge would not sample.*\n  - replica 1: decoding differs from prefill"):
         with tiny_run(shells, tiny(), tmp_path, *keys, "placement.pools={actor:1,judge:2}"):
             pass

@@ -13,6 +13,7 @@ from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
 from megaflow.preflight.setup import prepare
+from megaflow.roles.fleet import Fleet
 from megaflow.run.launch import open_run
 
 REWARD = """
@@ -149,6 +150,29 @@ def read_metrics(run_folder):
 def on_workers(role, function):
     """`function(worker)` in each of a role's processes."""
     return ray.get([shell.__ray_call__.remote(lambda shell: function(shell.worker)) for shell in role.group._shells])
+
+
+def in_new_schedulers(monkeypatch, role, function, *arguments):
+    """Calls `function(loader, *arguments)` in the schedulers of a role's last replica on a CPU, once it has started."""
+
+    def teach(shell):
+        from megaflow.engines.sglang.loader import Loader
+
+        Loader.from_test = function  # the schedulers are forked, and inherit it
+
+    def call(shell):
+        shell.worker.engine.in_schedulers("from_test", *arguments)
+
+    def start(fleet, replicas, start=Fleet._start):
+        if fleet._group.name != role:
+            return start(fleet, replicas)
+        fleet._group.wait_until_up()
+        last = fleet._group._shells[-1]
+        ray.get(last.__ray_call__.remote(teach))
+        start(fleet, replicas)
+        ray.get(last.__ray_call__.remote(call))
+
+    monkeypatch.setattr(Fleet, "_start", start)
 
 
 def megatron(role, tp=1, pp=1, ep=1):

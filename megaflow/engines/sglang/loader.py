@@ -70,9 +70,11 @@ class Loader:
         """With graphs off, each pass runs as one does that no graph fits."""
         for graphs in self._runner.prefill_cuda_graph_runner, self._runner.decode_cuda_graph_runner:
             for question in "can_run_graph", "can_replay_locally":  # DP groups vote by the second
-                if is_on and graphs is not None:
-                    vars(graphs).pop(question, None)
-                elif hasattr(graphs, question):
+                if not hasattr(graphs, question):
+                    continue
+                if is_on:
+                    vars(graphs).pop(question, None)  # the class's own method answers again
+                else:
                     setattr(graphs, question, lambda *arguments, **options: False)
 
     def begin_profile(self, order: ProfileOrder, first_rank: int) -> None:

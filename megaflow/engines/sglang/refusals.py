@@ -36,12 +36,9 @@ _CHANGE_THE_POLICY = {
     ("kv_cache_dtype", "mamba_ssm_dtype", "int8_mamba", "stochastic_rounding", "quant_communications"): (
         "its rounding makes the sampler another policy than the one that is trained"
     ),
-    (
-        "hicache_storage",
-        "lmcache",
-        "flexkv",
-        "external_linker",
-    ): "that cache would keep old weights' keys through a sync",
+    ("hicache_storage", "lmcache", "flexkv", "external_linker"): (
+        "that cache would keep old weights' keys through a sync"
+    ),
 }
 _CHANGE_NOTHING = ("auto", "unquant")
 _FULL_PRECISION = {"kv_cache_dtype": ("bf16", "bfloat16"), "mamba_ssm_dtype": ("float32",)}
