@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.agents.call_formats import CallFormat, ParsedTurn, find_call_format
+from megaflow.agents.call_formats import CallFormat, find_call_format, split_turn
+from megaflow.agents.calls.harmony import HARMONY_TAG, has_analysis
+from megaflow.agents.calls.syntax import ParsedTurn
 from megaflow.agents.episode import ModelCall
-from megaflow.agents.harmony import HARMONY_TAG, has_analysis, split_channels
-from megaflow.agents.task import ChatReply, ToolCall
+from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
 from megaflow.engines.sglang.messages import seed_of
 from megaflow.models.chat.conversation import REASONING, REASONING_TAG
 from megaflow.models.chat.encoder import any_of
 from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_leading_reasoning, split_reasoning
+from megaflow.rewards.markers import is_reasoning_tag, split_reasoning
 
 _PROMPTS_LAST_TOKENS = 32
 _CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only
@@ -41,7 +42,7 @@ class ReplyReader:
         return self._format
 
     async def prepare_for(self, tools: Sequence[Mapping[str, Any]]) -> None:
-        """Find the parser when a call first has tools. Its import takes seconds, which other agents are spared."""
+        """Find the parser when a call first has tools. That can take seconds, which other agents are spared."""
         if tools and self._format is None:
             async with self._finding_format:
                 await asyncio.to_thread(lambda: self.call_format)
@@ -65,23 +66,27 @@ class ReplyReader:
         stop = min((text for text in stops if text in written), key=written.index, default=None)
         before_stop = written[: written.index(stop)] if stop else written.removesuffix(self.end_of(call))
         reasoning, answer = self._split(call.prompt, before_stop)
-        parsed = ParsedTurn(answer, [], False)
+        parsed = ParsedTurn(answer, [])
         if tools and not call.response.is_truncated:  # a parser may take a call that was cut off for a whole one
             with_stop = self.call_format.parse(self._split(call.prompt, before_stop + (stop or ""))[1], tools)
-            parsed = with_stop if with_stop.calls else parsed._replace(is_unreadable=with_stop.is_unreadable)
+            if with_stop.calls:  # the stop string may be the tag that ends a call
+                parsed = with_stop._replace(text=with_stop.text.removesuffix((stop or "").strip()))
         text = self._special.sub("", parsed.text)
-        calls = [
-            ToolCall(f"{seed_of(seed, call.number, index) % _CALL_IDS:09x}", name, arguments)
-            for index, (name, arguments) in enumerate(parsed.calls)
-        ]
+        calls: list[ToolCall | UnreadableCall] = []
+        for index, found in enumerate(parsed.calls):
+            identity = f"{seed_of(seed, call.number, index) % _CALL_IDS:09x}"
+            if found.fault:
+                calls.append(UnreadableCall(identity, found.text, found.fault))
+            else:
+                calls.append(ToolCall(identity, found.name, found.arguments))
+        readable = [each for each in calls if isinstance(each, ToolCall)]
         return ChatReply(
             number=call.number,
             text=text,
             reasoning=reasoning,
-            tool_calls=calls,
-            has_unreadable_call=parsed.is_unreadable,
-            message=self._message(before_stop, reasoning, text, calls),
-            finish_reason="length" if call.response.is_truncated else "tool_calls" if calls else "stop",
+            calls=calls,
+            message=self._message(before_stop, reasoning, text, readable),
+            finish_reason="length" if call.response.is_truncated else "tool_calls" if readable else "stop",
             stop=stop,
             prompt_tokens=len(call.prompt),
             completion_tokens=len(call.response.tokens),
@@ -93,12 +98,7 @@ class ReplyReader:
         return self._special.sub("", reasoning), self._special.sub("", answer)
 
     def _split(self, prompt: np.ndarray, written: str) -> tuple[str, str]:
-        """Return a reply's reasoning, and the rest. A call that is only drafted in the reasoning so never runs."""
-        if self._is_harmony:
-            return split_channels(written)
-        opened = opened_reasoning(self._decode(prompt[-_PROMPTS_LAST_TOKENS:].tolist()))
-        reasoning, answer = split_leading_reasoning(opened + written)
-        return reasoning.strip(), answer if answer == written else answer.lstrip()
+        return split_turn(self._renderer, self._decode(prompt[-_PROMPTS_LAST_TOKENS:].tolist()), written)
 
     def _message(self, written: str, reasoning: str, text: str, calls: list[ToolCall]) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": text}

@@ -34,16 +34,36 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class UnreadableCall:
+    """An attempt at a call that cannot be read. Its text stays in the turn's message, and the model should be told."""
+
+    id: str
+    text: str  # as the model wrote it
+    fault: str  # what is wrong with it, in words for the model
+
+
+@dataclass(frozen=True)
 class ChatReply:
     """One turn of the model's."""
 
     number: int  # among the episode's calls, from 0
     text: str  # without the reasoning, the calls and any stop string
     reasoning: str
-    tool_calls: list[ToolCall]
-    has_unreadable_call: bool
+    calls: list[ToolCall | UnreadableCall]  # in the order in which they were written
     message: dict[str, Any]  # in OpenAI's form, to be appended to the conversation
     finish_reason: str  # stop, length or tool_calls
     stop: str | None  # the stop string at which it ended
     prompt_tokens: int
     completion_tokens: int
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [call for call in self.calls if isinstance(call, ToolCall)]
+
+    @property
+    def unreadable_calls(self) -> list[UnreadableCall]:
+        return [call for call in self.calls if isinstance(call, UnreadableCall)]
+
+    @property
+    def has_unreadable_call(self) -> bool:
+        return bool(self.unreadable_calls) and not self.tool_calls

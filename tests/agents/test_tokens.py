@@ -247,7 +247,7 @@ def test_calls_at_once_keep_to_the_budget_together():
         (TEMPLATES["text_only"], None, "does not show tools"),
         (HERMES, "qwen3_coder", "set it to hermes"),
         (HERMES, "hermess", "set it to hermes"),
-        (TEMPLATES["turns"], None, "no parser"),
+        (TEMPLATES["turns"].replace("arguments|tojson", "arguments.values()|join(' ')"), None, "leaves out|no parser"),
     ],
     ids=["no tools", "another parser", "a typo", "a format of its own"],
 )

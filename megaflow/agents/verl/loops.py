@@ -144,7 +144,7 @@ class ToolParser:
         schemas = [as_plain_schema(tool) for tool in tools or [probes.TOOL]]
         call_format = await asyncio.to_thread(lambda: self.reader.call_format)
         parsed = call_format.parse(split_reasoning(self.tokenizer.decode(ids))[1], schemas)
-        return parsed.text, [FunctionCall(name, json.dumps(arguments)) for name, arguments in parsed.calls]
+        return parsed.text, [FunctionCall(c.name, json.dumps(c.arguments)) for c in parsed.calls if not c.fault]
 
 
 class LoopSurroundings(NamedTuple):

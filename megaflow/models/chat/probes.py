@@ -14,12 +14,12 @@ ANSWER = mark("answer")
 ARGUMENT = mark("argument")
 NEXT = mark("next")
 FUNCTION = mark("function")
-_CALL_ID = "a1b2c3d4e"  # Mistral's templates take nine characters only
+CALL_ID = "a1b2c3d4e"  # Mistral's templates take nine characters only
 
 ASKING: Message = {"role": "user", "content": mark("question")}
 ANSWERING: Message = {"role": "assistant", "content": ANSWER}
 ASKING_AGAIN: Message = {"role": "user", "content": NEXT}
-TOOL_REPLY: Message = {"role": "tool", "content": NEXT, "name": FUNCTION, "tool_call_id": _CALL_ID}
+TOOL_REPLY: Message = {"role": "tool", "content": NEXT, "name": FUNCTION, "tool_call_id": CALL_ID}
 TOOL: dict[str, Any] = {
     "name": FUNCTION,
     "description": "It is made up.",
@@ -27,6 +27,7 @@ TOOL: dict[str, Any] = {
 }
 
 
-def calling(times: int = 1, content: str = "") -> Message:
-    call = {"type": "function", "id": _CALL_ID, "function": {"name": FUNCTION, "arguments": {"key": ARGUMENT}}}
+def calling(times: int = 1, content: str = "", arguments: dict[str, Any] | None = None) -> Message:
+    function = {"name": FUNCTION, "arguments": arguments or {"key": ARGUMENT}}
+    call = {"type": "function", "id": CALL_ID, "function": function}
     return {"role": "assistant", "content": content, "tool_calls": [call] * times}
