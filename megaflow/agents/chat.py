@@ -8,6 +8,7 @@ There are three cases, tried in this order for each earlier turn, the deepest fi
 - **Branch.** Neither holds for any turn, so the history has been rewritten. The template's text is tokenised whole.
 """
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,42 +17,16 @@ import numpy as np
 
 from megaflow.agents.episode import Episode, ModelCall
 from megaflow.agents.replies import ReplyReader
-from megaflow.agents.task import ChatReply
-from megaflow.data.messages import read_messages, read_tools
+from megaflow.agents.requests import ChatRequest, template_gets_blocks
+from megaflow.agents.task import ChatReply, ToolCall
+from megaflow.config.secrets import HIDDEN, without_secrets
+from megaflow.data.messages import read_messages
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message
 from megaflow.models.chat.renderer import Renderer
 
-_MOST_STOP_STRINGS = 32
-_LONGEST_STOP_STRING = 1000
-
-
-class ChatRequest(NamedTuple):
-    """A call of the model, checked, and in the renderer's form."""
-
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    stop: list[str]
-    max_tokens: int | None
-    may_call_tools: bool = True
-    template_variables: Mapping[str, Any] = {}
-
-    @classmethod
-    def of(cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None) -> "ChatRequest":
-        stops, max_tokens = checked_limits(stop, max_tokens)
-        return cls(read_messages("messages", messages), read_tools(tools), stops, max_tokens)
-
-
-def checked_limits(stop: Any, max_tokens: Any) -> tuple[list[str], int | None]:
-    """Return a request's stop strings and its limit on tokens."""
-    stops = [stop] if isinstance(stop, str) else stop or []
-    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
-        raise UserError(f"stop should be a text or a list of texts, none of them empty, not {stop!r:.60}")
-    if len(stops) > _MOST_STOP_STRINGS or any(len(text) > _LONGEST_STOP_STRING for text in stops):
-        raise UserError(f"stop takes up to {_MOST_STOP_STRINGS} texts of up to {_LONGEST_STOP_STRING} characters")
-    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-        raise UserError(f"max_tokens should be a whole number, at least 1, not {max_tokens!r:.40}")
-    return list(stops), max_tokens
+_NO_NAME = "unknown"
+_KEPT_CONVERSATIONS = 8  # any of the latest calls may yet be taken back
 
 
 class _Digest(NamedTuple):
@@ -83,23 +58,34 @@ class Chat:
         self, episode: Episode, renderer: Renderer, reader: ReplyReader, options: Mapping[str, Any], keeps: bool
     ) -> None:
         """Take the row's `options` for the template. If it `keeps`, turns go on though the template rewrites them."""
-        self.messages: list[Message] = []  # of the latest call, with its reply
-        self._episode = episode
+        self.episode = episode
         self._renderer = renderer
         self._reader = reader
         self._options = options
         self._keeps_history = keeps
         self._turns: list[_PastTurn] = []
+        self._conversations: dict[int, list[Message]] = {}  # by the call's number, with its reply
+
+    @property
+    def messages(self) -> list[Message]:
+        """Return the conversation of the latest call, with its reply."""
+        return self._conversations[max(self._conversations)] if self._conversations else []
+
+    async def prepare_for(self, request: ChatRequest) -> None:
+        """Do the slow work that a worker does once, off the event loop. After that, `ask` refuses without waiting."""
+        await self._reader.prepare_for(request.tools)
+        if request.has_blocks and not template_gets_blocks.cache_info().currsize:
+            await asyncio.to_thread(template_gets_blocks, self._renderer.template_source)
 
     async def ask(self, request: ChatRequest) -> ChatReply:
+        await self.prepare_for(request)
+        request = self._without_secrets(request.for_template(self._renderer))
         options = {**self._options, **request.template_variables}
         conversation = Conversation(request.messages, request.tools, options, set())
         history = (json.dumps([request.tools, options], default=str), *map(_gist, request.messages))
         text, ids = self._prompt(conversation, history)
-        tools = request.tools if request.may_call_tools else []
-        await self._reader.prepare_for(tools)
-        call = await self._episode.sample(ids, request.max_tokens, request.stop)
-        reply = self._reader.read(call, self._episode.seed, request.stop, tools)
+        call = await self.episode.sample(ids, request.max_tokens, request.stop)
+        reply = self._reader.read(call, self.episode.seed, request.stop, request.tools, request.takes_one_call)
 
         (message,) = read_messages("messages", [reply.message])
         with_stop = {**message, "content": message["content"] + (reply.stop or "")}
@@ -108,9 +94,39 @@ class Chat:
         spellings = {_gist(message), _gist(with_stop)}
         end = self._reader.end_of(call)
         self._turns.append(_PastTurn(call, _Digest.of(history), prompt, written, reply.reasoning, end, spellings))
-        if call is self._episode.calls[-1]:
-            self.messages = [*request.messages, message]
+        self._conversations[call.number] = [*request.messages, message]
+        if len(self._conversations) > _KEPT_CONVERSATIONS:
+            del self._conversations[min(self._conversations)]
+        self.episode.remarks.counts.update(reply.counts)
         return reply
+
+    def take_back(self, reply: ChatReply) -> None:
+        """Forget a reply that has not reached the agent, so that it is not trained."""
+        turn = next((turn for turn in self._turns if turn.call.number == reply.number), None)
+        if turn and self.episode.take_back(turn.call):
+            self._turns = [other for other in self._turns if other is not turn]
+            self._conversations.pop(reply.number, None)
+            self.episode.remarks.counts.subtract(reply.counts)
+
+    def answering(self, reply: ChatReply, texts: Sequence[str]) -> list[dict[str, Any]]:
+        """Return the messages that answer a turn's calls, given a text for each, be it readable or not."""
+        if not reply.tool_calls:  # many templates refuse a tool's message that follows no call
+            if not self._renderer.dialect.takes_two_user_turns:
+                texts = ["\n".join(texts)]
+            return [{"role": "user", "content": self._renderer.unarmed(text)} for text in texts]
+        messages = []
+        for call, text in zip(reply.calls, texts, strict=True):
+            name = call.name if isinstance(call, ToolCall) else _NO_NAME
+            messages.append({"role": "tool", "content": text, "name": name, "tool_call_id": call.id})
+        return messages
+
+    def _without_secrets(self, request: ChatRequest) -> ChatRequest:
+        """Every agent's messages come through here, with whatever its tools and their exceptions have said."""
+        messages, tools = without_secrets((request.messages, request.tools))
+        if (messages, tools) == (request.messages, request.tools):
+            return request
+        self.episode.remarks.notes.add(f"a message held the value of a secret, and the model gets {HIDDEN} for it")
+        return request._replace(messages=messages, tools=tools)
 
     def _prompt(self, conversation: Conversation, history: tuple[str, ...]) -> tuple[str | None, np.ndarray]:
         """Return the template's text for a conversation, and the ids that the model is to get."""

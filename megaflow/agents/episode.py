@@ -3,14 +3,16 @@
 - A call whose prompt begins with an earlier call's prompt and reply extends that call. Any other is a branch.
 - A row is a chain of calls that each extend the one before. Each sampled token is trained in exactly one row.
 - A call gets the least of its own cap, the budget left and the context left, so nothing is cut afterwards.
+- Only a reply that reaches its caller is recorded. Any other costs nothing, and is kept for a retry of its request.
 - Under routing replay, a token has the experts of the first call on its path that computed it.
 """
 
 import asyncio
+import hashlib
 import time
 import zlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,6 +26,7 @@ from megaflow.engines.sglang.settings import Sampling
 type Generate = Callable[[Request], Awaitable[Response]]
 
 GIVEN = -1  # in the place of a call's number, for a token that was not sampled
+_OVER = "the episode is over"
 
 
 class EpisodeLimits(NamedTuple):
@@ -41,11 +44,17 @@ class ModelCall:
     response: Response
     parent: "ModelCall | None"  # the call that this one extends
     reusable_tokens: int  # of the prompt, which earlier calls had computed
+    request_key: Hashable
     reward: float | None = None
 
     @property
     def prompt(self) -> np.ndarray:
         return self.path[: len(self.path) - len(self.response.tokens)]
+
+    @property
+    def cost(self) -> int:
+        """Return the tokens that it takes of the budget: those that it adds to its parent's, or else its reply."""
+        return len(self.path) - len(self.parent.path) if self.parent else len(self.response.tokens)
 
 
 class EpisodeRow(NamedTuple):
@@ -70,13 +79,14 @@ class Remarks:
     tool_rewards: list[float] = field(default_factory=list)
     extra_fields: dict[str, Any] = field(default_factory=dict)
     notes: set[str] = field(default_factory=set)
+    tool_runs: list[tuple[str, str | None]] = field(default_factory=list)  # each call's tool, and its failure if any
 
 
 class Episode:
     """All of its coroutines run on one event loop."""
 
     def __init__(self, generate: Generate, sampling: Sampling, seed: int, limits: EpisodeLimits) -> None:
-        self.calls: list[ModelCall] = []  # that have been answered, in the order in which they began
+        self.calls: list[ModelCall] = []  # whose replies have been delivered, in the order in which they began
         self.seed = seed
         self.sampling = sampling
         self.tokens = 0  # of the budget: those sampled, and those given between the calls of a row
@@ -86,9 +96,11 @@ class Episode:
         self._generate = generate
         self._limits = limits
         self._begun = 0
-        self._promised = 0  # tokens of the budget that open calls may still use
+        self._promised: list[int] = []  # for each call that is awaited, the tokens of the budget that it may use
+        self._one_has_ended = asyncio.Event()
         self._asked: Counter[int] = Counter()  # how often each prompt has been, by its seed
-        self._open: set[asyncio.Task[ModelCall]] = set()
+        self._open: set[asyncio.Future[Response]] = set()
+        self._undelivered: dict[Hashable, list[asyncio.Future[Response]]] = {}
         self._is_closed = False
 
     @property
@@ -102,23 +114,47 @@ class Episode:
         stop: Sequence[str] = (),
         stop_tokens: Sequence[int] = (),
     ) -> ModelCall:
-        """Sample a reply and record it. Once it has begun, that happens even if the caller gives up waiting."""
+        """Sample a reply and record it, unless the caller gives up waiting. Then the same request gets it later."""
         ids = np.array(prompt, np.int32)
         parent = self._extended_by(ids)
         given = len(ids) - len(parent.path) if parent else 0
         granted = await self._grant(len(ids), given, max_tokens)
-        prompt_seed = seed_of(self.seed, zlib.crc32(ids.tobytes()), len(ids))
-        self._asked[prompt_seed] += 1  # so that a retry differs, and no seed depends on the order of other calls
         sampling = replace(self.sampling, max_tokens=granted, stop=tuple(stop), stop_tokens=tuple(stop_tokens))
-        known_routes = len(parent.path) - 1 if parent else 0
-        request = Request(ids, sampling, seed_of(prompt_seed, self._asked[prompt_seed]), known_routes=known_routes)
-        self.limit = None
-        self._promised += given + granted
-        task = asyncio.create_task(self._record(self._begun, request, parent, given))
+        key = hashlib.sha256(ids.tobytes()).digest(), parent, granted, sampling.stop, sampling.stop_tokens
+        waiting = self._undelivered.get(key)
+        pending = waiting.pop(0) if waiting else self._request(ids, sampling, parent)
+        number = self._begun
         self._begun += 1
-        self._open.add(task)
-        task.add_done_callback(self._open.discard)
-        return await asyncio.shield(task)
+        self.limit = None
+        reusable = self._computed_before(ids, parent)
+        began = time.monotonic()
+        self._promised.append(given + granted)
+        try:
+            response = await asyncio.shield(pending)
+        except asyncio.CancelledError:
+            self._undelivered.setdefault(key, []).append(pending)
+            raise
+        finally:
+            self.sampling_seconds += time.monotonic() - began
+            self._promised.remove(given + granted)
+            self._one_has_ended.set()
+        if self._is_closed and self.limit is None:  # an agent that a limit has cut off was still waiting for this
+            self._undelivered.setdefault(key, []).append(pending)
+            raise EpisodeLimit(_OVER)
+        call = ModelCall(number, np.concatenate([ids, response.tokens]), response, parent, reusable, key)
+        self._record(call)
+        return call
+
+    def take_back(self, call: ModelCall) -> bool:
+        """Strike a reply that has not reached the agent after all. One that a later call extends has, and stays."""
+        if call not in self.calls or any(other.parent is call for other in self.calls):
+            return False
+        self.calls.remove(call)
+        self.tokens -= call.cost
+        answered: asyncio.Future[Response] = asyncio.Future()
+        answered.set_result(call.response)
+        self._undelivered.setdefault(call.request_key, []).append(answered)
+        return True
 
     def refuse(self, limit: str) -> EpisodeLimit:
         """Take note that the episode has run into a limit, and return the error that says so."""
@@ -129,6 +165,10 @@ class Episode:
         """Refuse further calls, and wait for those that are open."""
         self._is_closed = True
         await asyncio.gather(*self._open)
+        while self._promised:
+            await self._end_of_a_call()
+        if undelivered := sum(map(len, self._undelivered.values())):
+            self.remarks.counts["undelivered_replies"] = undelivered
 
     def rows(self) -> list[EpisodeRow]:
         chains: list[list[ModelCall]] = []
@@ -150,39 +190,45 @@ class Episode:
         limits = self._limits
         while True:
             if self._is_closed:
-                raise EpisodeLimit("the episode is over")
+                raise EpisodeLimit(_OVER)
             if prompt >= limits.context:
                 raise self.refuse(
                     f"This model's maximum context length is {limits.context} tokens. "
                     f"However, your messages resulted in {prompt} tokens"
                 )
-            if limits.turns is not None and self._begun >= limits.turns:
+            if limits.turns is not None and len(self.calls) >= limits.turns:
                 raise self.refuse(f"the episode has had its {limits.turns} turn(s)")
             left = self.sampling.max_tokens - self.tokens - given
             if left <= 0:
                 raise self.refuse(f"the episode has used its {self.sampling.max_tokens} tokens")
             granted = min(left, limits.context - prompt, max_tokens or left, limits.turn_tokens or left)
-            if granted <= left - self._promised:
+            has_turn = limits.turns is None or len(self.calls) + len(self._promised) < limits.turns
+            if has_turn and granted <= left - sum(self._promised):
                 return granted
-            await asyncio.wait(self._open, return_when=asyncio.FIRST_COMPLETED)
+            await self._end_of_a_call()
 
-    async def _record(self, number: int, request: Request, parent: ModelCall | None, given: int) -> ModelCall:
-        reusable = self._computed_before(request.prompt, parent)
-        began = time.monotonic()
-        try:
-            response = await self._generate(request)
-        finally:
-            self._promised -= given + request.sampling.max_tokens
-        self.sampling_seconds += time.monotonic() - began
-        self.tokens += given + len(response.tokens)
-        call = ModelCall(number, np.concatenate([request.prompt, response.tokens]), response, parent, reusable)
-        ancestor = parent
+    async def _end_of_a_call(self) -> None:
+        self._one_has_ended.clear()
+        await self._one_has_ended.wait()
+
+    def _request(self, prompt: np.ndarray, sampling: Sampling, parent: ModelCall | None) -> asyncio.Future[Response]:
+        prompt_seed = seed_of(self.seed, zlib.crc32(prompt.tobytes()), len(prompt))
+        self._asked[prompt_seed] += 1  # so that a second sample differs, and no seed depends on the order of calls
+        known_routes = len(parent.path) - 1 if parent else 0
+        request = Request(prompt, sampling, seed_of(prompt_seed, self._asked[prompt_seed]), known_routes=known_routes)
+        pending = asyncio.ensure_future(self._generate(request))
+        self._open.add(pending)
+        pending.add_done_callback(self._open.discard)
+        return pending
+
+    def _record(self, call: ModelCall) -> None:
+        self.tokens += call.cost
+        ancestor = call.parent
         while ancestor:  # they share its memory, which would otherwise grow with the square of the turns
             ancestor.path = call.path[: len(ancestor.path)]
             ancestor = ancestor.parent
         self.calls.append(call)
         self.calls.sort(key=lambda each: each.number)
-        return call
 
     def _computed_before(self, prompt: np.ndarray, parent: ModelCall | None) -> int:
         """Count the prompt's tokens that could come from the cache. A reply's last token was never computed."""

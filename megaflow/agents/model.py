@@ -3,11 +3,12 @@
 import asyncio
 import copy
 import math
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from megaflow.agents.chat import Chat, ChatRequest
+from megaflow.agents.chat import Chat
 from megaflow.agents.episode import Episode
+from megaflow.agents.requests import ChatRequest
 from megaflow.agents.task import ChatReply
 
 
@@ -20,7 +21,7 @@ class AgentModel:
         self.base_url = base_url
         self.api_key = api_key
         self.episode = episode
-        self._chat = chat
+        self.conversation = chat
         self._loop = asyncio.get_running_loop()
 
     async def chat(
@@ -35,7 +36,7 @@ class AgentModel:
             messages = [{"role": "user", "content": messages}]
         plain = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
         request = ChatRequest.of(copy.deepcopy(plain), list(tools or ()), stop, max_tokens)
-        return await self.on_episodes_loop(self._chat.ask(request))
+        return await self.on_episodes_loop(self.conversation.ask(request), self.conversation.take_back)
 
     def reward_turn(self, reward: float, reply: ChatReply | None = None) -> None:
         """Add a reward to a turn, by default the latest. It is part of the episode's score."""
@@ -46,5 +47,22 @@ class AgentModel:
             raise ValueError("there is no turn to reward yet")
         calls[-1].reward = (calls[-1].reward or 0) + float(reward)
 
-    async def on_episodes_loop[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+    async def on_episodes_loop[Result](
+        self, work: Coroutine[Any, Any, Result], take_back: Callable[[Result], object]
+    ) -> Result:
+        """Await a call of the model. If the agent gives up while the reply is on its way here, that is taken back."""
+        results: list[Result] = []
+
+        async def keep_result() -> Result:
+            results.append(await work)
+            return results[0]
+
+        def give_up() -> None:
+            if results:
+                take_back(results[0])
+
+        try:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(keep_result(), self._loop))
+        except asyncio.CancelledError:
+            self._loop.call_soon_threadsafe(give_up)
+            raise

@@ -16,7 +16,7 @@ from megaflow.engines.sglang.messages import seed_of
 from megaflow.models.chat.conversation import REASONING, REASONING_TAG
 from megaflow.models.chat.encoder import any_of
 from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import is_reasoning_tag, split_reasoning
+from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_reasoning
 
 _PROMPTS_LAST_TOKENS = 32
 _CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only
@@ -60,7 +60,14 @@ class ReplyReader:
         _, answer = self._split(call.prompt, self._decode(call.response.tokens.tolist()))
         return self._special.sub("", split_reasoning(answer)[1])
 
-    def read(self, call: ModelCall, seed: int, stops: Sequence[str], tools: Sequence[Mapping[str, Any]]) -> ChatReply:
+    def read(
+        self,
+        call: ModelCall,
+        seed: int,
+        stops: Sequence[str],
+        tools: Sequence[Mapping[str, Any]],
+        takes_one_call: bool = False,
+    ) -> ChatReply:
         """Read a reply. The ids of its calls follow from the episode's `seed`, since some templates show them."""
         written = self._decode(call.response.tokens.tolist())
         stop = min((text for text in stops if text in written), key=written.index, default=None)
@@ -71,6 +78,8 @@ class ReplyReader:
             with_stop = self.call_format.parse(self._split(call.prompt, before_stop + (stop or ""))[1], tools)
             if with_stop.calls:  # the stop string may be the tag that ends a call
                 parsed = with_stop._replace(text=with_stop.text.removesuffix((stop or "").strip()))
+        if takes_one_call:
+            parsed = _with_first_call_only(parsed)
         text = self._special.sub("", parsed.text)
         calls: list[ToolCall | UnreadableCall] = []
         for index, found in enumerate(parsed.calls):
@@ -90,12 +99,17 @@ class ReplyReader:
             stop=stop,
             prompt_tokens=len(call.prompt),
             completion_tokens=len(call.response.tokens),
+            written=(text if self._is_harmony else self._as_written(call.prompt, before_stop)) + (stop or ""),
         )
 
     def reasoning_and_answer(self, prompt: np.ndarray, tokens: list[int]) -> tuple[str, str]:
         """Read a reply that can hold no calls."""
         reasoning, answer = self._split(prompt, self._decode(tokens))
         return self._special.sub("", reasoning), self._special.sub("", answer)
+
+    def _as_written(self, prompt: np.ndarray, written: str) -> str:
+        """Return a turn without control tokens. If the prompt has opened its reasoning, that tag comes first."""
+        return opened_reasoning(self._decode(prompt[-_PROMPTS_LAST_TOKENS:].tolist())) + self._special.sub("", written)
 
     def _split(self, prompt: np.ndarray, written: str) -> tuple[str, str]:
         return split_turn(self._renderer, self._decode(prompt[-_PROMPTS_LAST_TOKENS:].tolist()), written)
@@ -111,3 +125,12 @@ class ReplyReader:
         if calls:
             message["tool_calls"] = [call.in_openai_form() for call in calls]
         return message
+
+
+def _with_first_call_only(parsed: ParsedTurn) -> ParsedTurn:
+    """Leave further calls in the text, as those that cannot be read are, so that the agent gets all that is trained."""
+    further = [place for place, call in enumerate(parsed.calls) if call.fault is None][1:]
+    calls = list(parsed.calls)
+    for place in further:
+        calls[place] = calls[place]._replace(fault="a turn may make only one call")
+    return ParsedTurn("\n".join(filter(None, [parsed.text, *(calls[place].text for place in further)])), calls)

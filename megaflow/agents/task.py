@@ -46,7 +46,7 @@ class UnreadableCall:
 class ChatReply:
     """One turn of the model's."""
 
-    number: int  # among the episode's calls, from 0
+    number: int  # in the order in which the episode's calls began
     text: str  # without the reasoning, the calls and any stop string
     reasoning: str
     calls: list[ToolCall | UnreadableCall]  # in the order in which they were written
@@ -55,6 +55,7 @@ class ChatReply:
     stop: str | None  # the stop string at which it ended
     prompt_tokens: int
     completion_tokens: int
+    written: str = ""  # the whole turn, with its reasoning and any stop string
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -63,6 +64,12 @@ class ChatReply:
     @property
     def unreadable_calls(self) -> list[UnreadableCall]:
         return [call for call in self.calls if isinstance(call, UnreadableCall)]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """Return what the turn adds to its episode's metrics."""
+        counts = {"tool_calls": len(self.calls), "bad_calls": len(self.unreadable_calls)}
+        return {name: count for name, count in counts.items() if count}
 
     @property
     def has_unreadable_call(self) -> bool:

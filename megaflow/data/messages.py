@@ -18,11 +18,27 @@ _REASONING_FIELDS = (REASONING, "reasoning", "thinking")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _TEXT_PART_FIELDS = {"type", "text", "cache_control", "annotations"}
 _PLAIN_ROLES = ("user", "assistant", "system")
-_OPENS_MESSAGES = re.compile(r"""\s*(?:\[\s*\{\s*["'](?:role|from|content|value)["']|\{\s*["']from["']:\s*["']gpt)""")
+_OPENS_MESSAGES = re.compile(
+    r"""\s*(?:\[\s*\{\s*["'](?:(?:role|from|content|value)["']|.*?["'](?:content|value)["']\s*:)"""
+    r"""|\{\s*["']from["']:\s*["']gpt)""",
+    re.DOTALL,
+)
 _NAMES_A_ROLE = re.compile(
     r"""["'](?:role|from)["']\s*:\s*["'](?:system|developer|user|human|assistant|gpt)["']""", re.IGNORECASE
 )
 _TRUTH_VALUES = dict.fromkeys(["true", "1", "1.0"], True) | dict.fromkeys(["false", "0", "0.0"], False)
+
+
+class TextBlocks(str):
+    """A message's text that came in several blocks. What belongs between them depends on the chat template."""
+
+    blocks: list[str]
+
+    @classmethod
+    def of(cls, blocks: list[str]) -> "TextBlocks":
+        text = cls(" ".join(blocks))
+        text.blocks = blocks
+        return text
 
 
 def as_boolean(value: Any) -> bool | None:
@@ -43,7 +59,8 @@ def text_or_messages(column: str, value: Any) -> str | list[Message]:
     return read_messages(column, [value] if isinstance(value, dict) else value)
 
 
-def read_messages(column: str, value: Any) -> list[Message]:
+def read_messages(column: str, value: Any, keeps_blocks: bool = False) -> list[Message]:
+    """Read a list of messages. Their text parts are run together, or with `keeps_blocks` become `TextBlocks`."""
     if not (isinstance(value, list) and value):
         raise UserError(f"column {column!r} should be text or a list of messages, not {value!r:.80}")
     if len(value) > MOST_MESSAGES:
@@ -51,7 +68,7 @@ def read_messages(column: str, value: Any) -> list[Message]:
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
         try:
-            messages.append(_message(item))
+            messages.append(_message(item, keeps_blocks))
         except UserError as error:
             raise UserError(f"column {column!r} should be a list of messages, but message {number} {error}") from None
     return messages
@@ -81,7 +98,7 @@ def _goes_on_after_json(text: str) -> bool:
     return end < len(text.strip())
 
 
-def _message(item: Any) -> Message:
+def _message(item: Any, keeps_blocks: bool) -> Message:
     if not isinstance(item, dict):
         raise UserError(f"is {item!r:.60}")
     if len(item) == 2 and item.get("role") in _PLAIN_ROLES and isinstance(item.get("content"), str):
@@ -105,7 +122,7 @@ def _message(item: Any) -> Message:
         raise UserError(f"has a {REASONING} that is not text: {fields[REASONING]!r:.60}")
     if content is None and not calls and not reasonings:
         raise UserError(f"has no content: {item!r:.60}")
-    message = {"role": role, "content": _text(content, role, reasonings)}
+    message = {"role": role, "content": _text(content, role, reasonings, keeps_blocks)}
     reasoning = "\n".join(dict.fromkeys(filter(str.strip, reasonings)))
     if reasoning and not REASONING_TAG.match(message["content"].lstrip()):
         message[REASONING] = reasoning
@@ -115,13 +132,14 @@ def _message(item: Any) -> Message:
     return message | extras | _weight(fields, role) | fields
 
 
-def _text(content: Any, role: str, reasonings: list[str]) -> str:
+def _text(content: Any, role: str, reasonings: list[str], keeps_blocks: bool) -> str:
     """Return a message's text. Any reasoning among its parts is added to `reasonings`."""
     if content is None or isinstance(content, str):
         return content or ""
     is_from_tool = role not in _PLAIN_ROLES
     if isinstance(content, list) and (not is_from_tool or (content and all(map(_is_part, content)))):
-        return "".join(_part_text(part, reasonings) for part in content)
+        blocks = [text for part in content if (text := _part_text(part, reasonings)) is not None]
+        return TextBlocks.of(blocks) if keeps_blocks and len(blocks) > 1 else "".join(blocks)
     if is_from_tool and isinstance(content, dict | list):
         return JsonText(json.dumps(content, ensure_ascii=False, default=str))
     if isinstance(content, int | float):
@@ -139,7 +157,7 @@ def _is_part(part: Any) -> bool:
     return any(medium in kind for medium in MEDIA) and not part.keys().isdisjoint((kind, "source", "data"))
 
 
-def _part_text(part: Any, reasonings: list[str]) -> str:
+def _part_text(part: Any, reasonings: list[str]) -> str | None:
     if not isinstance(part, dict):
         raise UserError(f"has a content that is not text: {part!r:.60}")
     kind = part.get("type")
@@ -151,7 +169,7 @@ def _part_text(part: Any, reasonings: list[str]) -> str:
     if kind in _TEXT_PARTS:
         return text
     reasonings.append(text)
-    return ""
+    return None
 
 
 def _calls(value: Any) -> list[dict[str, Any]]:

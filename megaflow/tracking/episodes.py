@@ -7,7 +7,7 @@ import torch
 from megaflow.batch import Batch
 from megaflow.tracking.metrics import spread_of
 
-_COUNTED = "tool_errors", "tool_timeouts", "bad_calls", "cut_tool_replies"
+_COUNTED = "tool_errors", "tool_timeouts", "bad_calls", "cut_tool_replies", "refused_requests", "undelivered_replies"
 
 
 def episode_metrics(batch: Batch) -> dict[str, float]:

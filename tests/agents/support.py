@@ -6,12 +6,13 @@ from textwrap import dedent
 
 import numpy as np
 
-from megaflow.agents.chat import Chat, ChatRequest
+from megaflow.agents.chat import Chat
 from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.files import AgentFiles
 from megaflow.agents.loops import AgentSetup
 from megaflow.agents.messages import Assignment
 from megaflow.agents.replies import ReplyReader
+from megaflow.agents.requests import ChatRequest
 from megaflow.agents.runner import EpisodeRunner
 from megaflow.agents.task import AgentTask
 from megaflow.config.load import load_config

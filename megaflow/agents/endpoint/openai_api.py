@@ -6,34 +6,78 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from megaflow.agents.chat import ChatRequest
+from megaflow.agents.endpoint.fields import (
+    SAMPLING_SETTINGS,
+    checked_effort,
+    checked_fields,
+    flag,
+    listed,
+    template_variables,
+    thinking_switch,
+)
+from megaflow.agents.requests import ChatRequest, Thinking
 from megaflow.agents.task import ChatReply
 from megaflow.errors import UserError
 
-# What cannot be passed over without breaking a harness's promise, with the values that ask for nothing.
-_REFUSED: dict[str, tuple[Any, ...]] = {
+KEEP_ALIVE = ": keep-alive\n\n"
+
+_USED = {
+    *("messages", "tools", "parallel_tool_calls", "stop", "max_tokens", "max_completion_tokens"),
+    *("stream", "stream_options", "chat_template_kwargs", "reasoning_effort", "reasoning", "thinking"),
+}
+# These cannot change what is sampled or shown.
+_LABELS = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction", "priority"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_salt", "session_id", "stream_reasoning"),
+}
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "tool_choice": ("auto", "none"),
     "n": (1,),
     "logit_bias": ({},),
-    "logprobs": (False,),
     "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
-    "functions": ([],),
-    "continue_final_message": (False,),
-    **dict.fromkeys(("regex", "ebnf", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "function_call": ("none",),
+    **dict.fromkeys(("functions", "stop_token_ids"), ([],)),
+    **dict.fromkeys(("top_logprobs", "min_tokens"), (0,)),
+    **dict.fromkeys(("logprobs", "echo", "continue_final_message", "ignore_eos", "no_stop_trim"), (False,)),
+    **dict.fromkeys(("add_generation_prompt", "separate_reasoning", "skip_special_tokens"), (True,)),
 }
-_NO_VARIABLES = frozenset({"chat_template", "add_generation_prompt", "continue_final_message", "tools"})
+_STREAM_OPTIONS = {"include_usage", "include_obfuscation", "continuous_usage_stats"}
 
 
 def request_of(body: dict[str, Any]) -> ChatRequest:
-    for name, harmless in _REFUSED.items():
-        if body.get(name) is not None and body[name] not in harmless:
-            raise UserError(f"{name}={body[name]!r:.60} is not supported: each call gets one free sample")
-    length = body.get("max_completion_tokens") or body.get("max_tokens")
-    request = ChatRequest.of(body.get("messages"), body.get("tools"), body.get("stop"), length)
-    variables = body.get("chat_template_kwargs") or {}
-    if not isinstance(variables, dict) or not _NO_VARIABLES.isdisjoint(variables):
-        raise UserError(f"chat_template_kwargs should hold a template's variables, not {variables!r:.60}")
-    return request._replace(may_call_tools=body.get("tool_choice") != "none", template_variables=variables)
+    fields = checked_fields(body, "", _USED | _LABELS | SAMPLING_SETTINGS, _NEUTRAL)
+    flag(fields, "stream")
+    checked_fields(fields.get("stream_options"), "stream_options", _STREAM_OPTIONS)
+    tools = [_tool(tool) for tool in listed(fields.get("tools"), "tools")]
+    if fields.get("tool_choice") == "none":
+        tools = []
+    length = fields.get("max_completion_tokens", fields.get("max_tokens"))
+    request = ChatRequest.of(fields.get("messages"), tools, fields.get("stop"), length)
+    if request.messages[-1].get("prefix") or request.messages[-1].get("partial"):
+        raise UserError("filling in the start of a reply is not supported")
+    return request._replace(
+        takes_one_call=not flag(fields, "parallel_tool_calls", default=True),
+        template_variables=template_variables(fields),
+        thinking=_thinking(fields),
+    )
+
+
+def _tool(tool: Any) -> Any:
+    fields = checked_fields(tool, "tools[]", {"function", "cache_control"}, {"type": ("function",)})
+    function = fields.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UserError(f"a tool should have a function with a name, not {tool!r:.60}")
+    return {name: value for name, value in fields.items() if name != "cache_control"}
+
+
+def _thinking(fields: dict[str, Any]) -> Thinking:
+    is_on, budget = thinking_switch(fields.get("thinking"))
+    reasoning = checked_fields(fields.get("reasoning"), "reasoning", {"effort", "enabled"})
+    if "enabled" in reasoning:
+        is_on = flag(reasoning, "enabled")
+    return Thinking(is_on, checked_effort(reasoning.get("effort", fields.get("reasoning_effort"))), budget)
 
 
 def whole_reply(reply: ChatReply, body: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +98,10 @@ def streamed_reply(reply: ChatReply, body: dict[str, Any]) -> Iterator[str]:
     for chunk in chunks:
         yield f"data: {json.dumps(heading | chunk)}\n\n"
     yield "data: [DONE]\n\n"
+
+
+def streamed_error(error: dict[str, Any]) -> str:
+    return f"data: {json.dumps(error)}\n\n"
 
 
 def error(status: int, message: str) -> dict[str, Any]:

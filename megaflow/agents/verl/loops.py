@@ -75,7 +75,7 @@ class ServerManager:
         stops = [stop] if isinstance(stop, str) else [str(text) for text in stop]
         stop_tokens = [int(token) for token in sampling_params.get("stop_token_ids") or ()]
         sampling = episode.sample(list(prompt_ids), length and int(length), stops, stop_tokens)
-        response = (await self._model.on_episodes_loop(sampling)).response
+        response = (await self._model.on_episodes_loop(sampling, episode.take_back)).response
         return TokenOutput(response.tokens.tolist(), response.log_probs.tolist())
 
 

@@ -39,6 +39,8 @@ class Dialect:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._shown_fields: dict[str, bool] = {}
+        self._read_variables: dict[str, bool] = {}
+        self._block_joints: dict[str, tuple[str, bool] | None] = {}
 
     def role(self, written: str) -> str:
         if written in ROLES or self._template.has_role(written):
@@ -77,6 +79,37 @@ class Dialect:
             carrying = [{**message, name: probes.NEXT} for message in (probes.ASKING, probes.ANSWERING)]
             self._shown_fields[name] = probes.NEXT in self._template.attempt(carrying)
         return self._shown_fields[name] or (not isinstance(value, str) and name in self._template.source)
+
+    def reads(self, variable: str, *values: Any) -> bool:
+        """Say whether these values of a variable give different prompts."""
+        if variable not in self._read_variables:
+            options = ({variable: value, "add_generation_prompt": True} for value in values)
+            prompts = {self._template.attempt([probes.ASKING], **each) for each in options}
+            self._read_variables[variable] = len(prompts) > 1
+        return self._read_variables[variable]
+
+    def joined(self, role: str, blocks: Sequence[str]) -> str | None:
+        """Return a message's text blocks as the template joins them, or None if it does not show them all."""
+        if role not in self._block_joints:
+            plain, padded = (self._between_blocks(self.role(role), padding) for padding in ("", " "))
+            self._block_joints[role] = None if plain is None or "'text'" in plain else (plain, padded == plain)
+        if (learned := self._block_joints[role]) is None:
+            return None
+        joint, trims = learned
+        return joint.join(block.strip() if trims else block for block in blocks)
+
+    def _between_blocks(self, role: str, padding: str) -> str | None:
+        blocks = [{"type": "text", "text": text} for text in (probes.ARGUMENT + padding, padding + probes.NEXT)]
+        message = {"role": role, "content": blocks}
+        messages = {"user": [message], "assistant": [probes.ASKING, message, probes.ASKING]}
+        text = self._template.attempt(messages.get(role, [message, probes.ASKING]))
+        joint, found, _ = text.partition(probes.ARGUMENT)[2].partition(probes.NEXT)
+        return joint if found else None
+
+    @cached_property
+    def takes_two_user_turns(self) -> bool:
+        """Say whether the user may speak twice in a row."""
+        return probes.NEXT in self._template.attempt([probes.ASKING, probes.ASKING_AGAIN])
 
     @cached_property
     def reasoning_field(self) -> str | None:

@@ -1,0 +1,118 @@
+"""A call of the model, and what it gives the chat template. That is what SGLang's own server would give it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from megaflow.agents.calls.harmony import HARMONY_TAG
+from megaflow.data.messages import TextBlocks, read_messages, read_tools
+from megaflow.errors import UserError
+from megaflow.models.chat import probes
+from megaflow.models.chat.conversation import REASONING_TAG, Conversation, Message
+from megaflow.models.chat.renderer import Renderer
+from megaflow.rewards.markers import opened_reasoning
+
+_MOST_STOP_STRINGS = 32
+_LONGEST_STOP_STRING = 1000
+_EFFORT = "reasoning_effort"
+_SWITCHES = ("enable_thinking", "thinking")
+_BUDGET = "thinking_budget"
+
+
+class Thinking(NamedTuple):
+    """What a request asks of the model's reasoning."""
+
+    is_on: bool | None = None
+    effort: str | float | None = None
+    budget: int | None = None  # a target for a template that takes one, and no limit
+
+
+class ChatRequest(NamedTuple):
+    """A call of the model, checked, and in the renderer's form."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    stop: list[str]
+    max_tokens: int | None
+    takes_one_call: bool = False
+    template_variables: Mapping[str, Any] = {}
+    thinking: Thinking = Thinking()
+
+    @classmethod
+    def of(cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None) -> "ChatRequest":
+        stops, max_tokens = checked_limits(stop, max_tokens)
+        return cls(read_messages("messages", messages, keeps_blocks=True), read_tools(tools), stops, max_tokens)
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(isinstance(message["content"], TextBlocks) for message in self.messages)
+
+    def for_template(self, renderer: Renderer) -> "ChatRequest":
+        """Return the request with plain texts and all of its variables, or refuse what the template cannot do."""
+        messages = [_with_blocks_joined(message, renderer) for message in self.messages]
+        variables = _variables(self.template_variables, self.thinking, renderer)
+        return self._replace(messages=messages, template_variables=variables, thinking=Thinking())
+
+
+def checked_limits(stop: Any, max_tokens: Any) -> tuple[list[str], int | None]:
+    """Return a request's stop strings and its limit on tokens."""
+    stops = [stop] if isinstance(stop, str) else stop or []
+    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
+        raise UserError(f"stop should be a text or a list of texts, none of them empty, not {stop!r:.60}")
+    if len(stops) > _MOST_STOP_STRINGS or any(len(text) > _LONGEST_STOP_STRING for text in stops):
+        raise UserError(f"stop takes up to {_MOST_STOP_STRINGS} texts of up to {_LONGEST_STOP_STRING} characters")
+    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+        raise UserError(f"max_tokens should be a whole number, at least 1, not {max_tokens!r:.40}")
+    return list(stops), max_tokens
+
+
+@cache
+def template_gets_blocks(source: str) -> bool:
+    """Say whether SGLang's server hands this template a message's blocks. The first call imports it, for seconds."""
+    from sglang.srt.parser.jinja_template_utils import detect_jinja_template_content_format
+
+    return bool(detect_jinja_template_content_format(source) == "openai")
+
+
+def _with_blocks_joined(message: Message, renderer: Renderer) -> Message:
+    content = message["content"]
+    if not isinstance(content, TextBlocks):
+        return message
+    text = None
+    if message["role"] != "tool" and template_gets_blocks(renderer.template_source):
+        text = renderer.dialect.joined(message["role"], content.blocks)
+    return {**message, "content": " ".join(content.blocks) if text is None else text}
+
+
+def _variables(given: Mapping[str, Any], thinking: Thinking, renderer: Renderer) -> dict[str, Any]:
+    source = renderer.template_source
+    for name in given:
+        if name not in _SWITCHES and not re.search(rf"\b{re.escape(name)}\b", source):
+            raise UserError(f"chat_template_kwargs.{name:.40} is not read by the model's chat template")
+    is_on = thinking.is_on
+    if is_on is None and thinking.effort is not None:
+        is_on = thinking.effort != "none"
+    is_on = next((bool(given[name]) for name in _SWITCHES if name in given), is_on)
+    if is_on is None:
+        return dict(given)
+
+    reads = renderer.dialect.reads
+    variables: dict[str, Any] = {name: is_on for name in _SWITCHES if reads(name, True, False)}
+    if not variables and not is_on and _always_reasons(renderer):
+        raise UserError("thinking cannot be turned off: the model's chat template has no switch for it")
+    if thinking.effort is not None and reads(_EFFORT, "none", "low", "high"):
+        variables[_EFFORT] = thinking.effort
+    if not variables and is_on and thinking.effort is not None:
+        raise UserError(f"{_EFFORT} is not supported: the model's chat template reads neither it nor enable_thinking")
+    if not variables and is_on and not (REASONING_TAG.search(source) or HARMONY_TAG in source):
+        raise UserError("thinking cannot be turned on: the model's chat template has no reasoning")
+    if thinking.budget is not None and _BUDGET in source:
+        variables[_BUDGET] = thinking.budget
+    return variables | dict(given)
+
+
+def _always_reasons(renderer: Renderer) -> bool:
+    asking: Sequence[Message] = [probes.ASKING]
+    prompt = renderer.prompt(Conversation(asking, [], {}, set())).prompt
+    return HARMONY_TAG in renderer.template_source or bool(opened_reasoning(prompt))
