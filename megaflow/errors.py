@@ -1,4 +1,4 @@
-"""The two failures that the command line reports without a traceback, and their wording."""
+"""The failures that the command line reports without a traceback, and those that users' code can raise."""
 
 from collections.abc import Iterable
 
@@ -18,6 +18,25 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that had to stop, with the cause in its message. Exit status 1."""
+
+
+class PolicyError(Exception):
+    """Raise this in a reward, tool, environment or agent when the model's output is at fault.
+
+    The response then ranks last, or a tool's caller is told the message. However often that happens, the run goes on.
+    """
+
+
+class InfrastructureError(Exception):
+    """Raise this in a reward, tool, environment or agent when the model cannot have caused the failure.
+
+    The response is then left out of training, and too many of those stop the run.
+    """
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Say whether an error is a timeout. `subprocess`, `requests` and others have classes of their own for that."""
+    return any("Timeout" in kind.__name__ or "TimedOut" in kind.__name__ for kind in type(error).__mro__)
 
 
 def ray_reason(error: Exception) -> str:

@@ -1,12 +1,14 @@
 """All that a flow, estimator, loss, metric, worker or agent in your own file may import. See `docs/extending.md`."""
 
 from megaflow.agents.task import EpisodeLimit
-from megaflow.agents.verl.tools import BaseTool, ToolResponse, function_tool
+from megaflow.agents.tools.kinds import function_tool
+from megaflow.agents.verl.tools import BaseTool, ToolResponse
 from megaflow.algorithms.advantages import estimate_advantages
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.group import Worker
+from megaflow.errors import InfrastructureError, PolicyError
 from megaflow.preflight.flow import flow
 from megaflow.roles.specs import ACTOR, CRITIC, REFERENCE, ROLLOUT, FrozenModel, Workers
 from megaflow.run.loop import Run, sample
@@ -22,6 +24,8 @@ __all__ = [
     "Dispatch",
     "EpisodeLimit",
     "FrozenModel",
+    "InfrastructureError",
+    "PolicyError",
     "Ragged",
     "Run",
     "TokenRewards",

@@ -80,7 +80,8 @@ def test_a_function_of_ones_own_over_many_blocks(ray_cluster, tmp_path, capsys):
     assert main(["eval", *keys, f"data.output_path={tmp_path / 'out.jsonl'}", "--json"]) == 0
     out, error = capsys.readouterr()
     scores = [json.loads(line)["scores"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert scores == [[-n, -1 if n % 100 else 0] for n in range(9000)]
+    lowest = [-4095] * 4096 + [-8191] * 4096 + [-8999] * 808  # of the rows that a failure is ranked with
+    assert scores == [[-n, -1 if n % 100 else lowest[n]] for n in range(9000)]
     assert json.loads(out)["errors"] == 90 and "reward/digits/unknown" in json.loads(out)
     assert "failed on 90 of 18000 responses" in error and "ValueError" in error
 

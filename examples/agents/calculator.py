@@ -4,7 +4,7 @@ import ast
 import operator
 from fractions import Fraction
 
-from megaflow.extend import function_tool
+from megaflow.extend import PolicyError, function_tool
 
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
 _LONGEST = 200
@@ -19,8 +19,11 @@ def calculate(expression: str) -> str:
     """
     text = str(expression).strip()
     if len(text) > _LONGEST:
-        raise ValueError(f"the expression is over {_LONGEST} characters")
-    result = _value(ast.parse(text, mode="eval").body)
+        raise PolicyError(f"the expression is over {_LONGEST} characters")
+    try:
+        result = _value(ast.parse(text, mode="eval").body)
+    except (SyntaxError, ValueError, ZeroDivisionError) as error:  # the model's mistake, and not the tool's failure
+        raise PolicyError(f"it cannot be worked out: {error}") from None
     return str(result) if result.denominator == 1 else f"{float(result):.10g}"
 
 
@@ -33,4 +36,4 @@ def _value(node: ast.expr) -> Fraction:
             return -_value(node.operand)
         case ast.BinOp() if type(node.op) in _OPERATIONS:
             return _OPERATIONS[type(node.op)](_value(node.left), _value(node.right))
-    raise ValueError("only numbers, brackets and + - * / are allowed")
+    raise PolicyError("only numbers, brackets and + - * / are allowed")

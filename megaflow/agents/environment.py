@@ -5,18 +5,23 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from megaflow.agents.model import AgentModel
 from megaflow.agents.task import AgentTask
 from megaflow.agents.threads import OwnThread
+from megaflow.errors import InfrastructureError
 from megaflow.models.chat.renderer import Renderer
 
 _OUTCOME_FIELDS = ("reward", "done", "terminated", "truncated", "info", "metadata")
+_ENDINGS = {"done", "terminated"}
 
 
 class _Outcome(NamedTuple):
     observation: Any
     reward: float | None
     is_done: bool
+    is_cut_short: bool  # Gym's `truncated`: the environment's own limit has ended the episode
 
 
 async def play(
@@ -31,11 +36,13 @@ async def play(
             observations = 0
             while True:
                 reply = await model.chat(messages, task.tools, getattr(environment, "stop", None))
-                action = reply if task.tools else reply.text + (reply.stop or "")
+                action = reply if task.tools else reply.written
                 outcome = _outcome(await thread.call(environment.step, action))
                 if outcome.reward is not None:
                     model.reward_turn(outcome.reward, reply)
-                if outcome.is_done:
+                if outcome.is_cut_short and not outcome.is_done:
+                    model.episode.limit = "the environment has cut the episode short"
+                if outcome.is_done or outcome.is_cut_short:
                     return
                 if observations == most_observations:
                     raise model.episode.refuse(f"the episode has had its {observations} observation(s)")
@@ -43,8 +50,10 @@ async def play(
                 observation = "" if outcome.observation is None else outcome.observation
                 messages += [reply.message, *_as_messages(observation, renderer)]
         finally:
-            if hasattr(environment, "close"):
-                await thread.call(environment.close)
+            try:
+                await thread.call(getattr(environment, "close", lambda: None))
+            except Exception as error:
+                raise InfrastructureError("the environment could not be closed") from error
 
 
 def _wanted(function: Callable[..., Any], task: AgentTask) -> dict[str, Any]:
@@ -54,37 +63,54 @@ def _wanted(function: Callable[..., Any], task: AgentTask) -> dict[str, Any]:
 
 
 def _first_observation(result: Any) -> Any:
-    if isinstance(result, tuple) and len(result) == 2:
-        return result[0]
     fields = _fields(result)
-    return _observation_in(fields) if "done" in fields or "observation" in fields else result
+    if fields.keys() & {*_ENDINGS, "observation"}:
+        return _observation_in(result)
+    return result[0] if isinstance(result, tuple) and len(result) == 2 else result
 
 
 def _outcome(result: Any) -> _Outcome:
-    if isinstance(result, tuple) and len(result) in (3, 4, 5):
-        is_cut_short = len(result) == 5 and result[3]
-        observation, reward, is_done = result[:3]
-        return _Outcome(observation, reward, bool(is_done or is_cut_short))
     fields = _fields(result)
-    if "done" not in fields:
-        raise TypeError(
+    if fields.keys() & _ENDINGS and not (isinstance(result, tuple) and "observation" not in fields):
+        is_done = bool(fields.get("done") or fields.get("terminated"))
+        is_cut_short = bool(fields.get("truncated"))
+        observation = None if is_done or is_cut_short else _observation_in(result)
+        has_ended_itself = bool(fields.get("terminated")) or (is_done and not is_cut_short)
+        return _Outcome(observation, fields.get("reward"), has_ended_itself, is_cut_short)
+    if not isinstance(result, tuple) or len(result) not in (3, 4, 5):
+        raise InfrastructureError(
             f"step returned {result!r:.80}; it should return (observation, reward, done), Gym's tuple of four or five, "
             "or an object or dict with `reward` and `done`"
         )
-    return _Outcome(_observation_in(fields), fields.get("reward"), bool(fields["done"]))
+    observation, reward, done, fourth = (*result, None)[:4]
+    if isinstance(fourth, Mapping) and fourth.get("TimeLimit.truncated"):  # as older releases of Gym say it
+        return _Outcome(observation, reward, False, True)
+    return _Outcome(observation, reward, bool(done), isinstance(fourth, bool | int | np.bool_) and bool(fourth))
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
-    return value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    if isinstance(value, Mapping):
+        return value
+    attributes = value._asdict() if hasattr(value, "_asdict") else getattr(value, "__dict__", {})
+    return {name: item for name, item in attributes.items() if not name.startswith("_")}
 
 
-def _observation_in(fields: Mapping[str, Any]) -> Any:
-    """Return what the model may see of a result, which is never its reward."""
+def _observation_in(result: Any, is_observation: bool = False) -> Any:
+    """Return what the model may see of a result. Further fields may hold the answer, so it takes no guess."""
+    fields = _fields(result)
     if "observation" in fields:
-        inner = _fields(fields["observation"])
-        return _observation_in(inner) if "done" in inner else fields["observation"]
+        inner = fields["observation"]
+        return _observation_in(inner, is_observation=True) if _fields(inner).keys() & _ENDINGS else inner
     shown = {name: value for name, value in fields.items() if name not in _OUTCOME_FIELDS}
-    return next(iter(shown.values())) if len(shown) == 1 else shown
+    if len(shown) == 1:
+        return next(iter(shown.values()))
+    is_openenvs = any(kind.__name__.endswith("Observation") for kind in type(result).__mro__)
+    if shown and not (is_observation or is_openenvs):
+        raise InfrastructureError(
+            f"the environment returned the fields {', '.join(map(str, shown))}, and it is unclear which the model may "
+            "see; put those under `observation`"
+        )
+    return shown
 
 
 def _as_messages(observation: Any, renderer: Renderer) -> list[dict[str, Any]]:

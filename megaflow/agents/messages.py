@@ -41,9 +41,13 @@ class FinishedEpisode(NamedTuple):
     is_truncated: bool
     record: dict[str, Any]  # in JSON's types; see `agents.record`
     notes: set[str]
+    tool_runs: list[tuple[str, str | None]]  # each call's tool, and its failure if any
+    reason: str | None = None  # why its agent has failed, in a way that the model may have caused
 
 
 class FailedEpisode(NamedTuple):
+    """An episode that is left out, since the model cannot have caused its failure."""
+
     number: int
     reason: str
 

@@ -1,12 +1,13 @@
 """All that scorers, metrics and people get of an episode besides its rows. It is kept in JSON's types."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from megaflow.agents.episode import Episode, EpisodeRow
 from megaflow.agents.replies import ReplyReader
+from megaflow.config.secrets import without_secrets
 from megaflow.data.prefixes import common_length
 from megaflow.models.chat.conversation import Message
 from megaflow.rewards.verdicts import Verdict, in_json_types
@@ -14,10 +15,18 @@ from megaflow.rewards.verdicts import Verdict, in_json_types
 _BRANCH = "\n\n[branch]\n"
 
 
+class Ending(NamedTuple):
+    """How an agent has ended."""
+
+    verdict: Verdict | None = None  # its own
+    failure: str | None = None  # of the kinds in `algorithms.failures`
+    reason: str | None = None  # of a failure that the user should hear of
+
+
 def record_of(
-    episode: Episode, messages: Sequence[Message], verdict: Verdict | None, reader: ReplyReader, tokenizer: Any
+    episode: Episode, messages: Sequence[Message], ending: Ending, reader: ReplyReader, tokenizer: Any
 ) -> dict[str, Any]:
-    """Describe an episode. The `messages` are those of its last call, and the `verdict` is the agent's own."""
+    """Describe an episode. The `messages` are those of its last call."""
     calls = episode.calls
     remarks = episode.remarks
     turn_rewards = [call.reward for call in calls if call.reward is not None]
@@ -28,8 +37,9 @@ def record_of(
         "turn_scores": turn_rewards,
         "messages": list(messages),
     }
-    return {
-        "verdict": verdict,
+    record = {
+        "verdict": ending.verdict,
+        "failure": ending.failure,
         "turn_rewards": turn_rewards,  # a loop's extra fields can replace those in extra_info, but not these
         "own_words": "\n".join(words),
         "last_words": words[-1],
@@ -42,6 +52,7 @@ def record_of(
         "reusable_tokens": sum(call.reusable_tokens for call in calls),
         "reused_tokens": sum(min(call.response.cached_tokens, call.reusable_tokens) for call in calls),
     }
+    return without_secrets(record)
 
 
 def _new_tokens(rows: list[EpisodeRow]) -> list[list[int]]:

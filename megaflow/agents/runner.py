@@ -13,25 +13,34 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from megaflow.agents.blocking import BlockWatch
 from megaflow.agents.chat import Chat
 from megaflow.agents.endpoint.server import Admission, Endpoint
 from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.loops import Agent, AgentLoops, AgentSetup
 from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode
 from megaflow.agents.model import AgentModel
-from megaflow.agents.record import record_of
+from megaflow.agents.record import Ending, record_of
 from megaflow.agents.task import AgentTask, EpisodeLimit
+from megaflow.agents.threads import users_traceback
 from megaflow.agents.tools.loop import tools_for
+from megaflow.algorithms.failures import AGENT, POLICY, UNFINISHED
+from megaflow.config.secrets import scrubbed
 from megaflow.data.columns import Columns
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.messages import Request, Response
-from megaflow.rewards.verdicts import Failure, Verdict, to_verdict
+from megaflow.errors import InfrastructureError, PolicyError
+from megaflow.rewards.verdicts import Failure, to_verdict
 
 type Generate = Callable[[int, Request], Awaitable[Response]]  # for the episode of that number
 
 
-class _EpisodeFailure(Exception):
-    pass
+_LONG_BLOCK_S = 1.0
+_BLOCKED_SHARE = 0.1  # of an episode's time, from which on the block and not the episode is to blame for a timeout
+
+
+class _LeftOut(Exception):
+    """The episode has failed, and the model cannot have caused that."""
 
 
 class EpisodeRunner:
@@ -51,6 +60,8 @@ class EpisodeRunner:
         self._deadlines: dict[int, asyncio.Timeout] = {}
         self._loops: AgentLoops = self._users_loop.run_until_complete(AgentLoops(setup).load())
         self.loop.run_until_complete(self._loops.reader.prepare_for([t.schema for t in self._loops.tools.values()]))
+        self._blocks = BlockWatch(self._users_loop, min(_LONG_BLOCK_S, _BLOCKED_SHARE * keys.agent.timeout_s))
+        self._watching = self.loop.submit(self._blocks.watch())
         self._endpoint = Endpoint()
         self.base_url: str = self.loop.run_until_complete(self._endpoint.start(host))
 
@@ -73,16 +84,16 @@ class EpisodeRunner:
         async with self._room:
             try:
                 return await self._play(assignment)
-            except _EpisodeFailure as failure:
-                return FailedEpisode(assignment.number, str(failure))
+            except _LeftOut as failure:
+                return FailedEpisode(assignment.number, scrubbed(str(failure)))
             except Exception:
-                return FailedEpisode(assignment.number, traceback.format_exc().strip())
+                return FailedEpisode(assignment.number, scrubbed(traceback.format_exc().strip()))
             finally:
                 self._wanted.discard(assignment.number)
 
     async def _play(self, assignment: Assignment) -> FinishedEpisode:
         if assignment.number not in self._wanted:
-            raise _EpisodeFailure(GIVEN_UP)
+            raise _LeftOut(GIVEN_UP)
         loops = self._loops
         task = copy.deepcopy(assignment.task)  # a group's episodes may have come with the same objects
         row = Columns(task.row, self._setup.config.data).conversation([])
@@ -93,44 +104,64 @@ class EpisodeRunner:
         episode = Episode(generate, assignment.sampling, assignment.seed, self._limits)
         chat = Chat(episode, loops.renderer, loops.reader, row.options, self._keys.keep_reasoning)
         agent = loops.agent_for(task.row)
-        verdict = None
+        ending = Ending()
         try:
             if agent is None:
                 await episode.sample(assignment.prompt)
             else:
-                verdict = _verdict(await self._result(assignment.number, agent, task, episode, chat))
+                ending = await self._ending(assignment.number, agent, task, episode, chat)
         finally:
             await episode.close()
         if not episode.calls:
-            raise _EpisodeFailure(f"the agent got no reply from the model: {episode.limit or 'it never called it'}")
-        record = record_of(episode, chat.messages, verdict, loops.reader, self._setup.tokenizer)
-        return FinishedEpisode(assignment.number, episode.rows(), episode.is_truncated, record, episode.remarks.notes)
+            cause = ending.reason or episode.limit or "it never called it"
+            raise _LeftOut(f"the agent got no reply from the model: {cause}")
+        record = record_of(episode, chat.messages, ending, loops.reader, self._setup.tokenizer)
+        remarks = episode.remarks
+        reason = ending.reason and scrubbed(ending.reason)
+        return FinishedEpisode(
+            assignment.number, episode.rows(), episode.is_truncated, record, remarks.notes, remarks.tool_runs, reason
+        )
 
-    async def _result(self, number: int, agent: Agent, task: AgentTask, episode: Episode, chat: Chat) -> Any:
-        """Return what the agent returns, or None if one of the episode's limits has ended it."""
+    async def _ending(self, number: int, agent: Agent, task: AgentTask, episode: Episode, chat: Chat) -> Ending:
+        """Run the agent. A failure counts against the model unless it is known that the model cannot have caused it."""
         api_key = f"sk-{secrets.token_hex(24)}"
         admission = Admission(chat)
         model = AgentModel(episode, chat, self.base_url, api_key)
         deadline = asyncio.timeout(self._keys.timeout_s)
+        blocked_before = self._blocks.seconds
         self._endpoint.admitted[api_key] = admission
         try:
             async with deadline:
                 self._deadlines[number] = deadline
-                return await asyncio.wrap_future(self._users_loop.submit(_guarded(agent, task, model)))
+                return _returned(await asyncio.wrap_future(self._users_loop.submit(_guarded(agent, task, model))))
         except Exception as error:
             if number not in self._wanted:
-                raise _EpisodeFailure(GIVEN_UP) from None
+                raise _LeftOut(GIVEN_UP) from None
             if deadline.expired():
-                raise _EpisodeFailure(f"it ran past rollout.agent.timeout_s={self._keys.timeout_s:g}") from None
-            if _is_limit(error):
+                return self._overdue(self._blocks.seconds - blocked_before)
+            if _is_all(error, EpisodeLimit):
                 episode.limit = episode.limit or str(error)  # a call beside the refused one may have gone on since
-                return None
+                return Ending(failure=UNFINISHED)
+            if _is_all(error, InfrastructureError):
+                raise _LeftOut(users_traceback(error)) from None
             if episode.limit and admission.was_refused:  # a harness then fails in a way of its own
-                return None
-            raise _EpisodeFailure(_users_traceback(error)) from None
+                return Ending(failure=UNFINISHED)
+            if _is_all(error, PolicyError) and episode.calls:
+                return Ending(failure=POLICY)
+            return Ending(failure=AGENT, reason=users_traceback(error))
         finally:
             self._deadlines.pop(number, None)
             del self._endpoint.admitted[api_key]
+
+    def _overdue(self, blocked_s: float) -> Ending:
+        limit = f"rollout.agent.timeout_s={self._keys.timeout_s:g}"
+        if blocked_s < _BLOCKED_SHARE * self._keys.timeout_s:
+            return Ending(failure=AGENT, reason=f"it ran past {limit}")
+        raise _LeftOut(
+            f"an `async` function blocked the event loop that a worker's episodes share, so they stood still for "
+            f"{blocked_s:.1f} s of {limit}. Await the call, hand it to asyncio.to_thread, or drop the `async`. "
+            f"It is in:\n{self._blocks.place}"
+        )
 
 
 async def _guarded(agent: Agent, task: AgentTask, model: AgentModel) -> Any:
@@ -141,23 +172,18 @@ async def _guarded(agent: Agent, task: AgentTask, model: AgentModel) -> Any:
         raise RuntimeError(f"the agent ended with {error!r}") from error
 
 
-def _is_limit(error: BaseException) -> bool:
+def _is_all(error: BaseException, kind: type[Exception]) -> bool:
     if isinstance(error, BaseExceptionGroup):
-        return all(map(_is_limit, error.exceptions))
-    return isinstance(error, EpisodeLimit)
+        return all(_is_all(inner, kind) for inner in error.exceptions)
+    return isinstance(error, kind)
 
 
-def _users_traceback(error: Exception) -> str:
-    described = traceback.TracebackException.from_exception(error)
-    described.stack[:] = [frame for frame in described.stack if "/megaflow/agents/" not in frame.filename]
-    return "".join(described.format()).strip()
-
-
-def _verdict(result: Any) -> Verdict | None:
+def _returned(result: Any) -> Ending:
     verdict = None if result is None else to_verdict(result)
     if isinstance(verdict, Failure):
-        raise _EpisodeFailure(
+        reason = (
             f"the agent returned {verdict.detail}; it should return a finite number, a dict with one under 'score', "
             "or None"
         )
-    return verdict
+        return Ending(failure=AGENT, reason=reason)
+    return Ending(verdict)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -33,6 +34,13 @@ class OwnThread:
             return await result if inspect.isawaitable(result) else result
         except SystemExit as error:  # asyncio would let it end the whole loop
             raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+def users_traceback(error: Exception) -> str:
+    """Return an error's traceback without the frames that only lead to users' code."""
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = [frame for frame in described.stack if "/megaflow/agents/" not in frame.filename]
+    return "".join(described.format()).strip()
 
 
 def _without_stop_iteration(work: Callable[[], Any]) -> Any:

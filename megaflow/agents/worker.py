@@ -12,12 +12,14 @@ import uuid
 from concurrent.futures import Future
 from pathlib import Path
 
+from megaflow.agents.log import print_to
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import GIVEN_UP, Assignment, Event, FailedEpisode, ModelRequest, Orders
+from megaflow.agents.messages import GIVEN_UP, Assignment, Event, ModelRequest, Orders
 from megaflow.agents.runner import EpisodeRunner
 from megaflow.agents.task import EpisodeLimit
 from megaflow.cluster.network import LOOPBACK, address_on
 from megaflow.cluster.shell import Shell
+from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.errors import UserError
 from megaflow.rewards.worker import Surroundings, worker_folder
@@ -37,7 +39,7 @@ class _Relay:
 
     async def run(self, runner: EpisodeRunner, assignment: Assignment) -> None:
         outcome = await runner.run(assignment)
-        if isinstance(outcome, FailedEpisode):
+        if outcome.reason:
             print(f"an episode failed: {outcome.reason}", flush=True)
         self.events.put(outcome)
 
@@ -55,8 +57,9 @@ class AgentWorker:
     def start(self, setup: AgentSetup, surroundings: Surroundings, log: Path, workers: int) -> str | None:
         """Load the agents, as one of so many `workers`. If that fails, return why."""
         Shell().enter({}, log, log.stem)
-        sys.stdout = sys.stderr  # which is not buffered, so that prints survive the worker's end
         surroundings.enter()
+        self._log_writer = print_to(log)
+        sys.stdout = sys.stderr  # which is not buffered, so that prints survive the worker's end
         with contextlib.suppress(ValueError, OSError):  # each harness holds a connection
             most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -70,9 +73,9 @@ class AgentWorker:
             setup.files.unpack_neighbours(worker_folder(uuid.uuid4().hex))
             self._runner = EpisodeRunner(setup, self._relay.generate, host, workers)
         except UserError as error:
-            return str(error)
+            return scrubbed(str(error))
         except Exception:
-            return traceback.format_exc().strip()
+            return scrubbed(traceback.format_exc().strip())
         print(f"the endpoint is {self._runner.base_url}", flush=True)
         return None
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megaflow.algorithms.correction import correct
 from megaflow.algorithms.episodes import SampledTokens
+from megaflow.algorithms.failures import FAILURE, score_below
 from megaflow.algorithms.groups import Groups
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
@@ -62,7 +63,7 @@ def gdpo(batch: Batch, config: AlgorithmConfig) -> Batch:
     names = config.gdpo_reward_keys or ()
     total = torch.zeros(len(batch), dtype=torch.float64)
     for name, weight in zip(names, config.gdpo_reward_weights or [1.0] * len(names), strict=True):
-        groups = Groups(batch.join(rewards=Ragged(_reward_part(batch, name), [1] * len(batch))))
+        groups = Groups(batch.join(rewards=Ragged(_reward_part(batch, name, weight), [1] * len(batch))))
         total += weight * groups.centred / _deviation(groups, config)
     return Batch(advantages=whitened(mask.spread(total), mask))
 
@@ -184,22 +185,26 @@ def whitened(values: Tensor, mask: Ragged) -> Ragged:
     return mask.like(torch.where(mask.values, (values - live.mean()) * (live.var() + 1e-8).rsqrt(), 0).float())
 
 
-def _reward_part(batch: Batch, name: str) -> Tensor:
+def _reward_part(batch: Batch, name: str, weight: float) -> Tensor:
     """Return one of the values that the reward reports.
 
-    A call that failed, or an episode that was cut off before it was scored, has its score for any that it lacks.
+    A failure gets a value worse than all others, and so does an episode that was cut off before it got this one.
     """
-    values = []
+    sign = math.copysign(1, weight)
+    values: list[float | None] = []
     for row, verdict in enumerate(batch["verdict"]):
-        may_lack_it = "reward_failure" in verdict or ("truncated" in batch and batch["truncated"][row])
-        value = verdict.get(name, verdict["score"] if may_lack_it else None)
-        if not isinstance(value, int | float) or not math.isfinite(value):
+        value = verdict.get(name)
+        if FAILURE in verdict or (value is None and "truncated" in batch and batch["truncated"][row]):
+            values.append(None)
+        elif isinstance(value, int | float) and math.isfinite(value):
+            values.append(value)
+        else:
             raise RunError(
                 f"algorithm.gdpo_reward_keys has {name!r}, so the reward should give every response a number of that "
                 f"name, but it gave {verdict!r:.200}"
             )
-        values.append(value)
-    return torch.tensor(values, dtype=torch.float64)
+    worst = sign * score_below([sign * value for value in values if value is not None] or [0.0])
+    return torch.tensor([worst if value is None else value for value in values], dtype=torch.float64)
 
 
 def _deviation(groups: Groups, config: AlgorithmConfig) -> Tensor | float:

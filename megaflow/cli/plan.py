@@ -30,13 +30,18 @@ def run(arguments: argparse.Namespace) -> None:
     from megaflow.planning.facts import facts_of
     from megaflow.planning.text import lines_of
     from megaflow.preflight.review import review
+    from megaflow.run.resume import planned_start
 
     with contextlib.redirect_stdout(sys.stderr):  # users' files may print as they are imported
         found = review(loaded.config, loaded.faults, is_plan=True)
+    if not found.faults:
+        with found.collecting():
+            found.notes += planned_start(found)
     found.notes[:0] = loaded.translation.notes(most_keys=None) if arguments.json else loaded.translation.notes()
     facts = facts_of(found, arguments.response or (), loaded.translation.given, arguments.mean_response_length)
     if arguments.json:
         print(json.dumps(facts))
     else:
-        say("\n".join(lines_of(facts)))
+        for line in lines_of(facts):
+            say(line)
     refuse(found.faults)

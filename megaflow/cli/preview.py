@@ -7,7 +7,7 @@ import sys
 
 from megaflow.cli.recipe import add_recipe, read_config
 from megaflow.errors import UserError
-from megaflow.tracking.console import notice, say
+from megaflow.tracking.console import notice, printable, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,4 +41,4 @@ def run(arguments: argparse.Namespace) -> None:
         return
     for sequence in sequences:
         say(f"--- {sequence.title}: {sequence.tokens} tokens")
-        say("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in sequence.stretches))
+        print(printable("".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in sequence.stretches)))

@@ -5,9 +5,10 @@ has each node grant it. If the driver or the node's Ray has died, the keeper of 
 """
 
 import os
-import shutil
 from contextlib import suppress
 from pathlib import Path
+
+from megaflow.config.secrets import scrubbed
 
 _REQUEST = ".megaflow-request"
 _MOST_BYTES = 4 << 20  # of each file's end
@@ -38,6 +39,7 @@ def grant_requests(logs: Path, job: str = "*") -> None:
 
 
 def _copy_end(source: Path, target: Path) -> None:
-    with source.open("rb") as log, target.open("wb") as copy:
+    with source.open("rb") as log:
         log.seek(max(source.stat().st_size - _MOST_BYTES, 0))
-        shutil.copyfileobj(log, copy)
+        text = log.read().decode(errors="replace")
+    target.write_text(scrubbed(text), encoding="utf-8")

@@ -89,7 +89,7 @@ def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
         value = getattr(section, field.name)
         if dataclasses.is_dataclass(value):
             yield from _walk(value, f"{prefix}{field.name}.")
-        else:
+        elif field.compare:
             yield prefix + field.name, Key(field.type, value, field.metadata)
 
 

@@ -14,9 +14,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.config.effort import limited_effort
+from megaflow.config.interpolations import environment_interpolations
 from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, unknown_key_fault, with_values
 from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
 from megaflow.config.schema import Config
+from megaflow.config.secrets import learn_secrets
 from megaflow.config.spelling import as_typed
 from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate
 from megaflow.errors import UserError, refuse
@@ -59,6 +61,7 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
         except UserError as error:
             faults.append(str(error))
 
+    learn_secrets(dict(settings))  # a fault's message may quote a value
     tree = _defaults()
     translation = Translation()
     foreign = []
@@ -99,7 +102,9 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
             if key in dict(settings) or key not in SOURCES:  # an inherited fault is reported at its source
                 problems.append(f"{key}={_resolve(tree, key)} {error}")
     translation.remarks += [f"{problem}, so it is passed over" for problem in unread_of_profiler]
-    return Loaded(with_values(Config(), values), faults + translation.faults, translation)
+    learn_secrets(values)
+    config = Config(interpolations=environment_interpolations(tree, values))
+    return Loaded(with_values(config, values), faults + translation.faults, translation)
 
 
 def _parse(text: str) -> tuple[str, Any]:

@@ -1,45 +1,94 @@
-"""The config as a run folder keeps it."""
+"""The config as a run folder keeps it: a recipe that loads again, and that holds no secret."""
 
 import dataclasses
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from megaflow.config.keys import flatten
+from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
-from megaflow.config.secrets import secret_variables, secrets_in
+from megaflow.config.secrets import each_text, known_secrets, secrets_in
+
+_AT_THIS_START = "# At this start, the environment gave:\n"
 
 
 def to_yaml(config: Config, keep_secrets: bool = False) -> str:
-    """Return the config as a recipe that gives the same config again."""
-    tree = _each_text(dataclasses.asdict(config), _escaped)
-    tree = tree if keep_secrets else _each_text(tree, _without_secrets)
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    """Return the config as a recipe that gives the same config again.
+
+    What was read from the environment is saved as it was written. A comment records the values that are no secrets.
+    """
+    if keep_secrets:
+        return _dumped(each_text(_tree(config), _escaped))
+    tree = recorded_values(config)
+    given = {}
+    for path, written in _from_environment(config).items():
+        if ".".join(map(str, path)) in KEYS:
+            given[".".join(path)] = _section(tree, path)[path[-1]]
+        _section(tree, path)[path[-1]] = written
+    if not given:
+        return _dumped(tree)
+    return _dumped(tree) + _AT_THIS_START + "".join(f"# {line}\n" for line in _dumped(given).splitlines())
+
+
+def recorded_values(config: Config) -> dict[str, Any]:
+    """Return the config as nested dicts that may be shown, compared and sent to a tracker.
+
+    In a free-form mapping, such as a reward's arguments, any value from the environment may be a secret. So it stays
+    as it was written.
+    """
+    tree = each_text(each_text(_tree(config), _escaped), _without_secrets)
+    for path, written in _from_environment(config).items():
+        if ".".join(map(str, path)) not in KEYS:
+            _section(tree, path)[path[-1]] = written
+    return tree
+
+
+def saved_values(text: str) -> dict[str, Any]:
+    """Return the `recorded_values` of the config that `to_yaml` wrote, by their dotted keys."""
+    comment = text.partition(f"\n{_AT_THIS_START}")[2]
+    given = yaml.safe_load("\n".join(line.removeprefix("# ") for line in comment.splitlines()))
+    return dict(flatten("", each_text(yaml.safe_load(text) or {}, _without_secrets))) | (given or {})
 
 
 def changes_since(saved: Path, config: Config) -> list[str]:
     """Return how a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
     try:
-        before = dict(flatten("", _each_text(yaml.safe_load(saved.read_bytes()), _without_secrets)))
-    except (OSError, yaml.YAMLError):
+        before = saved_values(saved.read_text(encoding="utf-8"))
+    except (OSError, UnicodeError, yaml.YAMLError):
         return []
-    after = dict(flatten("", yaml.safe_load(to_yaml(config))))
+    after = saved_values(to_yaml(config))
     changed = [key for key in after if key in before and before[key] != after[key]]
     expected = ("trainer.resume_", "trainer.stop_after_step")
     return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
 
 
-def _each_text(tree: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    if isinstance(tree, dict):
-        return {key: _each_text(item, change, str(key)) for key, item in tree.items()}
-    if isinstance(tree, list | tuple):
-        return [_each_text(item, change, name) for item in tree]
-    if type(tree) is int and (changed := change(name, str(tree))) != str(tree):  # a password of digits
-        return changed
-    return change(name, tree) if isinstance(tree, str) else tree
+def _tree(config: Config) -> dict[str, Any]:
+    tree = dataclasses.asdict(config)
+    del tree["interpolations"]
+    return tree
+
+
+def _from_environment(config: Config) -> dict[tuple[Any, ...], Any]:
+    """Return how each value from the environment was written, by its path, unless the run has changed it since."""
+    tree = each_text(_tree(config), lambda name, text: text)
+    return {
+        tuple(path): written
+        for path, written, value in config.interpolations
+        if _section(tree, path).get(path[-1]) == each_text(value, lambda name, text: text)
+    }
+
+
+def _section(tree: dict[str, Any], path: Any) -> dict[Any, Any]:
+    """Return the mapping that holds the path's last name."""
+    for name in path[:-1]:
+        tree = tree[name] if isinstance(tree.get(name), dict) else {}
+    return tree
+
+
+def _dumped(tree: dict[str, Any]) -> str:
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def _escaped(name: str, text: str) -> str:
@@ -48,9 +97,14 @@ def _escaped(name: str, text: str) -> str:
 
 def _without_secrets(name: str, text: str) -> str:
     """Hide a text's secrets. One from the environment is read from there again; for any other, `???` asks for it."""
-    for secret in secrets_in(name, text) if "${oc.env:" not in text else ():
-        variables = {value: name for name, value in os.environ.items()} | secret_variables()
-        if secret not in variables:
+    secrets = secrets_in(name, text)
+    if not secrets:
+        return text
+    variables = {value: name for name, value in os.environ.items()}
+    variables |= {value: name for value, name in known_secrets().items() if os.environ.get(name) == value}
+    for secret in sorted([text, *secrets], key=len, reverse=True):
+        if secret in variables:
+            text = text.replace(secret, f"${{oc.env:{variables[secret]}}}")
+        elif secret in secrets and secret in text:
             return "???"
-        text = text.replace(secret, f"${{oc.env:{variables[secret]}}}")
     return text

@@ -1,6 +1,7 @@
 """Agents as a run samples with them: rows go in, and the rows of their episodes come back.
 
-- An episode that fails has no rows, and is not played again, since its tools may have had effects.
+- An episode that fails is not played again, since its tools may have had effects. If the model cannot have caused the
+  failure, it has no rows.
 - When a batch is done, no request of it is open, so the weights may change.
 """
 
@@ -9,11 +10,10 @@ from concurrent.futures import Future
 from weakref import WeakKeyDictionary
 
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import GIVEN_UP, FailedEpisode, FinishedEpisode
+from megaflow.agents.messages import FinishedEpisode
 from megaflow.batch import Batch
-from megaflow.config.secrets import scrubbed
 from megaflow.engines.sglang.settings import Sampling
-from megaflow.errors import RunError
+from megaflow.experience.agent_failures import EpisodeFailures, ToolFailures
 from megaflow.experience.agent_pool import AgentPool, Outcome
 from megaflow.experience.episode_rows import assignments_of, rows_of, with_task_seeds
 from megaflow.rewards.scoring import Cohort
@@ -21,8 +21,6 @@ from megaflow.roles.futures import gathered, then
 from megaflow.roles.generation import LOOK_EVERY_S
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import notice
-
-type _Failure = tuple[str, str]  # the row's origin, and the reason
 
 
 class Agents:
@@ -33,8 +31,9 @@ class Agents:
         self._rollout = rollout
         self._keys = setup.config.rollout.agent
         self._noticed: set[str] = set()
-        self._failures: WeakKeyDictionary[Cohort, list[_Failure]] = WeakKeyDictionary()
+        self._failures: WeakKeyDictionary[Cohort, EpisodeFailures] = WeakKeyDictionary()
         self.pool = AgentPool(setup, rollout)
+        self._tool_failures = ToolFailures(setup.config.rollout, self.pool.first_log)
         self._has_tokenizer = rollout.use_tokenizer(setup.tokenizer)
 
     @property
@@ -51,7 +50,7 @@ class Agents:
         self.pool.close()
 
     def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
-        """Return the rows of each episode that did not fail. `sampling.max_tokens` is an episode's budget."""
+        """Return the rows of each episode that is not left out. `sampling.max_tokens` is an episode's budget."""
         batch = self._with_seeds(batch, occasion)
         assignments = assignments_of(batch, sampling)
         version_columns = self._rollout.version_check()
@@ -72,15 +71,14 @@ class Agents:
     def begin_group(self, group: Batch, sampling: Sampling, occasion: object, cohort: Cohort) -> Future[Batch]:
         """Play as `generate` does, but whenever the engines run, and with the step of each token's weights."""
         group = self._with_seeds(group, occasion)
-        failures = self._failures.setdefault(cohort, [])
+        failures = self._failures.setdefault(cohort, self._new_failures(cohort.responses))
 
         def rows(outcomes: list[Outcome]) -> Batch:
-            had_failures = bool(failures)
-            failures.extend(_failure(group, each) for each in outcomes if isinstance(each, FailedEpisode))
-            self._limit_failures(failures, cohort.responses)
-            if failures and not had_failures:
-                notice(self._describe(failures, cohort.responses, " so far, and are left out"))
-            finished = self._finished(outcomes)
+            for outcome in outcomes:
+                self._take_note(outcome, group, failures)
+            failures.require_few()
+            self._tool_failures.require_few(len(outcomes), cohort.responses)
+            finished = _finished(outcomes)
             versions = [row.versions for episode in finished for row in episode.rows]
             return rows_of(group, finished).join(self._rollout.token_version_columns(versions))
 
@@ -95,7 +93,7 @@ class Agents:
         for future in futures:
             future.add_done_callback(ended.put)
         outcomes: list[Outcome] = []
-        failures: list[_Failure] = []
+        failures = self._new_failures(len(batch))
         is_giving_up = False
         while len(outcomes) < len(futures):
             try:
@@ -104,37 +102,27 @@ class Agents:
                 self._rollout.generator.require_a_replica()
                 continue
             outcomes.append(outcome)
-            if isinstance(outcome, FailedEpisode) and outcome.reason != GIVEN_UP:
-                failures.append(_failure(batch, outcome))
-            if len(failures) > self._keys.max_failure_share * len(batch) and not is_giving_up:
+            self._take_note(outcome, batch, failures)
+            if failures.are_too_many and not is_giving_up:
                 is_giving_up = True
                 self.pool.give_up(futures)
-        if failures:
-            self._limit_failures(failures, len(batch))
-            notice(self._describe(failures, len(batch), ", and are left out"))
-        return self._finished(outcomes)
+        failures.require_few()
+        self._tool_failures.require_few(len(batch), len(batch))
+        return _finished(outcomes)
 
-    def _finished(self, outcomes: list[Outcome]) -> list[FinishedEpisode]:
-        finished = [outcome for outcome in outcomes if isinstance(outcome, FinishedEpisode)]
-        for note in sorted({note for episode in finished for note in episode.notes} - self._noticed):
-            self._noticed.add(note)
-            notice(note)
-        return sorted(finished, key=lambda episode: episode.number)
+    def _new_failures(self, episodes: int) -> EpisodeFailures:
+        return EpisodeFailures(self._setup.config.rollout, episodes, self.pool.first_log)
 
-    def _limit_failures(self, failures: list[_Failure], episodes: int) -> None:
-        share = self._keys.max_failure_share
-        if len(failures) == episodes:
-            raise RunError(self._describe(failures, episodes, ""))
-        if len(failures) > share * episodes:
-            raise RunError(self._describe(failures, episodes, f", over rollout.agent.max_failure_share={share:g}"))
-
-    def _describe(self, failures: list[_Failure], episodes: int, remark: str) -> str:
-        origin, reason = failures[0]
-        return (
-            f"{len(failures)} of {episodes} episodes failed{remark}. All are in logs such as {self.pool.first_log}. "
-            f"The first was of {origin}:\n{scrubbed(reason, self._setup.config)}"
-        )
+    def _take_note(self, outcome: Outcome, batch: Batch, failures: EpisodeFailures) -> None:
+        origin = batch["origin"][outcome.number]
+        failures.add(outcome, origin)
+        if isinstance(outcome, FinishedEpisode):
+            self._tool_failures.add(outcome, origin)
+            for note in sorted(outcome.notes - self._noticed):
+                self._noticed.add(note)
+                notice(note)
 
 
-def _failure(batch: Batch, episode: FailedEpisode) -> _Failure:
-    return batch["origin"][episode.number], episode.reason
+def _finished(outcomes: list[Outcome]) -> list[FinishedEpisode]:
+    finished = [outcome for outcome in outcomes if isinstance(outcome, FinishedEpisode)]
+    return sorted(finished, key=lambda episode: episode.number)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from megaflow.algorithms.failures import FAILURE, UNFINISHED
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.roles import ScoreConfig
 from megaflow.data.prefixes import common_length
@@ -48,7 +49,8 @@ class EpisodeReward:
             return by_scorer(batch).result()
         rows_of_episodes = batch.rows_by("episode")
         episodes = _as_scorers_read_them(batch, rows_of_episodes)
-        verdicts = [self._without_scorer(episodes, index) for index in range(len(episodes))]
+        failures = self._failures(episodes)
+        verdicts = [self._without_scorer(episodes, index, failure) for index, failure in enumerate(failures)]
         left = [index for index, verdict in enumerate(verdicts) if verdict is None]
         if left:
             scored = by_scorer(episodes.select(left)).result()
@@ -61,7 +63,7 @@ class EpisodeReward:
             record = episodes["episode_record"][index]
             if self._is_reward and not self._has_fixed_score(episodes, index):
                 found["score"] += sum(record["turn_rewards"])
-            if has_accuracy and record["verdict"] is None and episodes["truncated"][index]:
+            if has_accuracy and failures[index]:
                 found.setdefault("acc", 0.0)  # or the accuracy would be that of the finished episodes alone
             by_row |= dict.fromkeys(rows, found)
         in_rows = [by_row[row] for row in range(len(batch))]
@@ -75,14 +77,36 @@ class EpisodeReward:
     def _has_fixed_score(self, episodes: Batch, index: int) -> bool:
         return self._keys.truncated_score is not None and bool(episodes["truncated"][index])
 
-    def _without_scorer(self, episodes: Batch, index: int) -> Verdict | None:
+    def _failures(self, episodes: Batch) -> list[str | None]:
+        """Return why each episode has no score, or None if it has one or the configured reward can give it one."""
+        records = episodes["episode_record"]
+        groups = episodes["group"].tolist() if "group" in episodes else [0] * len(episodes)
+        scored_by_agent = {
+            group for group, record in zip(groups, records, strict=True) if record["verdict"] or record["turn_rewards"]
+        }
+        failures = []
+        for index, record in enumerate(records):
+            failure = record.get("failure")
+            is_cut_off_unpaid = episodes["truncated"][index] and not (record["verdict"] or record["turn_rewards"])
+            if failure == UNFINISHED or (failure is None and is_cut_off_unpaid):
+                # What the agent pays at the end is missing, and may have been a penalty.
+                lacks_payment = groups[index] in scored_by_agent or not self._scorer_applies(episodes, index)
+                failure = UNFINISHED if self._is_reward and lacks_payment else None
+            failures.append(failure)
+        return failures
+
+    def _without_scorer(self, episodes: Batch, index: int, failure: str | None) -> Verdict | None:
         """Return an episode's verdict, or None if that is for the configured reward to give."""
         record = episodes["episode_record"][index]
-        if not self._is_reward or (record["verdict"] is None and self._scorer_applies(episodes, index)):
+        verdict: Verdict
+        if failure:
+            verdict = {"score": self._keys.failure_score or 0.0, FAILURE: failure}
+        elif not self._is_reward or (record["verdict"] is None and self._scorer_applies(episodes, index)):
             return None
-        if record["verdict"] is None and not record["turn_rewards"] and self._keys.truncated_score is None:
+        else:
+            verdict = dict(record["verdict"] or {"score": 0.0})
+        if failure == UNFINISHED and self._keys.truncated_score is None:
             self._notice_cut_off()
-        verdict = dict(record["verdict"] or {"score": 0.0})
         if self._rule and self._rule.overlong:
             self._rule.overlong.apply(verdict, record["tokens"])
         if self._has_fixed_score(episodes, index):
@@ -93,8 +117,8 @@ class EpisodeReward:
         if not self._has_noticed_cut_off:
             self._has_noticed_cut_off = True
             notice(
-                "a limit ended an episode before its agent returned a score, so it scores 0. "
-                "If 0 is not your worst score, set reward.truncated_score"
+                "a limit ended an episode before its agent or environment did, so it ranks under those that finished. "
+                "For another score, set reward.truncated_score, or end the episode yourself before the limit"
             )
 
     def _scorer_applies(self, episodes: Batch, index: int) -> bool:

@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from megaflow.algorithms.failures import FAILURE, INFRASTRUCTURE
 from megaflow.algorithms.kl import token_scores
 from megaflow.batch import Batch
 from megaflow.config.schema import Config
@@ -111,9 +112,17 @@ def _differ(values: list[object]) -> bool:
 
 
 def _values(scored: Batch, metric: str) -> list[object]:
+    """Return what is compared of each response. A failure differs from any score, and one that is left out has none."""
+    verdicts = scored["verdict"]
     if metric in _NAMES_OF_THE_SCORE:
-        return scored["score"].tolist()
-    return [verdict.get(metric) for verdict in scored["verdict"]]
+        values = [
+            verdict.get(FAILURE, score) for verdict, score in zip(verdicts, scored["score"].tolist(), strict=True)
+        ]
+    else:
+        values = [verdict.get(metric) for verdict in verdicts]
+    return [
+        None if each.get(FAILURE) == INFRASTRUCTURE else value for each, value in zip(verdicts, values, strict=True)
+    ]
 
 
 def _require_metric(scored: Batch, metric: str) -> None:

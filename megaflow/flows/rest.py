@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.failures import FAILURE
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.config.schema import Config
 from megaflow.data.routes import ROUTES
@@ -31,7 +32,8 @@ def rest(run: Run) -> None:
         batch, scores = sample(run, prompts)
         batch = batch.join(scores)
         run.log(batch)
-        for index, threshold in enumerate(keys.thresholds):
+        batch = batch.select(row for row, verdict in enumerate(batch["verdict"]) if FAILURE not in verdict)
+        for index, threshold in enumerate(keys.thresholds if batch else ()):
             least, passes = passing(batch.by_episode()["score"], threshold, keys.threshold_kind)
             passed = batch.where(torch.isin(batch["score"], batch.by_episode()["score"][passes]))
             passed = passed.only(*(name for name in _TRAINED_COLUMNS if name in passed))

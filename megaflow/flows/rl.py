@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
+from statistics import fmean
 
 import torch
 
@@ -87,7 +88,7 @@ def greedy_scores(run: Run, batch: Batch) -> Future[Batch]:
 
     def by_row(responses: Batch, scored: Batch) -> Batch:
         of_group = dict(zip(responses["group"].tolist(), scored["score"].tolist(), strict=True))
-        # Where the greedy episode has failed, the baseline is 0, which biases nothing.
-        return Batch(greedy_score=torch.tensor([of_group.get(group, 0.0) for group in batch["group"].tolist()]))
+        mean = fmean(of_group.values())  # for a greedy episode that is left out. It biases nothing, on any scale
+        return Batch(greedy_score=torch.tensor([of_group.get(group, mean) for group in batch["group"].tolist()]))
 
     return when_done(by_row, sampled, run.reward.score(sampled))

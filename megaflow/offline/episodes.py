@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from megaflow.algorithms.failures import AGENT, POLICY
 from megaflow.config.schema import Config
 from megaflow.data.journal import Journal
 from megaflow.data.prompts import Prompts
@@ -42,4 +43,5 @@ def episode_columns(response_column: str, episodes: list[str]) -> dict[str, list
 def _described(record: dict[str, Any], is_truncated: bool) -> dict[str, Any]:
     returned = (record["verdict"] or {}).get("score")
     facts = {"response": record["own_words"], "text": record["text"], "returned": returned, "truncated": is_truncated}
-    return record["extra_info"] | facts | {"failed": False}
+    outcome = _FAILED if record["failure"] in (AGENT, POLICY) else {"failed": False}
+    return record["extra_info"] | facts | outcome

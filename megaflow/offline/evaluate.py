@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow
 
+from megaflow.algorithms.failures import failure_counts
 from megaflow.cluster.session import ray_session
 from megaflow.config.schema import Config
 from megaflow.data.fields import extra_info_of, named, prompt_of, responses_of, source_of, truth_of
@@ -19,10 +20,11 @@ from megaflow.models.chat.encoder import check_text
 from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.load import load_reward
 from megaflow.rewards.pool import RewardPool
+from megaflow.rewards.ranking import Ranking
 from megaflow.rewards.requests import Asked, ManagerRow, request_for
 from megaflow.rewards.scoring import Scoring
 from megaflow.rewards.tally import Tally
-from megaflow.rewards.verdicts import ERROR, TIMEOUT, Call, Verdict
+from megaflow.rewards.verdicts import Call, Verdict
 from megaflow.tracking.console import Progress, notice
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _LARGEST_BLOCK = 1024  # rows
 _WHOLE_BATCH = 256
+_RANKED_TOGETHER = 4096  # rows, whose scores show the scale to the failures among them
 _ADDED = {"scores": pyarrow.list_(pyarrow.float64()), "verdicts": pyarrow.list_(pyarrow.string())}
 
 type _Scored = list[tuple[Row, list[Verdict]]]
@@ -48,6 +51,7 @@ class Evaluation:
         config = self._models.config if self._models else config
         self._has_rule = self._models is None or self._models.has_rule
         self._reward = load_reward(config)
+        self._ranking = Ranking("reward", config.reward)
         if config.judge.model_path:
             from megaflow.preflight.judge import judge_faults
 
@@ -58,7 +62,7 @@ class Evaluation:
         self._renderer = _renderer(config) if self._reward.manager_source or self._reward.overlong else None
         self._tokenizer: Any = self._renderer.encoder.tokenizer if self._renderer else None
         self._rows = self._responses = 0
-        for row in read_rows("data.path", self._data.path):
+        for row in read_rows("data.path", self._data.path, self._data, has_truths=True):
             self._rows += 1
             self._responses += len(responses_of(row, self._data))
             if self._has_rule:
@@ -80,12 +84,16 @@ class Evaluation:
             scoring = Scoring(self._reward, pool, self._responses)
             progress = Progress("scored", self._rows)
 
-            def tallied() -> Iterator[tuple[Row, list[Verdict]]]:
+            def scored() -> Iterator[tuple[Row, list[Verdict]]]:
                 for block in self._score(scoring, pool.most_workers):
-                    for row, verdicts in block:
-                        tallies[source_of(row, self._data)].add(verdicts)
                     progress.add(len(block))
                     yield from block
+
+            def tallied() -> Iterator[tuple[Row, list[Verdict]]]:
+                for rows in itertools.batched(scored(), _RANKED_TOGETHER):
+                    for row, verdicts in self._ranked(rows) if scoring.failures else rows:
+                        tallies[source_of(row, self._data)].add(verdicts)
+                        yield row, verdicts
 
             if self._output:
                 self._output.write(itertools.starmap(self._with_scores, tallied()))
@@ -94,7 +102,13 @@ class Evaluation:
         for line in scoring.notices():
             notice(line)
         totals = {"rows": self._rows, "responses": self._responses}
-        return _metrics(tallies) | totals | {f"{kind}s": scoring.failures[kind] for kind in (TIMEOUT, ERROR)}
+        return _metrics(tallies) | totals | failure_counts(scoring.failures)
+
+    def _ranked(self, rows: Sequence[tuple[Row, list[Verdict]]]) -> _Scored:
+        verdicts = [verdict for _, own in rows for verdict in own]
+        sources = [source_of(row, self._data) for row, own in rows for _ in own]
+        ranked = iter(self._ranking.ranked(verdicts, sources, [False] * len(verdicts), is_for_training=False))
+        return [(row, list(itertools.islice(ranked, len(own)))) for row, own in rows]
 
     def _score(self, scoring: Scoring, workers: int) -> Iterator[_Scored]:
         """Blocks of rows in order, with just enough of them under way to keep the workers busy."""
@@ -104,7 +118,7 @@ class Evaluation:
             else min(self._rows // 100 + 1, _LARGEST_BLOCK)
         )
         waits: deque[Callable[[], _Scored]] = deque()
-        for rows in itertools.batched(read_rows("data.path", self._data.path), size):
+        for rows in itertools.batched(read_rows("data.path", self._data.path, self._data, has_truths=True), size):
             waits.append(self._submit(rows, scoring))
             if len(waits) * size > 2 * workers * _LARGEST_BLOCK:
                 yield waits.popleft()()
@@ -118,7 +132,7 @@ class Evaluation:
         for row in rows:
             source = source_of(row, self._data)
             truth = truth_of(row, self._data)
-            extra_info = extra_info_of(row)
+            extra_info = extra_info_of(row, self._data)
             responses = responses_of(row, self._data)
             calls += [(source, response, truth, extra_info, None) for response in responses]
             origins += [row.origin] * len(responses)

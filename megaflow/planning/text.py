@@ -31,7 +31,10 @@ def lines_of(facts: Facts) -> Iterator[str]:
     if "agents" in facts:
         yield from _agents(facts["agents"])
     for title, name in {"Notes": "notes", "Not checked": "skipped"}.items():
-        yield from ["", title, *(f"  - {line}" for line in facts[name])] if facts[name] else []
+        yield from ["", title] if facts[name] else []
+        for text in facts[name]:
+            first, *further = text.split("\n")
+            yield from [f"  - {first}", *(f"    {line}" for line in further)]
     if facts.get("layouts"):
         yield from _layouts(facts)
     elif _overfull_phases(facts):

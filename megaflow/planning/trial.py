@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from megaflow.algorithms.failures import POLICY
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import as_turns
 from megaflow.data.prompts import Prompt, Prompts
@@ -46,7 +47,7 @@ def try_rewards(review: Review, responses: Sequence[str] = ()) -> list[dict[str,
         made_up = [(row, text) for row in rows for text in (_right_response(rule, row), _WRONG_RESPONSE)]
         cases = made_up + [(row, text) for row in rows for text in responses]
         outcomes = _within_deadline(rule, review.tokenizers["actor"], cases)
-        if all(isinstance(outcome, Failure) for outcome in outcomes):
+        if all(isinstance(outcome, Failure) and outcome.kind != POLICY for outcome in outcomes):
             # An agent may give the reward fields that a made-up episode lacks.
             (review.notes if review.agents else review.faults).append(
                 f"the {section} fails on {rows[0].origin}, and on all else tried:\n{_why(outcomes[0])}"
@@ -150,6 +151,8 @@ def _why(failure: Failure) -> str:
 
 
 def _shown(outcome: Any) -> str:
+    if isinstance(outcome, Failure) and outcome.kind == POLICY:
+        return f"ranks last: {outcome.detail.splitlines()[-1]}"
     if isinstance(outcome, Failure):
         return f"FAILED: {_why(outcome).splitlines()[-1]}"
     remark = ", since the parser failed" if outcome.get("parse_failed") else ""

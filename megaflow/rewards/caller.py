@@ -12,10 +12,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from megaflow.algorithms.failures import ERROR, INFRASTRUCTURE, POLICY, TIMEOUT
+from megaflow.config.secrets import scrubbed
 from megaflow.data.sparse import SparseDict
+from megaflow.errors import InfrastructureError, PolicyError, is_timeout
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.scorers import SCORERS
-from megaflow.rewards.verdicts import ERROR, INVALID, TIMEOUT, Call, Failure, WholeBatch, to_verdict
+from megaflow.rewards.verdicts import INVALID, Call, Failure, WholeBatch, to_verdict
 
 # No call begins later than this after its chunk came, so the driver knows when any call is overdue.
 SLICE_S = 0.25
@@ -124,7 +127,7 @@ class Caller:
     def _failure(self, error: BaseException) -> Failure:
         code = error.code if isinstance(error, SystemExit) else 1
         self._end_if_forked(code if isinstance(code, int) else int(code is not None))
-        return Failure(TIMEOUT if isinstance(error, TimeoutError) else ERROR, traceback.format_exc().strip())
+        return Failure(_kind_of(error), scrubbed(traceback.format_exc().strip()))
 
     def _end_if_forked(self, status: int) -> None:
         """End this process if it is a reward's forked child.
@@ -137,6 +140,14 @@ class Caller:
     def _settled(self, result: Any) -> Any:
         is_pending = type(result) is not float and inspect.isawaitable(result)
         return self._loop.run_until_complete(result) if is_pending else result
+
+
+def _kind_of(error: BaseException) -> str:
+    if isinstance(error, PolicyError):
+        return POLICY
+    if isinstance(error, InfrastructureError):
+        return INFRASTRUCTURE
+    return TIMEOUT if is_timeout(error) else ERROR
 
 
 def overdue(reward: RewardFunction) -> Failure:

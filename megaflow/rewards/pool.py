@@ -12,12 +12,13 @@ from typing import Any
 
 import ray
 
+from megaflow.algorithms.failures import ERROR
 from megaflow.errors import RunError
 from megaflow.rewards.caller import overdue
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.handle import Handle, Lost
 from megaflow.rewards.prints import Prints
-from megaflow.rewards.verdicts import ERROR, Failure
+from megaflow.rewards.verdicts import Failure
 from megaflow.rewards.worker import Surroundings
 
 _MOST_WORKERS = 32  # unless the config says how many

@@ -1,10 +1,15 @@
 """Score an answer with the scorer of the reasoning-gym task that made its problem."""
 
 import ast
-from functools import lru_cache
+import inspect
+import re
+from functools import cache, lru_cache
 from typing import Any
 
 from megaflow.rewards.markers import outside_reasoning
+
+# SymPy's parsers call `eval` too. What a scorer evaluates of the `entry` is the generator's text.
+_EVALUATION = re.compile(r"\b(eval|exec|parse_expr|sympify)\((?!entry\[)")
 
 
 def judge(response: str, ground_truth: Any) -> tuple[float, str | None]:
@@ -26,9 +31,28 @@ def true_answers(ground_truth: Any) -> list[str]:
 def _decoded(ground_truth: Any) -> dict[str, Any]:
     try:
         truth = ast.literal_eval(ground_truth)
-        return {name: truth[name] for name in ("answer", "task", "options", "entry")}
+        truth = {name: truth[name] for name in ("answer", "task", "options", "entry")}
     except (TypeError, ValueError, KeyError, SyntaxError):
         raise ValueError(f"the ground truth {ground_truth!r:.60} is not that of a generated problem") from None
+    if _runs_the_answer(str(truth["task"])):
+        raise ValueError(
+            f"reasoning-gym's scorer for {truth['task']} would run the model's answer as Python, outside any sandbox; "
+            "choose another task, or score this one with a function of your own"
+        )
+    return dict(truth)
+
+
+@cache
+def _runs_the_answer(name: str) -> bool:
+    """Say whether a task's scorer evaluates text. Its source tells, so that the list follows the installed version."""
+    try:
+        from reasoning_gym.factory import DATASETS
+    except ImportError:
+        raise ValueError("its scorer needs the extra: pip install 'megaflow[reasoning-gym]'") from None
+    if name not in DATASETS:
+        raise ValueError(f"{name!r:.60} is not one of reasoning-gym's tasks")
+    task_class, _ = DATASETS[name]
+    return name == "composite" or bool(_EVALUATION.search(inspect.getsource(task_class.score_answer)))
 
 
 @lru_cache(maxsize=256)

@@ -6,13 +6,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.secrets import scrubbed
+from megaflow.algorithms.failures import ERROR, FAILURE, INFRASTRUCTURE, TIMEOUT, failure_counts
 from megaflow.errors import RunError
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.pool import RewardPool
-from megaflow.rewards.verdicts import ERROR, FAILURE, INVALID, TIMEOUT, Call, Failure, Verdict, WholeBatch
+from megaflow.rewards.verdicts import INVALID, Call, Failure, Verdict, WholeBatch
 
-_VERBS = {TIMEOUT: "timed out", ERROR: "failed"}
+_VERBS = {TIMEOUT: "timed out", ERROR: "failed", INFRASTRUCTURE: "met an InfrastructureError"}
 
 
 @dataclass(eq=False)
@@ -59,7 +59,7 @@ class Scoring:
         return list(outcomes)
 
     def _failed(self, failure: Failure) -> Verdict:
-        return {"score": self._reward.config.failure_score, FAILURE: failure.kind}
+        return {"score": self._reward.config.failure_score or 0.0, FAILURE: failure.kind}
 
     def _count(self, failure: Failure, place: str, responses: int) -> None:
         """Count a failure. The pool's threads call this, one at a time."""
@@ -67,11 +67,12 @@ class Scoring:
             self._stop = self._stop or self._invalid(failure, place)
         else:
             self.failures[failure.kind] += responses
-            if failure.kind not in self._firsts:
-                self._firsts[failure.kind] = f"{place}:\n{scrubbed(failure.detail, self._reward.whole)}"
-            key = f"max_{failure.kind}_share"
+        if failure.kind in _VERBS:
+            self._firsts.setdefault(failure.kind, f"{place}:\n{failure.detail}")
+            counted_as = "timeout" if failure.kind == TIMEOUT else "error"
+            key = f"max_{counted_as}_share"
             share = getattr(self._reward.config, key)
-            if self.failures[failure.kind] / self._responses > share:
+            if failure_counts(self.failures)[f"{counted_as}s"] / self._responses > share:
                 limit = f", over {self._reward.section}.{key}={share:g}"
                 self._stop = self._stop or RunError(self._describe(failure.kind, limit))
         if self._stop:

@@ -4,7 +4,8 @@ import math
 from collections import Counter, defaultdict
 from typing import Any
 
-from megaflow.rewards.verdicts import FAILURE, Verdict
+from megaflow.algorithms.failures import FAILURE
+from megaflow.rewards.verdicts import Verdict
 
 _NUMBERS = (float, int, bool)
 

@@ -10,10 +10,7 @@ type Call = tuple[str, str, Any, Any, int | None, *tuple[Any, ...]]
 # The `score`, and whatever else the reward reports.
 type Verdict = dict[str, Any]
 
-TIMEOUT = "timeout"
-ERROR = "error"
-INVALID = "invalid"
-FAILURE = "reward_failure"  # in a verdict: TIMEOUT or ERROR
+INVALID = "invalid"  # a result that is no score, which ends the run
 TOKEN_SCORES = "token_scores"  # in a manager's verdict: a score for each token of the response
 
 _PLAIN = (float, str, int, bool, type(None))

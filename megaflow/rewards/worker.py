@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import ray
 
+from megaflow.config.secrets import adopt_secrets, known_secrets, scrubbed, without_secrets
 from megaflow.rewards.caller import SEVERAL, Caller
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.prints import MOST_CHARACTERS
@@ -26,15 +27,17 @@ class Surroundings(NamedTuple):
     folder: str
     environment: dict[str, str]  # for variables that the worker lacks
     overrides: dict[str, str]
+    secrets: dict[str, str]
 
     @classmethod
     def of_driver(cls, overrides: dict[str, str]) -> "Surroundings":
         inherited = {n: v for n, v in os.environ.items() if not n.startswith("RAY_") and "VISIBLE_DEVICES" not in n}
-        return cls(os.getcwd(), inherited, overrides)
+        return cls(os.getcwd(), inherited, overrides, known_secrets())
 
     def enter(self) -> None:
         """Make a worker's process look like the driver's."""
         os.environ.update(self.environment | dict(os.environ) | self.overrides)
+        adopt_secrets(self.secrets)
         _outlive_sigterm()
         with contextlib.suppress(OSError):
             os.chdir(self.folder)
@@ -66,20 +69,20 @@ class RewardWorker:
                 source.unpack_neighbours(self._folder)
             self._caller = Caller(reward, tokenizer)
         except BaseException:
-            return traceback.format_exc().strip()
+            return scrubbed(traceback.format_exc().strip())
         self._take_printed()  # the driver has shown what the files print on import
         return None
 
     def score(self, chunk: int, tasks: list[Any]) -> tuple[list[Any], str]:
         """Return the outcomes of the first tasks, and what they printed."""
         outcomes = self._caller.run(tasks, partial(_MARK.pack_into, self._mark, 0, chunk))
-        return outcomes, self._take_printed()
+        return without_secrets(outcomes), self._take_printed()
 
     def _take_printed(self) -> str:
         self._printed.seek(0)
-        printed = self._printed.read(MOST_CHARACTERS + 1)  # one more, so that the driver sees that it is cut
+        printed = self._printed.read(2 * MOST_CHARACTERS)  # more than is shown, so that no secret is split
         self._printed.truncate(0)
-        return printed
+        return scrubbed(printed)
 
 
 def _outlive_sigterm() -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
@@ -10,12 +11,14 @@ from typing import Any
 
 import numpy as np
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from megaflow.agents.chat import checked_limits
 from megaflow.agents.endpoint import openai_api
 from megaflow.agents.endpoint.server import MOST_BODY_BYTES, json_object, listen
 from megaflow.agents.replies import ReplyReader
+from megaflow.agents.requests import checked_limits
 from megaflow.agents.task import ChatReply
+from megaflow.config.secrets import learn_secrets
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.messages import Request, Response, seed_of
 from megaflow.engines.sglang.settings import EngineSettings, Sampling
@@ -42,13 +45,16 @@ class JudgeServer:
         self._stopping = threading.Lock()  # a pool may still move the judge while the run closes
         self._sampling: set[asyncio.Future[Response]] = set()
         self.first_refusal: str | None = None
-        app = web.Application(client_max_size=MOST_BODY_BYTES)
-        app.router.add_get("/v1/models", self._list_models)
-        app.router.add_post("/v1/chat/completions", partial(self._answer, self._chat))
-        app.router.add_post("/generate", partial(self._answer, self._generate))
+        # verl's reward functions send no header, and only put the address in a URL. So the key is a part of that.
+        self._key = secrets.token_hex(24)
+        learn_secrets({"judge_api_key": self._key})
+        app = web.Application(client_max_size=MOST_BODY_BYTES, middlewares=[self._require_key])
+        app.router.add_get("/{key}/v1/models", self._list_models)
+        app.router.add_post("/{key}/v1/chat/completions", partial(self._answer, self._chat))
+        app.router.add_post("/{key}/generate", partial(self._answer, self._generate))
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
         self._loop = RunningLoop("judge")
-        self.address = self._loop.run_until_complete(listen(self._runner, host))
+        self.address = f"{self._loop.run_until_complete(listen(self._runner, host))}/{self._key}"
 
     def set_open(self, is_open: bool) -> None:
         """Closing ends the requests that are left, such as those of a call that has timed out."""
@@ -69,6 +75,13 @@ class JudgeServer:
             self._is_stopped = True
             self._loop.run_until_complete(self._runner.cleanup())
             self._loop.stop()
+
+    @web.middleware
+    async def _require_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if secrets.compare_digest(request.raw_path.split("/")[1].encode(errors="replace"), self._key.encode()):
+            return await handler(request)
+        message = "the judge's address ends with its key; use all of reward_router_address"
+        return web.json_response(openai_api.error(401, message), status=401)
 
     async def _list_models(self, request: web.Request) -> web.Response:
         model = {"id": "judge", "object": "model", "created": 0, "owned_by": "megaflow"}
@@ -91,7 +104,7 @@ class JudgeServer:
         return web.json_response(openai_api.error(status, message), status=status)
 
     async def _chat(self, body: dict[str, Any]) -> web.Response:
-        chat = openai_api.request_of(body)
+        chat = await asyncio.to_thread(openai_api.request_of(body).for_template, self._renderer)
         if chat.tools:
             raise UserError("the judge takes no tools")
         # A response that spells a control token must not be able to end the question and write the verdict.

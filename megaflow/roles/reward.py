@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from megaflow.algorithms.failures import FAILURE
 from megaflow.batch import Batch, Ragged
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.slime import ResponseTokens
@@ -17,7 +18,7 @@ from megaflow.rewards.requests import Asked, ManagerRow, request_for
 from megaflow.rewards.scorers import scorer_of
 from megaflow.rewards.scoring import Cohort, Scoring
 from megaflow.rewards.tagged import TaggedResponses
-from megaflow.rewards.verdicts import FAILURE, TOKEN_SCORES, Call, Verdict
+from megaflow.rewards.verdicts import TOKEN_SCORES, Call, Verdict
 from megaflow.roles.generation import Generation
 from megaflow.roles.role import Deployment
 from megaflow.tracking.console import notice

@@ -7,6 +7,7 @@ from typing import Any
 from megaflow.checkpoint.store import Checkpoint
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rewards import EpisodeReward
+from megaflow.experience.ranked_reward import RankedReward
 from megaflow.experience.saved import NoSampler
 from megaflow.preflight.decisions import max_logprob_gap
 from megaflow.preflight.judge import judge_settings
@@ -54,7 +55,7 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
         by_name["ref"] = BaseOfActor(by_name["actor"])
     by_name["actor"].reference = by_name.get("ref")
     if teachers := [by_name[name] for name in setup.config.distillation.teacher_names]:
-        by_name["actor"].teachers = Teachers(teachers, by_name["actor"])
+        by_name["actor"].teachers = Teachers(teachers, by_name["actor"], setup.teacher_ends)
     if setup.agents:
         by_name[AGENTS] = Agents(setup.agents, by_name["rollout"])
         closing.callback(by_name[AGENTS].close)
@@ -65,6 +66,7 @@ def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None
         if setup.config.rollout.has_agents:
             keys = getattr(setup.config, section)
             by_name[section] = EpisodeReward(section, keys, by_name[section], setup.rules.get(section))
+        by_name[section] = RankedReward(section, getattr(setup.config, section), by_name[section])
     results(started + optimizers)
     if setup.agents:
         by_name[AGENTS].wait_until_up()

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from megaflow.algorithms.failures import AGENT, ERROR, FAILURE, failure_counts
 from megaflow.batch import Batch
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.preflight.setup import Setup
+from megaflow.rewards.ranking import Ranking
 from megaflow.rewards.tally import Tally
-from megaflow.rewards.verdicts import ERROR, FAILURE, TIMEOUT, Verdict
+from megaflow.rewards.verdicts import Verdict
 from megaflow.roles.role import Metrics
 from megaflow.run.roles import AGENTS
 from megaflow.tracking.episodes import episode_fields, turn_metrics
@@ -56,8 +58,10 @@ def validate(
         return validation_metrics(batch["data_source"], batch["verdict"], how.n), samples
     # Leaving out the episodes that failed would flatter the model.
     played = dict(zip(batch["asked_row"].tolist(), batch["verdict"], strict=True))
-    failed = {"score": setup.config.reward.failure_score, FAILURE: ERROR}
+    failed = {"score": setup.config.reward.failure_score or 0.0, FAILURE: ERROR}
     verdicts = [played.get(row, failed) for row in range(len(asked))]
+    ranking = Ranking("reward", setup.config.reward)
+    verdicts = ranking.ranked(verdicts, asked["data_source"], [False] * len(asked), is_for_training=False)
     return validation_metrics(asked["data_source"], verdicts, how.n) | turn_metrics(batch, "val-aux/"), samples
 
 
@@ -77,5 +81,7 @@ def validation_metrics(sources: list[str], verdicts: list[Verdict], n: int) -> M
             metrics[f"{'val-core' if k == n else 'val-aux'}/{source}/{core}/pass@{k}"] = chance
         if majority := tally.majority():
             metrics[f"val-core/{source}/{core}/maj@{n}"] = majority[1]
-        metrics |= {f"val-aux/{source}/{kind}s": tally.failures[kind] for kind in (TIMEOUT, ERROR)}
+        counts = failure_counts(tally.failures)
+        counts["errors"] += tally.failures[AGENT]
+        metrics |= {f"val-aux/{source}/{name}": count for name, count in counts.items()}
     return metrics

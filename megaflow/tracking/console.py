@@ -25,7 +25,7 @@ _COLUMNS = {
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARACTERS = 60
 _PROGRESS_EVERY_S = 5
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -34,11 +34,13 @@ def printable(text: str) -> str:
 
 
 def say(line: str) -> None:
-    print(printable(line), flush=True)
+    """Print one line. A line break in it, as in a data source's name, is escaped, so that it cannot forge another."""
+    print(printable(line).replace("\n", r"\n"), flush=True)
 
 
-def notice(line: str) -> None:
-    print(f"note: {printable(line)}", file=sys.stderr, flush=True)
+def notice(text: str) -> None:
+    """Print a note. Its further lines are indented, so that none passes for a line of its own."""
+    print("note: " + printable(text).replace("\n", "\n  "), file=sys.stderr, flush=True)
 
 
 def duration(seconds: float) -> str:
@@ -75,6 +77,10 @@ class Console:
         self._total = total_steps
         self._durations: list[float] = []
         self._first_scores: dict[str, float] = {}
+
+    def resume(self, history: list[dict[str, Any]]) -> None:
+        """Take each validation metric's first value from the rows that were logged before this start."""
+        self._first_scores = {name: value for row in history[::-1] for name, value in row.items() if value is not None}
 
     def step(self, step: int, metrics: Mapping[str, float]) -> None:
         self._durations = [*self._durations[-9:], metrics["timing_s/step"]]

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from megaflow.config.keys import flatten
+from megaflow.config.saved import saved_values
 from megaflow.errors import UserError
 from megaflow.tracking.folder import CONFIG_FILE, METRICS_FILE, logged_rows, resumed_steps
 
@@ -37,7 +37,7 @@ class LoggedRun:
     def settings(self) -> dict[str, Any]:
         """Return the values of the saved config, by their dotted keys."""
         try:
-            return dict(flatten("", yaml.safe_load(self.config_text) or {}))
+            return saved_values(self.config_text)
         except yaml.YAMLError:
             raise UserError(f"{self.folder / CONFIG_FILE} is not the YAML that megaflow wrote; mend it") from None
 

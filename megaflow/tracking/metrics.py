@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.failures import FAILURE, failure_counts
 from megaflow.batch import Batch
 
 
@@ -60,9 +61,9 @@ def _source_metrics(batch: Batch) -> dict[str, float]:
 
 def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> dict[str, float]:
     """Return the mean of each further number that a reward gives, and how many of its calls failed."""
-    failures = Counter(verdict.get("reward_failure") for verdict in verdicts)
+    failures = Counter(verdict.get(FAILURE) for verdict in verdicts)
     means = {f"{section}/{name}/mean": mean for name, mean in _means(verdicts).items() if name != "score"}
-    return means | {f"{section}/timeouts": failures["timeout"], f"{section}/errors": failures["error"]}
+    return means | {f"{section}/{name}": count for name, count in failure_counts(failures).items()}
 
 
 def spread_of(values: Tensor) -> dict[str, float]:

@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import yaml
-
 from megaflow.atomic import write_atomically
-from megaflow.config.saved import to_yaml
+from megaflow.config.saved import recorded_values
 from megaflow.config.schema import Config
 from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.errors import UserError
@@ -70,7 +68,7 @@ class WeightsAndBiases:
                 id=self._state["id"],
                 resume="allow",
                 dir=folder,
-                config=yaml.safe_load(to_yaml(config)),
+                config=recorded_values(config),
                 # The command line may hold secrets, which the saved config does not.
                 settings=wandb.Settings(silent=True, console="off", x_disable_meta=True),
             )

@@ -22,9 +22,9 @@ def calculator():
         (" 0.1 + 0.2", "0.3"),
         ("-7 * 2", "-14"),
         (12, "12"),
-        ("1 / 0", "Error: ZeroDivisionError"),
-        ("2 ** 8", "Error: ValueError: only numbers"),
-        ("len('abc')", "Error: ValueError: only numbers"),
+        ("1 / 0", "Error: it cannot be worked out"),
+        ("2 ** 8", "Error: only numbers"),
+        ("len('abc')", "Error: only numbers"),
     ],
 )
 def test_the_calculator_does_sums_and_nothing_else(calculator, expression, said):

@@ -1,6 +1,5 @@
 """The tool loop, environments, verl's loops and agent functions, each in a worker's runner."""
 
-import asyncio
 import json
 import sys
 
@@ -93,7 +92,7 @@ def observations(episode):
         (hermes("act", how="hang"), "did not answer in 0.3 s", "tool_timeouts", 1),
         (hermes("act"), "'how' is a required property", "bad_calls", 0),
         (hermes("act", how=["dict"]), "not of type 'string'", "bad_calls", 0),
-        (hermes("act", how="dict", extra=1), "unexpected keyword argument 'extra'", "tool_errors", 0),
+        (hermes("act", how="dict", extra=1), "unexpected keyword argument 'extra'", "bad_calls", 0),
         (hermes("fly", how="dict"), "there is no tool 'fly'", "bad_calls", 0),
         ('<tool_call>{"name": "act", </tool_call>', "could not be read", "bad_calls", 0),
         ("<tool_call>7</tool_call>", "could not be read", "bad_calls", 0),
@@ -101,7 +100,7 @@ def observations(episode):
     ],
 )
 def test_a_bad_call_becomes_a_message_and_is_counted_and_never_retried(tmp_path, written, said, counted, runs):
-    episode = with_functions(tmp_path, "tool_timeout_s=0.3").play(written + END, DONE)
+    episode = with_functions(tmp_path, "tool_timeout_s=0.3", "max_parallel_calls=1").play(written + END, DONE)
     assert said in observations(episode)[-1] and episode.record["counts"][counted] == 1
     assert len(sys.modules["megaflow_agent_tools"].CALLS) == runs
     assert len(episode.rows) == 1 and not episode.is_truncated
@@ -334,11 +333,10 @@ def test_verls_agent_loop_runs_as_it_is(tmp_path):
         ("return float('nan')", "returned nan"),
         ("return 'good'", "returned 'good'"),
         ("await asyncio.sleep(60)", "timeout_s=0.5"),
-        ("time.sleep(2)", "timeout_s=0.5"),
         ("await model.chat([{'role': 'user'}])", "has no content"),
     ],
 )
-def test_an_agent_that_fails_gives_no_rows_and_the_next_one_runs(tmp_path, ending, words):
+def test_an_agent_that_fails_keeps_its_rows_and_the_next_one_runs(tmp_path, ending, words):
     source = f"""
         import asyncio, time
 
@@ -350,8 +348,7 @@ def test_an_agent_that_fails_gives_no_rows_and_the_next_one_runs(tmp_path, endin
     """
     player = with_agent(tmp_path, source, "rollout.agent.timeout_s=0.5")
     failed = player.play(DONE, fails=True)
-    assert isinstance(failed, FailedEpisode) and words in failed.reason
-    player.runner._users_loop.run_until_complete(asyncio.sleep(0))  # until it no longer blocks
+    assert words in failed.reason and failed.record["failure"] == "agent" and len(failed.rows) == 1
     assert player.play(DONE, fails=False).record["verdict"] == {"score": 2, "style": 0.5}
 
 

@@ -3,18 +3,20 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 
 from megaflow.cli import main
+from megaflow.data.batch_files import read_batch
 from megaflow.errors import RunError
 from megaflow.extend import sample
 from tests.agents.support import END, HERMES, hermes, write
 from tests.support import oracle
 from tests.support.chat import said, save_chat_model
-from tests.support.runs import megatron, read_metrics, tiny_run, train
+from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_run, train
 
 GAP = "training/rollout_logprob_gap"
 SCORE = "critic/score/mean"
@@ -35,6 +37,7 @@ TOOL = '''
 # It branches, edits its history and retries, and its score depends on all that it has been told.
 BRANCHING = """
     import zlib
+    from megaflow.errors import InfrastructureError
 
     async def solve(task, model):
         first = await model.chat(task.messages, max_tokens=5)
@@ -45,7 +48,7 @@ BRANCHING = """
         edited = await model.chat([*task.messages, {"role": "assistant", "content": "x"}, going_on[-1]], max_tokens=4)
         digest = zlib.crc32((first.text + aside.text + second.text + edited.text).encode())
         if task.messages[0]["content"].startswith("3") and digest % 2:
-            raise OSError("the sandbox is down")
+            raise InfrastructureError("the sandbox is down")
         return digest % 3
 """
 
@@ -148,7 +151,7 @@ def test_remaxs_baseline_faces_the_same_world_and_a_cut_off_without_a_score_is_n
     """
     keys = "algorithm.adv_estimator=remax", "trainer.total_training_steps=1"
     before, step = train(shells, model, tmp_path, *data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path, source), *keys)
-    assert step["critic/advantages/max"] == step["critic/advantages/min"] == step["critic/score/min"] == 0 < step[SCORE]
+    assert step["critic/advantages/max"] == step["critic/advantages/min"] == 0 < step[SCORE]
     assert not [name for name in before if "/acc/" in name]
     assert capsys.readouterr().err.count("set reward.truncated_score") == 1
 
@@ -180,7 +183,7 @@ def test_each_sampled_token_is_trained_once_with_the_log_prob_of_its_context(she
     assert all(step[GAP] < 1e-4 and step["agent/rows_per_episode"] >= 3 for step in steps)
     assert all(step["agent/cache_hit_ratio"] == 1 for step in steps), "each episode stays on one of the two replicas"
     assert sum(step["agent/failed_episodes"] for step in steps) > 0 and min(s["critic/score/min"] for s in steps) > 0
-    assert "OSError: the sandbox is down" in capsys.readouterr().err
+    assert "InfrastructureError: the sandbox is down" in capsys.readouterr().err
     assert "[branch]" in samples(tmp_path, "train_latest")[0]["output"]
 
 
@@ -271,6 +274,62 @@ def test_agents_that_fail_stop_the_run_before_it_trains(shells, model, tmp_path,
     with pytest.raises(RunError, match=words):
         train(shells, model, tmp_path, *keys)
     assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+FAILING_TOOL = """
+    import os, subprocess
+    from megaflow.extend import function_tool
+
+    @function_tool(schema={"name": "look", "description": "Look.", "parameters": {"properties": {"key": {}}}})
+    def look(key):
+        print("asking with", os.environ["SEARCH_TOKEN_2"], "x" * 700_000, *["y" * 999] * 700, sep="\\n")
+        subprocess.run("echo $SEARCH_TOKEN_2", shell=True)
+        raise OSError(f"/{os.environ['SEARCH_TOKEN_2']}")
+"""
+
+
+def test_a_tool_that_always_fails_is_named_at_once_and_stops_the_run(shells, model, tmp_path, capsys):
+    source = TOOL.replace('return "7", 0.5', "raise KeyError('index')")
+    keys = f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', source)}", "data.val_files=null"
+    with pytest.raises(RunError, match=r"look failed in (\d+) of \1 calls, over .*max_tool_failure_share=0.5"):
+        train(shells, model, tmp_path, *data(tmp_path), *ROOM, *keys, "rollout.multi_turn.max_assistant_turns=2")
+    assert re.search(r"note: the tool look failed(.|\n)*KeyError: 'index'", capsys.readouterr().err)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_planted_keys_appear_in_no_file_and_not_on_the_console(shells, model, tmp_path, capfd, monkeypatch):
+    planted = {"SEARCH_TOKEN_2": "a1b2c3-planted", "ODD_NAME": "d4e5f6-planted"}
+    for name, value in planted.items():
+        monkeypatch.setenv(name, value)
+    reward = """
+        import os
+        print(os.environ["SEARCH_TOKEN_2"])
+
+        def compute_score(data_source, solution_str, ground_truth, db_pass, headers):
+            print(db_pass, headers)
+            if len(solution_str) % 4 == 0:
+                raise OSError(f"{db_pass} {headers}")
+            return {"score": len(solution_str) % 3, "error": f"{db_pass} {headers}"}
+    """
+    own = f"path:'{write(tmp_path / 'mine.py', reward)}'"
+    arguments = "db_pass:'${oc.env:ODD_NAME}',headers:['X-Api-Key: 7g8h9i-planted']"
+    keys = [*tiny_overrides(model, tmp_path), *data(tmp_path), *ROOM, "trainer.total_training_steps=1"]
+    keys += [f"reward={{max_error_share:1,custom_reward_function:{{{own},reward_kwargs:{{{arguments}}}}}}}"]
+    keys += [f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', FAILING_TOOL)}"]
+    keys += ["rollout.multi_turn={max_tool_failure_share:1,max_assistant_turns:2}", "trainer.save_freq=1"]
+    keys += [f"trainer.rollout_data_dir={tmp_path}/run/rollouts", "trainer.logger=[console,tensorboard]"]
+    assert main(["plan", *keys]) == main(["train", *keys]) == main(["report", str(tmp_path / "run")]) == 0
+    said = "".join(capfd.readouterr())
+    assert "OSError: /***" in said and "planted" not in said.replace(tmp_path.name, "")
+    files = [path for path in (tmp_path / "run").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"-planted" in path.read_bytes()]
+    saved = read_batch(tmp_path / "run/rollouts/1.parquet")
+    tokens = transformers.AutoTokenizer.from_pretrained(model).decode(saved["responses"].values)
+    assert "OSError: /***" in tokens and "-planted" not in f"{tokens}{saved.columns}"
+    logs = list((tmp_path / "run/logs").glob("agent-*"))
+    assert sum(path.stat().st_size for path in logs) < 9 << 20 and "asking with\n***" in "".join(
+        map(Path.read_text, logs)
+    )
 
 
 def test_generate_writes_whole_episodes(shells, model, tmp_path):

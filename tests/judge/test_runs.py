@@ -90,6 +90,8 @@ def test_a_run_trains_on_the_judges_replies_and_counts_unreadable_ones_as_errors
         run.setup.flow(run)
         if not run["judge"].has_own_pool:
             assert post(run["judge"].address, "/generate", text="1")[0] == 503
+        host = run["judge"].address.partition("/")[0]
+        assert post(host, "/generate", text="1")[0] == post(f"{host}/{'0' * 48}", "/generate", text="1")[0] == 401
     verdicts = [verdict for batch in batches.values() for verdict in batch["verdict"]]
     assert verdicts.count(dict(score=-1, reward_failure="error")) == 4
     assert sum(row["reward/errors"] for row in read_metrics(tmp_path / "run")) == 4

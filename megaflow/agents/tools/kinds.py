@@ -5,13 +5,20 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
+import jsonschema
+
 from megaflow.agents.threads import OwnThread
-from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, ToolResponse, as_plain_schema
-from megaflow.errors import UserError
+from megaflow.agents.tools.arguments import ArgumentCheck
+from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, VERLS_ATTRIBUTE, ToolResponse, as_plain_schema, tool_marker
+from megaflow.errors import InfrastructureError, PolicyError, UserError
 
 _MCP_START_S = 120
+_TUPLE_NOTE = (
+    "a tool returned a tuple, and the model gets all of it. To give a reward, return (ToolResponse(text=...), reward)"
+)
 _IN_BACKGROUND: set[asyncio.Task[Any]] = set()  # the loop itself holds its tasks only weakly
 
 
@@ -27,31 +34,43 @@ class AgentData:
 
 class ToolResult(NamedTuple):
     text: str
-    reward: float | None = None
+    reward: Any = None  # as the tool gave it
+    note: str | None = None  # for the user
 
 
 class ReportedError(Exception):
     """A failure in a tool's own words."""
 
 
-class LostServer(Exception):
-    """A tool's server has ended. That is no fault of the model's, so it fails the episode."""
+class Tool:
+    def __init__(
+        self, schema: dict[str, Any], run: Callable[[dict[str, Any], AgentData], Awaitable[ToolResult]]
+    ) -> None:
+        self.schema = schema
+        self.run = run
+        self.name = str(schema["function"]["name"])
+        try:
+            self.checked = ArgumentCheck(schema["function"].get("parameters", {}))
+        except jsonschema.SchemaError as error:
+            raise UserError(f"the parameters of the tool {self.name!r} are no JSON schema: {error.message}") from None
 
 
-class Tool(NamedTuple):
-    schema: dict[str, Any]
-    run: Callable[[dict[str, Any], AgentData], Awaitable[ToolResult]]
-
-    @property
-    def name(self) -> str:
-        return str(self.schema["function"]["name"])
+def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """Mark a function as a tool. Without a `schema`, that comes from its type hints and its Google-style docstring."""
+    return tool_marker(name, schema, is_for_verl=False)
 
 
 def function_as_tool(function: Callable[..., Any]) -> Tool:
     async def run(arguments: dict[str, Any], agent_data: AgentData) -> ToolResult:
-        inspect.signature(function).bind(**arguments)  # its message does not name the function's own file
+        try:
+            inspect.signature(function).bind(**arguments)
+        except TypeError as error:
+            raise PolicyError(f"bad arguments: {error}") from None
         with OwnThread() as thread:
-            return _result(await thread.call(function, **arguments))
+            returned = await thread.call(function, **arguments)
+        if isinstance(returned, tuple) and not _has_reward(returned, getattr(function, VERLS_ATTRIBUTE, False)):
+            return ToolResult(_text(returned), note=_TUPLE_NOTE)
+        return _result(returned)
 
     return Tool(getattr(function, SCHEMA_ATTRIBUTE), run)
 
@@ -122,14 +141,24 @@ def _mcp_tool(server_name: str, client: Any, listed: Any) -> Tool:
         try:
             result = await client.call_tool(listed.name, arguments)
         except ConnectionClosedError:
-            raise LostServer(f"the MCP server {server_name!r} has ended") from None
-        text = "\n".join(getattr(part, "text", f"[{part.type} left out]") for part in result.content)
+            raise InfrastructureError(f"the MCP server {server_name!r} has ended") from None
+        texts = list(map(_text_of_part, result.content))
+        if result.structured_content is not None and not any(part.type == "text" for part in result.content):
+            texts.append(_text(result.structured_content))
+        text = "\n".join("[left out, since it is not text]" if text is None else text for text in texts)
         if result.is_error:
             raise ReportedError(text)
-        return ToolResult(text)
+        note = f"the tool {listed.name} returns more than text, and the model gets only that"
+        return ToolResult(text, note=note if None in texts else None)
 
     function = {"name": listed.name, "description": listed.description or "", "parameters": listed.input_schema}
     return Tool({"type": "function", "function": function}, run)
+
+
+def _text_of_part(part: Any) -> str | None:
+    if part.type == "resource_link":
+        return f"{part.name}: {part.uri}"
+    return getattr(part.resource if part.type == "resource" else part, "text", None)
 
 
 def _in_background[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
@@ -139,6 +168,23 @@ def _in_background[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+def _has_reward(returned: tuple[Any, ...], is_for_verl: bool) -> bool:
+    """Say whether a function's tuple is verl's (reply, reward, metrics), and not data such as ("Oslo", 709000)."""
+    if len(returned) not in (1, 2, 3):
+        return False
+    if isinstance(returned[0], ToolResponse):
+        return True
+    reward = returned[1] if len(returned) > 1 else None
+    if len(returned) == 3:
+        return (
+            isinstance(reward, Real | None)
+            and isinstance(returned[2], dict | None)
+            and (is_for_verl or not returned[2])
+        )
+    is_count = isinstance(reward, Integral) and abs(int(reward)) > 1
+    return is_for_verl and isinstance(reward, Real | None) and not is_count
+
+
 def _result(returned: Any) -> ToolResult:
     """Read a response, or a tuple of a response, its reward and its metrics."""
     response, reward = (*returned, None)[:2] if isinstance(returned, tuple) else (returned, None)
@@ -146,5 +192,8 @@ def _result(returned: Any) -> ToolResult:
         if response.image or response.video:
             raise ReportedError("the tool returned an image or a video, and the model reads text alone")
         response = response.text or ""
-    text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
-    return ToolResult(text, None if reward is None else float(reward))
+    return ToolResult(_text(response), reward)
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)

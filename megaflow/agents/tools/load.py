@@ -4,12 +4,11 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import jsonschema
-
 from megaflow.agents.files import AgentFiles, read_yaml
 from megaflow.agents.tools.kinds import Tool, function_as_tool, instance_as_tool, mcp_tools
 from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, OpenAIFunctionToolSchema
 from megaflow.config.schema.agent import MultiTurnConfig
+from megaflow.config.secrets import learn_secrets
 from megaflow.errors import UserError, refuse
 
 _CONFIG_KEY = "rollout.multi_turn.tool_config_path"
@@ -28,11 +27,6 @@ async def load_tools(keys: MultiTurnConfig, files: AgentFiles) -> dict[str, Tool
         tools += await _configured_tools(keys.tool_config_path, files)
     counts = Counter(tool.name for tool in tools)
     refuse(f"{count} tools are named {name!r}" for name, count in counts.items() if count > 1)
-    for tool in tools:
-        try:
-            jsonschema.Draft202012Validator.check_schema(tool.schema["function"].get("parameters", {}))
-        except jsonschema.SchemaError as error:
-            raise UserError(f"the parameters of the tool {tool.name!r} are no JSON schema: {error.message}") from None
     return {tool.name: tool for tool in tools}
 
 
@@ -42,6 +36,7 @@ def _is_marked(value: Any) -> bool:
 
 async def _configured_tools(path: str, files: AgentFiles) -> list[Tool]:
     content = files.yaml(_CONFIG_KEY, path)
+    learn_secrets(content)
     entries = content.get("tools") or [] if isinstance(content, dict) else None
     if not isinstance(entries, list) or not (entries or content.get("mcpServers")):
         raise UserError(f"{_CONFIG_KEY}: {path} should have a list under `tools`, or servers under `mcpServers`")
@@ -61,6 +56,7 @@ async def _configured_tools(path: str, files: AgentFiles) -> list[Tool]:
 
 async def _served_tools(content: Any) -> list[Tool]:
     servers = content.get("mcpServers") or {} if isinstance(content, dict) else None
+    learn_secrets(servers)
     if not isinstance(servers, dict):
         raise UserError("`mcpServers` should map each server's name to its `command` and `args`")
     return [tool for name, server in servers.items() for tool in await mcp_tools(name, server)]

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 SCHEMA_ATTRIBUTE = "megaflow_tool_schema"  # which `function_tool` gives a function
+VERLS_ATTRIBUTE = "megaflow_tool_is_verls"  # says that the function may return verl's pair of a reply and a reward
 
 
 class _Open(BaseModel):
@@ -75,7 +76,12 @@ class BaseTool:
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
-    """Mark a function as a tool. Without a `schema`, that comes from its type hints and its Google-style docstring."""
+    """Mark a function as a tool that was written for verl."""
+    return tool_marker(name, schema, is_for_verl=True)
+
+
+def tool_marker(name: Any, schema: Any, is_for_verl: bool) -> Any:
+    """Return the decorator that marks a function as a tool, or the marked function if `name` is one."""
 
     def mark(function: Callable[..., Any]) -> Callable[..., Any]:
         from transformers.utils import get_json_schema
@@ -85,6 +91,7 @@ def function_tool(name: Any = None, *, schema: Any = None) -> Any:
         if isinstance(name, str):
             described["function"]["name"] = name
         setattr(function, SCHEMA_ATTRIBUTE, described)
+        setattr(function, VERLS_ATTRIBUTE, is_for_verl)
         return function
 
     return mark(name) if inspect.isroutine(name) else mark

@@ -44,6 +44,8 @@ class Config:
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     global_profiler: GlobalProfilerConfig = GlobalProfilerConfig()
+    # This is no key. For each value from the environment, it has the path, the written form and the value.
+    interpolations: list[list[Any]] = field(default_factory=list, compare=False, repr=False)
 
     @property
     def prompts_in_flight(self) -> int:

@@ -40,7 +40,7 @@ class AgentConfig:
     )
     timeout_s: float = key(3600.0, "An episode fails if it takes more seconds than this", above=0)
     max_failure_share: float = key(
-        0.1, "The run stops if more than this share of a batch's episodes fail", least=0, most=1
+        0.1, "The run stops if more than this share of a batch's episodes [fail](failures.md)", least=0, most=1
     )
     num_workers: int | None = count(
         None, "This many Ray workers run the agents", most=1024, unset="one for 4 CPUs, up to 8"
@@ -73,14 +73,19 @@ class MultiTurnConfig:
     max_user_turns: int | None = count(
         None, "An episode has at most this many rounds of tools' replies or observations", unset="no limit"
     )
-    max_parallel_calls: int = count(
-        1, "This many of a turn's calls are run, and further ones get an error as their reply"
+    max_parallel_calls: int | None = count(
+        None, "This many of a turn's calls are run, and further ones get an error as their reply", unset="all"
     )
-    max_tool_response_length: int = count(256, "A tool's reply is cut to this many **characters**")
+    max_tool_response_length: int | None = count(
+        None, "A tool's reply is cut to this many **characters**", unset="no limit"
+    )
     tool_response_truncate_side: str = key(
         "middle", "This part of a reply that is too long is cut away", among=("left", "right", "middle")
     )
     tool_timeout_s: float = key(300.0, "A call that takes more seconds than this gets an error as its reply", above=0)
+    max_tool_failure_share: float = key(
+        0.5, "The run stops if more than this share of one tool's calls [fail](failures.md#tools)", least=0, most=1
+    )
 
     @property
     def has_tools(self) -> bool:

@@ -50,7 +50,10 @@ class RewardConfig:
     )
     custom_reward_function: RewardFunctionConfig = field(default_factory=RewardFunctionConfig)
     truncated_score: float | None = key(
-        None, "A response that the length limit cut off gets this score, and an `acc` of 0", unset="scored as usual"
+        None,
+        "A response that the length limit cut off gets this score, and an `acc` of 0. "
+        "A score of 0 is [lowered](failures.md#a-score-of-your-own) to the batch's lowest",
+        unset="scored as usual",
     )
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_kwargs: dict[str, Any] = key(
@@ -71,7 +74,7 @@ class RewardConfig:
     )
     timeout_s: float | None = key(
         None,
-        "A call is [killed](rewards.md#failures) if it takes more seconds than this",
+        "A call is [killed](failures.md) if it takes more seconds than this",
         above=0,
         unset="60, or 600 with a judge, or 1800 for a whole batch",
         read_by=["eval"],
@@ -86,6 +89,9 @@ class RewardConfig:
         most=1,
         read_by=["eval"],
     )
-    failure_score: float = key(
-        0.0, "A response gets this score if its call timed out or raised an exception", read_by=["eval"]
+    failure_score: float | None = key(
+        None,
+        "A response that got no score of its own, by a [failure](failures.md), gets this one",
+        unset="just under the lowest of its batch",
+        read_by=["eval"],
     )

@@ -1,0 +1,83 @@
+"""What a saved config and the console show of secrets, and of users' text."""
+
+import json
+
+import pytest
+
+from megaflow.cli import main
+from megaflow.config.load import load_config
+from megaflow.config.saved import to_yaml
+
+ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
+KEY = "Zq3vN8xK2mL7pR4tW9yB"
+
+
+def saved_and_loaded(tmp_path, *words):
+    config = load_config(None, words)
+    (tmp_path / "config.yaml").write_text(to_yaml(config))
+    assert load_config(str(tmp_path / "config.yaml")) == config
+    return (tmp_path / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [f"{ARGUMENTS}.db_pass=${{oc.env:ODD}}"],
+        [f"{ARGUMENTS}.login='me:${{oc.env:ODD}}'"],
+        [f"{ARGUMENTS}.all=[a,{{b:'${{oc.env:ODD}}'}}]"],
+        ["custom.first=${oc.env:ODD}", f"{ARGUMENTS}.second='-${{custom.first}}'"],
+        ["custom.first=${oc.env:ODD}", f"{ARGUMENTS}=${{custom}}"],
+        ["trainer.env_vars.ANY=${oc.env:ODD,none}"],
+    ],
+)
+def test_a_value_from_the_environment_is_saved_as_it_was_written(tmp_path, monkeypatch, words):
+    monkeypatch.setenv("ODD", "swordfish")
+    saved = saved_and_loaded(tmp_path, *words)
+    assert "swordfish" not in saved and "${oc.env:ODD" in saved
+
+
+def test_a_settings_value_from_the_environment_is_on_record_too(tmp_path, monkeypatch):
+    from megaflow.config.saved import saved_values
+
+    monkeypatch.setenv("RATE", "0.25")
+    saved = saved_and_loaded(tmp_path, "actor.clip_ratio=${oc.env:RATE}", r"custom.text='\${kept}'")
+    assert "clip_ratio: ${oc.env:RATE}" in saved and saved_values(saved)["actor.clip_ratio_low"] == 0.25
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        f"trainer.env_vars.OPENAI_API_KEY_2={KEY}",
+        f"{ARGUMENTS}.headers=['Authorization: Bearer {KEY}']",
+        f"{ARGUMENTS}.headers=['X-Api-Key: {KEY}']",
+        f"{ARGUMENTS}.headers=[[Authorization,{KEY}]]",
+        f"{ARGUMENTS}.headers=[{{name:x-api-key,value:{KEY}}}]",
+        f"{ARGUMENTS}.args=['--api-key',{KEY}]",
+        f"{ARGUMENTS}.judge=sk-{KEY}",
+        f"{ARGUMENTS}.db_pass={KEY}",
+    ],
+)
+def test_a_key_that_was_typed_in_is_not_saved(word):
+    assert KEY not in to_yaml(load_config(None, [word]))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "key=HuggingFaceH4/MATH-500",
+        "model_key=Qwen/Qwen2.5-1.5B-Instruct",
+        "answer_key=math_level_5_hard_problems",
+        "second_pass=rewrite",
+        "eos_token_id=151645",
+    ],
+)
+def test_a_name_that_is_no_secret_is_saved_and_loads_again(tmp_path, setting):
+    assert setting.partition("=")[2] in saved_and_loaded(tmp_path, f"{ARGUMENTS}.{setting}")
+
+
+def test_a_line_break_in_a_data_source_forges_no_line(ray_cluster, tmp_path, capsys):
+    row = {"responses": ["7"], "data_source": "toy\nforged", "label": "7"}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row) + "\n")
+    assert main(["eval", f"data.path={tmp_path}/in.jsonl", "reward.scorer=last_number"]) == 0
+    shown = capsys.readouterr().out
+    assert r"toy\nforged" in shown and "\nforged" not in shown
