@@ -21,7 +21,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can hold half an emoji, and P
 
 
 def write_batch(path: Path, batch: Batch) -> None:
-    """The file appears only when it is whole."""
     arrays = {}
     for name, column in batch.columns.items():
         if isinstance(column, Ragged):
@@ -34,9 +33,7 @@ def write_batch(path: Path, batch: Batch) -> None:
         else:
             texts = [json.dumps(_plain(value)) for value in column]
             arrays[name + _JSON] = pyarrow.array(texts, pyarrow.large_string())
-    partial = path.with_name(f".{path.name}.partial")
-    pyarrow.parquet.write_table(pyarrow.table(arrays), partial, compression="zstd")
-    partial.replace(path)
+    pyarrow.parquet.write_table(pyarrow.table(arrays), path, compression="zstd")
 
 
 def read_batch(path: Path) -> Batch:

@@ -6,6 +6,7 @@ from typing import Any
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.json_text import if_decodable
 from megaflow.data.messages import MEDIA, NO_MEDIA, as_boolean, is_missing, read_messages, read_tools, text_or_messages
+from megaflow.data.names import with_known_names
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message
 
@@ -17,7 +18,7 @@ _CHAT_COLUMNS = frozenset({"system", "history", "tools", "enable_thinking", "cha
 
 class Columns:
     def __init__(self, values: dict[str, Any], config: DataConfig) -> None:
-        self.values = values
+        self.values = with_known_names(values, config)
         self.config = config
         self.read: set[str] = set()
         self.notes: set[str] = set()

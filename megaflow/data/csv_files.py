@@ -1,89 +1,99 @@
 """Read the rows of CSV and TSV files. A cell stays the text that it is, and an empty one is None."""
 
 import csv
+import itertools
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
+from megaflow.config.schema.data import DataConfig
 from megaflow.data.bounds import TOO_LARGE, utf8_size
+from megaflow.data.cells import STRUCTURED_COLUMNS, structured_cell, truth_cell
 from megaflow.data.formats import format_of, open_text
 from megaflow.data.limits import MOST_ROW_BYTES
-from megaflow.data.literals import decode_literal
+from megaflow.data.names import KNOWN_COLUMNS, named_columns, plain_name
 from megaflow.errors import UserError
 
-# The columns that hold lists or dicts, with how a cell begins that can be nothing else.
-_OBJECT = re.compile(r"\s*\{")
-_STRUCTURED = {
-    "extra_info": _OBJECT,
-    "metadata": _OBJECT,
-    "reward_model": _OBJECT,
-    "responses": re.compile(r"""\s*\[\s*['"]"""),
-}
-_BRACKET = re.compile(r"\s*[\[{]")
-_SEPARATORS = {",": "commas", "\t": "tabs", ";": "semicolons", "|": "bars"}
+type Record = tuple[str, list[str]]  # where it begins, and its cells
+
+_SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}  # the likeliest first, if a header has two
+_ANY_SEPARATOR = re.compile("[\t;,|]")
+_MOST_LINES_ABOVE_HEADER = 20
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum)\s*:?\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*-?[0-9]{1,20}(\.[0-9]{1,20})?\s*")
 
 
-def read_csv(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    separator = "\t" if format_of(path) == ".tsv" else ","
+def read_csv(path: Path, config: DataConfig, has_truths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each row with its place. If the rows have ground truths, a cell of those may spell a list."""
+    known = {plain_name(name) for name in (*KNOWN_COLUMNS, *named_columns(config)) if name}
+    truths = [plain_name(config.ground_truth_key or "label"), "reward_model.ground_truth"] if has_truths else []
     with open_text(path, newline="") as file:
-        records = _records(file, str(path), separator)
-        first = next(records, None)
-        if first is None:
-            return
-        header_origin, header = first
-        names = _column_names(header, header_origin)
-        # pandas leaves its index unnamed, before the other columns. Spreadsheets save empty columns after them.
-        first_named = next(index for index, cell in enumerate(header) if cell.strip())
-        unnamed = [names[index] for index in range(first_named, len(names)) if not header[index].strip()]
-        structured = [name for name in names if name in _STRUCTURED]
-        for origin, cells in records:
-            if len(cells) != len(names):
-                raise UserError(
-                    f"{origin}: the row has {len(cells)} cell(s), but the header has {len(names)} "
-                    f"({', '.join(names):.80}); the first line should name every column, and a cell that holds "
-                    f"{_SEPARATORS[separator]} or line breaks needs double quotes around it"
-                )
-            if cells == header and len(names) > 1:
-                raise UserError(f"{origin}: the header is repeated; remove it, or give the joined files as a list")
-            row: dict[str, Any] = {name: cell or None for name, cell in zip(names, cells, strict=True)}
-            for name in unnamed:
-                if row.pop(name) is not None:
-                    raise UserError(
-                        f"{origin}: cell {names.index(name) + 1} has a value, but the header ({header_origin}) gives "
-                        "its column no name; the first line should name every column, with no title above it"
-                    )
-            for name in structured:
-                row[name] = _decoded(row[name], name, origin)
-            yield origin, row
+        lines = iter(partial(file.readline, MOST_ROW_BYTES + 1), "")
+        top = list(itertools.islice(lines, _MOST_LINES_ABOVE_HEADER + 1))
+        above = _lines_above_header(top, known)
+        dialect = _dialect("".join(top[above : above + 1]), path)
+        records = _records(itertools.chain(top[above:], lines), str(path), above, dialect)
+        if header := next(records, None):
+            yield from _rows(header, _without_totals(records), dialect["delimiter"], truths)
 
 
-def _records(file: IO[str], name: str, separator: str) -> Iterator[tuple[str, list[str]]]:
-    """Yield the cells of each record that has any, with the line on which it begins."""
+def _lines_above_header(lines: list[str], known: Collection[str]) -> int:
+    """Count the lines before the first that names a `known` column: a title, an export's details, Excel's `sep=`."""
+    rows = {}
+    for number, line in enumerate(lines):
+        names = [plain_name(cell.strip().strip('"')) for cell in _ANY_SEPARATOR.split(line[:4096])]
+        if any(names) and not line.startswith(("sep=", '"sep=')):
+            rows[number] = [name in known or name.partition(".")[0] in known for name in names if name]
+    for number, are_known in rows.items():
+        below = rows.get(number + 1, [])
+        is_above_names = len(below) > 1 and all(below)  # as a row of groups' names is
+        if any(are_known) and not is_above_names:
+            return number
+    return min(rows, default=0)
+
+
+def _dialect(header: str, path: Path) -> dict[str, Any]:
+    if not _ANY_SEPARATOR.search(header[:4096]):  # one column
+        return {"delimiter": "\t" if format_of(path) == ".tsv" else ","}
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    dialect = sniffer.sniff(header[:4096].rstrip("\r\n"), "".join(_SEPARATORS))
+    return {"delimiter": dialect.delimiter, "skipinitialspace": dialect.skipinitialspace}
+
+
+def _records(lines: Iterable[str], name: str, lines_before: int, dialect: dict[str, Any]) -> Iterator[Record]:
+    """Yield each record that has any value."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
-    origin = f"{name}, line 1"
+    origin = f"{name}, line {lines_before + 1}"
+    own_lines: list[str] = []
     size = 0
-    has_header = False
 
-    def lines() -> Iterator[str]:
+    def counted() -> Iterator[str]:
         nonlocal size
-        for line in iter(partial(file.readline, MOST_ROW_BYTES + 1), ""):
+        for line in lines:
             size += utf8_size(line)
             if size > MOST_ROW_BYTES:
                 raise UserError(f"{origin}: {TOO_LARGE}")
-            if not has_header:
-                _check_header_line(line, separator, origin)
+            own_lines.append(line)
             yield line
 
-    reader = csv.reader(lines(), delimiter=separator, strict=True)
+    reader = csv.reader(counted(), strict=True, **dialect)
     try:
         for cells in reader:
+            if len(own_lines) > 1 and _may_be_several_rows(own_lines, cells, dialect["delimiter"]):
+                raise UserError(
+                    f"{origin}: a double quote here makes one row of {len(own_lines)} lines, each of which looks like "
+                    "a row. If they are, put the cells that have a double quote in double quotes, and double those "
+                    "within them. If they are one row, save the file as JSONL"
+                )
             if any(map(str.strip, cells)):
-                has_header = True
                 yield origin, cells
-            origin = f"{name}, line {reader.line_num + 1}"
+            origin = f"{name}, line {lines_before + reader.line_num + 1}"
+            own_lines.clear()
             size = 0
     except csv.Error as error:
         raise UserError(
@@ -92,17 +102,83 @@ def _records(file: IO[str], name: str, separator: str) -> Iterator[tuple[str, li
         ) from None
 
 
-def _check_header_line(line: str, separator: str, origin: str) -> None:
-    if "\0" in line:
-        raise UserError(f"{origin}: the header is not UTF-8 text, and may be UTF-16; save the file as UTF-8")
-    if separator in line or not line.strip():
-        return
-    for other, called in _SEPARATORS.items():
-        if other in line:
+def _may_be_several_rows(lines: list[str], cells: list[str], separator: str) -> bool:
+    """Say whether a quoted cell of several lines could as well come from two stray quotes."""
+    filled = [line for line in lines if line.strip()]
+    if len(cells) < 2 or any(line.count(separator) != len(cells) - 1 or '""' in line for line in filled):
+        return False
+    # Prose has commas too, but with a space after them.
+    return separator == "\t" or (len(filled) > 2 and not any(f"{separator} " in line for line in filled))
+
+
+def _without_totals(records: Iterator[Record]) -> Iterator[Record]:
+    """Leave out a last row that only adds up the others."""
+    sums: Counter[int] = Counter()
+    count = 0
+    held = None
+    for record in records:
+        if held:
+            yield held
+            count += 1
+            sums.update(_numbers(held[1]))
+            held = None
+        words = [cell for cell in record[1] if cell.strip() and not _NUMBER.fullmatch(cell)]
+        if count and len(record[1]) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0]):
+            held = record
+        else:
+            yield record
+            count += 1
+            sums.update(_numbers(record[1]))
+    for column, total in _numbers(held[1]).items() if held else ():
+        if held and total != count and not math.isclose(total, sums[column], abs_tol=0.01):
             raise UserError(
-                f"{origin}: the header's names are separated by {called}; "
-                "a .csv file should have commas, and a .tsv file tabs"
+                f"{held[0]}: this looks like a row of totals, but {held[1][column].strip()} is not its column's sum; "
+                "remove the row, or if it is data, move it up"
             )
+
+
+def _numbers(cells: list[str]) -> dict[int, Any]:
+    return {column: float(cell) for column, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
+
+
+def _rows(
+    header_record: Record, records: Iterable[Record], separator: str, truth_columns: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    header_origin, header = header_record
+    names = _column_names(header, header_origin)
+    # pandas leaves its index unnamed, before the other columns. Spreadsheets save empty columns after them.
+    first_named = next(index for index, cell in enumerate(header) if cell.strip())
+    unnamed = [names[index] for index in range(first_named, len(names)) if not header[index].strip()]
+    decoders = {name: partial(structured_cell, column=plain_name(name)) for name in names}
+    decoders = {name: decode for name, decode in decoders.items() if plain_name(name) in STRUCTURED_COLUMNS}
+    decoders |= {name: partial(truth_cell, separator=separator) for name in names if plain_name(name) in truth_columns}
+    row_numbers = None
+    for origin, cells in records:
+        if len(cells) != len(names):
+            raise UserError(
+                f"{origin}: the row has {len(cells)} cell(s), but the header has {len(names)} "
+                f"({', '.join(names):.80}); the header should name every column, and a cell that holds "
+                f"{_SEPARATORS[separator]} or line breaks needs double quotes around it"
+            )
+        if cells == header and len(names) > 1:
+            raise UserError(f"{origin}: the header is repeated; remove it, or give the joined files as a list")
+        row: dict[str, Any] = {name: cell or None for name, cell in zip(names, cells, strict=True)}
+        if row_numbers is None:
+            row_numbers = [name for name in names[:first_named] if row[name] is None or row[name].isdecimal()]
+        for name in row_numbers:
+            del row[name]
+        for name in unnamed:
+            if row.pop(name) is not None:
+                raise UserError(
+                    f"{origin}: cell {names.index(name) + 1} has a value, but the header ({header_origin}) gives "
+                    "its column no name"
+                )
+        for name, decode in decoders.items():
+            try:
+                row[name] = row[name] and decode(row[name])
+            except UserError as error:
+                raise UserError(f"{origin}: column {name!r} {error}") from None
+        yield origin, row
 
 
 def _column_names(header: list[str], origin: str) -> list[str]:
@@ -111,19 +187,3 @@ def _column_names(header: list[str], origin: str) -> list[str]:
         if count > 1:
             raise UserError(f"{origin}: the header has {count} columns named {name!r:.80}; rename all but one")
     return names
-
-
-def _decoded(cell: str | None, column: str, origin: str) -> Any:
-    if cell is None or not _BRACKET.match(cell):
-        return cell
-    is_surely_structured = _STRUCTURED[column].match(cell)
-    if column == "responses" and not is_surely_structured:
-        return [] if cell == "[]" else cell  # one response, which may well be "[1, 2]"
-    try:
-        return decode_literal(cell)
-    except UserError as error:
-        raise UserError(f"{origin}: in column {column!r}, {error}") from None
-    except ValueError as error:
-        if is_surely_structured:
-            raise UserError(f"{origin}: column {column!r} is not valid JSON ({error}): {cell!r:.80}") from None
-        return cell

@@ -151,7 +151,7 @@ def load_examples(
     read = partial(
         examples_of, kind=kind, renderer=renderer, config=config, classifier=classifier, teacher_column=teacher_column
     )
-    for block in map_blocks(read, limit.kept(read_rows(key, patterns)), _BLOCK_ROWS):
+    for block in map_blocks(read, limit.kept(read_rows(key, patterns, config)), _BLOCK_ROWS):
         examples.extend(block)
     if not examples:
         reason = f" within data.max_length={config.max_length}" if examples.dropped else ""

@@ -9,6 +9,8 @@ from megaflow.config.schema.data import DataConfig
 from megaflow.data.columns import INSTRUCTION, Columns, Content
 from megaflow.data.files import Row
 from megaflow.data.json_text import decoded
+from megaflow.data.messages import is_missing
+from megaflow.data.names import with_known_names
 from megaflow.errors import UserError
 
 _ABSENT = object()
@@ -63,12 +65,13 @@ def named(row: Row) -> Iterator[None]:
 
 
 def source_of(row: Row, config: DataConfig) -> str:
+    row = _known(row, config)
     name = config.data_source_key or config.reward_fn_key
     if name == DataConfig.reward_fn_key:
         source = row.columns.get(name)
     else:
         source = _required(row, name, "name the data source's column with data.reward_fn_key")
-    return "unknown" if source is None else str(source).strip() or "unknown"
+    return "unknown" if is_missing(source) else str(source).strip() or "unknown"
 
 
 def text_in_column(row: Row, name: str, config: DataConfig) -> str | None:
@@ -80,6 +83,14 @@ def text_in_column(row: Row, name: str, config: DataConfig) -> str | None:
 
 
 def truth_of(row: Row, config: DataConfig) -> Any:
+    """Return the row's ground truth, or None. NaN is how pandas writes that there is none."""
+    truth = _truth_as_written(_known(row, config), config)
+    if isinstance(truth, list) and any(isinstance(each, float) and is_missing(each) for each in truth):
+        return [each for each in truth if not is_missing(each)] or None
+    return None if is_missing(truth) else truth
+
+
+def _truth_as_written(row: Row, config: DataConfig) -> Any:
     if config.ground_truth_key:
         return _required(row, config.ground_truth_key, "name the ground truth's column with data.ground_truth_key")
     if _takes_label(row.columns, config):
@@ -91,7 +102,7 @@ def truth_of(row: Row, config: DataConfig) -> Any:
         holder = _required(row, name, "name the column that holds 'ground_truth' with data.reward_model_key")
     if isinstance(holder, str) and holder.lstrip().startswith("{"):
         holder = decoded(holder, f"{row.origin}: column {name!r}")
-    if holder is None:
+    if is_missing(holder):
         return None
     if not isinstance(holder, dict):
         raise UserError(
@@ -101,12 +112,15 @@ def truth_of(row: Row, config: DataConfig) -> Any:
     return holder.get("ground_truth")
 
 
-def extra_info_of(row: Row) -> Any:
+def extra_info_of(row: Row, config: DataConfig) -> Any:
+    row = _known(row, config)
     name = _extra_info_column(row.columns)
     value = row.columns.get(name)
     if name == "metadata" and isinstance(value, str):
         value = decoded(value, f"{row.origin}: column {name!r}")
-    return value if isinstance(value, dict) else value or {}
+    if isinstance(value, dict):
+        return value
+    return {} if is_missing(value) else value or {}
 
 
 def response_column(config: DataConfig) -> str:
@@ -115,6 +129,7 @@ def response_column(config: DataConfig) -> str:
 
 def responses_of(row: Row, config: DataConfig) -> list[str]:
     """Return a list of texts, one text, or the text in each column that a pattern such as `*.solution` matches."""
+    row = _known(row, config)
     name = response_column(config)
     matched = _matches(row.columns, name.split(".")) if "*" in name else []
     responses = matched or _required(row, name, "name the responses' column with data.response_key")
@@ -125,9 +140,13 @@ def responses_of(row: Row, config: DataConfig) -> list[str]:
     return responses
 
 
+def _known(row: Row, config: DataConfig) -> Row:
+    return Row(row.origin, with_known_names(row.columns, config))
+
+
 def _takes_label(columns: dict[str, Any], config: DataConfig) -> bool:
     is_named = config.ground_truth_key or config.reward_model_key != DataConfig.reward_model_key
-    return _LABEL in columns and not is_named and columns.get(config.reward_model_key) is None
+    return _LABEL in columns and not is_named and is_missing(columns.get(config.reward_model_key))
 
 
 def _extra_info_column(columns: dict[str, Any]) -> str:

@@ -10,9 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from megaflow.config.schema.data import DataConfig
 from megaflow.data.csv_files import read_csv
 from megaflow.data.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
 from megaflow.data.json_files import read_json
+from megaflow.data.limits import MOST_ARRAY_BYTES
 from megaflow.data.reasoning_gym import generated_rows, names_task, tasks_among
 from megaflow.data.sources import RowSource, find_sources
 from megaflow.errors import UserError
@@ -23,13 +25,16 @@ class Row(NamedTuple):
     columns: dict[str, Any]
 
 
-def read_rows(key: str, patterns: Any) -> Iterator[Row]:
-    """Yield the rows of `patterns`, the value of the config key `key`: a path, glob or Hub name, or a list of them."""
+def read_rows(key: str, patterns: Any, config: DataConfig | None = None, has_truths: bool = False) -> Iterator[Row]:
+    """Yield the rows of `patterns`, the value of the config key `key`: a path, glob or Hub name, or a list of them.
+
+    A spreadsheet's header is found by the columns that the `config` names, and `has_truths` lets a truth be a list.
+    """
     for pattern in patterns if isinstance(patterns, list) else [patterns]:
         if names_task(pattern):
             yield from itertools.starmap(Row, generated_rows(key, pattern))
         else:
-            yield from _read_files(key, pattern)
+            yield from _read_files(key, pattern, config or DataConfig(), has_truths)
 
 
 class RowLimit(NamedTuple):
@@ -51,14 +56,19 @@ class RowLimit(NamedTuple):
 ALL_ROWS = RowLimit()
 
 
-def _read_files(key: str, pattern: Any) -> Iterator[Row]:
+def _read_files(key: str, pattern: Any, config: DataConfig, has_truths: bool) -> Iterator[Row]:
     for source in find_sources(key, [pattern]):
         try:
-            yield from itertools.starmap(Row, _read(key, source))
-        except UnicodeDecodeError:
+            yield from itertools.starmap(Row, _read(key, source, config, has_truths))
+        except UnicodeError:
             raise UserError(
-                f"{key}: {source.name} is not UTF-8 text (it may be UTF-16, a Windows code page, or compressed); "
+                f"{key}: {source.name} is not UTF-8 text (it may be in a Windows code page, or compressed); "
                 "save it as UTF-8"
+            ) from None
+        except MemoryError:
+            raise UserError(
+                f"{key}: reading {source.name} takes more memory than this process may have. A JSON array, up to its "
+                f"limit of {MOST_ARRAY_BYTES >> 30} GiB, is held in memory whole; JSONL is read a row at a time"
             ) from None
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise UserError(f"{key}: cannot read {source.name}: {error}") from None
@@ -83,14 +93,14 @@ def files_checksum(key: str, patterns: Any) -> str:
     return whole.hexdigest()
 
 
-def _read(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:
+def _read(key: str, source: RowSource, config: DataConfig, has_truths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     if all(format_of(path) in TABLE_FORMATS for path in source.files):
         return _read_tables(key, source)
     path = source.files[0]
     suffix = format_of(path)
     if suffix is None:
         raise UserError(f"{key}: {path} should end in one of {KNOWN_ENDINGS}")
-    return read_csv(path) if suffix in (".csv", ".tsv") else read_json(path)
+    return read_csv(path, config, has_truths) if suffix in (".csv", ".tsv") else read_json(path)
 
 
 def _read_tables(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 from pathlib import Path
 from typing import IO, Any
@@ -44,5 +45,7 @@ def without_format(path: Path) -> Path:
 
 
 def open_text(path: Path, newline: str | None = None) -> IO[str]:
+    """Open UTF-8, UTF-16 or UTF-32 text, which its first bytes tell apart."""
     opener = _OPENERS.get(path.suffix.lower(), open)
-    return io.TextIOWrapper(opener(path, "rb"), encoding="utf-8-sig", newline=newline)
+    content = io.BufferedReader(opener(path, "rb"))
+    return io.TextIOWrapper(content, encoding=json.detect_encoding(content.peek(4)[:4]), newline=newline)

@@ -1,15 +1,16 @@
 """Read the rows of JSONL and JSON files."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from megaflow.data.bounds import TOO_DEEP, TOO_LARGE, is_too_deep, utf8_size
 from megaflow.data.formats import open_text
-from megaflow.data.limits import MOST_NESTING, MOST_ROW_BYTES
+from megaflow.data.limits import MOST_ARRAY_BYTES, MOST_NESTING, MOST_ROW_BYTES
 from megaflow.errors import UserError
 
 _decode_at = json.JSONDecoder().raw_decode
@@ -26,7 +27,7 @@ def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         for number, line in enumerate(iter(partial(file.readline, MOST_ROW_BYTES + 1), ""), 1):
             text = line.strip()
             if is_first and text.startswith("["):
-                yield from _array_rows(line + file.read(), name, number)
+                yield from _array_rows(_whole_array(line, file, name), name, number)
                 return
             origin = f"{name}, line {number}"
             if len(line) > _SURELY_SMALL and utf8_size(line.removesuffix("\n")) > MOST_ROW_BYTES:
@@ -46,6 +47,20 @@ def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             if type(row) is not dict or (end > _SURELY_SHALLOW and is_too_deep([row])):
                 raise _unfit(row, origin)
             yield origin, row
+
+
+def _whole_array(beginning: str, file: IO[str], name: str) -> str:
+    parts = []
+    size = 0
+    for part in itertools.chain([beginning], iter(partial(file.read, 1 << 24), "")):
+        parts.append(part)
+        size += utf8_size(part)
+        if size > MOST_ARRAY_BYTES:
+            raise UserError(
+                f"{name} is one JSON array of more than the limit of {MOST_ARRAY_BYTES >> 30} GiB; "
+                "save it as JSONL, which is read a row at a time"
+            )
+    return "".join(parts)
 
 
 def _array_rows(text: str, name: str, first_line: int) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -87,8 +102,6 @@ def _invalid(error: json.JSONDecodeError, place: str) -> UserError:
     message = f"{place}: not valid JSON near {near!r} ({error.msg})"
     if error.doc == "{":
         message += "; the file should hold one object a line, or one array of objects"
-    elif "\0" in near:
-        message += "; if the file is UTF-16, save it as UTF-8"
     return UserError(message)
 
 

@@ -46,7 +46,7 @@ class Output:
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise UserError(f"cannot write to data.output_path={path}: {error.strerror}") from None
-        self._schema = _parquet_schema([*inputs, *tasks_among(config.path)], added) if self.is_parquet else None
+        self._schema = _parquet_schema([*inputs, *tasks_among(config.path)], added, config) if self.is_parquet else None
 
     def write(self, rows: Iterable[dict[str, Any]]) -> None:
         """Row by row. The file appears only when it is whole."""
@@ -87,12 +87,12 @@ class Output:
                 file.write("\n]\n")
 
 
-def _parquet_schema(inputs: list[Path | str], added: dict[str, pyarrow.DataType]) -> pyarrow.Schema:
+def _parquet_schema(inputs: list[Path | str], added: dict[str, pyarrow.DataType], config: DataConfig) -> pyarrow.Schema:
     types: dict[str, pyarrow.DataType] = {}
     name = ""
     try:
         for path in inputs:
-            for name, column in _columns(path):
+            for name, column in _columns(path, config):
                 if name not in added:
                     found = column if isinstance(column, pyarrow.DataType) else pyarrow.array(column).type
                     both = [pyarrow.schema({name: known}) for known in (types.get(name, found), found)]
@@ -108,7 +108,7 @@ def _parquet_schema(inputs: list[Path | str], added: dict[str, pyarrow.DataType]
     return pyarrow.schema(types | added)
 
 
-def _columns(path: Path | str) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
+def _columns(path: Path | str, config: DataConfig) -> Iterator[tuple[str, pyarrow.DataType | list[Any]]]:
     """Yield each column's type, or of a text file or a generated task its values, a group of rows at a time."""
     if isinstance(path, Path) and format_of(path) in TABLE_FORMATS:
         try:
@@ -117,7 +117,7 @@ def _columns(path: Path | str) -> Iterator[tuple[str, pyarrow.DataType | list[An
             raise UserError(f"data.path: cannot read {path}: {error}") from None
         yield from ((field.name, field.type) for field in schema)
         return
-    for group in itertools.batched(read_rows("data.path", path), _ROWS_A_GROUP):
+    for group in itertools.batched(read_rows("data.path", path, config, has_truths=True), _ROWS_A_GROUP):
         for name in dict.fromkeys(name for row in group for name in row.columns):
             yield name, [row.columns.get(name) for row in group]
 

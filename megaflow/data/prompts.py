@@ -66,7 +66,7 @@ class Prompts:
             raw_prompt=prompt,
             data_source=source_of(row, config),
             ground_truth=truth_of(row, config),
-            extra_info=extra_info_of(row),
+            extra_info=extra_info_of(row, config),
             columns=row.columns,
         )
 
@@ -129,7 +129,7 @@ class Prompts:
 def load_prompts(
     key: str, patterns: Any, renderer: Renderer, config: DataConfig, limit: RowLimit = ALL_ROWS
 ) -> Prompts:
-    prompts = prompts_of(limit.kept(read_rows(key, patterns)), renderer, config)
+    prompts = prompts_of(limit.kept(read_rows(key, patterns, config, has_truths=True)), renderer, config)
     if not prompts:
         reason = f" within data.max_prompt_length={config.max_prompt_length}" if prompts.dropped else ""
         raise UserError(f"{key}: {patterns} has no rows{reason}")
@@ -167,7 +167,7 @@ def _pack(rows: Sequence[Row], renderer: Renderer, config: DataConfig) -> tuple[
     packed: list[_Packed | None] = []
     tokenized, findings = tokenize_prompts(rows, renderer, config)
     for row, tokens in zip(rows, tokenized, strict=True):
-        source_of(row, config), truth_of(row, config), extra_info_of(row)  # so that a bad column is refused now
+        source_of(row, config), truth_of(row, config), extra_info_of(row, config)  # so that a bad column is refused now
         if not tokens:
             raise UserError(f"{row.origin}: the prompt has no tokens")
         is_overlong = len(tokens) > config.max_prompt_length

@@ -94,8 +94,8 @@ def test_a_csv_rows_origin_and_its_empty_cells(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text('\n,a, b ,\n0,"x\ny",,\n\n,,,\n1,z,w,\n')
     assert list(read_rows("key", path)) == [
-        (f"{path}, line 3", {"Unnamed: 0": "0", "a": "x\ny", "b": None}),
-        (f"{path}, line 7", {"Unnamed: 0": "1", "a": "z", "b": "w"}),
+        (f"{path}, line 3", {"a": "x\ny", "b": None}),
+        (f"{path}, line 7", {"a": "z", "b": "w"}),
     ]
 
 
@@ -126,13 +126,8 @@ def test_text_that_only_looks_like_json_stays_text(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("a.csv", b"a;b\n1,5;2", "line 1: .*semicolons"),
-        ("a.csv", b'"a";"b"\n"1";"2"', "line 1: .*semicolons"),
-        ("a.csv", b"a\tb\n1\t2", "separated by tabs"),
-        ("a.tsv", b"a,b\n1,2", "separated by commas"),
-        ("a.csv", "a,b\n1,2".encode("utf-16"), "UTF-16"),
-        ("a.csv", "a,b\n1,2".encode("utf-16-le"), "UTF-16"),
-        ("a.csv", b"Title,\na,b\n1,2", "line 2: cell 2 has a value.*no title above it"),
+        ("a.csv", "a,b\né,2".encode("cp1252"), "not UTF-8"),
+        ("a.csv", b"a,b,\n1,2,3", "line 2: cell 3 has a value"),
         ("a.csv", b"a,b,a\n1,2,3", "2 columns named 'a'"),
         ("a.csv", b"a,b\n1,2\n3", "line 3: the row has 1 cell.*header has 2"),
         ("a.csv", b"a,b\n1,2,3", "line 2: the row has 3 cell"),

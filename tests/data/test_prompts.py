@@ -83,7 +83,7 @@ def test_length_is_measured_after_templating(tmp_path):
         ("a.jsonl", b'{"prompt": "\\ud83d"}', "line 1: the text has half of a Unicode character"),
         ("a.jsonl", b"[1]", "JSON object"),
         ("a.jsonl", b"", "no rows"),
-        ("a.jsonl", LINES[0].encode("utf-16"), "not UTF-8"),
+        ("a.jsonl", '{"prompt": "é"}'.encode("cp1252"), "not UTF-8"),
         ("a.parquet", b"PAR1 cut off", "cannot read .*a.parquet"),
         ("a.xlsx", b"PK", "a.xlsx"),
     ],
