@@ -17,8 +17,9 @@ from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.flow import load_flow
+from megaflow.preflight.lora import with_adapters
 from megaflow.preflight.models import with_pad_token
-from megaflow.roles.specs import FrozenModel
+from megaflow.roles.specs import FrozenModel, TrainedModel
 
 _CONTEXT_TOKENS = 8  # a tokenizer may decode a token differently at the start of a text
 
@@ -50,9 +51,11 @@ def preview(config: Config, count: int) -> Preview:
     actor = flow.roles_for(config)["actor"]
     head = actor.head if isinstance(actor, FrozenModel) else "language"
     model = Model.find(config.model.path, head, needs_weights=False)
+    if isinstance(actor, TrainedModel) and config.model.lora.adapter_path:  # it may bring a template
+        model = with_adapters(model, actor, config, needs_weights=False)
     tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
     renderer = load_renderer(config, model, tokenizer)
-    rows = list(itertools.islice(read_rows(key, files), count))
+    rows = list(itertools.islice(read_rows(key, files, config.data, has_truths=flow.data == "prompts"), count))
     if not rows:
         raise UserError(f"{key}: {files} has no rows")
     if flow.data == "prompts":

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +19,13 @@ from megaflow.errors import UserError
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
+from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.agents import context_of, load_agents, training_limits
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
 from megaflow.preflight.distillation import distillation_faults, distillation_notes, teacher_model_faults
+from megaflow.preflight.end_tokens import differing_ends, end_notes
 from megaflow.preflight.flow import Flow, load_flow
 from megaflow.preflight.host_needs import fullest_node, host_findings
 from megaflow.preflight.idle_keys import idle_keys
@@ -38,6 +41,7 @@ from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.modules import scorer_notes
 from megaflow.roles.specs import RoleSpec
+from megaflow.roles.teachers import EndTokens
 from megaflow.tracking.outlets import outlet_faults
 from megaflow.user_code import choose, forget_user_files
 
@@ -57,6 +61,7 @@ class Review:
     placement: Placement | None = None
     models: dict[str, Model] = field(default_factory=dict)  # by role
     tokenizers: dict[str, Any] = field(default_factory=dict)  # the actor's, and each scoring model's
+    teacher_ends: dict[str, EndTokens] = field(default_factory=dict)  # of those whose end is not the student's
     inputs: Inputs | None = None
     agents: AgentSetup | None = None
     agent_findings: AgentFindings | None = None
@@ -66,6 +71,12 @@ class Review:
     @property
     def specs(self) -> dict[str, ModelSpec]:
         return {role: model.spec for role, model in self.models.items()}
+
+    @property
+    def model_folders(self) -> set[Path]:
+        """Return the folders from which the roles read their models and starting adapters."""
+        adapters = [model.spec.lora.folder for model in self.models.values() if model.spec.lora]
+        return {model.folder for model in self.models.values()} | set(filter(None, adapters))
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -153,7 +164,13 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
             found.inputs = load_inputs(config, flow, models["actor"], renderer, found.rules)
             found.notes += found.inputs.notes(flow.examples_key)
             is_templated = found.inputs.is_templated or (config.rollout.has_agents and renderer.has_template)
-            models["actor"] = for_chat(models["actor"], config, renderer, is_templated)
+            if flow.data == "prompts" or not is_templated:  # a conversation ends as its template says
+                found.teacher_ends = differing_ends(config, models, found.tokenizers["actor"])
+                found.notes += end_notes(config, found.teacher_ends, found.tokenizers["actor"])
+            actor = models["actor"] = for_chat(models["actor"], config, renderer, is_templated)
+            if teachers_ends := {ends.teacher for ends in found.teacher_ends.values()}:
+                own_ends = stop_tokens(actor, found.tokenizers["actor"])
+                models["actor"] = replace(actor, turn_ends=tuple(sorted({*own_ends, *teachers_ends})))
     elif is_plan:
         found.skipped.append("all but the first row of the data, and the reward's trial, since there is no tokenizer")
         for key, files in {
@@ -161,7 +178,7 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
             "data.val_files": config.data.val_files,
         }.items():
             with found.collecting():
-                next(iter(read_rows(key, files) if files else ()), None)
+                next(iter(read_rows(key, files, config.data) if files else ()), None)
 
 
 def _load_agents(found: Review) -> None:

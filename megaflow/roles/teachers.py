@@ -1,8 +1,9 @@
 """A run's teachers: which one gets each row, and what the student's loss needs from it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -17,6 +18,11 @@ from megaflow.data.files import Row
 from megaflow.errors import UserError
 from megaflow.roles.megatron import MegatronRole
 from megaflow.roles.role import when_done
+
+
+class EndTokens(NamedTuple):
+    student: int
+    teacher: int
 
 
 def teacher_of_each(batch: Batch, config: Config) -> list[int]:
@@ -46,7 +52,9 @@ def teacher_indices(values: Sequence[str | None], origins: Sequence[str], config
 
 
 class Teachers:
-    def __init__(self, roles: list[MegatronRole], student: MegatronRole) -> None:
+    def __init__(self, roles: list[MegatronRole], student: MegatronRole, ends: Mapping[str, EndTokens]) -> None:
+        """`ends` has the teachers that end a response on another token than the student."""
+        self._ends = ends
         self._roles = roles
         self._config = student.config
         self._keys = student.config.distillation
@@ -58,7 +66,7 @@ class Teachers:
         parts = [[row for row, its in enumerate(indices) if its == index] for index in range(len(self._roles))]
         temperature = self._keys.teacher_temperature or student_temperature
         outputs = [
-            role.read_out(batch.tensors().select(rows), self._teachers_readout(), temperature)
+            role.read_out(self._with_end_of(role, batch.tensors().select(rows)), self._teachers_readout(), temperature)
             for role, rows in zip(self._roles, parts, strict=True)
             if rows
         ]
@@ -74,6 +82,15 @@ class Teachers:
         return Readout(
             "reverse_kl" if loss.loss_mode == EXACT_REVERSE else "forward_kl", teacher_temperature=temperature
         )
+
+    def _with_end_of(self, teacher: MegatronRole, rows: Batch) -> Batch:
+        """Put the teacher's end where the student has stopped, so that the teacher says how likely stopping was."""
+        if teacher.name not in self._ends:
+            return rows
+        ends = self._ends[teacher.name]
+        responses = rows["responses"]
+        has_stopped = (responses.values == ends.student) & rows["response_mask"].values.bool()
+        return rows.join(responses=responses.like(responses.values.masked_fill(has_stopped, ends.teacher)))
 
     def _teachers_readout(self) -> Readout:
         loss = self._keys.distillation_loss
