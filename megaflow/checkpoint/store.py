@@ -16,6 +16,8 @@ LATEST = "latest_checkpointed_iteration.txt"
 BEST = "best_checkpointed_iteration.txt"
 # Marks a folder that megaflow is writing or removing. One with neither this nor a manifest is someone else's.
 _UNFINISHED = ".unfinished"
+# In the manifest of a checkpoint that no one asked for, such as one by the clock. It is kept until the next.
+AUTOMATIC = "is_automatic"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.manifest["step"])
+
+    @property
+    def is_automatic(self) -> bool:
+        return bool(self.manifest.get(AUTOMATIC))
+
+    @property
+    def has_samples(self) -> bool:
+        return (self.folder / CARRIED).exists()
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,13 @@ class Store:
                 skipped.append(str(damage))
         return None, skipped
 
+    def holds_more_than_unfinished(self) -> bool:
+        """Say whether a step's folder would be left after `remove_unfinished`, other than for files added to one."""
+        return any(
+            (folder / MANIFEST).exists() or (any(folder.iterdir()) and not (folder / _UNFINISHED).exists())
+            for folder in self.folders().values()
+        )
+
     def begin(self, step: int, roles: list[str]) -> Path:
         """Make the folder that the roles write below. It counts as a checkpoint only after `publish`."""
         folder = self._folder(step)
@@ -79,10 +96,11 @@ class Store:
     def tidy(self, retention: Retention) -> None:
         """Point at the latest and the best checkpoints, and only then remove those that are not kept."""
         whole = list(self._whole())
-        kept = whole[-retention.last :] if retention.last else list(whole)
+        requested = [each for each in whole if not each.is_automatic]
+        kept = (requested[-retention.last :] if retention.last else requested) + whole[-1:]
         sign = 1 if retention.best_is_highest else -1
         metric = retention.best_metric
-        scored = [each for each in whole if each.manifest["metrics"].get(metric) is not None]
+        scored = [each for each in requested if each.manifest["metrics"].get(metric) is not None]
         best = max(scored, key=lambda each: sign * each.manifest["metrics"][metric], default=None)
         for name, target in (LATEST, whole[-1] if whole else None), (BEST, best):
             if target is None:

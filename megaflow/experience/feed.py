@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from megaflow.batch import Batch
 from megaflow.checkpoint.carried import load_carried
-from megaflow.data.routes import ROUTES
 from megaflow.engines.sglang.settings import Sampling
+from megaflow.experience.agent_failures import failed_episodes
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rows import as_answers_to
 from megaflow.experience.gap import gap_on_rescored_tokens
@@ -87,10 +87,7 @@ class Feed:
         # A streaming feed's groups answer other prompts than the next step's.
         if carried is None or "token_versions" in carried or not self._config.algorithm.one_step_off_policy:
             return
-        if (ROUTES in carried) != bool(self._rollout.settings.config.enable_rollout_routing_replay):
-            notice(f"actor.router_replay.mode has changed, so step {step + 1} samples anew")
-        else:
-            self._ahead = _Ahead(step + 1, finished(carried))
+        self._ahead = _Ahead(step + 1, finished(carried))
 
     def close(self) -> None:
         """Do nothing: what was sampled ahead is in its pool's queue, and ends with that."""
@@ -113,11 +110,11 @@ class Feed:
         return generation.result(), scores
 
     def _failures(self, attempt: Batch, prompts: int) -> int:
-        """Count the episodes that an attempt lacks. `prompts` is the size of the flow's own draw."""
+        """Count the episodes that have failed in an attempt. `prompts` is the size of the flow's own draw."""
         if "episode" not in attempt:
             return 0
         further = (self._draws_an_attempt - 1) * self._config.data.train_batch_size
-        return (prompts + further) * self._config.rollout.n - len(attempt.rows_by("episode"))
+        return failed_episodes(attempt, (prompts + further) * self._config.rollout.n)
 
     def _without_own_columns(self, prompts: Batch) -> Batch:
         """Drop the columns that the flow has added.

@@ -14,4 +14,5 @@ def dpo(run: Run) -> None:
         return pairs.join(run["ref"].log_probs(pairs))
 
     for pairs in run.steps(validate=lambda pairs: run.actor.evaluate(with_reference(pairs), loss)):
-        run.log(pairs, run.actor.train(with_reference(pairs), loss, run.step))
+        run.log(pairs)
+        run.log(run.actor.train(with_reference(pairs), loss, run.step))

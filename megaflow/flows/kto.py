@@ -29,4 +29,5 @@ def kto(run: Run) -> None:
         return batch.join(of_batch), partial(kto_loss, config=run.config.algorithm.kto, reference_point=point)
 
     for batch in run.steps(validate=lambda batch: actor.evaluate(*with_loss(batch))):
-        run.log(batch, actor.train(*with_loss(batch), run.step))
+        run.log(batch)
+        run.log(actor.train(*with_loss(batch), run.step))

@@ -11,4 +11,5 @@ from megaflow.extend import ACTOR, Run, flow
 def reward_model(run: Run) -> None:
     loss = partial(bradley_terry_loss, centring=run.config.algorithm.reward_model.center_rewards_coefficient)
     for pairs in run.steps(validate=lambda pairs: run.actor.evaluate(pairs, loss)):
-        run.log(pairs, run.actor.train(pairs, loss, run.step))
+        run.log(pairs)
+        run.log(run.actor.train(pairs, loss, run.step))

@@ -58,13 +58,15 @@ def host_findings(config: Config, need: HostNeed, available: int, node: str) -> 
     """Return a fault if the copies that the run is sure to make are too much, and a warning if the rest is."""
     if need.total <= available:
         return [], []
-    will_save = config.trainer.saves
+    will_save = config.trainer.saves or config.trainer.save_interval_s > 0
     certain = need.offloaded + (need.saving if will_save else 0)
     line = (
         f"the run needs about {need.total / GIB:.0f} GiB of host memory ({need.offloaded / GIB:.1f} offloaded, "
         f"{need.saving / GIB:.1f} during a save, {need.processes / GIB:.0f} for processes), and {node} allows "
         f"{available / GIB:.0f} GiB; ask for more (Slurm: --mem=0), use more nodes, or offload less"
     )
+    if will_save and not config.trainer.saves and need.offloaded <= available < certain:
+        line += ". With trainer.save_interval_s=0 it does not save by the clock"
     return ([line], []) if certain > available else ([], [line])
 
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import REPLAY_SAMPLER
-from megaflow.data.files import files_checksum
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import refuse
 from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.flow import Flow
 from megaflow.preflight.host_needs import HostNeed, needs_by_pool
+from megaflow.preflight.identity import Identity, identity_of, named_files
 from megaflow.preflight.inputs import Inputs
 from megaflow.preflight.memory import Budget
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.review import Review, review
+from megaflow.preflight.user_files import FoundFile
 from megaflow.tracking.console import notice
 
 
@@ -30,7 +30,8 @@ class Setup(Review):
     placement: Placement
     inputs: Inputs
     budget: Budget
-    train_checksum: str = ""  # of the files
+    identity: Identity
+    user_files: list[FoundFile]
 
     @property
     def longest(self) -> int:
@@ -41,12 +42,6 @@ class Setup(Review):
     def host_needs(self) -> dict[str, list[HostNeed]]:
         """Return the host memory that a run on GPUs needs, by pool and node."""
         return needs_by_pool(self.budget) if self.config.trainer.device == "cuda" else {}
-
-    @property
-    def model_folders(self) -> set[Path]:
-        """Return the folders from which the roles read their models and starting adapters."""
-        adapters = [model.spec.lora.folder for model in self.models.values() if model.spec.lora]
-        return {model.folder for model in self.models.values()} | set(filter(None, adapters))
 
     @property
     def tokenizer(self) -> Any:
@@ -77,8 +72,9 @@ class Setup(Review):
 
 def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = ()) -> Setup:
     """Check a config, or refuse it. The `faults` and `notes` are those of reading it."""
+    files = named_files(config)  # before the data is read, which leaves time for an edit that the run would not have
     found = review(config, faults)
     refuse(found.faults)
     for line in *notes, *found.notes:
         notice(line)
-    return Setup(**vars(found), train_checksum=files_checksum("data.train_files", config.data.train_files))
+    return Setup(**vars(found), identity=identity_of(found, files), user_files=files)

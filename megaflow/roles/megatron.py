@@ -148,11 +148,28 @@ class TrainedRole(MegatronRole):
         self._reports: list[Future[Metrics]] = []
         self._skips_in_a_row = 0
         self._has_learned = False
+        # The optimizer's steps that the driver knows to be whole, with those of the checkpoint that it resumed.
+        self.optimizer_updates = 0
+        self.has_failed_call = False
 
     @property
     def version(self) -> int:
         """Return the number of calls so far that update the weights, whether or not they have run yet."""
         return len(self.update_steps) - 1
+
+    def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
+        def watched() -> Result:
+            try:
+                return work()
+            except RunError:
+                self.has_failed_call = True
+                raise
+
+        return super().submit(phase, need, watched)
+
+    def updates_on_ranks(self) -> Future[list[int]]:
+        """Ask each rank how many steps its optimizer has begun, once the calls that are queued by now have run."""
+        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.optimizer_updates).result())
 
     def take_reports(self) -> list[Future[Metrics]]:
         """Hand over the work since the last call, so that the run sees its failures even if the flow does not look."""
@@ -203,7 +220,11 @@ class TrainedRole(MegatronRole):
         self.group.call(TrainerWorker.finish_save).wait(is_needless)
 
     def resume_optimizer(self) -> Future[Any]:
-        return self.submit("start", Residence.ALL, lambda: self.group.call(TrainerWorker.resume_optimizer).result())
+        def resume() -> None:
+            self.group.call(TrainerWorker.resume_optimizer).result()
+            self.optimizer_updates = self.group.call(TrainerWorker.optimizer_updates).result()[0]
+
+        return self.submit("start", Residence.ALL, resume)
 
     def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
         """Make one update for each mini-batch, on `loss(rows, aggregate=...)`."""
@@ -309,6 +330,7 @@ class TrainedRole(MegatronRole):
 
     def _count_skips(self, gradient_norm: float, step: int) -> None:
         if math.isfinite(gradient_norm):
+            self.optimizer_updates += 1
             self._has_learned = True
             self._skips_in_a_row = 0
             return

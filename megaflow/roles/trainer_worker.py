@@ -121,6 +121,11 @@ class TrainerWorker(MeetingWorker):
         return self.engine.has_finite_weights()
 
     @remote()
+    def optimizer_updates(self) -> int:
+        assert self.engine.optimizer is not None
+        return self.engine.optimizer.updates
+
+    @remote()
     def begin_save(self, folder: Path) -> None:
         self.engine.begin_save(folder)
 

@@ -23,8 +23,9 @@ from megaflow.roles.role import Deployment
 from megaflow.run.disk import full_disk_fault
 from megaflow.run.loop import Run
 from megaflow.run.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
-from megaflow.run.resume import NothingToDo, find_start
+from megaflow.run.resume import NothingToDo, begin_start
 from megaflow.run.signals import StopRequest
+from megaflow.run.starts import record_start
 from megaflow.run.val_only import for_validation_alone
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder
@@ -58,7 +59,7 @@ def train(setup: Setup, stop: StopRequest | None = None) -> bool:
                 raise
             last = last_checkpoint(config)
             kept = f"The last complete checkpoint is {last}" if last else "There is no checkpoint yet"
-            report = f"{full_disk or scrubbed(str(error), config)}\n{kept}"
+            report = f"{full_disk or scrubbed(str(error))}\n{kept}"
             if full_disk:  # a restart would meet the same disk
                 raise RunError(report) from None
             if isinstance(error, NoRoom) and has_started and can_requeue():
@@ -91,8 +92,8 @@ def open_run(
     trainer = config.trainer
     pool_of_role = placement.pool_of_role
     with closing(RunFolder(trainer.default_local_dir)) as folder:
-        resumed = find_start(continued(setup) if is_continued else setup, folder)
-        folder.save_config(config)
+        start = begin_start(continued(setup) if is_continued else setup, folder)
+        record_start(setup, folder.path)
         record_run(config, restarts)
         devices = sum(map(sum, placement.pools.values()))
         unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
@@ -110,9 +111,13 @@ def open_run(
             environment = _users_variables(config) | environment
             worker_settings = WorkerSettings(trainer.device, environment, folder.logs, trainer.call_timeout_s)
             deployment = Deployment(pools, pool_of_role, worker_settings, setup.dtype)
-            with closing(Run(setup, folder, deployment, resumed, should_stop)) as run:
-                yield run
-                run.finish()
+            with closing(Run(setup, folder, deployment, start, should_stop)) as run:
+                try:
+                    yield run
+                    run.finish()
+                except (Exception, SystemExit):
+                    run.save_after_failure()
+                    raise
 
 
 def _users_variables(config: Config) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """What every flow shares: its roles, and a loop of steps with resuming, validation, logging and saving behind it."""
 
+import dataclasses
+import json
 import random
 import shlex
 import sys
@@ -8,14 +10,15 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from megaflow.algorithms.gap import GAP_METRICS, LOGPROB_GAP
 from megaflow.batch import Batch
-from megaflow.checkpoint.store import Checkpoint, Store
+from megaflow.checkpoint.store import AUTOMATIC, Checkpoint, Store
+from megaflow.config.secrets import scrubbed
 from megaflow.data.sampler import Sampler
 from megaflow.errors import RunError, UserError
 from megaflow.experience.agents import Agents
@@ -23,6 +26,7 @@ from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
 from megaflow.experience.saved import SavedFeed
 from megaflow.experience.streaming.feed import StreamingFeed
+from megaflow.preflight.identity import TRAIN_FILES
 from megaflow.preflight.saved_rollouts import last_saved_step
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
@@ -32,17 +36,28 @@ from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Metrics, Role, results
 from megaflow.roles.rollout import Rollout
 from megaflow.run.profiling import Profiling
-from megaflow.run.resume import retention
+from megaflow.run.rescue import updates_on_ranks
+from megaflow.run.resume import Start, retention
 from megaflow.run.roles import AGENTS, start_roles
 from megaflow.run.saving import Save
 from megaflow.run.signals import warn_before_time_runs_out
+from megaflow.run.starts import IDENTITY
 from megaflow.run.validation import Validator, validate
-from megaflow.tracking.console import duration, say
-from megaflow.tracking.folder import RunFolder, for_json
+from megaflow.tracking.console import duration, notice, say
+from megaflow.tracking.folder import RunFolder, for_json, logged_rows
 from megaflow.tracking.metrics import verdict_metrics
 from megaflow.tracking.summary import speed, summary
 from megaflow.tracking.symptoms import gap_fault
 from megaflow.tracking.tracker import Tracker
+
+
+class _StepEnd(NamedTuple):
+    """The driver's part of the state at the end of a step."""
+
+    step: int
+    facts: dict[str, Any]  # for a checkpoint's manifest
+    metrics: Metrics
+    optimizer_updates: list[int]  # of each trained role
 
 
 class Run:
@@ -53,7 +68,7 @@ class Run:
         setup: Setup,
         folder: RunFolder,
         deployment: Deployment,
-        resumed: Checkpoint | None,
+        start: Start,
         should_stop: Callable[[], bool],
     ) -> None:
         """When `should_stop` holds at the end of a step, the step is saved and is the last for now."""
@@ -68,7 +83,7 @@ class Run:
         self._pools = deployment.pools
         self._should_stop = should_stop
         self._closing = ExitStack()
-        self._rows = RowStream(setup.inputs.train, setup.train_checksum, self.config)
+        self._rows = RowStream(setup.inputs.train, setup.identity.data[TRAIN_FILES], self.config)
         self._metrics: Metrics = {}
         self._validator: Validator | None = None
         self._step_began: float | None = None  # None between steps
@@ -76,11 +91,14 @@ class Run:
         self._longest_step_s = 0.0
         self._pending_save: Save | None = None
         self._longest_save_s = 0.0
+        self._store = Store(folder.path)
+        self._last_end: _StepEnd | None = None  # until a step has ended, and again once the run has
+        self._last_save_began = time.monotonic()
 
         began = time.perf_counter()
         try:
             self.tracker = Tracker(self.config, folder, setup.tokenizer, self._closing)
-            self._by_name = start_roles(setup, deployment, resumed, self._closing)
+            self._by_name = start_roles(setup, deployment, start.checkpoint, self._closing)
         except BaseException:
             self.close()
             raise
@@ -93,8 +111,8 @@ class Run:
         self._feed = self._new_feed() if "rollout" in self._by_name else None
         if self._feed:
             self._closing.callback(self._feed.close)
-        if resumed:
-            self._restore(resumed)
+        if start.checkpoint:
+            self._restore(start.checkpoint, start.keeps_samples)
         say(f"ready in {duration(time.perf_counter() - began)}")
 
     def __getitem__(self, name: str) -> Any:
@@ -189,10 +207,30 @@ class Run:
             self._feed.close()
         results([role.stop() for role in self.roles])
 
+    def save_after_failure(self) -> None:
+        """Keep what has been trained since the last checkpoint, if the trainer can still do that. This never raises."""
+        end = self._last_end
+        if end is None:
+            return
+        try:
+            if end.step in self._store.folders():  # its own save is under way
+                self._abandon_save()
+            if self._is_saved(end.step):
+                return
+            if self._feed:
+                self._feed.close()
+            updates = updates_on_ranks(self._trained, self._longest_step_s)
+            if updates is None:
+                return
+            is_whole = updates == [{count} for count in end.optimizer_updates]
+            if not self._save_whole_step(end, is_whole) and len(updates[self._trained.index(self.actor)]) == 1:
+                self._export_rescued(end, is_whole)
+        except Exception as error:  # the failure that ends the run is the one to report
+            notice(f"the weights could not be kept: {scrubbed(str(error))}")
+
     def close(self) -> None:
         with self._closing:
-            if self._pending_save:
-                self._pending_save.abandon(at_once=isinstance(sys.exception(), KeyboardInterrupt))
+            self._abandon_save(at_once=isinstance(sys.exception(), KeyboardInterrupt))
 
     def _new_feed(self) -> Feed | StreamingFeed | SavedFeed:
         if self.config.trainer.rollouts_from:
@@ -218,8 +256,10 @@ class Run:
         self._has_ended_a_step = True
         self._collect_reports()
         self._rows.end_step()
+        self._last_end = self._step_end()
         self.tracker.end_step()
         self._pools.timings["step"] = time.monotonic() - began
+        self._longest_step_s = max(self._longest_step_s, self._pools.timings["step"])
         self._metrics |= self._progress()
         self.tracker.show_step(self.step, self._metrics)
         self._profiling.end_step(self.step)
@@ -246,6 +286,7 @@ class Run:
             self.log(*self._feed.take_reports())
 
     def _conclude(self) -> None:
+        self._last_end = None
         if self.is_stopped and self.step == last_saved_step(self.config):
             say(f"stopped after step {self.step}, the last in trainer.rollouts_from")
             return
@@ -296,9 +337,12 @@ class Run:
             except (RunError, UserError) as error:  # it must not cost the training that went before it
                 failure = error
         saves = saves or stops()  # a request may have come during the validation, or may come during the copying
+        is_automatic = not saves and self._is_due_by_clock(is_last)
+        saves = saves or is_automatic
         began = time.perf_counter()
         if saves:
-            self._save()
+            assert self._last_end
+            self._save(self._last_end, self._feed.carried() if self._feed else None, is_automatic)
         is_stopping = saves and stops() and not is_last
         if is_stopping or is_last or failure:
             self._finish_saving()
@@ -320,29 +364,78 @@ class Run:
             raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
         return metrics | {"timing_s/testing": time.perf_counter() - began}
 
-    def _save(self) -> None:
-        self._finish_saving()
+    def _is_due_by_clock(self, is_last: bool) -> bool:
+        if is_last:  # or more steps, and a validation alone, would start from an earlier step that no one chose
+            self._finish_saving()
+            latest = self._store.latest()[0]
+            return latest is not None and latest.is_automatic
+        return 0 < self.config.trainer.save_interval_s <= time.monotonic() - self._last_save_began
+
+    def _step_end(self) -> _StepEnd:
+        try:
+            flow_state = json.loads(json.dumps(self.state))
+        except (TypeError, ValueError) as error:
+            raise UserError(f"checkpoints keep run.state, so it may hold only JSON values: {error}") from None
         facts = {
             "roles": [role.name for role in self._trained],
             "dtype": self.config.model.dtype,
             "weights_version": self.actor.update_steps[-1],
             "progress": {role.name: role.progress() for role in self._trained},
             "data": self._rows.state(),
-            "flow": self.state,
-            "metrics": for_json(self._metrics),
+            "flow": flow_state,
         }
-        carried = self._feed.carried() if self._feed else None
-        store = Store(self.folder.path)
-        self._pending_save = Save(store, self.step, facts, self._trained, carried, retention(self.config))
+        return _StepEnd(self.step, facts, self._metrics, [role.optimizer_updates for role in self._trained])
 
-    def _restore(self, checkpoint: Checkpoint) -> None:
+    def _save(self, end: _StepEnd, carried: Batch | None, is_automatic: bool) -> None:
+        self._finish_saving()
+        self._last_save_began = time.monotonic()
+        facts = end.facts | {"metrics": for_json(end.metrics), AUTOMATIC: is_automatic}
+        facts[IDENTITY] = dataclasses.asdict(self.setup.identity)
+        if carried is not None:  # sampling has gone on since the step's end, and the position has to list its prompts
+            facts["data"] = self._rows.state()
+        self._pending_save = Save(self._store, end.step, facts, self._trained, carried, retention(self.config))
+
+    def _is_saved(self, step: int) -> bool:
+        latest = self._store.latest()[0]
+        return latest is not None and latest.step >= step
+
+    def _save_whole_step(self, end: _StepEnd, is_whole: bool) -> bool:
+        """Return whether the step has a checkpoint in the end. It can get one only if the weights are still its own."""
+        has_begun = end.step in self._store.folders()
+        self._abandon_save()
+        if is_whole and not has_begun:
+            notice(f"the run has failed, and saves step {end.step} first")
+            try:
+                self._save(end, None, is_automatic=True)
+            except RunError as error:
+                notice(str(error))
+            self._abandon_save()
+        return self._is_saved(end.step)
+
+    def _export_rescued(self, end: _StepEnd, is_whole: bool) -> None:
+        """Export weights that cannot be a checkpoint. They take far less room than one, too."""
+        if self.folder.final.exists():
+            return
+        folder = self.folder.path / "rescued" / time.strftime("%Y-%m-%d_%H-%M-%S")
+        self.actor.export(folder / "model", folder / "adapter").result()
+        what = f"step {end.step}" if is_whole else f"step {end.step} with what step {end.step + 1} had done to them"
+        notice(f"the weights of {what} are in {folder / 'model'}. That is no checkpoint, but it can be a model.path")
+
+    def _abandon_save(self, at_once: bool = False) -> None:
+        save = self._pending_save
+        self._pending_save = None
+        if save:
+            save.abandon(at_once)
+
+    def _restore(self, checkpoint: Checkpoint, keeps_samples: bool) -> None:
         self.step = checkpoint.step
         self.state = checkpoint.manifest["flow"]
         self.actor.update_steps = [checkpoint.manifest.get("weights_version", checkpoint.step)]
         for role in self._trained:
             role.restore_progress(checkpoint.manifest.get("progress", {}).get(role.name, {}))
         self._rows.restore(checkpoint.manifest["data"])
-        if self._feed:
+        self.tracker.resume(logged_rows(checkpoint.folder.resolve().parent))
+        if self._feed and keeps_samples:
             self._feed.restore(checkpoint.folder, checkpoint.step)
 
     def _finish_saving(self) -> None:

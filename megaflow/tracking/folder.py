@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.atomic import write_atomically
-from megaflow.config.saved import to_yaml
-from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.tracking.console import notice
 
@@ -43,6 +41,10 @@ def logged_rows(folder: Path) -> list[dict[str, Any]]:
     except (ValueError, KeyError, TypeError):
         pass
     raise UserError(f"{path} has a line that megaflow did not write; mend or remove it")
+
+
+def last_logged_step(folder: Path) -> int:
+    return max((row["step"] for row in logged_rows(folder)), default=0)
 
 
 def resumed_steps(folder: Path) -> list[int]:
@@ -96,9 +98,6 @@ class RunFolder:
     def close(self) -> None:
         self._lock.close()
 
-    def save_config(self, config: Config) -> None:
-        write_atomically(self._config, to_yaml(config))
-
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"step": step} | for_json(metrics)) + "\n")
@@ -111,7 +110,7 @@ class RunFolder:
         return logged_rows(self.path)
 
     def last_step(self) -> int:
-        return max((row["step"] for row in self.history()), default=0)
+        return last_logged_step(self.path)
 
     def drop_after(self, step: int) -> None:
         """Forget the metrics and samples of steps that will be taken again."""

@@ -140,7 +140,8 @@ def _phase_names(runs: Sequence[LoggedRun]) -> list[str]:
     """Return the phases with the longest first. Each has its place, and so its colour, in every run's chart."""
     names = {name for run in runs for name in run.metric_names if name.rpartition("/")[0] == "timing_s"}
     totals = {name: sum(row.get(name) or 0 for run in runs for row in run.timed_rows) for name in sorted(names)}
-    return sorted((name for name in totals if name != "timing_s/step"), key=lambda name: -totals[name])
+    no_phases = "timing_s/step", "timing_s/slow_groups"  # the sum of them, and a part of `gen`
+    return sorted((name for name in totals if name not in no_phases), key=lambda name: -totals[name])
 
 
 def _phases(run: LoggedRun, phases: list[str]) -> dict[str, Any] | None:

@@ -7,15 +7,23 @@ to be read.
 import re
 from collections import Counter
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from megaflow.algorithms.failures import AGENT, ERROR, FAILURE, INFRASTRUCTURE, POLICY, TIMEOUT
 from megaflow.batch import Batch
 from megaflow.data.batch_files import write_batch
-from megaflow.tracking.folder import new_replaced_folder
+from megaflow.tracking.step_files import ROLLOUT_DIR, StepFiles
 
 COMPUTED_COLUMNS = "old_log_probs", "ref_log_probs", "values", "rewards", "advantages", "returns"
-_FILE_NAME = re.compile(r"(\d+)(_\d+)?(\.unscored)?\.parquet")
+_STATUS_OF_FAILURE = {
+    TIMEOUT: "reward_timeout",
+    ERROR: "reward_error",
+    INFRASTRUCTURE: "left_out",
+    POLICY: "policy_error",
+    AGENT: "agent_error",
+}
 _SAMPLED_LATER = "greedy_score"  # ReMax's baseline, which takes a sampler too
 
 
@@ -25,28 +33,15 @@ def rollout_file(folder: Path, step: int, call: int = 1) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.parquet") if path.stem.isdecimal())
-
-
-def set_aside_after(folder: Path, step: int) -> Path | None:
-    """Move the rollouts of later steps into a new subfolder, so that the folder never mixes two histories."""
-    numbers = {path: found[1] for path in folder.glob("*.parquet") if (found := _FILE_NAME.fullmatch(path.name))}
-    later = [path for path, number in numbers.items() if int(number) > step]
-    if not later:
-        return None
-    texts = {folder / f"{numbers[path]}.jsonl" for path in later}
-    aside = new_replaced_folder(folder)
-    for path in *later, *filter(Path.exists, texts):
-        path.rename(aside / path.name)
-    return aside
+    return sorted(int(path.stem) for path in folder.glob("*.parquet") if re.fullmatch("[1-9][0-9]*", path.stem))
 
 
 def statuses(batch: Batch) -> list[str]:
-    """Say how each response ended: `completed`, `truncated`, `reward_timeout` or `reward_error`."""
-    failures = [verdict.get("reward_failure") for verdict in batch["verdict"]]
+    """Say how each response ended: `completed`, `truncated`, or the kind of its failure."""
+    failures = [_STATUS_OF_FAILURE.get(verdict.get(FAILURE)) for verdict in batch["verdict"]]
     are_cut_off = batch["truncated"].tolist() if "truncated" in batch else [False] * len(batch)
     return [
-        f"reward_{failure}" if failure else "truncated" if is_cut_off else "completed"
+        failure or ("truncated" if is_cut_off else "completed")
         for failure, is_cut_off in zip(failures, are_cut_off, strict=True)
     ]
 
@@ -60,8 +55,9 @@ class _Unwritten(NamedTuple):
 class RolloutWriter:
     """A batch is written when the flow logs it. If that never comes, as in a step that fails, `flush` writes it."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, files: StepFiles) -> None:
+        self._files = files
+        self._folder = files.folders[ROLLOUT_DIR]
         self._calls: Counter[int] = Counter()  # by step
         self._unwritten: list[_Unwritten] = []
 
@@ -74,19 +70,20 @@ class RolloutWriter:
         for index, unwritten in enumerate(self._unwritten):
             if unwritten.sampled["responses"] is logged.columns.get("responses"):
                 results = logged.only(*(name for name in (*COMPUTED_COLUMNS, _SAMPLED_LATER) if name in logged))
-                _write(self._unwritten.pop(index), results)
+                self._write(self._unwritten.pop(index), results)
                 return
 
     def flush(self) -> None:
         while self._unwritten:
-            _write(self._unwritten.pop(), None)
+            self._write(self._unwritten.pop(), None)
 
-
-def _write(unwritten: _Unwritten, results: Batch | None) -> None:
-    scores = unwritten.scores
-    has_scores = scores is not None and scores.done() and not scores.cancelled() and not scores.exception()
-    batch = unwritten.sampled.join(scores if has_scores else None, results)
-    if "verdict" in batch:
-        write_batch(unwritten.path, batch.join(status=statuses(batch)))
-    else:  # it can be read, but no run can train on it
-        write_batch(unwritten.path.with_suffix(".unscored.parquet"), batch)
+    def _write(self, unwritten: _Unwritten, results: Batch | None) -> None:
+        scores = unwritten.scores
+        has_scores = scores is not None and scores.done() and not scores.cancelled() and not scores.exception()
+        batch = unwritten.sampled.join(scores if has_scores else None, results)
+        path = unwritten.path
+        if "verdict" in batch:
+            batch = batch.join(status=statuses(batch))
+        else:  # it can be read, but no run can train on it
+            path = path.with_suffix(".unscored.parquet")
+        self._files.write(ROLLOUT_DIR, path.name, partial(write_batch, batch=batch))

@@ -3,40 +3,45 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from megaflow.batch import Batch
 from megaflow.config.schema import Config
-from megaflow.errors import UserError
+from megaflow.errors import RunError, UserError
 from megaflow.tracking.console import Console, notice
 from megaflow.tracking.folder import RunFolder, for_json, write_samples
 from megaflow.tracking.outlets import OUTLETS, Outlet
 from megaflow.tracking.rollouts import RolloutWriter
 from megaflow.tracking.samples import few_groups, training_records
+from megaflow.tracking.step_files import ROLLOUT_DIR, VALIDATION_DIR, StepFiles
 from megaflow.tracking.symptoms import Symptoms
 
 
 class Tracker:
     def __init__(self, config: Config, folder: RunFolder, tokenizer: Any, closing: ExitStack) -> None:
-        trainer = self._trainer = config.trainer
+        trainer = config.trainer
         self._folder = folder
         self._tokenizer = tokenizer
         self._symptoms = Symptoms(trains_on_reward=not config.distillation.replaces_task)
         self._console = Console(trainer.total_training_steps or 0) if "console" in trainer.logger else None
-        for key, path in {"rollout": trainer.rollout_data_dir, "validation": trainer.validation_data_dir}.items():
+        self._files = StepFiles(trainer, folder.path)
+        for key, path in self._files.folders.items():
             try:
-                Path(path or ".").expanduser().mkdir(parents=True, exist_ok=True)
+                path.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                raise UserError(f"cannot make trainer.{key}_data_dir={path}: {error.strerror}") from None
-        self._rollouts = (
-            RolloutWriter(Path(trainer.rollout_data_dir).expanduser()) if trainer.rollout_data_dir else None
-        )
-        closing.callback(self.end_step)  # the rollouts of a step that failed are the ones most worth having
+                raise UserError(f"cannot make {key}={path}: {error.strerror}") from None
+        self._rollouts = RolloutWriter(self._files) if trainer.rollout_data_dir else None
+        closing.callback(self._keep_failed_step)
         self._outlets: list[Outlet] = []
         for name in (name for name in OUTLETS if name in trainer.logger):
             self._outlets.append(OUTLETS[name](folder.path, config, folder.history()))
             closing.callback(self._outlets[-1].close)
+
+    def resume(self, history: list[dict[str, Any]]) -> None:
+        """Go on from the metrics that the run has logged before this start."""
+        if self._console:
+            self._console.resume(history)
 
     def show_step(self, step: int, metrics: Mapping[str, float]) -> None:
         if self._console:
@@ -52,8 +57,8 @@ class Tracker:
     def validation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
         if samples:
             self._folder.save_samples(f"val_{step}", samples)
-            if self._trainer.validation_data_dir:
-                write_samples(Path(self._trainer.validation_data_dir, f"{step}.jsonl").expanduser(), samples)
+            if VALIDATION_DIR in self._files.folders:
+                self._files.write(VALIDATION_DIR, f"{step}.jsonl", partial(write_samples, samples=samples))
         if self._console:
             self._console.validation(step, metrics, samples)
 
@@ -66,10 +71,16 @@ class Tracker:
         self._folder.save_samples("train_latest", training_records(step, few_groups(batch), self._tokenizer))
         if self._rollouts:
             self._rollouts.add_results(batch)
-        if self._trainer.rollout_data_dir:
-            path = Path(self._trainer.rollout_data_dir, f"{step}.jsonl").expanduser()
-            write_samples(path, training_records(step, batch, self._tokenizer))
+            records = training_records(step, batch, self._tokenizer)
+            self._files.write(ROLLOUT_DIR, f"{step}.jsonl", partial(write_samples, samples=records))
 
     def end_step(self) -> None:
         if self._rollouts:
             self._rollouts.flush()
+
+    def _keep_failed_step(self) -> None:
+        """Write the rollouts that are most worth having. A failure in that must not hide the step's own."""
+        try:
+            self.end_step()
+        except RunError as error:
+            notice(str(error))

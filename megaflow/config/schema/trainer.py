@@ -79,8 +79,14 @@ class TrainerConfig:
     save_freq: int = key(
         -1,
         "The run saves a [checkpoint](checkpoints.md) every so many steps, and after its last. At -1 it saves only "
-        "when it is stopped",
+        "by the clock, and when it is stopped or fails",
         least=-1,
+    )
+    save_interval_s: float = key(
+        1800.0,
+        "The run also [saves](checkpoints.md#saving) once this many seconds have passed without a checkpoint, and "
+        "keeps that one until there is a later one. 0 turns this off",
+        least=0,
     )
     save_each_epoch: bool = key(False, "The run saves after each epoch's worth of steps, unless `save_freq` is set")
     stop_after_step: int | None = count(
@@ -134,5 +140,5 @@ class TrainerConfig:
 
     @property
     def saves(self) -> bool:
-        """Say whether a checkpoint is due at some step, without a signal's asking for one."""
+        """Say whether a checkpoint is due at some step, whatever the clock and signals ask for."""
         return self.save_freq > 0 or self.save_each_epoch or self.stop_after_step is not None

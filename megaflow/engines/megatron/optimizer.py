@@ -89,8 +89,8 @@ class Optimizer:
                 scale_all(grads, self._clip / (norm + 1e-6))
             for group in self.megatron.param_groups:
                 group["lr"] = lr
+            self.updates += 1  # first, since one that fails midway has touched the weights too
             self.megatron.step_with_ready_grads()
-            self.updates += 1
         self.megatron.zero_grad()
         return norm
 

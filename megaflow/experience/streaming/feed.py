@@ -4,16 +4,15 @@
 - A checkpoint keeps the groups that have finished. The data's position lists every prompt that is not yet trained.
 """
 
-import zlib
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from megaflow.algorithms.failures import FAILURE
 from megaflow.batch import Batch, Column, Ragged
 from megaflow.checkpoint.carried import load_carried
-from megaflow.data.routes import ROUTES
 from megaflow.errors import RunError
 from megaflow.experience.agents import Agents
 from megaflow.experience.gap import StreamingGapCheck
@@ -22,13 +21,10 @@ from megaflow.experience.rows import RowStream
 from megaflow.experience.streaming.metrics import StreamMetrics, staleness_metrics
 from megaflow.experience.streaming.queue import GroupQueue, PromptGroup
 from megaflow.rewards.scoring import Cohort
-from megaflow.rewards.verdicts import FAILURE
 from megaflow.roles.actor_critic import Actor
 from megaflow.roles.role import Metrics, finished
 from megaflow.roles.rollout import Rollout
 from megaflow.tracking.console import notice
-
-_KEYS_CHECKSUM = "sampling_checksum"  # a column of a checkpoint's groups
 
 
 class StreamingFeed:
@@ -59,7 +55,7 @@ class StreamingFeed:
         batch = numbered([(group.sampled or Batch()).join(group.scores if is_scored else None) for group in groups])
         if not batch:
             raise RunError(f"step {step}: every episode of its {len(groups)} prompts has failed")
-        self._ready = prompts, _with_every_accuracy(batch) if is_scored else batch
+        self._ready = prompts, self._reward.ranked(batch, _with_every_accuracy(batch)) if is_scored else batch
         return prompts
 
     def sample(self, prompts: Batch, step: int) -> tuple[Batch, Future[Batch] | None]:
@@ -95,10 +91,7 @@ class StreamingFeed:
     def carried(self) -> Batch | None:
         """Return the groups that have been sampled and not trained. Their scores are not kept."""
         groups = self._queue.sampled_groups() if self._queue else []
-        if not groups:
-            return None
-        batch = numbered(groups)
-        return batch.join(**{_KEYS_CHECKSUM: torch.full((len(batch),), self._sampling_checksum())})
+        return numbered(groups) if groups else None
 
     def restore(self, checkpoint: Path, step: int) -> None:
         self._carried = load_carried(checkpoint)
@@ -111,27 +104,19 @@ class StreamingFeed:
         scorer = self._reward if self._reward.scores_groups else None
         queue = self._queue = GroupQueue(self._rows, self._actor, self._rollout, self._sampler, scorer)
         self._metrics = StreamMetrics(self._actor, self._rollout, self._sampler, queue)
-        if self._carried and _KEYS_CHECKSUM in self._carried:  # one step off policy, a run keeps no groups
+        if self._carried and "token_versions" in self._carried:  # one step off policy, a run keeps no groups
             self._readmit(queue, self._carried)
         self._carried = None
         self._rollout.after_sync = queue.wake
         return queue
 
     def _readmit(self, queue: GroupQueue, carried: Batch) -> None:
-        has_same_keys = int(carried[_KEYS_CHECKSUM][0]) == self._sampling_checksum()
-        has_same_keys &= (ROUTES in carried) == bool(self._rollout.settings.config.enable_rollout_routing_replay)
-        groups = carried.only(*set(carried.columns) - {_KEYS_CHECKSUM}).split(carried.rows_by("group"))
-        unfit = len(groups) - (queue.readmit(groups) if has_same_keys else 0)
+        groups = carried.split(carried.rows_by("group"))
+        unfit = len(groups) - queue.readmit(groups)
         if unfit:
             notice(
                 f"{unfit} of the checkpoint's {len(groups)} groups are sampled anew, to fit this run's data and keys"
             )
-
-    def _sampling_checksum(self) -> int:
-        """Return a checksum of the keys that a finished group has to have been sampled with."""
-        keys = self._config.rollout
-        lengths = self._config.data.max_response_length, keys.max_model_len
-        return zlib.crc32(repr((keys.n, keys.temperature, keys.top_p, keys.top_k, *lengths)).encode())
 
     def _wait_for_batch(self, queue: GroupQueue) -> list[PromptGroup]:
         """Under dynamic sampling, a reward that takes only whole batches scores candidates until enough are kept."""
