@@ -4,6 +4,7 @@ All that the worker and its children print goes through a small process of its o
 of a worker that crashes, and would stand still while users' code holds the GIL.
 """
 
+import io
 import json
 import logging
 import os
@@ -31,15 +32,17 @@ def print_to(log: Path) -> subprocess.Popen[bytes]:
 
 
 def _write(log: str) -> None:
-    source = sys.stdin.buffer
+    source = io.BufferedReader(io.FileIO(0), _LONGEST_LINE)
     adopt_secrets(json.loads(source.readline()))
     file = RotatingFileHandler(log, maxBytes=_MOST_BYTES, backupCount=1, encoding="utf-8")
-    while line := source.readline(_LONGEST_LINE):
-        text = scrubbed(line.decode(errors="replace")).removesuffix("\n")
-        if len(line) == _LONGEST_LINE and not line.endswith(b"\n"):
-            text = f"{text[:-_LONGEST_SECRET]} [the rest of the line is left out]"  # the cut may have split a secret
-            while line and not line.endswith(b"\n"):
-                line = source.readline(_LONGEST_LINE)
+    while lines := source.read1():
+        if not lines.endswith(b"\n"):  # only whole lines are searched, since a secret may lie across two reads
+            lines += source.readline(_LONGEST_LINE)
+        text = scrubbed(lines.decode(errors="replace")).removesuffix("\n")
+        if not lines.endswith(b"\n") and len(lines) > _LONGEST_LINE:
+            text = f"{text[:-_LONGEST_SECRET]} [the rest of the line is left out]"
+            while lines and not lines.endswith(b"\n"):
+                lines = source.readline(_LONGEST_LINE)
         file.emit(logging.makeLogRecord({"msg": text}))
 
 

@@ -4,6 +4,7 @@ import faulthandler
 import os
 import resource
 import signal
+import sys
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 
 from megaflow.cluster.network import interface_with
 from megaflow.cluster.node import OTHER_GPU_VARIABLES
+from megaflow.config.secrets import scrubbed
 from megaflow.errors import UserError
 
 SHOW_STACKS = signal.SIGUSR2
@@ -80,5 +82,6 @@ class Shell:
 
 
 def _failure() -> WorkerFailure:
-    traceback.print_exc()
-    return WorkerFailure(traceback.format_exc().strip())
+    text = scrubbed(traceback.format_exc().strip())
+    print(text, file=sys.stderr, flush=True)
+    return WorkerFailure(text)

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from megaflow.config.interpolations import carried
 from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
 from megaflow.config.secrets import each_text, known_secrets, secrets_in
@@ -20,7 +21,7 @@ def to_yaml(config: Config, keep_secrets: bool = False) -> str:
     What was read from the environment is saved as it was written. A comment records the values that are no secrets.
     """
     if keep_secrets:
-        return _dumped(each_text(_tree(config), _escaped))
+        return _dumped(_for_another_machine(config))
     tree = recorded_values(config)
     given = {}
     for path, written in _from_environment(config).items():
@@ -62,6 +63,15 @@ def changes_since(saved: Path, config: Config) -> list[str]:
     changed = [key for key in after if key in before and before[key] != after[key]]
     expected = ("trainer.resume_", "trainer.stop_after_step")
     return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
+
+
+def _for_another_machine(config: Config) -> dict[str, Any]:
+    values = _tree(config)
+    tree = each_text(values, _escaped)
+    for path, written in _from_environment(config).items():
+        if ".".join(map(str, path)) not in KEYS:
+            _section(tree, path)[path[-1]] = carried(written, _section(values, path)[path[-1]])
+    return tree
 
 
 def _tree(config: Config) -> dict[str, Any]:

@@ -25,6 +25,9 @@ _MIXED_NUMBER = re.compile(r"(?<![\d.])(\d+) ?(\\frac\{\d+\}\{\d+\})")
 _FIRST_FACTOR = re.compile(r"(?<!\d)(?<![_^]\{)(?<!\^\{-)\d++(?= ?[()\[{}|\\])")
 _CALCULUS = re.compile(r"\\int|\\frac\{d[^{}]*\}\{d")
 _LETTER_D = re.compile(r"(?P<command>\\[a-zA-Z]+)|d(?= ?[a-zA-Z\\])")
+# The parser's grammar for OmegaConf's release of antlr lacks both gammas, so rare letters take their place.
+_GAMMA = re.compile(r"\\(gamma(?![a-zA-Z])|Gamma(?![a-zA-Z]| ?[({]))")
+_FOR_GAMMA = {"gamma": r"\varsigma", "Gamma": r"\varpi"}
 _DEGREES = re.compile(r"(\d+(?:\.\d+)?) ?°")
 # The parser would multiply numbers that stand side by side, and reads "1E5" inexactly.
 _MISREAD = re.compile(r"\d [\d.]|\dE[-+]?\d|\.\d+\.")
@@ -110,6 +113,7 @@ def _parsed(text: str) -> Any:
 
 def _explicit(text: str) -> str:
     """Write out mixed numbers, degrees and decimals, so that the parser makes exact values of them."""
+    text = _GAMMA.sub(lambda gamma: _FOR_GAMMA[gamma[1]], text)
     text = _MIXED_NUMBER.sub(r"(\1+\2)", text)
     text = _DEGREES.sub(r"(\\frac{\1\\pi}{180})", text)
     if not _CALCULUS.search(text):  # the parser takes the product "da" for a differential

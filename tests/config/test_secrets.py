@@ -7,6 +7,7 @@ import pytest
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.config.saved import to_yaml
+from megaflow.jobs.bundle import write_bundle
 
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 KEY = "Zq3vN8xK2mL7pR4tW9yB"
@@ -34,6 +35,15 @@ def test_a_value_from_the_environment_is_saved_as_it_was_written(tmp_path, monke
     monkeypatch.setenv("ODD", "swordfish")
     saved = saved_and_loaded(tmp_path, *words)
     assert "swordfish" not in saved and "${oc.env:ODD" in saved
+
+
+def test_a_submitted_job_gets_the_value_and_does_not_save_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("ODD", "swordfish")
+    write_bundle(load_config(None, [f"{ARGUMENTS}={{login:'${{oc.env:ODD}}',all:['${{oc.env:ODD}}']}}"]), tmp_path)
+    monkeypatch.delenv("ODD")
+    config = load_config(str(tmp_path / "recipe.yaml"))
+    assert config.reward.custom_reward_function.reward_kwargs == {"login": "swordfish", "all": ["swordfish"]}
+    assert "swordfish" not in to_yaml(config) and "login: ${oc.env:ODD}" in to_yaml(config)
 
 
 def test_a_settings_value_from_the_environment_is_on_record_too(tmp_path, monkeypatch):

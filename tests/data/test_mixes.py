@@ -1,6 +1,9 @@
 """Mixes, curricula and generated tasks, without an engine."""
 
 import json
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import pyarrow.parquet
@@ -130,6 +133,15 @@ def test_a_generated_problem_is_scored_as_its_own_task_would(task):
             f"{entry['answer']}x", entry
         )
         assert judge(f"<think><answer>{entry['answer']}</answer></think>{entry['answer']}", truth) == (0, None)
+
+
+def test_a_task_that_goes_through_sets_gives_the_same_problems_in_every_process():
+    code = "from megaflow.data.files import read_rows; print(list(read_rows('k', 'reasoning_gym:ransom_note?size=9')))"
+    printed = {
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    }
+    assert len(printed) == 1
 
 
 def test_a_group_whose_episodes_have_all_failed_is_no_result(stream):

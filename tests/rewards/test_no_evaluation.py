@@ -28,7 +28,9 @@ def truth_of(task):
 
 @pytest.mark.parametrize("task", ["countdown", "spiral_matrix", "polynomial_multiplication"])
 def test_a_task_whose_scorer_would_is_refused_also_in_a_data_file(plan, tiny, tmp_path, capsys, task):
-    status, said = plan(f"model.path={tiny()}", f"data.train_files=reasoning_gym:{task}?size=2", "data.truncation=left", as_json=False)
+    status, said = plan(
+        f"model.path={tiny()}", f"data.train_files=reasoning_gym:{task}?size=2", "data.truncation=left", as_json=False
+    )
     assert status == 2 and "would run the model's answer" in said
     row = {"responses": ["<answer>1</answer>"], "data_source": "reasoning_gym/any", "label": truth_of(task)}
     (tmp_path / "in.jsonl").write_text(json.dumps(row) + "\n")

@@ -11,7 +11,9 @@ import torch
 from megaflow.algorithms.advantages import ESTIMATORS
 from megaflow.cli import main
 from megaflow.config.load import load_config
-from megaflow.extend import TokenRewards, estimate_advantages, sample
+from megaflow.errors import RunError
+from megaflow.extend import Batch, TokenRewards, estimate_advantages, sample
+from megaflow.roles.mixed_rewards import mixed_scores
 from tests.support.runs import read_metrics, tiny_run, train, write_rows
 
 SHIFTS = -100, -1, 0, 7
@@ -190,3 +192,13 @@ def test_a_failed_cost_is_the_highest():
     verdicts = [{"score": 2.0}, {"score": 0.0, "reward_failure": "error"}, {"score": 3.0}, {"score": 90.0}]
     ranked = Ranking("cost", load_config().cost).ranked(verdicts, "aaab", [False] * 4, is_for_training=True)
     assert [verdict["score"] for verdict in ranked] == [2, 3.1, 3, 90]
+
+
+def test_a_conversation_that_the_reward_model_sees_only_in_part_is_an_error(capsys):
+    batch = Batch(origin=[f"line {row}" for row in range(10)])
+    by_model = Batch(score=torch.arange(10.0), text=[""] * 10, lost_its_start=[False] * 9 + [True])
+    verdicts = mixed_scores(load_config().reward, batch, by_model, None)["verdict"]
+    assert ["reward_failure" in verdict for verdict in verdicts] == by_model["lost_its_start"]
+    assert "too long for the reward model" in capsys.readouterr().err
+    with pytest.raises(RunError, match="10 of 10 conversations"):
+        mixed_scores(load_config().reward, batch, by_model.join(lost_its_start=[True] * 10), None)

@@ -287,6 +287,15 @@ def test_a_list_of_truths_means_any_of_them(reward, misjudged, source):
             reward.check_row("rows.jsonl, line 2", source, truths)
 
 
+def test_gamma_is_a_letter_like_any_other(misjudged):
+    pairs = (
+        (r"\gamma + 1", r"1 + \gamma", True),
+        (r"2\Gamma", r"\Gamma + \Gamma", True),
+        (r"2\gamma", r"\Gamma + \Gamma", False),
+    )
+    assert not misjudged((MATH, FORMS[MATH] % answer, truth, is_right) for answer, truth, is_right in pairs)
+
+
 def test_a_parsers_failure_is_counted_and_is_no_error(reward):
     garbage = [r"\frac{1}", "4 +* 2)", r"5\% \cdot 2", "9^{9^{9^9}}", "(9!)!", "(" * 200 + "1" + ")" * 200, "1+" * 400]
     readable = ["42", "41", r"\sqrt3"]

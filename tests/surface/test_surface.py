@@ -1,4 +1,4 @@
-"""A program written against a release keeps working. `released.json` may gain lines, but never lose or change one."""
+"""A program written against a release keeps working. `released.json` changes only with an upgrade step."""
 
 import json
 from pathlib import Path

@@ -28,7 +28,7 @@ METHODS = {
     Aggregation: "loss",
     AgentModel: "chat reward_turn",
 }
-MADE_BY_MEGAFLOW = extend.Run, extend.Worker, extend.EpisodeLimit
+UNPINNED_CALLS = extend.Run, extend.Worker, extend.EpisodeLimit, extend.PolicyError, extend.InfrastructureError
 
 
 def parameters(function):
@@ -46,7 +46,7 @@ def python_names():
         value = getattr(extend, name)
         if isinstance(value, enum.EnumType):
             names |= {f"{name}.{member.name}": [] for member in value}
-        elif callable(value) and value not in MADE_BY_MEGAFLOW:
+        elif callable(value) and value not in UNPINNED_CALLS:
             names[name] = parameters(value)
         else:
             names[name] = []

@@ -135,7 +135,9 @@ class RewardModelConfig:
         unset="1 if a rule is named, else 0",
     )
     max_token_len_per_gpu: int = count(
-        16384, "A micro-batch of the reward model has at most this many tokens. A longer conversation loses its start"
+        16384,
+        "A micro-batch of the reward model has at most this many tokens. A conversation that is too long counts as an "
+        "error, or loses its start if you have changed this key",
     )
     megatron: MegatronConfig = MegatronConfig()
 
