@@ -102,13 +102,13 @@ def _choose_start(review: Review, now: Identity, verified: bool) -> Start:
         start.checkpoint = _open_step(Path(trainer.resume_from_path).expanduser().absolute(), verified)
     elif trainer.resume_mode == "auto" and folder.is_dir():
         start = _start_in_used_folder(review, now, verified)
+    for path in _replaceable(review):
+        if any(model.resolve().is_relative_to(path.resolve()) for model in review.model_folders):
+            raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     if start.checkpoint:
         _check_resume(review, now, start)
     if trainer.rollouts_from:
         require_saved_steps(review.config, first=start.checkpoint.step + 1 if start.checkpoint else 1)
-    for path in _replaceable(review):
-        if any(model.resolve().is_relative_to(path.resolve()) for model in review.model_folders):
-            raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     refuse(_step_file_faults(review, start))
     return start
 

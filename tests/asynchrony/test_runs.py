@@ -179,7 +179,7 @@ def test_a_resume_with_other_sampling_keys_samples_the_saved_groups_anew(shells,
     with tiny_run(shells, tiny(), tmp_path, *keys, "rollout={n:2,temperature:0.5}") as run:
         after = trained_batches(run)
         run.setup.flow(run)
-    assert "groups are sampled anew" in capsys.readouterr().err
+    assert "sampled anew" in capsys.readouterr().err
     assert all(len(batch) == 4 and batch["weights_version"].min() >= 1 for batch in after.values())
     assert trained_rows([*before.values(), *after.values()]) == list(range(8))
 

@@ -164,7 +164,7 @@ def test_a_run_ends_with_the_saved_steps_and_does_not_start_on_a_gap_in_them(pla
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved/2.parquet").touch()
     status, text = plan(*tiny_overrides(tiny(), tmp_path), *again(tmp_path), as_json=False)
-    assert status == 0 and "4 prompts x 4 = 16 responses" in text
+    assert status == 2 and "4 prompts x 4 = 16 responses" in text and "has no 1.parquet for step 1" in text
     (tmp_path / "again/final").mkdir(parents=True)
     assert tiny_setup(tiny(), tmp_path, *again(tmp_path)).config.trainer.stop_after_step == 2
     with pytest.raises(UserError, match=r"has no 1\.parquet for step 1"):

@@ -8,10 +8,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from megaflow.cli import main
-from megaflow.errors import RunError
 from megaflow.models.flops import forward_flops
 from megaflow.models.hub import Model
 from megaflow.tracking.symptoms import Symptoms
+from tests.cluster.processes import wait_for
 from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train, write_rows
 
@@ -54,12 +54,13 @@ def test_a_crash_at_5_and_a_resume_from_3_show_each_step_once(shells, tiny, tmp_
         f"trainer={{rollout_data_dir:'{tmp_path / 'all'}',validation_data_dir:'{tmp_path / 'val'}'}}",
         f"data.val_files={write_rows(tmp_path / 'val.jsonl', ['9+9='])}",
     ]
-    with pytest.raises(RunError, match="crash"), tiny_run(shells, tiny(), tmp_path, *keys) as run:
+    with pytest.raises(KeyboardInterrupt), tiny_run(shells, tiny(), tmp_path, *keys) as run:
         draw = run.draw
 
         def crashing_draw():
             if run.step == 5:
-                raise RunError("crash")
+                wait_for((tmp_path / "run/global_step_3/megaflow.json").exists, 30)
+                raise KeyboardInterrupt  # after any other failure, the run would save step 4
             return draw()
 
         run.draw = crashing_draw
