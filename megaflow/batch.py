@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -16,6 +17,11 @@ def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
     if tensor.is_cpu and torch.device(device).type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    """The driver's batches have up to billions of tokens. NumPy goes over them without an index for each."""
+    return tensor.is_cpu and tensor.dim() == 1 and not tensor.requires_grad and tensor.dtype != torch.bfloat16
 
 
 class Ragged:
@@ -46,13 +52,24 @@ class Ragged:
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Return each row's value, repeated for each of its tokens."""
+        if _suits_numpy(per_row):
+            return torch.from_numpy(np.repeat(per_row.numpy(), self.lengths))
         counts = moved(torch.tensor(self.lengths, dtype=torch.long), per_row.device)
         return per_row.repeat_interleave(counts, output_size=len(self.values))
 
     def sum(self) -> Tensor:
+        if _suits_numpy(self.values):
+            return self._sum_on_host()
         values = self.values.float() if self.values.dtype == torch.bool else self.values
         row_of_token = self.spread(torch.arange(len(self), device=values.device))
         return values.new_zeros(len(self)).index_add(0, row_of_token, values)
+
+    def _sum_on_host(self) -> Tensor:
+        values = self.values.numpy()
+        rows = itertools.pairwise(itertools.accumulate(self.lengths, initial=0))
+        if values.dtype == np.bool_:
+            return torch.tensor([np.count_nonzero(values[start:end]) for start, end in rows], dtype=torch.float32)
+        return torch.from_numpy(np.array([values[start:end].sum() for start, end in rows], values.dtype))
 
     def padded(self) -> Tensor:
         """Return a matrix, with zeros on the right."""
@@ -187,7 +204,7 @@ def _as_arrays(column: Column) -> Any:
 def _from_arrays(column: Any) -> Column:
     if not isinstance(column, _Pickled):
         return column
-    tensor = torch.tensor(column.bits).view(column.dtype)  # a copy, because Ray's arrays are read-only
+    tensor = torch.from_numpy(column.bits.copy()).view(column.dtype)  # Ray's arrays are read-only
     return tensor if column.lengths is None else Ragged(tensor, column.lengths)
 
 

@@ -213,4 +213,6 @@ def _deviation(groups: Groups, config: AlgorithmConfig) -> Tensor | float:
 
 def _on_tokens(batch: Batch, per_row: Tensor) -> Batch:
     mask: Ragged = batch["response_mask"]
-    return Batch(advantages=mask.like(mask.spread(per_row.float()) * mask.values))
+    advantages = mask.spread(per_row.float())
+    advantages.numpy()[~mask.values.numpy()] = 0  # a product would make two more arrays of this size
+    return Batch(advantages=mask.like(advantages))

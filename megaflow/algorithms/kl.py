@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,8 +46,16 @@ def token_scores(batch: Batch) -> Tensor:
 
 
 def _on_last_tokens(scores: Tensor, mask: Ragged) -> Tensor:
-    live = mask.padded()
-    return mask.spread(scores) * mask.unpadded(live & (live.cumsum(1) == live.sum(1, keepdim=True))).values
+    placed = np.zeros(len(mask.values), scores.numpy().dtype)
+    end = 0
+    for score, is_trained in zip(scores.tolist(), mask.rows(), strict=True):
+        end += len(is_trained)
+        backwards = is_trained.numpy()[::-1]
+        if backwards[:1].any():
+            placed[end - 1] = score
+        elif backwards.any():
+            placed[end - 1 - backwards.argmax()] = score
+    return torch.from_numpy(placed)
 
 
 class TokenRewards:

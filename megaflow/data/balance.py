@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from megaflow.batch import Batch
 from megaflow.data.prefixes import common_length, prefix_tree, sharing_keys
 from megaflow.data.routes import ROUTES
@@ -159,15 +161,16 @@ def _evened(parts: list[Load], groups: list[Load], limits: PackLimits) -> list[L
         return parts
     max_rows = limits.max_rows or math.inf
     evened = [Load() for _ in parts]
+    # Arrays, since a search through the parts in Python for each group would take the square of their number.
+    costs, works, rows = np.zeros((3, len(parts)))
     for group in sorted(groups, key=work, reverse=True):
-        with_room = [
-            part
-            for part in evened
-            if part.cost + group.cost <= limits.max_tokens and len(part.rows) + len(group.rows) <= max_rows
-        ]
-        if not with_room:
+        has_room = (costs + group.cost <= limits.max_tokens) & (rows + len(group.rows) <= max_rows)
+        index = np.where(has_room, works, np.inf).argmin()
+        if not has_room[index]:
             return parts
-        min(with_room, key=work).add(group)
+        part = evened[index]
+        part.add(group)
+        costs[index], works[index], rows[index] = part.cost, work(part), len(part.rows)
     return min(parts, evened, key=lambda loads: max(map(work, loads)))
 
 

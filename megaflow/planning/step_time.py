@@ -9,7 +9,7 @@ from megaflow.planning.model_time import Setting, Workload
 from megaflow.planning.sampling_time import sampling_time
 from megaflow.preflight.holdings import engine_weights, holdings
 from megaflow.preflight.memory import Budget
-from megaflow.roles.actor_critic import needs_old_log_probs
+from megaflow.roles.actor_critic import old_pass_share
 from megaflow.roles.specs import FrozenModel, TrainedModel
 
 
@@ -38,10 +38,11 @@ def step_time(budget: Budget, lengths: Lengths, uses_base_as_reference: bool) ->
         return TimedPhase(role.name, phase, workload.seconds(setting))
 
     forwards = []
-    has_old_pass = needs_old_log_probs(config, config.actor, config.actor.router_replay.mode)
+    old_share = old_pass_share(config, config.actor, config.actor.router_replay.mode, budget.placement.pool_of_role)
     for role in models:
-        if role.name == "actor" and _has_responses(budget) and has_old_pass:
-            forwards.append(timed(role, "old log-probs", config.rollout.log_prob_max_token_len_per_gpu))
+        if role.name == "actor" and _has_responses(budget) and old_share:
+            whole = timed(role, "old log-probs", config.rollout.log_prob_max_token_len_per_gpu)
+            forwards.append(whole._replace(seconds=old_share * whole.seconds))
         if role.name == "actor" and uses_base_as_reference:
             forwards.append(timed(role, "reference"))
         if role not in trained or role.section == "critic":

@@ -63,7 +63,9 @@ class Actor(TrainedRole):
 
     @property
     def needs_old_log_probs(self) -> bool:
-        return needs_old_log_probs(self.config, self._own, self._replay_mode)
+        """Say whether a flow should start the pass for a whole batch. If not, `update` computes what it needs."""
+        pool_of_role = self.deployment.pool_of_role
+        return old_pass_share(self.config, self._own, self._replay_mode, pool_of_role) == 1
 
     def old_log_probs(self, batch: Batch) -> Future[Batch]:
         """Return the column `old_log_probs`. Under R2, the routes of this pass come with it."""
@@ -120,7 +122,9 @@ class Actor(TrainedRole):
         # The weights that sampled are gone, so the sampler's log-probs are the only record of the old policy.
         has_lost_old_policy = self._is_outdated(batch) and "old_log_probs" not in batch and not correction.is_on
         needs_routes = self._replay_mode == REPLAY_OLD_POLICY and ROUTES not in batch
-        batch = self._with_needed_log_probs(batch, needs_old=needs_routes or not has_lost_old_policy)
+        needs_old = "old_log_probs" not in batch and (needs_routes or not has_lost_old_policy)
+        is_needed_by_all = _all_rows_need_old_policy(self.config, self._own, self._replay_mode)
+        batch = self._with_needed_log_probs(batch, needs_old=needs_old and is_needed_by_all)
         if self._replay_mode != NO_REPLAY:
             self._require_routes(batch)
         corrected, correction_metrics = correct(batch, correction)
@@ -142,6 +146,8 @@ class Actor(TrainedRole):
 
         def of_epoch(seed: int | None) -> list[tuple[Batch, Loss]]:
             mini_batches = self._mini_batches(rows, loss, seed, rows_with_advantage if skips else None)
+            if needs_old and not is_needed_by_all and not correction.bypass_mode:
+                mini_batches = [*mini_batches[:1], *self._with_old_policy(mini_batches[1:])]
             if examples is None:
                 return mini_batches
             # Groups whose episodes have all failed leave fewer mini-batches than the examples make.
@@ -241,8 +247,7 @@ class Actor(TrainedRole):
 
     def _with_needed_log_probs(self, batch: Batch, needs_old: bool) -> Batch:
         passes = []
-        lacks_old = needs_old and "old_log_probs" not in batch
-        if lacks_old and _needs_old_policy(self.config, self._own, self._replay_mode, len(batch.rows_by("group"))):
+        if needs_old:
             passes.append(self._old_policy(batch))
         if self._own.use_kl_loss and "ref_log_probs" not in batch:
             if self.reference is None:
@@ -251,6 +256,17 @@ class Actor(TrainedRole):
         if self.teachers:
             passes.append(self.teachers.columns(batch, self._temperature(batch)))
         return batch.join(*passes)
+
+    def _with_old_policy(self, mini_batches: list[tuple[Batch, Loss]]) -> list[tuple[Batch, Loss]]:
+        """Add `old_log_probs` to the updates after the first, in one pass. The first is its own old policy."""
+        if not mini_batches:
+            return []
+        read = *TOKEN_COLUMNS, "rollout_log_probs", ROUTES
+        parts = [rows.only(*(name for name in read if name in rows)) for rows, _ in mini_batches]
+        old = self._old_log_prob_pass(Batch.concatenate(parts), records_routes=False).result()
+        bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
+        columns = old.split([range(start, end) for start, end in bounds])
+        return [(rows.join(own), loss) for (rows, loss), own in zip(mini_batches, columns, strict=True)]
 
     def _readout(self, batch: Batch) -> Readout:
         return self.teachers.students_readout(self._temperature(batch)) if self.teachers else USUAL_READOUT
@@ -296,19 +312,24 @@ class Critic(TrainedRole):
         return self.train(batch, partial(value_loss, config=self._own), step, self.name)
 
 
-def needs_old_log_probs(config: Config, keys: ActorConfig, replay_mode: str) -> bool:
-    """Say whether a step of the configured size needs a pass for old log-probs."""
+def old_pass_share(config: Config, keys: ActorConfig, replay_mode: str, pool_of_role: Mapping[str, str]) -> float:
+    """Return the share of a step's rows that get a pass for old log-probs, if none of them is skipped."""
     is_read_by_flow = config.algorithm.use_kl_in_reward or config.algorithm.adv_estimator == TOKEN_BASELINE
-    return is_read_by_flow or _needs_old_policy(config, keys, replay_mode, config.data.train_batch_size)
+    if is_read_by_flow or _all_rows_need_old_policy(config, keys, replay_mode):
+        return 1
+    first = (keys.ppo_mini_batch_size or config.data.train_batch_size) / config.data.train_batch_size
+    if first >= 1 or config.algorithm.rollout_correction.bypass_mode:
+        return 0
+    # Beside another pool's pass, the whole of this one costs nothing. A part would have to wait for the advantages.
+    others = {pool for role, pool in pool_of_role.items() if role != "rollout"} - {pool_of_role["actor"]}
+    return 1 if others else 1 - first
 
 
-def _needs_old_policy(config: Config, keys: ActorConfig, replay_mode: str, groups: int) -> bool:
-    """Say whether the updates on so many groups need it. A single on-policy update is its own old policy."""
-    if replay_mode == REPLAY_OLD_POLICY:
-        return True
+def _all_rows_need_old_policy(config: Config, keys: ActorConfig, replay_mode: str) -> bool:
+    """Say whether the rows of the first update need that pass too."""
     correction = config.algorithm.rollout_correction
-    is_one_update = keys.ppo_epochs == 1 and groups <= (keys.ppo_mini_batch_size or groups)
-    return correction.needs_old_policy or not (is_one_update or correction.bypass_mode)
+    has_later_epochs = keys.ppo_epochs > 1 and not correction.bypass_mode
+    return replay_mode == REPLAY_OLD_POLICY or correction.needs_old_policy or has_later_epochs
 
 
 def _shares(batch: Batch, other: Batch, names: tuple[str, ...]) -> bool:

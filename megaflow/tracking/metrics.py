@@ -22,16 +22,22 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
         "response_length": torch.tensor(batch["responses"].lengths),
     }
     spreads |= {
-        f"critic/{name}": batch[name].values[mask] for name in ("advantages", "returns", "values") if name in batch
+        f"critic/{name}": _trained(batch[name].values, mask)
+        for name in ("advantages", "returns", "values")
+        if name in batch
     }
     metrics = {f"{name}/{kind}": value for name, values in spreads.items() for kind, value in spread_of(values).items()}
     metrics["response_length/clip_ratio"] = float(batch["truncated"].float().mean())
     metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(mask)
     if "values" in batch:
-        returns = batch["returns"].values[mask]
-        values = batch["values"].values[mask]
+        returns = spreads["critic/returns"]
+        values = spreads["critic/values"]
         metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
     return metrics | verdict_metrics(batch["verdict"]) | _signal_metrics(batch) | _source_metrics(batch)
+
+
+def _trained(values: Tensor, mask: Tensor) -> Tensor:
+    return values if mask.numpy().all() else torch.from_numpy(values.detach().float().numpy()[mask.numpy()])
 
 
 def _signal_metrics(batch: Batch, prefix: str = "train") -> dict[str, float]:
@@ -69,7 +75,8 @@ def verdict_metrics(verdicts: list[dict[str, Any]], section: str = "reward") -> 
 def spread_of(values: Tensor) -> dict[str, float]:
     if not len(values):
         return {}
-    return {"mean": float(values.double().mean()), "max": float(values.max()), "min": float(values.min())}
+    array = values.detach().to(torch.promote_types(values.dtype, torch.float32)).numpy()
+    return {"mean": float(array.mean(dtype=np.float64)), "max": float(array.max()), "min": float(array.min())}
 
 
 def _means(verdicts: list[dict[str, Any]]) -> dict[str, float]:

@@ -143,6 +143,22 @@ def test_stale_samples_stop_the_run_however_small_the_updates(shells, tiny, tmp_
     assert not (tmp_path / "run/final").exists()
 
 
+def test_the_first_update_gets_no_pass_for_old_log_probs_and_the_weights_are_the_same(shells, tiny, tmp_path, own):
+    keys = "actor={ppo_mini_batch_size:1,shuffle:true,skip_zero_advantages:false}", "rollout.temperature=0.7"
+    update = "actor.update(batch.join(actor.old_log_probs(batch)), run.step)"
+    whole = f"batch = advantages(run, prompts)\nrun.log({update}, sync())"
+    expected = train(shells, tiny(), tmp_path / "whole", *keys, own(whole))
+    passes = []
+    with tiny_run(shells, tiny(), tmp_path, *keys) as run:
+        infer = run.actor._infer
+        run.actor._infer = lambda batch, *rest: passes.append(len(batch)) or infer(batch, *rest)
+        run.setup.flow(run)
+    assert passes == [12] * 3, "of each step's 16 rows"
+    moves = [row["actor/ppo_kl"] for row in read_metrics(tmp_path / "run")]
+    assert moves == pytest.approx([row["actor/ppo_kl"] for row in expected], abs=1e-5) and max(map(abs, moves)) > 1e-4
+    assert_same_model(tmp_path / "run/final", oracle.load(tmp_path / "whole/run/final"))
+
+
 def disturb_the_weights(worker):
     for parameter in worker.engine.chunks[0].parameters():
         parameter.data.mul_(1.1)

@@ -49,8 +49,11 @@ def test_a_step_of_qwen3_1_7b(grpo):
 def test_a_step_of_qwen3_8b_with_lora_and_its_peak_memory(plan):
     _, facts = plan(*on_its_shape("grpo_8b_lora"), GSM8K_PROMPTS, f"--mean-response-length={230_000 / 512}")
     phases = seconds(facts)
-    assert facts["time"]["step_s"] == within_a_fifth(50)
-    assert [phases["sampling"], phases["old log-probs"], phases["update"]] == within_a_fifth([17.5, 8.0, 23.4])
+    unneeded = 8.0 / 2  # the measured step also computed old log-probs for the first of its two mini-batches
+    assert facts["time"]["step_s"] == within_a_fifth(50 - unneeded)
+    assert [phases["sampling"], phases["old log-probs"], phases["update"]] == within_a_fifth(
+        [17.5, 8.0 - unneeded, 23.4]
+    )
     assert facts["roles"]["actor"]["estimated_peak_allocated_bytes"] == within_a_fifth(25 * 2**30)
 
 

@@ -18,6 +18,7 @@ class StalenessWindow[Group: Hashable]:
         self._last_steps: dict[Group, int] = {}  # in the order of admission
         self._due: Counter[int] = Counter()  # how many groups have each last step
         self._finished: set[Group] = set()
+        self._finished_due: Counter[int] = Counter()  # the same count, of the finished groups
 
     def __len__(self) -> int:
         return len(self._last_steps)
@@ -42,22 +43,27 @@ class StalenessWindow[Group: Hashable]:
 
     def finish(self, group: Group, last_step: int) -> None:
         """Make a group ready. If it began only after a further sync, it has a later last step than it was given."""
-        self._due[self._last_steps[group]] -= 1
+        self._uncount(group)
         self.admit(group, max(last_step, self._last_steps[group]))
         self._finished.add(group)
+        self._finished_due[self._last_steps[group]] += 1
 
     def remove(self, group: Group) -> None:
-        self._due[self._last_steps.pop(group)] -= 1
-        self._finished.discard(group)
+        self._uncount(group)
+        del self._last_steps[group]
 
     def next_batch(self) -> list[Group] | None:
         """Return the finished groups that expire first, or None if the next step has to wait."""
         if len(self._finished) < self._batch_size:
             return None
+        # This is asked whenever a group finishes, so the answer "not yet" comes from the counts alone.
+        taken: Counter[int] = Counter()
+        for last_step in sorted(self._finished_due):
+            taken[last_step] = min(self._finished_due[last_step], self._batch_size - taken.total())
+        if not self._drops_slow_groups and not self._fits(self._due - taken, self._next_step + 1):
+            return None
         finished = [group for group in self._last_steps if group in self._finished]
-        batch = sorted(finished, key=self._last_steps.__getitem__)[: self._batch_size]
-        left = self._due - Counter(self._last_steps[group] for group in batch)
-        return batch if self._drops_slow_groups or self._fits(left, self._next_step + 1) else None
+        return sorted(finished, key=self._last_steps.__getitem__)[: self._batch_size]
 
     def take(self, batch: list[Group]) -> list[Group]:
         """Give the next step its batch. Return the groups that no later step may train, which leave too."""
@@ -68,7 +74,14 @@ class StalenessWindow[Group: Hashable]:
         for group in expired:
             self.remove(group)
         self._due = +self._due
+        self._finished_due = +self._finished_due
         return expired
+
+    def _uncount(self, group: Group) -> None:
+        self._due[self._last_steps[group]] -= 1
+        if group in self._finished:
+            self._finished.remove(group)
+            self._finished_due[self._last_steps[group]] -= 1
 
     def _fits(self, due: Counter[int], first_step: int, checked_from: int = 0) -> bool:
         """Say whether the steps from `first_step` on can train these groups in time."""

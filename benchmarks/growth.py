@@ -1,0 +1,129 @@
+"""How the driver's and the agents' CPU time grows with ten times the size: `.venv/bin/python benchmarks/growth.py`.
+
+No engine runs. Replies are made up, so that only megaflow's own bookkeeping is timed.
+"""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+import transformers
+
+from megaflow.agents.chat import Chat
+from megaflow.agents.episode import Episode, EpisodeLimits
+from megaflow.agents.model import AgentModel
+from megaflow.agents.record import Ending, record_of
+from megaflow.agents.replies import ReplyReader
+from megaflow.algorithms.advantages import estimate_advantages
+from megaflow.algorithms.kl import TokenRewards
+from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.algorithm import AlgorithmConfig
+from megaflow.data.balance import PackLimits, pack
+from megaflow.engines.sglang.messages import Request, Response
+from megaflow.engines.sglang.settings import Sampling
+from megaflow.experience.streaming.window import StalenessWindow
+from megaflow.models.chat.renderer import Renderer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+type Work = Callable[[], object]
+
+
+def sampled(lengths: list[int]) -> Batch:
+    """Return groups of 8 responses of these lengths, with random tokens."""
+    prompts = Ragged(torch.randint(1000, (len(lengths) // 8 * 256,), dtype=torch.int32), [256] * (len(lengths) // 8))
+    responses = Ragged(torch.randint(1000, (sum(lengths),), dtype=torch.int32), lengths)
+    mask = responses.like(torch.ones(sum(lengths), dtype=torch.bool))
+    return (
+        Batch(prompts=prompts).repeat(8).join(responses=responses, response_mask=mask, score=torch.rand(len(lengths)))
+    )
+
+
+def packing(rows: int) -> Work:
+    batch = sampled(torch.randint(2000, 12000, (rows,)).tolist())
+    return partial(pack, batch, PackLimits(16384, pair_cost=1e-4))
+
+
+def window(batch_size: int) -> Work:
+    """Groups finish one at a time and out of order, and the step looks for its batch after each."""
+
+    def run() -> None:
+        groups = StalenessWindow[int](batch_size, total_steps=99, next_step=1, drops_slow_groups=False)
+        order = np.random.default_rng(0).permutation(5 * batch_size).tolist()
+        for group in range(5 * batch_size):
+            assert groups.has_room(1 + group // batch_size)
+            groups.admit(group, 1 + group // batch_size)
+        for group in order:
+            groups.finish(group, 0)
+            while batch := groups.next_batch():
+                groups.take(batch)
+
+    return run
+
+
+def advantages(rows: int) -> Work:
+    batch = sampled(torch.randint(100, 4000, (rows,)).tolist())
+    config = AlgorithmConfig("grpo")
+    return lambda: estimate_advantages(batch.join(TokenRewards(config)(batch)[0]), config)
+
+
+def episode(calls: int, branches: bool) -> Work:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    renderer = Renderer(tokenizer, {})
+    reader = ReplyReader(renderer, renderer.endings.ids, None)
+    reply = np.array([*tokenizer.encode("I will look at the next file now."), tokenizer.eos_token_id], np.int32)
+
+    async def generate(request: Request) -> Response:
+        return Response(reply, np.zeros(len(reply), np.float32), False, 0, 0)
+
+    async def play() -> None:
+        record = Episode(generate, Sampling(10**7), 0, EpisodeLimits(10**7))
+        chat = Chat(record, renderer, reader, {}, False)
+        model = AgentModel(record, chat, "", "")
+        messages = [{"role": "user", "content": "Read the files."}]
+        for call in range(calls):
+            shown = {"role": "user", "content": f"File {call} has {call * 7} lines. " * 5}
+            answer = await model.chat(messages)
+            messages = [
+                *messages[: 2 if branches and call else None],
+                *[answer.message][: not (branches and call)],
+                shown,
+            ]
+        await record.close()
+        record_of(record, chat.messages, Ending(), reader, tokenizer)
+
+    return lambda: asyncio.run(play())
+
+
+CASES: dict[str, tuple[Callable[[int], Work], int]] = {
+    "packing long rows": (packing, 800),
+    "the asynchronous window": (window, 200),
+    "an episode's branches": (partial(episode, branches=True), 100),
+    "an episode's turns": (partial(episode, branches=False), 50),
+    "GRPO's advantages": (advantages, 800),
+}
+
+
+def cpu_seconds(work: Work) -> float:
+    times = []
+    for _ in range(3):
+        began = time.process_time()
+        work()
+        times.append(time.process_time() - began)
+    return min(times)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    for name, (make, size) in CASES.items():
+        if all(word in name for word in sys.argv[1:]):
+            small, large = (cpu_seconds(make(each)) for each in (size, 10 * size))
+            print(f"{name}: {small:.3f} s at {size}, {large:.3f} s at {10 * size}: {large / small:.0f} times")
+
+
+if __name__ == "__main__":
+    main()
