@@ -21,14 +21,36 @@ from megaflow.roles.generator import Generator
 LOOK_EVERY_S = 0.5  # whether any replica is left to answer
 
 
+class PastLengths:
+    """How long each prompt's longest response was last time. Those that were long begin first, and so end sooner."""
+
+    def __init__(self) -> None:
+        self._by_prompt: dict[int, int] = {}
+        self._total = 0
+
+    def expected(self, prompt: torch.Tensor) -> float:
+        """Return the prompt's last length, or for a new prompt the mean of all."""
+        return self._by_prompt.get(_key(prompt), self._total / max(len(self._by_prompt), 1))
+
+    def record(self, prompt: torch.Tensor, length: int) -> None:
+        key = _key(prompt)
+        self._total += length - self._by_prompt.get(key, 0)
+        self._by_prompt[key] = length
+
+
+def _key(prompt: torch.Tensor) -> int:
+    return hash(prompt.numpy().tobytes())
+
+
 def responses_to(
-    batch: Batch, sampling: Sampling, generator: Generator, replicas: int
+    batch: Batch, sampling: Sampling, generator: Generator, replicas: int, past: PastLengths
 ) -> Iterator[tuple[list[int], list[Response]]]:
     """Request a response for each row's `prompts` and `seed`. Yield rows with their responses, as those finish."""
     prompts = batch["prompts"].rows()
     seeds = batch["seed"].tolist()
     fair_share = math.ceil(len(batch) / replicas)  # a larger group is divided, or some replica would get nothing
-    groups = [part for rows in rows_by_prompt(batch) for part in itertools.batched(rows, fair_share)]
+    by_prompt = sorted(rows_by_prompt(batch), key=lambda rows: -past.expected(prompts[rows[0]]))
+    groups = [part for rows in by_prompt for part in itertools.batched(rows, fair_share)]
     futures = generator.submit(
         [[Request(prompts[row].numpy(), sampling, seeds[row]) for row in rows] for rows in groups]
     )
@@ -45,6 +67,9 @@ def responses_to(
                 continue
             finished += [done.get() for _ in range(done.qsize())]
             yield [row_of.pop(future) for future in finished], [future.result() for future in finished]
+        lengths = dict(zip(itertools.chain(*groups), (len(each.result().tokens) for each in futures), strict=True))
+        for rows in by_prompt:
+            past.record(prompts[rows[0]], max(lengths[row] for row in rows))
     finally:
         for future in row_of:
             future.cancel()

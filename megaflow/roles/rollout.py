@@ -18,7 +18,7 @@ from megaflow.rewards.scoring import Cohort
 from megaflow.roles.actor_critic import Actor
 from megaflow.roles.fleet import Fleet, replicas_of
 from megaflow.roles.futures import gathered, then
-from megaflow.roles.generation import Generation, response_columns, responses_to
+from megaflow.roles.generation import Generation, PastLengths, response_columns, responses_to
 from megaflow.roles.generator import NoReplicaLeft
 from megaflow.roles.megatron import TrainedRole
 from megaflow.roles.role import Deployment, Metrics, Role, finished
@@ -45,6 +45,7 @@ class Rollout(Role):
         self.fleet = Fleet(self.group, self.settings, self.has_own_pool)
         self.generator = self.fleet.generator
         self.after_sync: Callable[[], None] = lambda: None
+        self._past = PastLengths()
         self._source: TrainedRole | None = None
         self._sync: WeightSync | None = None
         self._synced_replicas: list[int] | None = None  # the fleet's own list, for which `_sync` was connected
@@ -110,7 +111,7 @@ class Rollout(Role):
         def generate() -> Batch:
             parts: list[list[int]] = [[]]
             pieces = [columns([])]  # so that a batch without rows has the columns too
-            for rows, responses in responses_to(batch, sampling, self.generator, self.layout.replicas):
+            for rows, responses in responses_to(batch, sampling, self.generator, self.layout.replicas, self._past):
                 parts.append(rows)
                 pieces.append(columns(responses))
                 generation.add(rows, pieces[-1])
