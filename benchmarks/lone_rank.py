@@ -54,6 +54,7 @@ def play_rank(rank: int, world: int) -> None:
     dist.all_gather_object = gather_copies
     Slices.load = lambda slices, model: None
     engine.check_kernels = lambda *arguments, **options: None
+    engine.takes_fa4 = lambda *arguments: True
     Dispatcher._sent = _Splits(imbalance=0)
     Dispatcher._received = _Splits(EXPERT_IMBALANCE)
 

@@ -19,6 +19,7 @@ _CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TILELANG_CACHE_DIR": "tilelang",
     "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
     "CUDA_CACHE_PATH": "nv",  # the driver's own, for code that a library ships as PTX
 }
 
@@ -52,6 +53,7 @@ def export_kernel_cache() -> None:
     for variable, name in _CACHES.items():
         os.environ.setdefault(variable, str(folder / name))
     os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")  # or each process would time a kernel's variants again
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
 
 
 def _is_safe_for_code(folder: Path) -> bool:

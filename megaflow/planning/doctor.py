@@ -104,6 +104,10 @@ def _gpus(gpus: Survey) -> Iterator[Finding]:
             yield Finding("note", f"GPU {card.number}", fact, "nvidia-smi shows who holds that memory")
         else:
             yield Finding("ok", f"GPU {card.number}", fact)
+    if any(card.capability >= (8, 0) and card.capability[0] != 9 for card in gpus.cards):
+        yield Finding(
+            "note", "attention", "FlashAttention-4 is used only on Hopper cards; this one trains on PyTorch's"
+        )
     if any(card.capability >= (8, 0) and card.capability[0] not in _HAVE_GROUPED_PRODUCT for card in gpus.cards):
         fact = "on this card, PyTorch multiplies one expert at a time and waits for the GPU in each layer"
         yield Finding("note", "MoE models", fact, "Transformer Engine is likely to train them faster")

@@ -2,7 +2,7 @@
 
 # Measured on one H100 SXM of 80 GB, on a host with 16 cores.
 PRODUCT_FLOPS = 700e12  # of large products in bf16
-ATTENTION_FLOPS = 250e12  # of the trainer's FlashAttention-2, with the backward pass counted as two forward ones
+ATTENTION_FLOPS = 490e12  # of FlashAttention-4, with the backward pass counted as two forward ones
 # The small kernels of one forward pass move this many times the bytes that a layer keeps for its backward pass.
 ACTIVATION_TRAFFIC = 1.5
 OPTIMIZER_PARAMETERS_A_SECOND = 44e9  # for clipping and AdamW

@@ -19,7 +19,9 @@ from megaflow.internals.compilers import COMPILER_ENTRIES, CompilerEntry
 from megaflow.tracking.console import duration, notice
 
 # Not anchored at a line's start, where another process may have left a progress bar.
-_LOG_LINE = re.compile(r"\[megaflow, thread (?P<thread>\d+)\] (?:compiling (?P<what>.+)|done in (?P<seconds>[\d.]+) s)")
+_LOG_LINE = re.compile(
+    r"\[megaflow, thread (?P<thread>\d+)\] (?:compiling (?P<what>.+)|done in (?P<seconds>[\d.]+) s|note: (?P<note>.+))"
+)
 _READ_EVERY_S = 1
 _REMIND_EVERY_S = 15
 _QUIET_S = 10  # a pause this long ends a spell of compiling
@@ -109,6 +111,11 @@ def _described(entry: CompilerEntry, arguments: tuple[Any, ...], options: dict[s
         return f"a kernel in {entry.module}"
 
 
+def note_on_kernels(line: str) -> None:
+    """Have the console say this once, however many workers do."""
+    _log(f"note: {line}")
+
+
 def _log(text: str) -> None:
     # One write, since a worker's processes share its log.
     os.write(2, f"[megaflow, thread {threading.get_native_id()}] {text}\n".encode())
@@ -151,6 +158,7 @@ class CompileNews:
         self._began: float | None = None  # None between spells
         self._last_active = 0.0
         self._next_reminder = 0.0
+        self._notes: list[str] = []
 
     @property
     def is_in_a_spell(self) -> bool:
@@ -166,9 +174,11 @@ class CompileNews:
     def lines(self, now: float, is_last: bool = False) -> Iterator[str]:
         """Read what the logs have gained, and yield what there is to say at the time `now`."""
         finished_before = len(self._finished)
+        notes_before = len(self._notes)
         logs = list(self._logs.values())
         for log in logs:
             self._read(log, now)
+        yield from self._notes[notes_before:]
         running = [each for log in logs for each in log.running.values()]
         if running or len(self._finished) > finished_before:
             self._last_active = now
@@ -187,7 +197,10 @@ class CompileNews:
 
     def _read(self, log: _FollowedLog, now: float) -> None:
         for line in filter(None, map(_LOG_LINE.search, log.new_lines())):
-            if line["what"]:
+            if line["note"]:
+                if line["note"] not in self._notes:
+                    self._notes.append(line["note"])
+            elif line["what"]:
                 log.running[line["thread"]] = _Compile(log.worker, line["what"], now)
             elif ended := log.running.pop(line["thread"], None):
                 self._finished.append((float(line["seconds"]), ended))

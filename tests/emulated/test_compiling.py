@@ -1,5 +1,6 @@
 """Compiling is announced and kept. Where the null GPU only counts, Triton really compiles for an H100."""
 
+import json
 import re
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import pytest
 from tests.cluster.processes import Marked
 from tests.emulated.launcher import LAUNCHER, on_null_gpu
 from tests.emulated.test_engine import downloaded_extra
+from tests.planning.test_plan import SHAPES
 from tests.support.runs import tiny_overrides
 
 TUNED_KERNEL = """
@@ -75,6 +77,109 @@ def test_a_worker_announces_each_compile_and_the_next_one_repeats_none(tmp_path)
         "done",
     ]
     assert not announcements(on_null_gpu("python", tmp_path / "kernels.py", **variables))
+
+
+FLASH_ATTENTION_4 = """
+import os
+import sys
+
+from megaflow.cluster.shell import Place
+from megaflow.roles.role import MeetingWorker
+
+os.dup2(1, 2)
+MeetingWorker(Place(0, 0, 0, 1, "cuda", "127.0.0.1", 1))
+
+import torch
+import transformers
+
+from megaflow.engines.megatron import attention, self_check
+from megaflow.engines.megatron.on_gpu import set_determinism
+from megaflow.models.spec import ModelSpec
+from tests.training.trees import ALL_LENGTHS, apart
+
+folder, mode = sys.argv[1:]
+spec = ModelSpec.of(transformers.AutoConfig.from_pretrained(folder))
+heads = attention.Heads.of(spec, 1, 1)
+windows = {layer.window for layer in spec.layer_specs}
+gpu = torch.device("cuda")
+
+
+def attend(tree, window):
+    kernel = attention.over(tree, torch.bfloat16, gpu, window, spec.has_sinks, heads)
+    tokens = sum(segment.length for segment in tree)
+    shapes = [(tokens, heads.queries, heads.size), (tokens, heads.keys, heads.size)]
+    shapes += [(tokens, heads.keys, heads.value_size)] + [heads.queries] * spec.has_sinks
+    inputs = [torch.empty(shape, dtype=torch.bfloat16, device=gpu, requires_grad=True) for shape in shapes]
+    out = kernel(*inputs[:3], 0.1, *inputs[3:])
+    out.backward(torch.empty_like(out))
+    with torch.no_grad():
+        kernel(*(tensor.detach() for tensor in inputs[:3]), 0.1, *(tensor.detach() for tensor in inputs[3:]))
+
+
+set_determinism(mode == "deterministic")
+if mode == "one call":
+    attend(apart(700), None)
+    later = [apart(1), apart(3, 100), apart(*[900] * 30), apart(20000)]
+else:
+    self_check._error = lambda fused, plain: 0  # nothing is computed here
+    assert self_check.takes_fa4(gpu, torch.bfloat16, heads, any(windows), spec.has_sinks)
+    later = ALL_LENGTHS
+print("started", flush=True)
+for tree in later:
+    for window in windows:
+        attend(tree, window)
+"""
+# The heads of released models. The others of their families differ only in the numbers of heads.
+RELEASED_HEADS = {
+    "Qwen2.5-0.5B-Instruct": None,
+    "Qwen3-8B": None,  # and Mistral, Mixtral and Llama-3.1-8B
+    "Qwen3-30B-A3B": None,  # and Llama-3.3-70B
+    "Qwen3.5-35B-A3B": None,  # and Qwen3-Next
+    "DeepSeek-V3": None,
+    "gpt-oss-20b": None,
+    "GLM-4.5": dict(model_type="glm4_moe", num_attention_heads=96, num_key_value_heads=8, head_dim=128),
+    "GLM-4.7-Flash": dict(model_type="glm4_moe_lite"),  # transformers' defaults are the release's
+    "Gemma-3-4B": dict(model_type="gemma3_text", num_attention_heads=8, num_key_value_heads=4, sliding_window=1024),
+    "Gemma-3-27B": dict(
+        model_type="gemma3_text", num_attention_heads=32, num_key_value_heads=16, head_dim=128, sliding_window=1024
+    ),
+}
+
+
+def compiled_by_flash_attention_4(name, mode, folder):
+    """Returns the names of the kernels that were compiled at the start, and of those compiled later."""
+    model = SHAPES / name
+    if RELEASED_HEADS[name]:
+        model = folder
+        (model / "config.json").write_text(json.dumps(RELEASED_HEADS[name]))
+    variables = dict(NULL_GPU_MODE="count", SGLANG_CACHE_DIR=str(folder))
+    printed = on_null_gpu("python", "-c", FLASH_ATTENTION_4, model, mode, **variables)
+    return [re.findall(r"\] compiling the CuTe kernel (\w+)", part) for part in printed.split("started\n")]
+
+
+def assert_compiled_once_for_an_h100(name, mode, folder):
+    at_start, later = compiled_by_flash_attention_4(name, mode, folder)
+    assert {"FlashAttentionForwardSm90", "FlashAttentionBackwardSm90"} <= set(at_start)
+    assert not later
+    kept = list((folder / "flash-attention").rglob("*.o"))
+    assert len(kept) == len(at_start)
+    assert all(b"sm_90a" in path.read_bytes() for path in kept)
+
+
+def test_flash_attention_4_compiles_for_an_h100_once_for_all_lengths(tmp_path):
+    assert_compiled_once_for_an_h100("Qwen3-8B", "one call", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASED_HEADS)
+def test_the_start_compiles_all_of_flash_attention_4_that_a_family_needs(name, tmp_path):
+    assert_compiled_once_for_an_h100(name, "usual", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_deterministic_flash_attention_4_compiles_and_the_next_worker_repeats_none(tmp_path):
+    assert_compiled_once_for_an_h100("gpt-oss-20b", "deterministic", tmp_path)
+    assert compiled_by_flash_attention_4("gpt-oss-20b", "deterministic", tmp_path) == [[], []]
 
 
 DELTA_RULE_AFTER_START = """

@@ -16,6 +16,7 @@ FIRST_CHOICE = " or ".join(
     [
         "test_gpu_kernels",
         "test_gpu_losses",
+        "(test_gpu_attention and not family)",
         "(float32_equals and mixtral)",
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",

@@ -12,6 +12,7 @@ ALWAYS = {
     f"{_RUNNER}.runner_backend_utils.breakable_cuda_graph.breakable_cuda_graph": "graphs.answer_capture_queries",
     "sglang.kernels.jit.utils.compile.loader": "sglang_kernels.skip_sglang_builds",
     "flashinfer.jit.core": "sglang_kernels.skip_flashinfer_builds",
+    "flash_attn.cute.interface": "flash_attention_kernels.install",
     "transformer_engine.common": "transformer_engine_kernels.replace_extension",
 }
 WHEN_COMPUTING = {

@@ -85,6 +85,12 @@ def test_a_card_without_a_grouped_product_gets_a_note(capability, is_noted):
     assert ("MoE models" in [finding.subject for finding in findings]) == is_noted
 
 
+@pytest.mark.parametrize(("capability", "is_noted"), [((8, 0), True), ((9, 0), False), ((10, 0), True)])
+def test_a_card_without_flash_attention_4_gets_a_note(capability, is_noted):
+    findings = _gpus(Survey([Card("a card", "a", capability, 80 * 2**30, 0)], "580.82.07"))
+    assert ("attention" in [finding.subject for finding in findings]) == is_noted
+
+
 def test_a_gpu_host_is_told_what_it_lacks(doctor, tmp_path, monkeypatch):
     card = Card("NVIDIA H100", "a", (9, 0), 80 * 2**30, 0)
     monkeypatch.setattr("megaflow.planning.doctor.survey_gpus", lambda: Survey([card], "580.82.07"))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from megaflow.planning import rates
 from tests.planning.test_plan import SHAPES, on_its_shape
 
 QWEN3 = json.loads((SHAPES / "Qwen3-8B/config.json").read_text())
@@ -25,6 +26,12 @@ def seconds(facts):
 
 
 @pytest.fixture
+def flash_attention_2(monkeypatch):
+    """All runs but one trial had this kernel, so their estimates take its rate, from the same profile."""
+    monkeypatch.setattr(rates, "ATTENTION_FLOPS", 250e12)
+
+
+@pytest.fixture
 def grpo(plan, tmp_path):
     """The plan of GRPO on one card, for a model's config, with micro-batches of 16,384 tokens."""
 
@@ -38,7 +45,7 @@ def grpo(plan, tmp_path):
     return facts_of
 
 
-def test_a_step_of_qwen3_1_7b(grpo):
+def test_a_step_of_qwen3_1_7b(grpo, flash_attention_2):
     facts = grpo(QWEN3_SMALL, "data.train_batch_size=64", GSM8K_PROMPTS, "--mean-response-length=445")
     phases = seconds(facts)
     assert facts["time"]["step_s"] == within_a_fifth(15.3)
@@ -46,7 +53,7 @@ def test_a_step_of_qwen3_1_7b(grpo):
     assert list(phases) == ["sampling", "update", "weight sync", "offloading"]
 
 
-def test_a_step_of_qwen3_8b_with_lora_and_its_peak_memory(plan):
+def test_a_step_of_qwen3_8b_with_lora_and_its_peak_memory(plan, flash_attention_2):
     _, facts = plan(*on_its_shape("grpo_8b_lora"), GSM8K_PROMPTS, f"--mean-response-length={230_000 / 512}")
     phases = seconds(facts)
     unneeded = 8.0 / 2  # the measured step also computed old log-probs for the first of its two mini-batches
@@ -66,7 +73,15 @@ def test_the_peak_memory_of_the_dense_model_without_recomputation(grpo):
     [(DENSE, [1240, 638, 877, 1129]), (EIGHT_LAYERS, [1444, 726, 963, 1170]), (MOE, [964, 509, 769, 1050])],
     ids=["dense", "8b", "moe"],
 )
-def test_the_training_engines_benchmark(grpo, config, measured_ms):
+def test_the_training_engines_benchmark(grpo, flash_attention_2, config, measured_ms):
+    assert benchmark_ms(grpo, config) == within_a_fifth(measured_ms)
+
+
+def test_the_trial_with_flash_attention_4(grpo):
+    assert benchmark_ms(grpo, DENSE) == within_a_fifth([1210, 655, 756, 886])
+
+
+def benchmark_ms(grpo, config):
     estimated_ms = []
     for prompts, prompt, samples, response in (
         (64, 256, 1, 768),
@@ -78,7 +93,7 @@ def test_the_training_engines_benchmark(grpo, config, measured_ms):
         keys = [f"rollout.n={samples}", f"actor.ppo_mini_batch_size={prompts}", "algorithm.adv_estimator=remax"]
         facts = grpo(config, rows, *keys, f"--mean-response-length={response}")
         estimated_ms.append(1000 * seconds(facts)["update"])
-    assert estimated_ms == within_a_fifth(measured_ms)
+    return estimated_ms
 
 
 def test_the_plan_says_what_it_assumes_and_refuses_a_length_that_cannot_be(plan):

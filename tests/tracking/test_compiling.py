@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from megaflow.internals.compilers import COMPILER_ENTRIES
-from megaflow.tracking.compiling import CompileNews
+from megaflow.tracking.compiling import CompileNews, note_on_kernels
 
 
 def append(log, text):
@@ -60,6 +60,18 @@ def test_many_ranks_and_many_small_kernels_make_few_lines(tmp_path):
     assert len(said) == 3
     assert said[1].endswith("k15; 63 more worker(s) are compiling; 15 kernel(s) done in 15.0 s")
     assert said[2].startswith("worker 0, worker 1, worker 2 and 61 more compiled 29 kernel(s) in 30.0 s")
+
+
+def test_a_note_on_kernels_is_said_once_for_all_workers(tmp_path, capfd):
+    note_on_kernels("this card has another kernel")
+    line = capfd.readouterr().err
+    news = CompileNews()
+    said = []
+    for rank in range(3):
+        news.follow(f"worker {rank}", tmp_path / str(rank))
+        append(tmp_path / str(rank), line)
+        said += news.lines(rank)
+    assert said == ["this card has another kernel"] and not news.is_in_a_spell
 
 
 def test_a_replaced_worker_is_no_longer_said_to_compile(tmp_path):

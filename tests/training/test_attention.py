@@ -5,9 +5,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from megaflow.cpu.tiled_attention import TiledAttention
 from megaflow.engines.megatron import attention
-from megaflow.engines.megatron.attention import Bucketed, VariableLength
+from megaflow.engines.megatron.attention import Bucketed, Heads, VariableLength
 from megaflow.engines.megatron.packing import Pack
 from tests.support.trees import episode_trees
+from tests.training.trees import apart, branches
 
 
 @pytest.mark.parametrize("share", [True, False])
@@ -44,8 +45,22 @@ def test_a_tree_equals_one_masked_square_with_its_gradients(monkeypatch, kind, s
     upstream = torch.randn(tokens, 6, 5, generator=generator)
 
     attend = attention.over(pack.segments, torch.float32, torch.device("cpu"))
-    assert isinstance(attend, kind) and tokens > 64
+    assert isinstance(attend.kernel, kind) and tokens > 64
     by_head = [part.double().transpose(0, 1) for part in inputs]
     expected = scaled_dot_product_attention(*by_head, is_seen, scale=0.3, enable_gqa=True).transpose(0, 1).float()
     results = [(out, *torch.autograd.grad(out, inputs, upstream)) for out in (attend(*inputs, 0.3), expected)]
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("tree", "heads", "kind"),
+    [
+        (apart(100, 100), Heads(32, 8, 128, 128), attention.FlashAttention4),
+        (branches(1024, [256] * 8), Heads(12, 2, 128, 128), attention.FlashAttention4),
+        (branches(1024, [256] * 8), Heads(16, 16, 192, 128), attention.PrefixesApart),
+        (branches(8192, [256] * 8), Heads(32, 8, 128, 128), attention.PrefixesApart),
+        (branches(8192, [4096] * 8), Heads(32, 8, 128, 128), attention.FlashAttention4),
+    ],
+)
+def test_a_prefix_is_copied_only_where_that_holds_less_than_a_second_call(tree, heads, kind):
+    assert type(attention.over(tree, torch.bfloat16, torch.device("cpu"), fa4_heads=heads)) is kind

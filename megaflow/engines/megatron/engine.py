@@ -25,18 +25,20 @@ from megaflow.data.balance import PackLimits, pack
 from megaflow.data.routes import ROUTES, RouteFormat
 from megaflow.engines.megatron import checkpoint
 from megaflow.engines.megatron.adapters import Adapters
+from megaflow.engines.megatron.attention import Heads
 from megaflow.engines.megatron.background import BackgroundWriter
 from megaflow.engines.megatron.context import ContextGroup
 from megaflow.engines.megatron.heads import HeadInputs, OutputHead
 from megaflow.engines.megatron.model import build_chunks, transformer_config, uses_transformer_engine
 from megaflow.engines.megatron.offload import Offload
+from megaflow.engines.megatron.on_gpu import set_determinism
 from megaflow.engines.megatron.optimizer import Optimizer
 from megaflow.engines.megatron.pack_layout import PackLayout
 from megaflow.engines.megatron.packing import Pack
 from megaflow.engines.megatron.parameters import slices_of
 from megaflow.engines.megatron.pipeline import KnownShapes
 from megaflow.engines.megatron.replay import Recording, Replay, RoutedPass
-from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels
+from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels, takes_fa4
 from megaflow.models.flops import Work, pair_cost
 from megaflow.models.hub import Model
 from megaflow.models.lora.base import as_facts
@@ -95,6 +97,13 @@ class Engine:
         self._context = ContextGroup.of(layout)
         tensor_parallel.model_parallel_cuda_manual_seed(0)  # nothing is random, but recompute saves the state
         self.transformer = transformer_config(model.spec, layout, config, dtype, self.device, with_te)
+        self.fa4_heads: Heads | None = None  # where attention is FlashAttention-4
+        if self.device.type == "cuda":
+            set_determinism(self.transformer.deterministic_mode)  # first, since it chooses the kernel that is checked
+            heads = Heads.of(model.spec, layout.tp, layout.cp)
+            has_window = any(layer.window for layer in model.spec.layer_specs)
+            if dtype != torch.float32 and takes_fa4(self.device, dtype, heads, has_window, model.spec.has_sinks):
+                self.fa4_heads = heads
         self.head = OutputHead(model.spec)
         self.optimizer: Optimizer | None = None
         self.adapters: Adapters | None = None
@@ -312,7 +321,7 @@ class Engine:
                 packed.tokens[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=PackLayout.of(packed, spec, self.dtype, context, chooser),
+                packed_seq_params=PackLayout.of(packed, spec, self.dtype, context, chooser, self.fa4_heads),
                 output_processor=lambda hidden_states, **_: hidden_states,
             )
 

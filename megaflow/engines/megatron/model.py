@@ -19,7 +19,7 @@ from megaflow.engines.megatron.layers.delta_net import DeltaNet
 from megaflow.engines.megatron.layers.latent_attention import LatentAttention
 from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
 from megaflow.engines.megatron.layers.norm import RMSNorm, add_output_norm
-from megaflow.engines.megatron.on_gpu import set_determinism, show_deep_ep
+from megaflow.engines.megatron.on_gpu import show_deep_ep
 from megaflow.engines.megatron.parameters import mapped_buffers
 from megaflow.models.parts import LayerSpec
 from megaflow.models.spec import ModelSpec
@@ -108,8 +108,6 @@ def build_chunks(spec: ModelSpec, config: TransformerConfig, device: torch.devic
     """Return one chunk for each virtual stage, with weights still to be loaded."""
     if config.moe_token_dispatcher_type == "flex":
         show_deep_ep()
-    if device.type == "cuda":
-        set_determinism(config.deterministic_mode)
     virtual = config.virtual_pipeline_model_parallel_size
     chunks = []
     for stage in range(virtual) if virtual else [None]:

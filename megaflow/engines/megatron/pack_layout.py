@@ -28,7 +28,13 @@ class PackLayout(PackedSeqParams):
 
     @classmethod
     def of(
-        cls, pack: Pack, spec: ModelSpec, dtype: torch.dtype, context: ContextGroup, chooser: Chooser | None = None
+        cls,
+        pack: Pack,
+        spec: ModelSpec,
+        dtype: torch.dtype,
+        context: ContextGroup,
+        chooser: Chooser | None = None,
+        fa4_heads: attention.Heads | None = None,
     ) -> "PackLayout":
         """The rotations are of this rank's part of the pack. Attention and the recurrence are over all of it."""
         device = pack.tokens.device
@@ -37,7 +43,7 @@ class PackLayout(PackedSeqParams):
             qkv_format="thd",
             rotations={rope: _rotation(pack, rope) for rope in {layer.rope for layer in attending}},
             attentions={
-                window: attention.over(pack.segments, dtype, device, window, spec.has_sinks)
+                window: attention.over(pack.segments, dtype, device, window, spec.has_sinks, fa4_heads)
                 for window in {layer.window for layer in attending}
             },
             recurrence=Recurrence(pack.segments, spec.delta.taps, dtype, device) if spec.delta else None,

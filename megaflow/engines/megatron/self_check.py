@@ -1,5 +1,6 @@
 """Hold each fused operation to its plain twin, on the device and with the libraries that will do the training."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from megaflow.engines.megatron.packing import Segment
 from megaflow.engines.megatron.recurrence import Recurrence
 from megaflow.errors import RunError
 from megaflow.models.spec import ModelSpec
+from megaflow.tracking.compiling import note_on_kernels
 
 # The error of a result, over the result's norm.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
@@ -21,6 +23,10 @@ _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 # A sequence, a branch of it, and a branch of that branch.
 _TREE = [Segment(np.r_[0:9], 9), Segment(np.r_[0:6, 9:13], 4), Segment(np.r_[0:6, 9:11, 13:20], 7)]
 _TUNING_TOKENS = 4096
+# FlashAttention-4 gets a sequence of more than one of its tiles, and then more sequences than it counts as few.
+_LONG_TREE = [Segment(np.r_[0:150], 150), Segment(np.r_[0:140, 150:170], 20), Segment(np.r_[0:130, 170:175], 5)]
+_WIDE_TREE = [Segment(np.r_[0:6], 6), *(Segment(np.r_[0:6, 6 + row], 1) for row in range(attention.FA4_FEW_SEQUENCES))]
+_WINDOW = 5
 
 type Operation = Callable[[torch.device], list[Tensor]]
 
@@ -57,7 +63,7 @@ def check_kernels(
         operations.append(("flash-linear-attention's delta rule", partial(_delta_rule, _TREE, delta, dtype)))
     for name, operation in operations:
         for fused, plain in zip(operation(device), operation(torch.device("cpu")), strict=True):
-            error = float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
+            error = _error(fused, plain)
             if not error <= _TOLERANCES[dtype]:
                 raise RunError(
                     f"{name} on {torch.cuda.get_device_name(device)} is off by {error:.2g} from the same on the CPU, "
@@ -66,12 +72,87 @@ def check_kernels(
                 )
 
 
+def takes_fa4(
+    device: torch.device, dtype: torch.dtype, heads: attention.Heads, has_window: bool, has_sinks: bool
+) -> bool:
+    """Say whether FlashAttention-4 runs here and is right, and tell the user if not.
+
+    This leaves it compiled for the whole run.
+    """
+    fault = _fa4_fault(device, dtype, heads, has_window, has_sinks)
+    if fault:
+        card = torch.cuda.get_device_name(device)
+        note_on_kernels(f"training on {card} uses PyTorch's attention, since FlashAttention-4 {fault}")
+    return not fault
+
+
+def _fa4_fault(
+    device: torch.device, dtype: torch.dtype, heads: attention.Heads, has_window: bool, has_sinks: bool
+) -> str | None:
+    # It has no backward pass for older cards. For newer ones it compiles by length, so this could not check it all.
+    if torch.cuda.get_device_capability(device)[0] != 9:
+        return "is used only on Hopper cards"
+    for tree, window, kernels in fa4_cases(device, has_window):
+        twin = attention.over(tree, torch.float32, torch.device("cpu"), window, has_sinks)
+        expected = attend_at_random(twin, tree, heads, has_sinks, torch.float32, torch.device("cpu"))
+        for kernel in kernels:
+            try:
+                results = attend_at_random(kernel, tree, heads, has_sinks, dtype, device)
+            except (torch.OutOfMemoryError, torch.AcceleratorError):  # no other kernel would run either
+                raise
+            except Exception as refusal:  # it refuses with assertions, and its compiler with errors of many kinds
+                traceback.print_exc()
+                reason = str(refusal).strip().partition("\n")[0]
+                return f"failed at start-up ({type(refusal).__name__}: {reason})"
+            for error in map(_error, results, expected):
+                if not error <= _TOLERANCES[dtype]:
+                    return f"gave a wrong result at start-up, off by {error:.2g}; check the card and its driver"
+    return None
+
+
+def fa4_cases(
+    device: torch.device, has_window: bool
+) -> Iterator[tuple[list[Segment], int | None, list[attention.Attend]]]:
+    """Yield trees with a window and the ways to attend over them, which between them need every compiled kernel."""
+    for tree in _LONG_TREE, _WIDE_TREE:
+        apart = attention.PrefixesApart(tree, attention.shared_prefixes(tree), device)
+        yield tree, None, [attention.FlashAttention4(tree, device), apart]
+        if has_window:
+            yield tree, _WINDOW, [attention.FlashAttention4(tree, device, _WINDOW)]
+
+
+def attend_at_random(
+    attend: attention.Attend,
+    tree: list[Segment],
+    heads: attention.Heads,
+    has_sinks: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[Tensor]:
+    """Return the outputs and the gradients, for inputs that are the same on every device."""
+    tokens = sum(segment.length for segment in tree)
+    sizes = [heads.size] * (heads.queries // heads.keys + 1) + [heads.value_size]
+    *queries, key, value = _random(tokens, heads.keys, sum(sizes)).to(device, dtype).split(sizes, -1)
+    inputs = [torch.stack(queries, 2).flatten(1, 2), key, value]
+    if has_sinks:
+        inputs.append(_random(heads.queries).to(device, dtype))
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = attend(*leaves[:3], heads.size**-0.5, *leaves[3:])
+    # A sink's gradient is a sum over all tokens. This keeps it from cancelling, which would leave only its rounding.
+    upstream = _random(*out.shape).to(out) + out.detach()
+    return [out.detach(), *torch.autograd.grad(out, leaves, upstream)]
+
+
+def _error(fused: Tensor, plain: Tensor) -> float:
+    return float((fused.cpu().float() - plain.float()).norm() / plain.float().norm())
+
+
 def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple[str, Operation]]:
     if has_grouped_experts:
         yield "the grouped product of the experts", partial(_grouped, dtype)
     if dtype != torch.float32:
         yield "attention", partial(_attention, dtype)
-        yield "attention in a window", partial(_attention, dtype, window=5)
+        yield "attention in a window", partial(_attention, dtype, window=_WINDOW)
     for name, operation in {
         "the softmax of the head": _head,
         "SwiGLU": _swiglu,

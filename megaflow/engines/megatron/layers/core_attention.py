@@ -5,14 +5,11 @@ from typing import Any
 import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor
-from torch.nn.functional import pad
 
 from megaflow.engines.megatron.kernels.rope import Rotation, rotate
 from megaflow.engines.megatron.layers.parallel import checkpoint_entry, divided_parameter
 from megaflow.engines.megatron.pack_layout import PackLayout
 from megaflow.models.spec import ModelSpec
-
-_SINK_CHANNELS = 8  # one is used, but FlashAttention takes heads in multiples of this
 
 
 class PackedAttention(torch.nn.Module):
@@ -33,21 +30,8 @@ class PackedAttention(torch.nn.Module):
         query = context.to_heads(_rotate_first_channels(query, rotation))
         key = context.to_heads(_rotate_first_channels(key, rotation))
         value = context.to_heads(value)
-        if self.sinks is None:
-            return context.to_tokens(attend(query, key, value, self._scale))
-        sinks = self.sinks[context.own(len(self.sinks))]
-        attended = attend(*self._with_sink_token(query, key, value, sinks), self._scale)
-        return context.to_tokens(attended[:-1, :, :-_SINK_CHANNELS])
-
-    def _with_sink_token(self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> list[Tensor]:
-        """Add a token with no value after the pack. A further channel makes its logit each head's sink.
-
-        Any kernel then gives the sinks' gradient. Adding them to a kernel's log-sum-exp would not.
-        """
-        query, key, value = (pad(heads, (0, _SINK_CHANNELS, 0, 0, 0, 1)) for heads in (query, key, value))
-        query[:, :, -1] = sinks
-        key[-1, :, -1] = 1 / self._scale
-        return [query, key, value]
+        sinks = None if self.sinks is None else self.sinks[context.own(len(self.sinks))]
+        return context.to_tokens(attend(query, key, value, self._scale, sinks))
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: tuple[Any, ...], metadata: Any) -> dict[str, Any]:
         key = f"{prefix}sinks"

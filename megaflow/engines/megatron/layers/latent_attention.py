@@ -10,7 +10,6 @@ from megatron.core import tensor_parallel
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
-from torch.nn.functional import pad
 
 from megaflow.engines.megatron.kernels.rope import Rotation, rotate
 from megaflow.engines.megatron.layers.norm import RMSNorm
@@ -52,13 +51,9 @@ class LatentAttention(MegatronModule):
         query = torch.cat([plain_query, _rotate_pairs(rotated_query, rotation)], -1)
         key = torch.cat([plain_key, rotated_key], -1)
 
-        size = max(query.shape[-1], value.shape[-1])  # the fused kernels take one size of head
-        padded = [
-            pad(heads, (0, size - heads.shape[-1])) if heads.shape[-1] < size else heads
-            for heads in map(context.to_heads, (query, key, value))
-        ]
-        attended = packed_seq_params.attentions[self._layer.window](*padded, self._scale)
-        return self.linear_proj(context.to_tokens(attended[..., : sizes.value_head_size]).flatten(1)[:, None])
+        attend = packed_seq_params.attentions[self._layer.window]
+        attended = attend(*map(context.to_heads, (query, key, value)), self._scale)
+        return self.linear_proj(context.to_tokens(attended).flatten(1)[:, None])
 
     def _for_all_heads(self, shared_key: Tensor) -> Tensor:
         """Give every rank all tokens' rotated key. Its gradient is the sum over the ranks' heads."""
