@@ -134,7 +134,8 @@ class CallSyntax:
             fault = str(error)
         except RecursionError:
             fault = "its arguments are nested too deeply"
-        end = self._end_of_broken_call(text, (opening.end() if opening else start), starts, is_marked)
+        body = max(opening.end() if opening else 0, start + 1)  # or the call itself would be found as the next
+        end = self._end_of_broken_call(text, body, starts, is_marked)
         return WrittenCall(text[start:end], fault=fault), end
 
     def _after_call_end(self, text: str, end: int, starts: re.Pattern[str]) -> int:
@@ -155,7 +156,7 @@ class CallSyntax:
     def _end_of_broken_call(self, text: str, body: int, starts: re.Pattern[str], is_marked: bool) -> int:
         """Return where the next call starts, so that a broken call takes no good one with it."""
         end = len(text)
-        search_from = min(body + (not is_marked or body == 0), end)
+        search_from = body
         while (found := _next_start(text, search_from, starts, is_marked)) is not None and found < len(text):
             opening = self._start.match(text, found)
             has_head = opening and self._head.match(text, opening.end())
