@@ -2,12 +2,10 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from megaflow.config.interpolations import carried
 from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
 from megaflow.config.secrets import each_text, known_secrets, secrets_in
@@ -51,27 +49,6 @@ def saved_values(text: str) -> dict[str, Any]:
     comment = text.partition(f"\n{_AT_THIS_START}")[2]
     given = yaml.safe_load("\n".join(line.removeprefix("# ") for line in comment.splitlines()))
     return dict(flatten("", each_text(yaml.safe_load(text) or {}, _without_secrets))) | (given or {})
-
-
-def changes_since(saved: Path, config: Config) -> list[str]:
-    """Return how a config differs from the one that `to_yaml` saved in a file, if that is still there and readable."""
-    try:
-        before = saved_values(saved.read_text(encoding="utf-8"))
-    except (OSError, UnicodeError, yaml.YAMLError):
-        return []
-    after = saved_values(to_yaml(config))
-    changed = [key for key in after if key in before and before[key] != after[key]]
-    expected = ("trainer.resume_", "trainer.stop_after_step")
-    return [f"{key} from {before[key]} to {after[key]}" for key in changed if not key.startswith(expected)]
-
-
-def _for_another_machine(config: Config) -> dict[str, Any]:
-    values = _tree(config)
-    tree = each_text(values, _escaped)
-    for path, written in _from_environment(config).items():
-        if ".".join(map(str, path)) not in KEYS:
-            _section(tree, path)[path[-1]] = carried(written, _section(values, path)[path[-1]])
-    return tree
 
 
 def _tree(config: Config) -> dict[str, Any]:

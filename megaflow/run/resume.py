@@ -253,12 +253,12 @@ def _step_file_faults(review: Review, start: Start) -> Iterator[str]:
     steps = range(first, (trainer.total_training_steps or 0) + 1)
     before = latest_identity(folder)
     for key, path in files.folders.items():
-        met = {file: step for file, step in files.named_as_steps(key).items() if step in steps}
-        others = [file for file in met if not files.is_own(file)]
+        named = files.named_as_steps(key)
         if before and not before.is_complete and Path(str(before.keys.get(key))).expanduser() == path:
             reached = last_logged_step(folder) + 1
-            start.unlisted_files += [file for file in others if met[file] <= reached and file.is_file()]
-        if names := [file.name for file in others if file not in start.unlisted_files]:
+            start.unlisted_files += [file for file, step in named.items() if step <= reached and file.is_file()]
+        met = [file for file, step in named.items() if step in steps and file not in start.unlisted_files]
+        if names := [file.name for file in met if not files.is_own(file)]:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             yield (
                 f"{key}={path} holds {', '.join(names[:3])}{more}, which this run did not write and would replace; "

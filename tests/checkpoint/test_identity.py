@@ -180,6 +180,7 @@ def test_episodes_of_an_edited_agent_are_played_again(command, tiny, tmp_path, a
     keys = [key for key in tiny_overrides(tiny(), tmp_path) if not key.startswith("reward.")]
     keys += [f"rollout.agent.function={agent}:play", f"algorithm.{ahead}", f"flow={tmp_path}/flow.py:waiting"]
     keys += ["rollout.n=2", "data.train_batch_size=2", "actor.ppo_max_token_len_per_gpu=1024"]
+    keys += ["placement.pools={actor:1,rollout:1}"] if "one_step" in ahead else []
     status, text = command("train", *keys, "trainer.stop_after_step=1")
     assert status == 0 and (tmp_path / "run/global_step_1/carried.safetensors").exists(), text
     unchanged = command("plan", *keys, "actor.optim.lr=1e-5").text

@@ -2,6 +2,7 @@
 
 import errno
 
+import pandas
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -88,12 +89,19 @@ def test_a_failed_run_goes_on_as_if_unbroken(command, keys, tmp_path, monkeypatc
     torch.testing.assert_close(weights(rescued), weights(tmp_path / "run/final"), rtol=0, atol=0)
 
 
-def test_a_reward_that_is_nan_costs_no_training(command, tiny, tmp_path):
-    keys = tiny_overrides(tiny(), tmp_path)
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_a_reward_that_is_nan_costs_no_training_and_no_row(command, tiny, tmp_path, staleness):
+    keys = [*tiny_overrides(tiny(), tmp_path), f"algorithm.max_staleness={staleness}", "data.train_batch_size=2"]
+    keys += ["trainer.total_training_steps=4", f"trainer.rollout_data_dir={tmp_path}/rollouts"]
     (tmp_path / "reward.py").write_text(REWARD.format(marker=str(tmp_path / "run/metrics.jsonl")))
     status, text = command("train", *keys)
-    assert status == 1 and "nan" in text.lower()
-    assert saved_steps(tmp_path / "run") == [1] and "The last complete checkpoint is" in text
+    assert status == 1 and "nan" in text.lower() and "The last complete checkpoint is" in text
+    assert saved_steps(tmp_path / "run") == [len(read_metrics(tmp_path / "run"))]
+    (tmp_path / "reward.py").write_text(REWARD.format(marker="/absent"))
+    status, text = command("train", *keys)
+    assert status == 0 and "reward.py has been edited" in text
+    trained = [pandas.read_parquet(tmp_path / f"rollouts/{step}.parquet").row.unique() for step in range(1, 5)]
+    assert sorted(row for rows in trained for row in rows) == list(range(8))
 
 
 def test_a_full_disk_under_the_rollouts_costs_no_training(command, tiny, tmp_path, monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from megaflow.config.load import load_config
-from megaflow.config.saved import changes_since, to_yaml
+from megaflow.config.saved import saved_values, to_yaml
 from megaflow.errors import UserError
 from megaflow.jobs import slurm
 from megaflow.jobs.bundle import RECIPE, write_bundle
@@ -116,7 +116,7 @@ def test_a_saved_config_holds_no_secret(tmp_path, monkeypatch):
     saved, config = tmp_path / "config.yaml", load_config(None, [plain])
     saved.write_text(to_yaml(config))
     assert "from-the-environment" not in saved.read_text() and load_config(str(saved)) == config
-    assert changes_since(saved, config) == []
+    assert saved_values(saved.read_text()) == saved_values(to_yaml(config))
 
     for word in (
         "api_key=typed-in",
@@ -127,7 +127,7 @@ def test_a_saved_config_holds_no_secret(tmp_path, monkeypatch):
     ):
         config = load_config(None, [f"{REWARD}.reward_kwargs.{word}"])
         saved.write_text(to_yaml(config, keep_secrets=True))  # as earlier releases wrote it
-        assert changes_since(saved, config) == []
+        assert saved_values(saved.read_text()) == saved_values(to_yaml(config))
         saved.write_text(to_yaml(config))
         assert "typed-in" not in saved.read_text()
         with pytest.raises(UserError, match="Missing mandatory value"):

@@ -54,7 +54,7 @@ def test_one_scancel_that_arrives_by_several_ways_is_one_ctrl_c(monkeypatch):
 
 @pytest.mark.slow
 def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spent(shells, tiny, tmp_path, capsys):
-    call, close, outcomes = WorkerGroup.call, Pools.close, iter([True, False, True, True, False, False])
+    call, close, outcomes = WorkerGroup.call, Pools.close, iter([False, True, False, True, False])
 
     def call_or_fail(group, method, *arguments, **options):
         if method.__name__ == "train" and not next(outcomes):
@@ -72,8 +72,8 @@ def test_a_run_restarts_from_its_own_last_checkpoint_until_the_restarts_are_spen
     ):
         train(setup)
     output = capsys.readouterr()
-    assert "There is no checkpoint yet\nrestart 1 of 2" in output.err and "restart 2 of 2" in output.err
-    assert output.out.count("step 1/3") == 2 and output.out.count("resuming after step 2") == 1
+    assert "There is no checkpoint yet\n  restart 1 of 2" in output.err and "restart 2 of 2" in output.err
+    assert output.out.count("step 1/3") == 1 and output.out.count("resuming after step 1") == 1
     assert [row["step"] for row in read_metrics(tmp_path / "run")] == [1, 2]
 
 

@@ -78,7 +78,7 @@ def test_a_mix_with_gdpo_and_rests_resumes_exactly_and_validates_alone(shells, t
         f"trainer.validation_data_dir={tmp_path / 'run/copies'}",
         "trainer={total_training_steps:4,val_before_train:false,test_freq:2}",
     ]
-    whole = train(shells, tiny(), tmp_path / "whole", *keys)
+    whole = train(shells, tiny(), tmp_path / "whole", *keys, "trainer.validation_data_dir=null")
     assert whole[0]["train-source/openai/gsm8k/share"] == 0.75
     assert whole[0]["train-source/openai/gsm8k/acc/mean"] > 0 == whole[-1]["train-source/openai/gsm8k/acc/mean"]
     assert whole[0]["train/no_signal_ratio"] >= whole[0]["reward/acc/mean"] > 0
