@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from megaflow.config.interpolations import carried
 from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
 from megaflow.config.secrets import each_text, known_secrets, secrets_in
@@ -49,6 +50,15 @@ def saved_values(text: str) -> dict[str, Any]:
     comment = text.partition(f"\n{_AT_THIS_START}")[2]
     given = yaml.safe_load("\n".join(line.removeprefix("# ") for line in comment.splitlines()))
     return dict(flatten("", each_text(yaml.safe_load(text) or {}, _without_secrets))) | (given or {})
+
+
+def _for_another_machine(config: Config) -> dict[str, Any]:
+    values = _tree(config)
+    tree = each_text(values, _escaped)
+    for path, written in _from_environment(config).items():
+        if ".".join(map(str, path)) not in KEYS:
+            _section(tree, path)[path[-1]] = carried(written, _section(values, path)[path[-1]])
+    return tree
 
 
 def _tree(config: Config) -> dict[str, Any]:
