@@ -203,7 +203,10 @@ def _reward_part(batch: Batch, name: str, weight: float) -> Tensor:
                 f"algorithm.gdpo_reward_keys has {name!r}, so the reward should give every response a number of that "
                 f"name, but it gave {verdict!r:.200}"
             )
-    worst = sign * score_below([sign * value for value in values if value is not None] or [0.0])
+    given = [sign * value for value in values if value is not None]
+    if not given:  # what they had earned is all that tells them apart
+        return sign * torch.tensor([verdict["score"] for verdict in batch["verdict"]], dtype=torch.float64)
+    worst = sign * score_below(given)
     return torch.tensor([worst if value is None else value for value in values], dtype=torch.float64)
 
 
