@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from megaflow.algorithms.failures import ERROR, TIMEOUT
 from megaflow.cli import main
 from megaflow.config.keys import KEYS, SOURCES
 from megaflow.config.load import load_config, read_settings
@@ -16,7 +17,6 @@ from megaflow.config.schema.distillation import DistillationConfig
 from megaflow.config.schema.megatron import OptimizerOverrides
 from megaflow.preflight.flow import load_flow
 from megaflow.preflight.idle_keys import idle_keys
-from megaflow.rewards.verdicts import ERROR, TIMEOUT
 from megaflow.roles import specs
 
 ROOT = Path(__file__).parents[2]

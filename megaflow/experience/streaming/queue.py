@@ -17,6 +17,7 @@ from megaflow.batch import Batch
 from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
+from megaflow.experience.agent_failures import failed_episodes
 from megaflow.experience.agents import Agents
 from megaflow.experience.episode_rows import as_answers_to
 from megaflow.experience.informative import GroupFilter
@@ -195,7 +196,7 @@ class GroupQueue:
         self._stop(group)
         group.sampled = sampling.result()
         if "episode" in group.sampled:
-            self.counts["failed_episodes"] += self._config.rollout.n - len(group.sampled.rows_by("episode"))
+            self.counts["failed_episodes"] += failed_episodes(group.sampled, self._config.rollout.n)
         if not group.sampled:  # all of its episodes have failed
             self._on_scored(group, finished(Batch()))
         elif self._scorer:
