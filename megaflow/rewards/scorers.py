@@ -1,6 +1,7 @@
 """Built-in scorers. Each finds a response's final answer, outside its reasoning, and says whether it is a truth."""
 
 import re
+import unicodedata
 import threading
 from collections.abc import Callable
 from decimal import Decimal
@@ -49,6 +50,8 @@ def _accepted(ground_truth: Any) -> list[Any]:
 def _true_text(truth: Any) -> str:
     """Spell a truth, so that 42, 42.0 and "42" are the same."""
     text = f"{Decimal(str(truth)):f}" if isinstance(truth, float) else str(truth).strip()
+    if not text.isascii():  # a file may have another spelling of an accent or a space than a model writes
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
     whole = _WHOLE_NUMBER.fullmatch(text) if text.endswith("0") else None
     return whole[1] if whole else text
 

@@ -25,7 +25,8 @@ _COLUMNS = {
 _SHOWN_ANSWERS = 5
 _SHOWN_CHARACTERS = 60
 _PROGRESS_EVERY_S = 5
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_LINE_BREAKS = {ord(each): ascii(each)[1:-1] for each in "\n\u2028\u2029"}
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -35,7 +36,7 @@ def printable(text: str) -> str:
 
 def say(line: str) -> None:
     """Print one line. A line break in it, as in a data source's name, is escaped, so that it cannot forge another."""
-    print(printable(line).replace("\n", r"\n"), flush=True)
+    print(printable(line).translate(_LINE_BREAKS), flush=True)
 
 
 def notice(text: str) -> None:

@@ -70,3 +70,9 @@ def test_math_off_the_main_thread():
 def test_verls_data_sources_have_their_scorers():
     sources = ["openai/gsm8k", "lighteval/MATH", "math_dapo", "aime_2024", "exact_match", "toy"]
     assert list(map(scorer_of, sources)) == ["gsm8k", "math_boxed", "math_dapo", "math_dapo", "exact_match", None]
+
+
+def test_exact_match_takes_any_spelling_of_an_accent_or_a_space():
+    judge = SCORERS["exact_match"].judge
+    assert judge("S\u00e3o Paulo", "Sa\u0303o\xa0Paulo")[0] and judge("Sa\u0303o\xa0Paulo", "S\u00e3o Paulo")[0]
+    assert not judge("Sao Paulo", "S\u00e3o Paulo")[0]
