@@ -2,7 +2,7 @@
 
 from megaflow.agents.task import EpisodeLimit
 from megaflow.agents.tools.kinds import function_tool
-from megaflow.agents.verl.tools import BaseTool, ToolResponse
+from megaflow.agents.tools.verl import BaseTool, ToolResponse
 from megaflow.algorithms.advantages import estimate_advantages
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged

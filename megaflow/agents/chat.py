@@ -18,7 +18,7 @@ import numpy as np
 from megaflow.agents.episode import Episode, ModelCall
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.requests import ChatRequest, template_gets_blocks
-from megaflow.agents.task import ChatReply, ToolCall
+from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
 from megaflow.config.secrets import HIDDEN, without_secrets
 from megaflow.data.messages import read_messages
 from megaflow.errors import UserError
@@ -79,10 +79,9 @@ class Chat:
 
     async def ask(self, request: ChatRequest) -> ChatReply:
         await self.prepare_for(request)
-        request = self._without_secrets(request.for_template(self._renderer))
-        options = {**self._options, **request.template_variables}
-        conversation = Conversation(request.messages, request.tools, options, set())
-        history = (json.dumps([request.tools, options], default=str), *map(_gist, request.messages))
+        conversation = self.as_rendered(request)
+        settings = json.dumps([conversation.tools, conversation.options], default=str)
+        history = (settings, *map(_gist, conversation.messages))
         text, ids = self._prompt(conversation, history)
         call = await self.episode.sample(ids, request.max_tokens, request.stop)
         reply = self._reader.read(call, self.episode.seed, request.stop, request.tools, request.takes_one_call)
@@ -94,7 +93,7 @@ class Chat:
         spellings = {_gist(message), _gist(with_stop)}
         end = self._reader.end_of(call)
         self._turns.append(_PastTurn(call, _Digest.of(history), prompt, written, reply.reasoning, end, spellings))
-        self._conversations[call.number] = [*request.messages, message]
+        self._conversations[call.number] = [*conversation.messages, message]
         if len(self._conversations) > _KEPT_CONVERSATIONS:
             del self._conversations[min(self._conversations)]
         self.episode.remarks.counts.update(reply.counts)
@@ -108,25 +107,31 @@ class Chat:
             self._conversations.pop(reply.number, None)
             self.episode.remarks.counts.subtract(reply.counts)
 
-    def answering(self, reply: ChatReply, texts: Sequence[str]) -> list[dict[str, Any]]:
+    def answering(self, calls: Sequence[ToolCall | UnreadableCall], texts: Sequence[str]) -> list[dict[str, Any]]:
         """Return the messages that answer a turn's calls, given a text for each, be it readable or not."""
-        if not reply.tool_calls:  # many templates refuse a tool's message that follows no call
+        # Many templates refuse a tool's message that follows no call.
+        if not any(isinstance(call, ToolCall) for call in calls):
             if not self._renderer.dialect.takes_two_user_turns:
                 texts = ["\n".join(texts)]
             return [{"role": "user", "content": self._renderer.unarmed(text)} for text in texts]
         messages = []
-        for call, text in zip(reply.calls, texts, strict=True):
+        for call, text in zip(calls, texts, strict=True):
             name = call.name if isinstance(call, ToolCall) else _NO_NAME
             messages.append({"role": "tool", "content": text, "name": name, "tool_call_id": call.id})
         return messages
 
-    def _without_secrets(self, request: ChatRequest) -> ChatRequest:
-        """Every agent's messages come through here, with whatever its tools and their exceptions have said."""
+    def as_rendered(self, request: ChatRequest) -> Conversation:
+        """Return what the template gets. Every agent's messages come through here, with all that its tools said."""
+        request = request.for_template(self._renderer)
         messages, tools = without_secrets((request.messages, request.tools))
         if (messages, tools) == (request.messages, request.tools):
-            return request
+            messages, tools = request.messages, request.tools
+        else:
+            self.note_secret()
+        return Conversation(messages, tools, {**self._options, **request.template_variables}, set())
+
+    def note_secret(self) -> None:
         self.episode.remarks.notes.add(f"a message held the value of a secret, and the model gets {HIDDEN} for it")
-        return request._replace(messages=messages, tools=tools)
 
     def _prompt(self, conversation: Conversation, history: tuple[str, ...]) -> tuple[str | None, np.ndarray]:
         """Return the template's text for a conversation, and the ids that the model is to get."""

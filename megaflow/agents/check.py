@@ -62,7 +62,8 @@ def check_agents(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings:
 
 def _checked(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings | UserError:
     try:
-        loops = asyncio.new_event_loop().run_until_complete(AgentLoops(setup).load())
+        event_loop = asyncio.new_event_loop()
+        loops = event_loop.run_until_complete(AgentLoops(setup).load())
         found = AgentFindings(setup.files, tools=list(loops.tools))
         tried: set[str] = set()
         for rows in data:
@@ -74,6 +75,8 @@ def _checked(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings | User
                 except UserError as error:
                     raise UserError(f"{row.origin}: {error}") from None
         refuse(_template_faults(loops, found))
+        for name in found.rows_by_agent:
+            found.notes += event_loop.run_until_complete(loops.checked(name))
     except UserError as error:
         return error
     if loops.tools and set(found.rows_by_agent) == {SINGLE_TURN}:

@@ -9,10 +9,11 @@
 
 import asyncio
 import hashlib
+import math
 import time
 import zlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from megaflow.engines.sglang.settings import Sampling
 
 type Generate = Callable[[Request], Awaitable[Response]]
 
-GIVEN = -1  # in the place of a call's number, for a token that was not sampled
+GIVEN = -1  # in the place of a call's number, for a token that was not sampled, or that a loop has masked
 _OVER = "the episode is over"
 
 
@@ -46,6 +47,8 @@ class ModelCall:
     reusable_tokens: int  # of the prompt, which earlier calls had computed
     request_key: Hashable
     reward: float | None = None
+    trained: np.ndarray | None = None  # for each sampled token, if not all are
+    part: int = 0  # of the episode, where it has several scores
 
     @property
     def prompt(self) -> np.ndarray:
@@ -68,6 +71,9 @@ class EpisodeRow(NamedTuple):
     cached_tokens: int
     versions: np.ndarray  # of the weights that sampled each token; a given token has that of the next sampled one
     routes: np.ndarray | None = None  # under routing replay: of the prompt, and of all but the response's last token
+    last_call: int = 0  # its number
+    part: int = 0  # 0 has the episode's own score, and any other is a sample of its own, with another
+    is_trained: bool = True  # if none of its part's tokens is, they keep their turns, so that the score has a place
 
 
 @dataclass
@@ -78,6 +84,7 @@ class Remarks:
     tool_seconds: float = 0
     tool_rewards: list[float] = field(default_factory=list)
     extra_fields: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)  # a loop's own
     notes: set[str] = field(default_factory=set)
     tool_runs: list[tuple[str, str | None]] = field(default_factory=list)  # each call's tool, and its failure if any
 
@@ -93,6 +100,7 @@ class Episode:
         self.limit: str | None = None  # that the latest call ran into
         self.sampling_seconds = 0.0
         self.remarks = Remarks()
+        self.other_verdicts: list[dict[str, Any]] = []  # of its parts from 1 on
         self._generate = generate
         self._limits = limits
         self._begun = 0
@@ -156,6 +164,17 @@ class Episode:
         self._undelivered.setdefault(call.request_key, []).append(answered)
         return True
 
+    def keep_only(self, kept: Collection[ModelCall]) -> None:
+        """Strike the calls that the agent has left out of its result."""
+        self.tokens -= sum(call.cost for call in self.calls if call not in kept)
+        self.calls = [call for call in self.calls if call in kept]
+
+    def score_apart(self, calls: Sequence[ModelCall], verdict: dict[str, Any]) -> None:
+        """Give some calls a score of their own. They are then trained as another sample of the same prompt."""
+        self.other_verdicts.append(verdict)
+        for call in calls:
+            call.part = len(self.other_verdicts)
+
     def refuse(self, limit: str) -> EpisodeLimit:
         """Take note that the episode has run into a limit, and return the error that says so."""
         self.limit = limit
@@ -171,15 +190,18 @@ class Episode:
             self.remarks.counts["undelivered_replies"] = undelivered
 
     def rows(self) -> list[EpisodeRow]:
+        """Return the rows. Those with the episode's own score come last."""
         chains: list[list[ModelCall]] = []
-        ending_in: dict[ModelCall | None, list[ModelCall]] = {}
+        ending_in: dict[tuple[ModelCall | None, int], list[ModelCall]] = {}
         for call in self.calls:
-            chain = ending_in.pop(call.parent, [])
+            chain = ending_in.pop((call.parent, call.part), [])
             if not chain:
                 chains.append(chain)
             chain.append(call)
-            ending_in[call] = chain
-        return [_row(chain) for chain in chains]
+            ending_in[call, call.part] = chain
+        trained_parts = {call.part for call in self.calls if call.trained is None or call.trained.any()}
+        chains.sort(key=lambda chain: chain[0].part or math.inf)
+        return [_row(chain, chain[0].part in trained_parts) for chain in chains]
 
     def _extended_by(self, prompt: np.ndarray) -> ModelCall | None:
         longest_first = sorted(self.calls, key=lambda call: len(call.path))[::-1]
@@ -236,7 +258,7 @@ class Episode:
         return max((common_length(prompt[:-1], call.path[:-1]) for call in earlier), default=0)
 
 
-def _row(chain: list[ModelCall]) -> EpisodeRow:
+def _row(chain: list[ModelCall], is_trained: bool) -> EpisodeRow:
     start = len(chain[0].prompt)
     response = chain[-1].path[start:]
     log_probs = np.zeros(len(response), np.float32)
@@ -247,12 +269,27 @@ def _row(chain: list[ModelCall]) -> EpisodeRow:
         sampled = slice(len(call.prompt) - start, len(call.path) - start)
         log_probs[sampled] = call.response.log_probs
         turns[sampled] = call.number
+        if is_trained and call.trained is not None:
+            turns[sampled][~call.trained] = GIVEN
+            log_probs[sampled][~call.trained] = 0
         versions[: sampled.start] = call.response.weights_version
         versions[sampled] = call.response.token_versions()
         turn_rewards[sampled.stop - 1] = call.reward or 0
     cached_tokens = sum(call.response.cached_tokens for call in chain)
     routes = _routes_to(chain[-1])
-    return EpisodeRow(chain[0].prompt, response, log_probs, turns, turn_rewards, cached_tokens, versions, routes)
+    return EpisodeRow(
+        chain[0].prompt,
+        response,
+        log_probs,
+        turns,
+        turn_rewards,
+        cached_tokens,
+        versions,
+        routes,
+        chain[-1].number,
+        chain[0].part,
+        is_trained,
+    )
 
 
 def _routes_to(last: ModelCall) -> np.ndarray | None:

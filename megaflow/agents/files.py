@@ -1,6 +1,7 @@
 """The users' files that agents are made from. Each is read once, so editing one does not change a running job."""
 
 import importlib
+import io
 import json
 import sys
 from pathlib import Path
@@ -8,11 +9,15 @@ from types import ModuleType
 from typing import Any
 
 import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
+from megaflow.config.effort import limited_effort
 from megaflow.errors import UserError
 from megaflow.user_code import UserFile
 
 _MOST_YAML_BYTES = 1 << 22
+_INTERPOLATIONS = "A variable of the environment is ${oc.env:NAME}, and \\${ is the text ${"
 
 
 class AgentFiles:
@@ -75,13 +80,22 @@ class AgentFiles:
 
 
 def read_yaml(key: str, path: str) -> Any:
+    """Read YAML or JSON as verl does, with OmegaConf, which resolves `${oc.env:X}` and takes `1e-6` for a number."""
     file = Path(path).expanduser()
     try:
         if file.stat().st_size > _MOST_YAML_BYTES:
             raise UserError(f"{key}: {file} is over {_MOST_YAML_BYTES >> 20} MB")
-        text = file.read_bytes()
-        return json.loads(text) if file.suffix.lower() == ".json" else yaml.safe_load(text)
+        with limited_effort(str(file)):
+            if file.suffix.lower() == ".json":  # which may have tabs, as YAML may not
+                tree = OmegaConf.create(json.loads(file.read_bytes()))
+            else:
+                tree = OmegaConf.load(io.BytesIO(file.read_bytes()))
+            return OmegaConf.to_container(tree, resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        place = f" at {error.full_key}" if error.full_key else ""
+        raise UserError(f"{key}: cannot read {file}{place}: {cause}. {_INTERPOLATIONS}") from None
     except OSError as error:
-        raise UserError(f"{key}: cannot read {file}: {error.strerror}") from None
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{key}: cannot read {file}: {error.strerror or error}") from None
+    except (ValueError, AssertionError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{key}: cannot read {file}: {error}") from None

@@ -16,12 +16,15 @@ from megaflow.agents.threads import OwnThread
 from megaflow.agents.tools.kinds import Tool
 from megaflow.agents.tools.load import load_tools
 from megaflow.agents.tools.loop import run_tool_loop
-from megaflow.agents.verl.loops import REGISTERED, LoopSurroundings, ToolParser, run_verl_loop
-from megaflow.agents.verl.modules import provide_verls_modules
+from megaflow.agents.verl.loops import REGISTERED
+from megaflow.agents.verl.parser import ToolParser
+from megaflow.agents.verl.running import LoopResources, VerlLoop
 from megaflow.config.schema import Config
 from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP
+from megaflow.config.secrets import learn_secrets
 from megaflow.errors import UserError
 from megaflow.models.chat.renderer import Renderer
+from megaflow.rewards.peers.modules import supply_peers_modules
 
 type Agent = Callable[[AgentTask, AgentModel], Awaitable[Any]]
 
@@ -56,8 +59,7 @@ class AgentLoops:
     async def load(self) -> "AgentLoops":
         keys = self._keys
         files = self._setup.files
-        provide_verls_modules()
-        ToolParser.reader = self.reader
+        supply_peers_modules()
         self.tools = await load_tools(keys.multi_turn, files)
         if self.tools:
             self._agents[TOOL_LOOP] = partial(run_tool_loop, keys.multi_turn, self.tools)
@@ -89,6 +91,11 @@ class AgentLoops:
         """Return a row's agent, or None if it gets a single reply to its prompt."""
         return self._agents[self.name_for(columns)]
 
+    async def checked(self, name: str) -> list[str]:
+        """Refuse an agent that cannot work, and return notes on it."""
+        agent = self._agents[name]
+        return await agent.checked() if isinstance(agent, VerlLoop) else []
+
     def _load_verls_loops(self) -> None:
         path = self._keys.agent.agent_loop_config_path
         files = self._setup.files
@@ -99,17 +106,19 @@ class AgentLoops:
             files.module(_LOOPS_KEY, path)
         else:
             entries = files.yaml(_LOOPS_KEY, path)
+            learn_secrets(entries)
             if not isinstance(entries, list) or not all(map(_is_loop_entry, entries)):
                 raise UserError(f"{_LOOPS_KEY}: {path} should be a list, each entry with a `name` and a `_target_`")
             for entry in entries:
                 options = {name: value for name, value in entry.items() if name != "_target_"}
                 listed[entry["name"]] = files.target(path, entry["_target_"], Path(path).parent), options
-        surroundings = LoopSurroundings.of(self._setup.config, self.renderer, self._setup.vocab)
+        config = self._setup.config
+        if config.rollout.multi_turn.format in ToolParser.registered:  # it names the loops' parser, and none of ours
+            self.reader = ReplyReader(self.renderer, self._setup.stop_tokens, None)
+        resources = LoopResources(config, self.renderer, self.reader, self._setup.vocab, self.tools)
         registered: dict[str, tuple[Any, dict[str, Any]]] = {name: (loop, {}) for name, loop in REGISTERED.items()}
         for name, (loop_class, options) in (registered | listed).items():
-            if hasattr(loop_class, "init_class"):  # older releases of verl set a class up once, before its instances
-                loop_class.init_class(config=surroundings.config, tokenizer=self._setup.tokenizer, processor=None)
-            self._agents[name] = partial(run_verl_loop, loop_class, options, surroundings)
+            self._agents[name] = VerlLoop(loop_class, options, resources)
 
 
 def _is_loop_entry(entry: Any) -> bool:

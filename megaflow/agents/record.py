@@ -27,7 +27,7 @@ def record_of(
     episode: Episode, messages: Sequence[Message], ending: Ending, reader: ReplyReader, tokenizer: Any
 ) -> dict[str, Any]:
     """Describe an episode. The `messages` are those of its last call."""
-    calls = episode.calls
+    calls = [call for call in episode.calls if not call.part]
     remarks = episode.remarks
     turn_rewards = [call.reward for call in calls if call.reward is not None]
     words = [reader.own_words(call) for call in calls]
@@ -37,22 +37,39 @@ def record_of(
         "turn_scores": turn_rewards,
         "messages": list(messages),
     }
+    rows = episode.rows()
+    own_rows = [row for row in rows if not row.part]
     record = {
         "verdict": ending.verdict,
         "failure": ending.failure,
         "turn_rewards": turn_rewards,  # a loop's extra fields can replace those in extra_info, but not these
         "own_words": "\n".join(words),
         "last_words": words[-1],
-        "text": _BRANCH.join(tokenizer.batch_decode(_new_tokens(episode.rows()), skip_special_tokens=True)),
+        "text": _text(own_rows, tokenizer),
+        "last_row": max(range(len(own_rows)), key=lambda place: own_rows[place].last_call),
         "extra_info": in_json_types(for_reward | remarks.extra_fields),
         "tokens": episode.tokens,
         "counts": dict(remarks.counts),
+        "metrics": remarks.metrics,
+        "parts": [
+            {"verdict": verdict, "text": _text([row for row in rows if row.part == part], tokenizer)}
+            for part, verdict in enumerate(episode.other_verdicts, 1)
+        ],
         "sampling_seconds": episode.sampling_seconds,
         "tool_seconds": remarks.tool_seconds,
         "reusable_tokens": sum(call.reusable_tokens for call in calls),
         "reused_tokens": sum(min(call.response.cached_tokens, call.reusable_tokens) for call in calls),
     }
     return without_secrets(record)
+
+
+def record_of_part(record: dict[str, Any], part: int) -> dict[str, Any]:
+    """Return the record of the rows that have this part's score. Only that of part 0 counts as an episode."""
+    return record | record["parts"][part - 1] | {"last_row": 0, "part": part} if part else record
+
+
+def _text(rows: list[EpisodeRow], tokenizer: Any) -> str:
+    return _BRANCH.join(tokenizer.batch_decode(_new_tokens(rows), skip_special_tokens=True))
 
 
 def _new_tokens(rows: list[EpisodeRow]) -> list[list[int]]:

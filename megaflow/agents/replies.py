@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ class ReplyReader:
         self._stop_tokens = set(stop_tokens)
         self._format_name = format_name
         self._format: CallFormat | None = None
-        self._finding_format = asyncio.Lock()
+        self._finding_format = threading.Lock()
         self._is_harmony = HARMONY_TAG in renderer.template_source
         self._special: re.Pattern[str] = any_of(
             token for token in renderer.encoder.special_tokens if not is_reasoning_tag(token)
@@ -37,15 +38,15 @@ class ReplyReader:
 
     @property
     def call_format(self) -> CallFormat:
-        if self._format is None:
-            self._format = find_call_format(self._renderer, self._format_name)
-        return self._format
+        with self._finding_format:
+            if self._format is None:
+                self._format = find_call_format(self._renderer, self._format_name)
+            return self._format
 
     async def prepare_for(self, tools: Sequence[Mapping[str, Any]]) -> None:
         """Find the parser when a call first has tools. That can take seconds, which other agents are spared."""
         if tools and self._format is None:
-            async with self._finding_format:
-                await asyncio.to_thread(lambda: self.call_format)
+            await asyncio.to_thread(lambda: self.call_format)
 
     def end_of(self, call: ModelCall) -> str:
         """Return the stop token with which a reply ends, or no text."""

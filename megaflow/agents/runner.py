@@ -148,6 +148,9 @@ class EpisodeRunner:
                 return Ending(failure=UNFINISHED)
             if _is_all(error, PolicyError) and episode.calls:
                 return Ending(failure=POLICY)
+            if admission.bad_request:
+                cause = f"the endpoint refused its last request: {admission.bad_request}"
+                raise _LeftOut(f"{cause}\n{users_traceback(error)}") from None
             return Ending(failure=AGENT, reason=users_traceback(error))
         finally:
             self._deadlines.pop(number, None)

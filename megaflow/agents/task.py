@@ -70,7 +70,3 @@ class ChatReply:
         """Return what the turn adds to its episode's metrics."""
         counts = {"tool_calls": len(self.calls), "bad_calls": len(self.unreadable_calls)}
         return {name: count for name, count in counts.items() if count}
-
-    @property
-    def has_unreadable_call(self) -> bool:
-        return bool(self.unreadable_calls) and not self.tool_calls

@@ -93,5 +93,5 @@ class ToolFailures:
 
 def failed_episodes(played: Batch, asked: int) -> int:
     """Count the episodes that were left out, and those whose agent failed and that rank last."""
-    records = played.by_episode()["episode_record"]
+    records = [record for record in played.by_episode()["episode_record"] if "part" not in record]
     return asked - len(records) + sum(record.get("failure") == AGENT for record in records)

@@ -143,7 +143,8 @@ def _as_scorers_read_them(batch: Batch, rows_of_episodes: list[list[int]]) -> Ba
     latest_turns = [int(turns.max()) for turns in batch["turns"].rows()]
     transcripts = []
     for rows in rows_of_episodes:
-        last = max(rows, key=latest_turns.__getitem__)
+        place = batch["episode_record"][rows[0]].get("last_row")  # its turns do not show it if they are masked
+        last = max(rows, key=latest_turns.__getitem__) if place is None else rows[place]
         start = common_length(prompts[rows[0]].numpy(), prompts[last].numpy())
         transcripts.append(torch.cat([prompts[last][start:], responses[last]]))
     episodes = batch.by_episode()

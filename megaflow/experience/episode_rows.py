@@ -7,6 +7,7 @@ import torch
 
 from megaflow.agents.episode import GIVEN
 from megaflow.agents.messages import Assignment, FinishedEpisode
+from megaflow.agents.record import record_of_part
 from megaflow.agents.task import AgentTask
 from megaflow.batch import Batch, Ragged
 from megaflow.data.columns import as_turns
@@ -45,21 +46,23 @@ def rows_of(batch: Batch, episodes: list[FinishedEpisode]) -> Batch:
     numbers = [episode.number for episode in of_row]
     seeds = batch["seed"].tolist()
     turns = _ragged([row.turns for row in rows], np.int32)
+    is_trained = torch.tensor([row.is_trained for row in rows], dtype=torch.bool)
+    identities = [seed_of(seeds[number], number) + row.part for number, row in zip(numbers, rows, strict=True)]
     return batch.select(numbers).join(
         routes_column([row.routes for row in rows]),
         prompts=_ragged([row.prompt for row in rows], np.int32),
         responses=_ragged([row.response for row in rows], np.int32),
-        response_mask=turns.like(turns.values != GIVEN),
+        response_mask=turns.like((turns.values != GIVEN) & turns.spread(is_trained)),
         rollout_log_probs=_ragged([row.log_probs for row in rows], np.float32),
         turns=turns,
         turn_rewards=_ragged([row.turn_rewards for row in rows], np.float32),
         truncated=torch.tensor([episode.is_truncated for episode in of_row], dtype=torch.bool),
         cached_tokens=torch.tensor([row.cached_tokens for row in rows], dtype=torch.long),
         # It differs from every other batch's too, so that a flow can put batches together.
-        episode=torch.tensor([seed_of(seeds[number], number) for number in numbers], dtype=torch.long),
+        episode=torch.tensor(identities, dtype=torch.long),
         asked_row=torch.tensor(numbers, dtype=torch.long),
         asked_checksum=_checksums(batch)[numbers],
-        episode_record=[episode.record for episode in of_row],
+        episode_record=[record_of_part(episode.record, row.part) for episode, row in zip(of_row, rows, strict=True)],
     )
 
 

@@ -13,7 +13,8 @@ _COUNTED = "tool_errors", "tool_timeouts", "bad_calls", "cut_tool_replies", "ref
 def episode_metrics(batch: Batch) -> dict[str, float]:
     if "episode_record" not in batch:
         return {}
-    episodes = batch.by_episode()
+    samples = batch.by_episode()
+    episodes = samples.select(row for row, record in enumerate(samples["episode_record"]) if "part" not in record)
     records = episodes["episode_record"]
     metrics = turn_metrics(episodes, "") | _spreads(
         {
@@ -24,6 +25,7 @@ def episode_metrics(batch: Batch) -> dict[str, float]:
         }
     )
     metrics |= {f"agent/{name}": sum(record["counts"].get(name, 0) for record in records) for name in _COUNTED}
+    metrics |= _spreads(_loops_own(records))
     metrics["agent/rows_per_episode"] = len(batch) / len(episodes)
     metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(batch["responses"].values)
     if reusable := sum(record["reusable_tokens"] for record in records):
@@ -42,6 +44,16 @@ def episode_fields(episodes: Batch) -> dict[str, list[Any]]:
         return {}
     infos = [record["extra_info"] for record in episodes["episode_record"]]
     return {name: [info[name] for info in infos] for name in ("messages", "num_turns", "turn_scores", "tool_rewards")}
+
+
+def _loops_own(records: list[dict[str, Any]]) -> dict[str, list[float]]:
+    """Return each metric that verl loops have reported, with the values of the episodes that have it."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record.get("metrics", {}).items():
+            prefix = "timing_s/agent_loop" if name == "compute_score" else "agent_loop"
+            values.setdefault(f"{prefix}/{name}", []).append(value)
+    return values
 
 
 def _spreads(columns: dict[str, list[float]]) -> dict[str, float]:

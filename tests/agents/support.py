@@ -3,6 +3,7 @@
 import asyncio
 import json
 from textwrap import dedent
+from typing import ClassVar
 
 import numpy as np
 
@@ -101,14 +102,32 @@ class Talk:
 class Player:
     """A worker's runner in this process, with the config's agents."""
 
-    def __init__(self, *overrides, template=HERMES, context=4000):
-        self.tokenizer = byte_tokenizer(template)
+    open: ClassVar[list["Player"]] = []
+
+    def __init__(self, *overrides, template=HERMES, context=4000, eos=END):
+        self.tokenizer = byte_tokenizer(template, eos)
         config = load_config(None, list(overrides))
-        stop_tokens = (self.tokenizer.eos_token_id,)
+        stop_tokens = Renderer(self.tokenizer, {}).endings.ids
         setup = AgentSetup(config, self.tokenizer, stop_tokens, len(self.tokenizer), context, AgentFiles())
         self.scripts = {}
         self._stop_tokens = stop_tokens
         self.runner = EpisodeRunner(setup, lambda number, request: self.scripts[number](request), "127.0.0.1", 1)
+        self.open.append(self)
+
+    def close(self):
+        """A worker's process ends with its runner. Here their sockets would add up to more than `select` takes."""
+
+        async def cancel_tasks():
+            tasks = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        self.runner.loop.run_until_complete(self.runner._endpoint.server.cleanup())
+        for running in self.runner._users_loop, self.runner.loop:
+            running.submit(cancel_tasks()).result(60)
+            running.stop()
+            running._loop.close()
 
     def begin(self, *replies, budget=3000, extra_info=None, **row):
         number = len(self.scripts)

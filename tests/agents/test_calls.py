@@ -270,6 +270,22 @@ def test_a_model_may_spell_a_call_otherwise_than_its_template(name, written, cal
     assert [getattr(each, "arguments", None) for each in Writer(name).say(written).calls] == calls
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_no_damage_to_a_turn_makes_the_reader_fail_or_changes_the_calls_before_it(name):
+    writer = Writer(name)
+    generator = random.Random(name)
+    first = [{"count": 1}] if writer.takes_several else []
+    for _ in range(100):
+        text = writer.write(*first, {"size": 0.25} | drawn(generator))
+        for _ in range(generator.randint(1, 3)):
+            start = generator.randrange(text.index("0.25"), len(text)) if "0.25" in text else len(text)
+            piece = generator.choice(["", "-1j", "\0", "1e999", '"', "\\", "(", "}", "]", text[-9:], text[:30]])
+            text = text[:start] + piece + text[start + generator.randrange(6) :]
+        reply = writer.say(text)
+        assert as_json(reply.calls[: len(first)]) == as_json(first) and len(reply.calls) > len(first), text
+        json.dumps(reply.message, allow_nan=False)
+
+
 def test_words_around_the_calls_are_kept():
     writer = Writer("hermes")
     assert writer.say(f"First.{writer.write({})} Then.{writer.write({})}\nLast.").text == "First.\nThen.\nLast."

@@ -9,6 +9,7 @@ import httpx
 import openai.types.chat.completion_create_params as openais
 import pytest
 
+from megaflow.agents.messages import FailedEpisode
 from tests.agents.support import END, HERMES, Player, hermes, write
 from tests.agents.test_endpoint import WAITING_AGENT, episode
 from tests.agents.test_tokens import ASKING, TOOLS
@@ -141,10 +142,18 @@ def test_refusals_are_counted_and_the_first_of_each_kind_is_told(tmp_path, capsy
     with harness(tmp_path, HERMES) as (post, player):
         statuses = [post(OPENAI, n=n).status_code for n in (2, 3)]
         statuses += [post("/responses").status_code, post(ANTHROPIC, container="c").status_code]
-        (admission,) = player.runner._endpoint.admitted.values()
-        assert "container" in admission.bad_request and not admission.was_refused
         post(OPENAI)
-        assert admission.bad_request is None
     told = [line for line in capsys.readouterr().out.splitlines() if "refused" in line]
     assert statuses == [400, 400, 404, 400] and player.outcome.record["counts"]["refused_requests"] == 4
     assert len(told) == 3 and "n=2" in told[0] and "/v1/responses" in told[1] and player.outcome.notes == set(told)
+
+
+@pytest.mark.parametrize("recovers", [False, True])
+def test_a_harness_that_fails_on_its_own_bad_request_is_not_the_models_fault(tmp_path, recovers):
+    with pytest.raises(RuntimeError), harness(tmp_path, HERMES) as (post, player):
+        post(OPENAI)
+        post(OPENAI, n=2)
+        if recovers:
+            post(OPENAI)
+        raise RuntimeError("the harness exited 1")
+    assert isinstance(player.outcome, FailedEpisode) != recovers and ("n=2" in player.outcome.reason) != recovers

@@ -40,7 +40,7 @@ class Samples(NamedTuple):
     beside_text: str
 
 
-class Call(NamedTuple):
+class BodyRead(NamedTuple):
     name: str
     arguments: Any
     end: int
@@ -50,7 +50,7 @@ class Body(Protocol):
     def head(self, name: str) -> str:
         """Return a pattern for the start of a call, given one for its name."""
 
-    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> Call:
+    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> BodyRead:
         """Read the call that starts here, or raise a ValueError that tells the model what is wrong with it."""
 
     def is_cut_short_by(self, following: str) -> bool:
@@ -81,7 +81,7 @@ class JsonObject(Body):
         name_last = rf"{SPACE}{arguments}(?:(?!\{{{SPACE}{arguments})(?s:.))*?{named}"
         return rf"\{{(?:{name_first}|{name_last})"
 
-    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> Call:
+    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> BodyRead:
         fields, end = json_at(text, start)
         name = fields.get(self._name_key) if isinstance(fields, dict) else None
         if type(name) is not str or not name:
@@ -90,7 +90,7 @@ class JsonObject(Body):
         if len(others) > 1 or not self._arguments_keys.issuperset(others):
             raise ValueError("it has fields besides the tool's name and one object of arguments")
         arguments = fields[others[0]] if others else None
-        return Call(name, _json_arguments(arguments, schemas.get(name, Schema())), end)
+        return BodyRead(name, _json_arguments(arguments, schemas.get(name, Schema())), end)
 
 
 class JsonArguments(Body):
@@ -104,12 +104,12 @@ class JsonArguments(Body):
     def head(self, name: str) -> str:
         return rf"(?:{name}){self._after_name}\{{"
 
-    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> Call:
+    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> BodyRead:
         head = self._start.match(text, start)
         if not head:
             raise ValueError("it should have the tool's name, and then a JSON object of arguments")
         arguments, end = json_at(text, head.end())
-        return Call(head[1], _json_arguments(arguments, schemas.get(head[1], Schema())), end)
+        return BodyRead(head[1], _json_arguments(arguments, schemas.get(head[1], Schema())), end)
 
 
 def _json_arguments(arguments: Any, schema: Schema) -> Any:
@@ -130,7 +130,7 @@ class PythonCall(Body):
     def head(self, name: str) -> str:
         return rf"(?:{name})\({SPACE}(?:\w+{SPACE}=|\))"
 
-    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> Call:
+    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> BodyRead:
         head = self._START.match(text, start)
         if not head:
             raise ValueError("it should have the tool's name, and then the arguments in brackets")
@@ -141,7 +141,9 @@ class PythonCall(Body):
             raise ValueError("each argument should have its name")
         schema = schemas.get(head[1], Schema())
         written = [(str(each.arg), ast.get_source_segment(source, each.value) or "") for each in call.keywords]
-        return Call(head[1], unique_fields([(key, literal(value, schema.field(key))) for key, value in written]), end)
+        return BodyRead(
+            head[1], unique_fields([(key, literal(value, schema.field(key))) for key, value in written]), end
+        )
 
     def _closing_bracket(self, text: str, start: int) -> int:
         depth = 0
@@ -210,7 +212,7 @@ class TaggedArguments(Body):
     def head(self, name: str) -> str:
         return rf"(?:{name}){self._after_name}{self._next}"
 
-    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> Call:
+    def read(self, text: str, start: int, schemas: Mapping[str, Schema]) -> BodyRead:
         head = self._start.match(text, start)
         if not head:
             raise ValueError("it should have the tool's name, and then each argument between its tags")
@@ -225,7 +227,7 @@ class TaggedArguments(Body):
             arguments.append(
                 (key["key"], self._typed(value, schema.field(key["key"]), text[key.end("key") : key.end()]))
             )
-        return Call(head[1], unique_fields(arguments), end)
+        return BodyRead(head[1], unique_fields(arguments), end)
 
     def is_cut_short_by(self, following: str) -> bool:
         first = self._markup.search(following)

@@ -191,8 +191,8 @@ def _python_value(node: ast.expr | None) -> Any:
             return unique_fields(list(zip(names, map(_python_value, node.values), strict=True)))
     if isinstance(node, ast.Constant) and type(node.value) in _TYPE_NAMES:
         return node.value
-    if isinstance(node, ast.UnaryOp):
-        return ast.literal_eval(node)
+    if isinstance(node, ast.UnaryOp) and type(number := ast.literal_eval(node)) in (int, float):
+        return number
     raise ValueError("an argument is not a plain value")
 
 

@@ -39,7 +39,7 @@ _NEUTRAL_IN_TOOL: dict[str, tuple[Any, ...]] = {"type": ("custom",), "defer_load
 _BLOCK_FIELDS = {
     "text": {"text", "citations", "parsed_output"},
     "thinking": {"thinking", "signature"},
-    "tool_use": {"id", "name", "input", "caller"},
+    "tool_use": {"id", "name", "input", "caller", "partial_json"},
     "tool_result": {"tool_use_id", "content", "is_error"},
 }
 
@@ -144,7 +144,7 @@ def _block(block: Any) -> dict[str, Any]:
     kind = block["type"]
     if kind not in _BLOCK_FIELDS:
         raise UserError(f"a block of the type {kind!r:.40} is not supported: the model reads text alone")
-    return checked_fields(block, kind, {"type", "cache_control", *_BLOCK_FIELDS[kind]})
+    return checked_fields(block, kind, {"type", "cache_control", "index", *_BLOCK_FIELDS[kind]})
 
 
 def _texts(content: Any) -> list[str]:

@@ -64,7 +64,8 @@ class Endpoint:
         for path in "/v1/messages", "/v1/v1/messages":  # Anthropic's client adds /v1 to the base URL itself
             app.router.add_post(path, partial(self._answer, anthropic_api))
         app.router.add_route("*", "/{path:.*}", self._refuse_route)
-        return f"http://{await listen(web.AppRunner(app, access_log=None, handler_cancellation=True), host)}/v1"
+        self.server = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        return f"http://{await listen(self.server, host)}/v1"
 
     def _admission(self, request: web.Request) -> Admission | None:
         bearer = request.headers.get("Authorization", "").partition(" ")[2].strip()

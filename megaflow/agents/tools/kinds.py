@@ -12,7 +12,7 @@ import jsonschema
 
 from megaflow.agents.threads import OwnThread
 from megaflow.agents.tools.arguments import ArgumentCheck
-from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, VERLS_ATTRIBUTE, ToolResponse, as_plain_schema, tool_marker
+from megaflow.agents.tools.verl import SCHEMA_ATTRIBUTE, VERLS_ATTRIBUTE, ToolResponse, as_plain_schema, tool_marker
 from megaflow.errors import InfrastructureError, PolicyError, UserError
 
 _MCP_START_S = 120
@@ -36,6 +36,7 @@ class ToolResult(NamedTuple):
     text: str
     reward: Any = None  # as the tool gave it
     note: str | None = None  # for the user
+    metrics: Any = None  # which only a verl loop of the user's reads
 
 
 class ReportedError(Exception):
@@ -44,9 +45,13 @@ class ReportedError(Exception):
 
 class Tool:
     def __init__(
-        self, schema: dict[str, Any], run: Callable[[dict[str, Any], AgentData], Awaitable[ToolResult]]
+        self,
+        schema: dict[str, Any],
+        run: Callable[[dict[str, Any], AgentData], Awaitable[ToolResult]],
+        instance: Any = None,
     ) -> None:
         self.schema = schema
+        self.instance = instance  # of a `BaseTool`
         self.run = run
         self.name = str(schema["function"]["name"])
         try:
@@ -70,7 +75,7 @@ def function_as_tool(function: Callable[..., Any]) -> Tool:
             returned = await thread.call(function, **arguments)
         if isinstance(returned, tuple) and not _has_reward(returned, getattr(function, VERLS_ATTRIBUTE, False)):
             return ToolResult(_text(returned), note=_TUPLE_NOTE)
-        return _result(returned)
+        return result_of(returned)
 
     return Tool(getattr(function, SCHEMA_ATTRIBUTE), run)
 
@@ -85,7 +90,7 @@ def instance_as_tool(instance: Any) -> Tool:
             created = await thread.call(instance.create, create_kwargs=options.get("create_kwargs") or {})
             identity = created[0] if isinstance(created, tuple) else created
             try:
-                return _result(await thread.call(instance.execute, identity, arguments, agent_data=agent_data))
+                return result_of(await thread.call(instance.execute, identity, arguments, agent_data=agent_data))
             finally:
                 await thread.call(instance.release, identity)
 
@@ -97,7 +102,7 @@ def instance_as_tool(instance: Any) -> Tool:
         finally:
             task.cancel()
 
-    return Tool(schema, run)
+    return Tool(schema, run, instance)
 
 
 async def mcp_tools(name: str, server: Any) -> list[Tool]:
@@ -185,14 +190,14 @@ def _has_reward(returned: tuple[Any, ...], is_for_verl: bool) -> bool:
     return is_for_verl and isinstance(reward, Real | None) and not is_count
 
 
-def _result(returned: Any) -> ToolResult:
+def result_of(returned: Any) -> ToolResult:
     """Read a response, or a tuple of a response, its reward and its metrics."""
-    response, reward = (*returned, None)[:2] if isinstance(returned, tuple) else (returned, None)
+    response, reward, metrics = (*returned, None, None)[:3] if isinstance(returned, tuple) else (returned, None, None)
     if isinstance(response, ToolResponse):
         if response.image or response.video:
             raise ReportedError("the tool returned an image or a video, and the model reads text alone")
         response = response.text or ""
-    return ToolResult(_text(response), reward)
+    return ToolResult(_text(response), reward, metrics=metrics)
 
 
 def _text(value: Any) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from megaflow.agents.files import AgentFiles, read_yaml
 from megaflow.agents.tools.kinds import Tool, function_as_tool, instance_as_tool, mcp_tools
-from megaflow.agents.verl.tools import SCHEMA_ATTRIBUTE, OpenAIFunctionToolSchema
+from megaflow.agents.tools.verl import SCHEMA_ATTRIBUTE, OpenAIFunctionToolSchema
 from megaflow.config.schema.agent import MultiTurnConfig
 from megaflow.config.secrets import learn_secrets
 from megaflow.errors import UserError, refuse

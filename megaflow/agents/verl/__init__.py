@@ -1,1 +1,1 @@
-"""What verl's tool files and agent loops import, so that they run with no verl installed."""
+"""What verl's agent loops import, and how they are run. `rewards.peers.modules` gives it verl's names."""

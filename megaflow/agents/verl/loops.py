@@ -2,33 +2,28 @@
 
 import asyncio
 import dataclasses
-import json
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-from omegaconf import OmegaConf
 from pydantic import BaseModel, ConfigDict
 
-from megaflow.agents.model import AgentModel
-from megaflow.agents.replies import ReplyReader
-from megaflow.agents.task import AgentTask
-from megaflow.agents.verl.tools import as_plain_schema
-from megaflow.config.schema import Config
-from megaflow.data.messages import read_messages
-from megaflow.models.chat import probes
-from megaflow.models.chat.conversation import Conversation
-from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import split_reasoning
+from megaflow.agents.verl.server import TEXT_ALONE, ServerManager, current_episode
+from megaflow.agents.verl.tokens import MergeResult, TokenBuilder
+
+type Merged = tuple[MergeResult, list[int], list[float] | None]  # with the response's mask and log-probs
 
 REGISTERED: dict[str, type] = {}
-_OTHER_MASK_NOTE = (
-    "an agent loop's response_mask marks another number of tokens than it sampled; "
-    "what is trained is each sampled token, in the context in which it was sampled"
-)
 
 
 class AgentLoopMetrics(BaseModel):
     model_config = ConfigDict(extra="allow")
+
+    generate_sequences: float = 0.0
+    tool_calls: float = 0.0
+    compute_score: float = 0.0
+    num_preempted: int = -1
 
 
 class AgentLoopOutput(BaseModel):
@@ -38,81 +33,112 @@ class AgentLoopOutput(BaseModel):
     response_ids: list[int]
     response_mask: list[int]
     response_logprobs: list[float] | None = None
+    routed_experts: Any = None
+    multi_modal_data: dict[str, Any] | None = None
     reward_score: float | None = None
     num_turns: int = 0
-    metrics: Any = None
+    metrics: AgentLoopMetrics | None = AgentLoopMetrics()
     extra_fields: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] | None = None
+    mm_processor_output: Any = None
 
 
 @dataclasses.dataclass
-class TokenOutput:
-    token_ids: list[int]
-    log_probs: list[float]
-    stop_reason: str = "completed"
-    routed_experts: None = None
-    num_preempted: int = 0
-    extra_fields: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-class ServerManager:
-    def __init__(self, model: AgentModel, vocab: int) -> None:
-        self._model = model
-        self._vocab = vocab
-
-    async def generate(
-        self, request_id: Any = None, *, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any
-    ) -> TokenOutput:
-        """Sample with the run's own settings. Only the stops and the length are taken from `sampling_params`."""
-        if media.get("image_data") or media.get("video_data"):
-            raise ValueError("megaflow trains on text alone")
-        if not len(prompt_ids) or not 0 <= min(prompt_ids) <= max(prompt_ids) < self._vocab:
-            raise ValueError(f"prompt_ids should be one or more token ids from 0 to {self._vocab - 1}")
-        episode = self._model.episode
-        length = sampling_params.get("max_new_tokens", sampling_params.get("max_tokens"))
-        if length is not None and length < 1:
-            raise episode.refuse("the loop asks for no more tokens")
-        stop = sampling_params.get("stop") or ()
-        stops = [stop] if isinstance(stop, str) else [str(text) for text in stop]
-        stop_tokens = [int(token) for token in sampling_params.get("stop_token_ids") or ()]
-        sampling = episode.sample(list(prompt_ids), length and int(length), stops, stop_tokens)
-        response = (await self._model.on_episodes_loop(sampling, episode.take_back)).response
-        return TokenOutput(response.tokens.tolist(), response.log_probs.tolist())
+class DictConfigWrap:
+    config: Any
 
 
 class AgentLoopBase:
+    """It has the methods of verl 0.9.1's class, and `apply_chat_template` of earlier releases."""
+
     def __init__(
-        self, trainer_config: Any, server_manager: ServerManager, tokenizer: Any, processor: None = None, **options: Any
+        self,
+        trainer_config: DictConfigWrap,
+        server_manager: ServerManager,
+        tokenizer: Any,
+        processor: None = None,
+        dataset_cls: None = None,
+        data_config: DictConfigWrap | None = None,
+        hf_model_type: str | None = None,
+        **options: Any,
     ) -> None:
         self.config = trainer_config.config
         self.rollout_config = self.config.actor_rollout_ref.rollout
         self.data_config = self.config.data
         self.apply_chat_template_kwargs = dict(self.config.data.apply_chat_template_kwargs)
+        self.mm_processor_kwargs: dict[str, Any] = {}
         self.server_manager = server_manager
         self.tokenizer = tokenizer
         self.processor = processor
+        self.dataset_cls = dataset_cls
+        self.continuous_token_builder = TokenBuilder()
         self.loop = asyncio.get_running_loop()
-        self._renderer: Renderer = trainer_config.renderer
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no method run")
+
+    async def ct_build_initial_tokens(self, messages: Any, tools: Any = None, **media: Any) -> list[int]:
+        """Return a prompt's ids. Unlike verl, it never cuts the prompt."""
+        return self.continuous_token_builder.build_initial_tokens(messages, tools=tools, **media)
+
+    async def ct_merge_context_msg(
+        self,
+        previous_messages: Any,
+        updated_messages: Any,
+        runtime_token_ids: Sequence[int],
+        response_mask: Sequence[int],
+        response_logprobs: Sequence[float] | None = None,
+        tools: Any = None,
+    ) -> Merged:
+        builder = self.continuous_token_builder
+        merged = builder.merge_context_tokens(previous_messages, updated_messages, runtime_token_ids, tools=tools)
+        mask, log_probs = builder.align_response_metadata(merged, response_mask, response_logprobs)
+        episode = current_episode().model.episode
+        if len(mask) >= episode.sampling.max_tokens:  # verl's loops end here, without another call
+            episode.refuse(f"the episode has used its {episode.sampling.max_tokens} tokens")
+        return merged, mask, log_probs
+
+    async def ct_merge_assistant_token(
+        self,
+        runtime_token_ids: Sequence[int],
+        assistant_token_ids: Sequence[int],
+        response_mask: Sequence[int],
+        response_logprobs: Sequence[float] | None = None,
+        assistant_logprobs: Sequence[float] | None = None,
+    ) -> Merged:
+        builder = self.continuous_token_builder
+        merged = builder.merge_assistant_tokens(runtime_token_ids, assistant_token_ids)
+        mask, log_probs = builder.align_response_metadata(
+            merged, response_mask, response_logprobs, assistant_logprobs=assistant_logprobs
+        )
+        return merged, mask, log_probs
 
     async def apply_chat_template(
         self, messages: Any, tools: Any = None, remove_system_prompt: bool = False, **media: Any
     ) -> list[int]:
         """Return a prompt's ids, or with `remove_system_prompt` those of messages that follow the assistant's turn."""
-        renderer = self._renderer
-        read = read_messages("messages", list(messages))
-        if not remove_system_prompt:
-            text = renderer.prompt(Conversation(read, tools or [], {}, set())).prompt
-            return renderer.encoder.encode([text])[0]
-        turn = probes.calling() if read[0]["role"] == "tool" and renderer.dialect.shows_tools else probes.ANSWERING
-        joint = renderer.joint(Conversation([probes.ASKING, turn, *read], [], {}, set()))
-        if joint is None:
-            raise ValueError("the chat template rewrites the assistant's turn, so nothing can be appended to it")
-        return renderer.encoder.following(joint.end, joint.following)
+        if remove_system_prompt:
+            return self.continuous_token_builder.tokens_after_turn(messages, tools)
+        return await self.ct_build_initial_tokens(messages, tools, **media)
+
+    # verl's loops call the rest also for text.
+
+    async def process_multi_modal_info(self, messages: Any) -> dict[str, Any]:
+        return {}
 
     async def process_vision_info(self, messages: Any) -> dict[str, Any]:
         return {}
 
-    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has no method run")
+    def _get_mm_processor_kwargs(self, audio_data: Any = None) -> dict[str, Any]:
+        return {}
+
+    def _assert_mm_supported(self, has_multi_modal: bool) -> None:
+        if has_multi_modal:
+            raise ValueError(TEXT_ALONE)
+
+    @staticmethod
+    def build_sglang_video_payload(videos: Any, mm_inputs: Any) -> None:
+        return None
 
 
 def register(name: str) -> Callable[[type], type]:
@@ -123,67 +149,13 @@ def register(name: str) -> Callable[[type], type]:
     return add
 
 
-class FunctionCall(NamedTuple):
-    name: str
-    arguments: str
+@contextmanager
+def simple_timer(name: str, timings: dict[str, float]) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    timings[name] = timings.get(name, 0) + time.perf_counter() - began
 
 
-class ToolParser:
-    """Whichever format a loop asks for, it gets the one that the chat template has been shown to write."""
-
-    reader: ClassVar[ReplyReader]
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
-
-    @classmethod
-    def get_tool_parser(cls, name: str | None, tokenizer: Any) -> "ToolParser":
-        return cls(tokenizer)
-
-    async def extract_tool_calls(self, ids: list[int], tools: Any = None) -> tuple[str, list[FunctionCall]]:
-        schemas = [as_plain_schema(tool) for tool in tools or [probes.TOOL]]
-        call_format = await asyncio.to_thread(lambda: self.reader.call_format)
-        parsed = call_format.parse(split_reasoning(self.tokenizer.decode(ids))[1], schemas)
-        return parsed.text, [FunctionCall(c.name, json.dumps(c.arguments)) for c in parsed.calls if not c.fault]
-
-
-class LoopSurroundings(NamedTuple):
-    """What a loop is made with. It stands where verl passes its wrapper of the config."""
-
-    config: Any
-    renderer: Renderer
-    vocab: int
-
-    @classmethod
-    def of(cls, config: Config, renderer: Renderer, vocab: int) -> "LoopSurroundings":
-        keys = dataclasses.asdict(config)
-        lengths = {"prompt_length": config.data.max_prompt_length, "response_length": config.data.max_response_length}
-        keys["rollout"] |= lengths
-        keys["actor_rollout_ref"] = {name: keys[name] for name in ("model", "actor", "ref", "rollout")}
-        return cls(OmegaConf.create(keys, flags={"allow_objects": True}), renderer, vocab)
-
-
-async def run_verl_loop(
-    loop_class: Any, options: Mapping[str, Any], surroundings: LoopSurroundings, task: AgentTask, model: AgentModel
-) -> float | None:
-    tokenizer = surroundings.renderer.encoder.tokenizer
-    manager = ServerManager(model, surroundings.vocab)
-    loop = loop_class(
-        trainer_config=surroundings, server_manager=manager, tokenizer=tokenizer, processor=None, **options
-    )
-    sampling = model.episode.sampling
-    parameters = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-    extra_info = task.extra_info if isinstance(task.extra_info, dict) else {}
-    known = {"raw_prompt": task.messages, "extra_info": task.extra_info, "index": extra_info.get("index", 0)}
-    row = {"tools_kwargs": extra_info.get("tools_kwargs") or {}} | task.row | known
-    result = await loop.run(parameters | {"logprobs": True}, **row)
-    outputs = result if isinstance(result, list) else [result]
-    if not outputs or not all(isinstance(output, AgentLoopOutput) for output in outputs):
-        raise TypeError(f"{loop_class.__name__}.run returned {result!r:.80}, not an AgentLoopOutput or a list of them")
-    remarks = model.episode.remarks
-    remarks.extra_fields |= outputs[-1].extra_fields
-    remarks.counts["num_turns"] = outputs[-1].num_turns
-    sampled = sum(len(call.response.tokens) for call in model.episode.calls)
-    if sum(sum(output.response_mask) for output in outputs) != sampled:
-        remarks.notes.add(_OTHER_MASK_NOTE)
-    return outputs[-1].reward_score
+def rollout_trace_op(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Leave a function as it is, since megaflow has no tracing."""
+    return function

@@ -1,103 +1,109 @@
-"""The classes and the decorator that verl's tools are written with."""
+"""The run's tools, as verl's loops call them. They have the time limit and the counts of the built-in loop's."""
 
+import dataclasses
 import inspect
-import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from megaflow.agents.threads import OwnThread
+from megaflow.agents.tools.kinds import AgentData, Tool, ToolResult, instance_as_tool, result_of
+from megaflow.agents.tools.loop import ToolCaller
+from megaflow.agents.tools.verl import OpenAIFunctionToolSchema, ToolResponse
+from megaflow.agents.verl.server import current_episode
+from megaflow.errors import InfrastructureError, PolicyError
 
-SCHEMA_ATTRIBUTE = "megaflow_tool_schema"  # which `function_tool` gives a function
-VERLS_ATTRIBUTE = "megaflow_tool_is_verls"  # says that the function may return verl's pair of a reply and a reward
+type VerlsResult = tuple[ToolResponse, float, dict[str, Any]]
 
-
-class _Open(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class OpenAIFunctionPropertySchema(_Open):
-    type: Any = None
-    description: str | None = None
-    enum: list[Any] | None = None
+CONFIGURED: dict[Path, list[Any]] = {}  # the run's tools, by the file that lists them
 
 
-class OpenAIFunctionParametersSchema(_Open):
-    type: str = "object"
-    properties: dict[str, OpenAIFunctionPropertySchema] = {}
-    required: list[str] = []
+class FunctionTool:
+    """A tool with no life cycle: a function, or a tool of an MCP server."""
+
+    def __init__(self, tool: Tool) -> None:
+        self.name = tool.name
+        self.tool_schema = OpenAIFunctionToolSchema.model_validate(tool.schema)
+        self.megaflow_tool = tool
+
+    async def call(self, parameters: dict[str, Any]) -> VerlsResult:
+        tool = self.megaflow_tool
+
+        async def run() -> ToolResult:
+            return await tool.run(tool.checked(parameters), AgentData([], {}, {}, ""))
+
+        return in_verls_form(await _watched(self.name, run))
 
 
-class OpenAIFunctionSchema(_Open):
-    name: str
-    description: str = ""
-    parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
-    strict: bool = False
+class _WatchedTool:
+    """Stands for an instance of a `BaseTool`, whose own attributes and methods a loop may use."""
+
+    def __init__(self, tool: Tool) -> None:
+        vars(self)["megaflow_tool"] = tool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.megaflow_tool.instance, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.megaflow_tool.instance, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # which `isinstance` asks for
+        return type(self.megaflow_tool.instance)
+
+    async def create(self, *arguments: Any, **options: Any) -> Any:
+        return await _watched(self.name, self._method("create", arguments, options), counts_success=False)
+
+    async def execute(self, *arguments: Any, **options: Any) -> Any:
+        return await _watched(self.name, self._method("execute", arguments, options))
+
+    def _method(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Callable[[], Awaitable[Any]]:
+        async def run() -> Any:
+            with OwnThread() as thread:
+                return await thread.call(getattr(self.megaflow_tool.instance, name), *arguments, **options)
+
+        return run
 
 
-class OpenAIFunctionToolSchema(_Open):
-    type: str = "function"
-    function: OpenAIFunctionSchema
+@dataclasses.dataclass
+class ToolListWrap:
+    tools: list[Any]
 
 
-class ToolResponse(BaseModel):
-    text: str | None = None
-    image: list[Any] | None = None
-    video: list[Any] | None = None
-
-    def is_empty(self) -> bool:
-        return not (self.text or self.image or self.video)
-
-    def is_text_only(self) -> bool:
-        return bool(self.text) and not (self.image or self.video)
+def for_loops(tool: Tool) -> Any:
+    return FunctionTool(tool) if tool.instance is None else _WatchedTool(tool)
 
 
-class BaseTool:
-    def __init__(self, config: Any, tool_schema: OpenAIFunctionToolSchema | None) -> None:
-        self.config = config
-        self.tool_schema: Any = tool_schema or self.get_openai_tool_schema()
-        if self.tool_schema is None:
-            raise ValueError("it has no schema: give it a tool_schema, or a method get_openai_tool_schema")
-        self.name = self.tool_schema.function.name
-
-    def get_openai_tool_schema(self) -> OpenAIFunctionToolSchema | None:
-        return getattr(self, "tool_schema", None)
-
-    async def create(self, instance_id: str | None = None, **options: Any) -> tuple[str, ToolResponse]:
-        return instance_id or str(uuid.uuid4()), ToolResponse()
-
-    async def execute(self, instance_id: str, parameters: dict[str, Any], **options: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} has no method execute")
-
-    async def calc_reward(self, instance_id: str, **options: Any) -> float:
-        return 0.0
-
-    async def release(self, instance_id: str, **options: Any) -> None:
-        pass
+def from_loops(tool: Any) -> Tool:
+    """Return the tool that stands behind one in a loop's `tools`, which the loop may also have made itself."""
+    own: Tool | None = inspect.getattr_static(tool, "megaflow_tool", None)
+    return own or instance_as_tool(tool)
 
 
-def function_tool(name: Any = None, *, schema: Any = None) -> Any:
-    """Mark a function as a tool that was written for verl."""
-    return tool_marker(name, schema, is_for_verl=True)
+def in_verls_form(result: ToolResult) -> VerlsResult:
+    return ToolResponse(text=result.text), result.reward or 0.0, dict(result.metrics or {})
 
 
-def tool_marker(name: Any, schema: Any, is_for_verl: bool) -> Any:
-    """Return the decorator that marks a function as a tool, or the marked function if `name` is one."""
-
-    def mark(function: Callable[..., Any]) -> Callable[..., Any]:
-        from transformers.utils import get_json_schema
-
-        described = as_plain_schema(schema) if schema else get_json_schema(function)
-        described["function"].pop("return", None)
-        if isinstance(name, str):
-            described["function"]["name"] = name
-        setattr(function, SCHEMA_ATTRIBUTE, described)
-        setattr(function, VERLS_ATTRIBUTE, is_for_verl)
-        return function
-
-    return mark(name) if inspect.isroutine(name) else mark
+def normalize_function_tool_return(returned: Any) -> VerlsResult:
+    return in_verls_form(result_of(returned))
 
 
-def as_plain_schema(schema: Any) -> dict[str, Any]:
-    """Return a tool's schema as a new dict in OpenAI's form, with only what its author wrote."""
-    written = schema.model_dump(exclude_unset=True, exclude_none=True) if isinstance(schema, BaseModel) else schema
-    return {"type": "function", "function": dict(written.get("function", written))}
+def initialize_tools_from_config(tools_config_file: Any) -> list[Any]:
+    """Older loops load the tools themselves. They get those that the run has loaded from that file."""
+    path = Path(tools_config_file).expanduser().resolve()
+    if path not in CONFIGURED:
+        raise ValueError(f"{tools_config_file} is not rollout.multi_turn.tool_config_path, the one file of tools")
+    return list(CONFIGURED[path])
+
+
+async def _watched[Result](name: str, run: Callable[[], Awaitable[Result]], counts_success: bool = True) -> Result:
+    current = current_episode()
+    remarks = current.model.episode.remarks
+    try:
+        return await ToolCaller(current.keys, remarks).watched(name, run, counts_success)
+    except InfrastructureError as error:
+        current.outage = error
+        raise
+    except PolicyError:
+        remarks.counts["bad_calls"] += 1
+        raise

@@ -28,7 +28,7 @@ class AgentConfig:
         unset="`tool_agent` if there are tools, and else `single_turn_agent`",
     )
     agent_loop_config_path: str | None = key(
-        None, "This YAML or Python file defines further [loops in verl's form](agents.md#verls-loops)"
+        None, "This YAML or Python file defines further [loops in verl's form](verl.md#agent-loops)"
     )
     keep_reasoning: bool = key(
         False,
@@ -64,7 +64,7 @@ class MultiTurnConfig:
     function_tool_path: str | None = key(None, "The functions with `@function_tool` in this Python file become tools")
     format: str | None = key(
         None,
-        "This parser of SGLang's reads the model's calls of tools. `hermes` is one",
+        "The format of tool calls, such as `hermes`. It has to be [the template's](agents.md#how-calls-are-read)",
         unset="found from the chat template",
     )
     max_assistant_turns: int | None = count(

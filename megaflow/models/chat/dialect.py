@@ -100,8 +100,8 @@ class Dialect:
 
     def _between_blocks(self, role: str, padding: str) -> str | None:
         blocks = [{"type": "text", "text": text} for text in (probes.ARGUMENT + padding, padding + probes.NEXT)]
-        message = {"role": role, "content": blocks}
-        messages = {"user": [message], "assistant": [probes.ASKING, message, probes.ASKING]}
+        message: Message = {"role": role, "content": blocks}
+        messages: dict[str, list[Message]] = {"user": [message], "assistant": [probes.ASKING, message, probes.ASKING]}
         text = self._template.attempt(messages.get(role, [message, probes.ASKING]))
         joint, found, _ = text.partition(probes.ARGUMENT)[2].partition(probes.NEXT)
         return joint if found else None
