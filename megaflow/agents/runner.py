@@ -148,10 +148,10 @@ class EpisodeRunner:
                 return Ending(failure=UNFINISHED)
             if _is_all(error, PolicyError) and episode.calls:
                 return Ending(failure=POLICY)
-            if admission.bad_request:
-                cause = f"the endpoint refused its last request: {admission.bad_request}"
-                raise _LeftOut(f"{cause}\n{users_traceback(error)}") from None
-            return Ending(failure=AGENT, reason=users_traceback(error))
+            reason = users_traceback(error)
+            if admission.bad_request:  # what the model had written may have made it so
+                reason = f"the endpoint refused its last request: {admission.bad_request}\n{reason}"
+            return Ending(failure=AGENT, reason=reason)
         finally:
             self._deadlines.pop(number, None)
             del self._endpoint.admitted[api_key]

@@ -9,7 +9,6 @@ import httpx
 import openai.types.chat.completion_create_params as openais
 import pytest
 
-from megaflow.agents.messages import FailedEpisode
 from tests.agents.support import END, HERMES, Player, hermes, write
 from tests.agents.test_endpoint import WAITING_AGENT, episode
 from tests.agents.test_tokens import ASKING, TOOLS
@@ -149,11 +148,11 @@ def test_refusals_are_counted_and_the_first_of_each_kind_is_told(tmp_path, capsy
 
 
 @pytest.mark.parametrize("recovers", [False, True])
-def test_a_harness_that_fails_on_its_own_bad_request_is_not_the_models_fault(tmp_path, recovers):
+def test_the_failure_of_a_harness_names_the_request_that_was_refused_last(tmp_path, recovers):
     with pytest.raises(RuntimeError), harness(tmp_path, HERMES) as (post, player):
         post(OPENAI)
         post(OPENAI, n=2)
         if recovers:
             post(OPENAI)
         raise RuntimeError("the harness exited 1")
-    assert isinstance(player.outcome, FailedEpisode) != recovers and ("n=2" in player.outcome.reason) != recovers
+    assert player.outcome.record["failure"] == "agent" and ("n=2" in player.outcome.reason) != recovers

@@ -47,7 +47,7 @@ class Admission:
 
     chat: Chat
     was_refused: bool = False  # for one of the episode's limits
-    bad_request: str | None = None  # why the latest request was refused, if that was the harness's own fault
+    bad_request: str | None = None  # why the latest request was refused, unless for a limit
     unread: dict[bytes, ChatReply] = field(default_factory=dict)  # replies that it hung up on, by their requests
 
 
