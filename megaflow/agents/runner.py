@@ -6,6 +6,7 @@ blocks while it waits for its harness cannot keep that harness from being answer
 
 import asyncio
 import copy
+import errno
 import math
 import secrets
 import traceback
@@ -29,7 +30,7 @@ from megaflow.config.secrets import scrubbed
 from megaflow.data.columns import Columns
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.messages import Request, Response
-from megaflow.errors import InfrastructureError, PolicyError
+from megaflow.errors import InfrastructureError, PolicyError, is_timeout
 from megaflow.rewards.verdicts import Failure, to_verdict
 
 type Generate = Callable[[int, Request], Awaitable[Response]]  # for the episode of that number
@@ -142,7 +143,7 @@ class EpisodeRunner:
             if _is_all(error, EpisodeLimit):
                 episode.limit = episode.limit or str(error)  # a call beside the refused one may have gone on since
                 return Ending(failure=UNFINISHED)
-            if _is_all(error, InfrastructureError):
+            if _is_all(error, InfrastructureError) or _is_outage(error):
                 raise _LeftOut(users_traceback(error)) from None
             if episode.limit and admission.was_refused:  # a harness then fails in a way of its own
                 return Ending(failure=UNFINISHED)
@@ -179,6 +180,15 @@ def _is_all(error: BaseException, kind: type[Exception]) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(_is_all(inner, kind) for inner in error.exceptions)
     return isinstance(error, kind)
+
+
+def _is_outage(error: Exception) -> bool:
+    """Say whether a service or the system has failed. A missing file or a broken pipe may be the model's doing."""
+    names = [kind.__name__ for kind in type(error).__mro__]
+    if type(error) is OSError:
+        return error.errno not in (errno.ENAMETOOLONG, errno.E2BIG, errno.EINVAL, errno.ENOEXEC)
+    has_no_connection = any(name.endswith(("ConnectionError", "ConnectError")) for name in names)
+    return has_no_connection and not isinstance(error, BrokenPipeError) and not is_timeout(error)
 
 
 def _returned(result: Any) -> Ending:

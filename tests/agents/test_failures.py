@@ -63,6 +63,8 @@ def told(episode):
     ("ending", "failure", "is_reported"),
     [
         ("int(reply.text)", "agent", True),
+        ("open(reply.text)", "agent", True),
+        ("open(reply.text * 99)", "agent", True),
         ("raise PolicyError('no number')", "policy", False),
         ("raise ExceptionGroup('', [PolicyError()])", "policy", False),
         ("await model.chat('x' * 5000)", "unfinished", False),
@@ -85,6 +87,8 @@ def test_an_episode_whose_failure_the_model_may_have_caused_keeps_its_tokens(tmp
     ("body", "words"),
     [
         ("await model.chat('a'); raise InfrastructureError('the sandbox is down')", "the sandbox is down"),
+        ("await model.chat('a'); raise ConnectionRefusedError('no sandbox')", "no sandbox"),
+        ("await model.chat('a'); raise OSError(28, 'No space left')", "No space left"),
         ("raise KeyError('before any reply')", "before any reply"),
         ("raise PolicyError('before any reply')", "before any reply"),
     ],
