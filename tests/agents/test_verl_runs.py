@@ -94,3 +94,16 @@ def test_a_step_whose_episodes_are_all_masked_changes_no_weight(shells, model, t
     before, after = (load_file(next(folder.glob("*.safetensors"))) for folder in (model, tmp_path / "after"))
     assert all(torch.equal(before[name], after[name]) for name in before)
     assert read_metrics(tmp_path / "run")[1]["actor/grad_norm"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["algorithm.adv_estimator=gae", "algorithm.max_staleness=1"])
+def test_masks_and_several_scores_go_with_other_features(shells, model, tmp_path, key):  # noqa: F811
+    body = """
+        short = {"max_tokens": 4}
+        a, b = [(await self.server_manager.generate(prompt_ids=p, sampling_params=short)).token_ids for _ in "ab"]
+        return [output(p, a, [1] + [0] * (len(a) - 1), reward_score=1), output(p, b, reward_score=0)]
+    """
+    steps = train(shells, model, tmp_path, *data(tmp_path), *ROOM, loop_key(tmp_path, body), MINE, NO_REWARD, key)[1:]
+    assert [(step[SCORE], step["agent/failed_episodes"]) for step in steps] == [(0.5, 0)] * 2
+    assert all(step["critic/advantages/max"] > 0 > step["critic/advantages/min"] for step in steps)
