@@ -13,7 +13,7 @@ from torch.distributed.distributed_c10d import ProcessGroup
 import megaflow
 
 PACKAGE = Path(megaflow.__file__).parent
-OF_THE_STANDARD_LIBRARY = {"_exit", "_replace", "_asdict", "_fields"}
+OF_THE_STANDARD_LIBRARY = {"_exit", "_replace", "_asdict", "_fields", "_current_frames"}
 # Where each name is defined. The source is read, since importing an engine takes half a minute.
 DEFINED_IN = {
     "megatron": {

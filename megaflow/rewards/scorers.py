@@ -1,8 +1,8 @@
 """Built-in scorers. Each finds a response's final answer, outside its reasoning, and says whether it is a truth."""
 
 import re
-import unicodedata
 import threading
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache, partial
