@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import sys
+import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -50,10 +52,13 @@ async def play(
                 observation = "" if outcome.observation is None else outcome.observation
                 messages += [reply.message, *_as_messages(observation, renderer)]
         finally:
+            has_failed = sys.exception() is not None
             try:
                 await thread.call(getattr(environment, "close", lambda: None))
             except Exception as error:
-                raise InfrastructureError("the environment could not be closed") from error
+                if not has_failed:  # or else this follows from that failure, which may be the model's
+                    raise InfrastructureError("the environment could not be closed") from error
+                traceback.print_exc()
 
 
 def _wanted(function: Callable[..., Any], task: AgentTask) -> dict[str, Any]:
@@ -78,7 +83,7 @@ def _outcome(result: Any) -> _Outcome:
         has_ended_itself = bool(fields.get("terminated")) or (is_done and not is_cut_short)
         return _Outcome(observation, fields.get("reward"), has_ended_itself, is_cut_short)
     if not isinstance(result, tuple) or len(result) not in (3, 4, 5):
-        raise InfrastructureError(
+        raise TypeError(
             f"step returned {result!r:.80}; it should return (observation, reward, done), Gym's tuple of four or five, "
             "or an object or dict with `reward` and `done`"
         )

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.config.effort import limited_effort
+from megaflow.config.secrets import learn_constants
 from megaflow.errors import UserError
 from megaflow.user_code import UserFile
 
@@ -45,6 +46,7 @@ class AgentFiles:
             if is_new:
                 self._python[known] = UserFile(key, path, "agent")
             self._modules[known] = self._python[known].load()
+            learn_constants(self._modules[known])
             if is_new:
                 self._python[known].pack_neighbours()
         return self._modules[known]

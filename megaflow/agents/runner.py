@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
+from urllib.error import URLError
 
 from megaflow.agents.blocking import BlockWatch
 from megaflow.agents.chat import Chat
@@ -182,12 +183,16 @@ def _is_all(error: BaseException, kind: type[Exception]) -> bool:
     return isinstance(error, kind)
 
 
-def _is_outage(error: Exception) -> bool:
+def _is_outage(error: BaseException) -> bool:
     """Say whether a service or the system has failed. A missing file or a broken pipe may be the model's doing."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_is_outage, error.exceptions))
+    if isinstance(error, URLError) and isinstance(error.reason, OSError):
+        return _is_outage(error.reason)
     names = [kind.__name__ for kind in type(error).__mro__]
     if type(error) is OSError:
         return error.errno not in (errno.ENAMETOOLONG, errno.E2BIG, errno.EINVAL, errno.ENOEXEC)
-    has_no_connection = any(name.endswith(("ConnectionError", "ConnectError")) for name in names)
+    has_no_connection = any(name.endswith(("ConnectionError", "ConnectError", "gaierror")) for name in names)
     return has_no_connection and not isinstance(error, BrokenPipeError) and not is_timeout(error)
 
 

@@ -11,6 +11,7 @@ from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
 from megaflow.config.secrets import each_text, known_secrets, secrets_in
 
+_SHORTEST_MATCHED = 6  # a shorter value may equal that of any variable
 _AT_THIS_START = "# At this start, the environment gave:\n"
 
 
@@ -26,7 +27,7 @@ def to_yaml(config: Config, keep_secrets: bool = False) -> str:
     for path, written in _from_environment(config).items():
         if ".".join(map(str, path)) in KEYS:
             given[".".join(path)] = _section(tree, path)[path[-1]]
-        _section(tree, path)[path[-1]] = written
+        _section(tree, path)[path[-1]] = each_text(written, _without_secrets, str(path[-1]))
     if not given:
         return _dumped(tree)
     return _dumped(tree) + _AT_THIS_START + "".join(f"# {line}\n" for line in _dumped(given).splitlines())
@@ -41,7 +42,7 @@ def recorded_values(config: Config) -> dict[str, Any]:
     tree = each_text(each_text(_tree(config), _escaped), _without_secrets)
     for path, written in _from_environment(config).items():
         if ".".join(map(str, path)) not in KEYS:
-            _section(tree, path)[path[-1]] = written
+            _section(tree, path)[path[-1]] = each_text(written, _without_secrets, str(path[-1]))
     return tree
 
 
@@ -97,7 +98,7 @@ def _without_secrets(name: str, text: str) -> str:
     secrets = secrets_in(name, text)
     if not secrets:
         return text
-    variables = {value: name for name, value in os.environ.items()}
+    variables = {value: name for name, value in os.environ.items() if len(value) >= _SHORTEST_MATCHED}
     variables |= {value: name for value, name in known_secrets().items() if os.environ.get(name) == value}
     for secret in sorted([text, *secrets], key=len, reverse=True):
         if secret in variables:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote, quote_plus
 
@@ -17,7 +18,8 @@ HIDDEN = "***"
 
 _NUMBERED = r"s?([_-]?\d+|_(old|new|alt|backup|dev|test|prod|id))?$"
 _SURE_NAME = re.compile(
-    r"((api|access|secret|private|subscription)[_-]?key|secret|pass(w(or)?d|phrase)|credential|authorization"
+    r"((api|access|secret|private|subscription|account)[_-]?key|secret|pass(w(or)?d|phrase)|credential|authorization"
+    r"|webhook([_-]?url)?"
     r"|(db|sql|pg|redis|smtp|user|admin|proxy)[_-]?(pass|pwd)"
     r"|(^|[_-])(hf|hub|github|api|auth|access|bearer|session)[_-]?token)" + _NUMBERED,
     re.IGNORECASE,
@@ -27,13 +29,17 @@ _LIKELY_NAME = re.compile(
     r"((^|[_-])(key|token|auth|jwt|pass|cookie)|[_-]pwd)" + _NUMBERED + "|api_?key_", re.IGNORECASE
 )
 _ONE_WORD = re.compile(r"[\w.+/=:-]+")
-_PLAIN_PART = re.compile(r".{0,4}|[a-zA-Z]{1,20}\d{0,4}")  # of a name such as HuggingFaceH4/MATH-500
+_PLAIN_PART = re.compile(r".{0,4}|[a-zA-Z]{1,20}(\d{1,4}|\d[a-z]{1,8})?")  # as in HuggingFaceH4/gsm8k-500
+_FILE = re.compile(r"(/|~/|\./)[\w./-]*\.\w{2,5}")
+_WORD = re.compile(r"[a-zA-Z][a-z]{0,9}|\d+")
 _PLACEHOLDERS = ("", "empty", "none", "null", "true", "false", "???", HIDDEN)
 _ISSUED_KEY = re.compile(r"\b(?:sk|tvly|xox[abp])-[\w-]{16,}|\b(?:hf|gh[opsu]|github_pat)_[a-zA-Z0-9_]{30,}")
 _SCHEME = re.compile(r"\b(?:Bearer|Basic) (?=\S{0,200}\d)([\w.+/=-]{8,})")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 _URL_PARAMETER = re.compile(r"[?&]([\w-]+)=([^&#\s'\"]+)")
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{3,60})['\"]? ?[:=] ?['\"]?(?=[\w.+/=-]{0,200}\d)([\w.+/=-]{8,})")
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{3,60})['\"]? ?[:=] ?['\"]?(?=[\w.+/=-]{0,200}\d)([\w.+/=-]{8,}+)(?!\()")
+# As source code has it: KEY: str = "...", environ["KEY"] = "..." or environ.get("KEY", "...").
+_QUOTED = re.compile(r"(?<![\w-])([\w-]{3,60})(?:['\"]?\]?(?:: ?\w+)? *[:=]|['\"],) *['\"]([^'\"\s{}]{6,200})['\"]")
 
 _learned: dict[str, str] = {}  # each secret's name, by its value
 
@@ -57,6 +63,13 @@ def learn_secrets(tree: Any, name: str = "") -> None:
     each_text(tree, learn, name)
 
 
+def learn_constants(module: ModuleType) -> None:
+    """Remember the secrets that a user's file has at its top, such as `API_KEY = "..."`."""
+    learn_secrets(
+        {name: value for name, value in vars(module).items() if type(value) is str and _is_secret(name, value)}
+    )
+
+
 def known_secrets() -> dict[str, str]:
     """Return the name of each secret that this process knows, by its value."""
     return _learned | _in_environment(tuple(os.environ.items()))
@@ -68,17 +81,19 @@ def adopt_secrets(secrets: Mapping[str, str]) -> None:
 
 
 def without_secrets[Value](value: Value) -> Value:
-    """Return a text, or nested dicts and lists, with the known secrets hidden and all else as it was."""
-    pattern = _any_spelling(tuple(known_secrets()))
+    """Return a text, or nested dicts and lists, with the known secrets hidden and all else as it was.
+
+    A password such as `postgres` is left, since a prompt or an answer may well have that word.
+    """
+    pattern = _any_spelling(tuple(secret for secret in known_secrets() if not _WORD.fullmatch(secret)))
     return _hidden(value, pattern) if pattern else value
 
 
 def scrubbed(text: str) -> str:
     """Hide the known secrets in an error or a log, and also what only looks like one, such as a key in a URL."""
-    text = without_secrets(text)
-    if pattern := _any_spelling.__wrapped__(_spelled_out(text)):
-        return pattern.sub(HIDDEN, text)
-    return text
+    quoted = [value for name, value in _QUOTED.findall(text) if _is_secret(name, value)]
+    pattern = _any_spelling((*known_secrets(), *_spelled_out(text), *quoted))
+    return pattern.sub(HIDDEN, text) if pattern else text
 
 
 @contextmanager
@@ -124,11 +139,11 @@ def _last_name(key: Any) -> str:
 
 def _is_secret(name: str, text: str) -> bool:
     if _SURE_NAME.search(name):
-        return text.lower() not in _PLACEHOLDERS and "${" not in text
-    if not (_LIKELY_NAME.search(name) and _ONE_WORD.fullmatch(text)):
+        return text.lower() not in _PLACEHOLDERS and "${" not in text and not _FILE.fullmatch(text)
+    if not (_LIKELY_NAME.search(name) and _ONE_WORD.fullmatch(text)) or text.isdigit():
         return False
     is_plain_name = all(map(_PLAIN_PART.fullmatch, re.split(r"[/_.:-]", text)))
-    return text.startswith("sk-") or (len(text) >= 12 and not is_plain_name)
+    return text.startswith("sk-") or (len(text) >= 8 and not is_plain_name)
 
 
 def _spelled_out(text: str) -> list[str]:
@@ -143,9 +158,9 @@ def _spelled_out(text: str) -> list[str]:
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, value in variables:
-        # Settings are mostly in the config, so under a likely name all but a path or an identifier counts here.
-        is_likely = _LIKELY_NAME.search(name) and not re.fullmatch(r"[/~<].*|[a-z_]{1,15}|.*\s.*", value)
-        whole = [value] if is_likely or _is_secret(name, value) else []
+        # Settings are mostly in the config, so under a likely name any long word counts here.
+        is_likely = _LIKELY_NAME.search(name) and re.fullmatch(r"[\w,-]{16,}", value)
+        whole = [value, *value.split(",")] if is_likely or _is_secret(name, value) else []
         found |= dict.fromkeys(filter(_can_be_searched, whole + _spelled_out(value)), name)
     return found
 
@@ -155,7 +170,7 @@ def _can_be_searched(secret: str) -> bool:
     return len(secret) >= 8 or (len(secret) >= 6 and not secret.isalpha() and not secret.isdigit())
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def _any_spelling(secrets: Iterable[str]) -> re.Pattern[str] | None:
     """Match the secrets as they are, inside a URL or a quotation, and a line at a time, as a log has them."""
     spellings = set()

@@ -24,7 +24,8 @@ _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars"}  # t
 _ANY_SEPARATOR = re.compile("[\t;,|]")
 _MOST_LINES_ABOVE_HEADER = 20
 _TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum)\s*:?\s*", re.IGNORECASE)
-_NUMBER = re.compile(r"\s*-?[0-9]{1,20}(\.[0-9]{1,20})?\s*")
+_STATISTIC = re.compile(r"\s*(average|mean|median|count|min|max)\s*:?\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*-?([0-9]{1,20}|[0-9]{1,3}(,[0-9]{3}){1,6})(\.[0-9]{1,20})?\s*")
 
 
 def read_csv(path: Path, config: DataConfig, has_truths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -49,9 +50,9 @@ def _lines_above_header(lines: list[str], known: Collection[str]) -> int:
         if any(names) and not line.startswith(("sep=", '"sep=')):
             rows[number] = [name in known or name.partition(".")[0] in known for name in names if name]
     for number, are_known in rows.items():
-        below = rows.get(number + 1, [])
-        is_above_names = len(below) > 1 and all(below)  # as a row of groups' names is
-        if any(are_known) and not is_above_names:
+        # As a row of groups' names is, or a detail of the export such as its data source.
+        is_above_names = any(len(below) > 1 and all(below) for later, below in rows.items() if later > number)
+        if any(are_known) and (sum(are_known) > 2 or not is_above_names):
             return number
     return min(rows, default=0)
 
@@ -108,37 +109,41 @@ def _may_be_several_rows(lines: list[str], cells: list[str], separator: str) -> 
     if len(cells) < 2 or any(line.count(separator) != len(cells) - 1 or '""' in line for line in filled):
         return False
     # Prose has commas too, but with a space after them.
-    return separator == "\t" or (len(filled) > 2 and not any(f"{separator} " in line for line in filled))
+    return separator == "\t" or not any(f"{separator} " in line for line in filled)
 
 
 def _without_totals(records: Iterator[Record]) -> Iterator[Record]:
-    """Leave out a last row that only adds up the others."""
+    """Leave out a last row that only adds up the others, with any further statistics below it."""
     sums: Counter[int] = Counter()
     count = 0
-    held = None
+    held: list[Record] = []
     for record in records:
-        if held:
-            yield held
+        if held and _is_summary(record[1], _STATISTIC):
+            held.append(record)
+            continue
+        is_total = count > 0 and _is_summary(record[1], _TOTAL)
+        for data in held if is_total else [*held, record]:
+            yield data
             count += 1
-            sums.update(_numbers(held[1]))
-            held = None
-        words = [cell for cell in record[1] if cell.strip() and not _NUMBER.fullmatch(cell)]
-        if count and len(record[1]) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0]):
-            held = record
-        else:
-            yield record
-            count += 1
-            sums.update(_numbers(record[1]))
-    for column, total in _numbers(held[1]).items() if held else ():
-        if held and total != count and not math.isclose(total, sums[column], abs_tol=0.01):
-            raise UserError(
-                f"{held[0]}: this looks like a row of totals, but {held[1][column].strip()} is not its column's sum; "
-                "remove the row, or if it is data, move it up"
-            )
+            sums.update(_numbers(data[1]))
+        held = [record] if is_total else []
+    for origin, cells in held[:1]:
+        for column, total in _numbers(cells).items():
+            if total != count and not math.isclose(total, sums[column], abs_tol=0.01):
+                raise UserError(
+                    f"{origin}: this looks like a row of totals, but {cells[column].strip()} is not its column's sum; "
+                    "remove the row, or if it is data, move it up"
+                )
+
+
+def _is_summary(cells: list[str], word: re.Pattern[str]) -> bool:
+    filled = [cell for cell in cells if cell.strip()]
+    first, *others = filled[1:] if len(filled) > 2 and filled[0].isdecimal() else filled  # after a row's number
+    return len(cells) > 1 and bool(word.fullmatch(first)) and all(map(_NUMBER.fullmatch, others))
 
 
 def _numbers(cells: list[str]) -> dict[int, Any]:
-    return {column: float(cell) for column, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
+    return {column: float(cell.replace(",", "")) for column, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
 
 
 def _rows(

@@ -13,6 +13,7 @@ KNOWN_COLUMNS = STRUCTS | {
     *("completion", "response", "responses", "answer", "output", "chosen", "rejected", "label", "kto_tag"),
     *("system", "history", "tools", "enable_thinking", "data_source"),
 }
+_OPTIONAL = frozenset({"system", "history", "tools", "input", "context"})  # they would change the prompt
 _BETWEEN_WORDS = re.compile(r"[\s_-]+")
 
 
@@ -59,6 +60,8 @@ def _spellings(names: tuple[str, ...], named: tuple[str | None, ...]) -> tuple[d
         elif spelling not in taken and name not in named:
             renamed[name] = spelling
             taken.add(spelling)
+    if _OPTIONAL.issuperset(renamed.values()):  # beside `prompt`, a column `System` is the user's own
+        renamed = {name: spelling for name, spelling in renamed.items() if spelling in named}
     return renamed, nested
 
 

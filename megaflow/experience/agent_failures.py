@@ -86,7 +86,8 @@ class ToolFailures:
                 if failures > self._share * calls:
                     raise RunError(
                         f"the tool {name} failed in {failures} of {calls} calls, over "
-                        f"rollout.multi_turn.max_tool_failure_share={self._share:g}. {_BLAME}. "
+                        f"rollout.multi_turn.max_tool_failure_share={self._share:g}. {_BLAME}; for a tool that you "
+                        "cannot change, raise that share. "
                         f"All are in logs such as {self._log}. The latest was:\n{self._latest[name]}"
                     )
 

@@ -58,8 +58,9 @@ def safe_rlhf(run: Run) -> None:
             scores,
         )
         costs = Batch().join(cost_scores, cost_values)
+        batch, mean_cost = without_unknown_costs(batch, costs)
         rewards, kl_metrics = token_rewards(batch)
-        weight = multiplier.update(float(costs.by_episode()["score"].mean())) if trains_actor else multiplier.value
+        weight = multiplier.update(mean_cost) if trains_actor and math.isfinite(mean_cost) else multiplier.value
         batch, cost_batch = constrained_advantages(batch.join(rewards), costs, weight, config.algorithm)
         run.log(batch, kl_metrics, {"safe_rlhf/lambda": weight})
         run.log_scores("cost", costs)
@@ -69,6 +70,15 @@ def safe_rlhf(run: Run) -> None:
             actor.update(batch, run.step, run.supervised_examples(), keys.ptx_coeff) if trains_actor else None,
             run.rollout.load_weights(actor),
         )
+
+
+def without_unknown_costs(batch: Batch, costs: Batch) -> tuple[Batch, float]:
+    """Leave out the responses that the cost has left out, and return the mean cost of the others."""
+    if "response_mask" in costs:
+        mask: Ragged = batch["response_mask"]
+        batch = batch.join(response_mask=mask.like(mask.values & costs["response_mask"].values))
+        costs = costs.where(costs["response_mask"].sum() > 0)
+    return batch, float(costs.by_episode()["score"].mean())
 
 
 class Multiplier:

@@ -16,6 +16,8 @@ from megaflow.config.keys import KEYS
 
 _MOST_BYTES = 1 << 26
 _YAML_SUFFIXES = ".yaml", ".yml", ".json"
+_OUTPUT_SUFFIXES = ".log", ".out", ".db", ".sqlite", ".sqlite3"  # users' code writes these as it runs
+_NAMING_MODULES = "rollout.agent.function", "rollout.agent.environment"
 _DOTTED_NAME = re.compile(r"\w+(\.\w+)*[.:]\w+")
 
 
@@ -29,12 +31,17 @@ class FoundFile(NamedTuple):
 def find_user_files(values: Mapping[str, Any]) -> list[FoundFile]:
     """Return the files behind some keys' values, followed by the further files that those lead to."""
     found = []
+    roots = {}  # where each one's imports are looked for
     for key, value in values.items():
         for text in _texts(value):
-            if path := _named_file(text, Path()):
+            if (path := _named_file(text, Path())) and path.suffix not in _OUTPUT_SUFFIXES:
                 found.append(FoundFile(key, path, path.read_bytes(), key in KEYS or path.suffix == ".py"))
+                roots[path] = path.parent
+            elif key in _NAMING_MODULES and _DOTTED_NAME.fullmatch(text):
+                for path in _module_files(text.replace(":", "."), Path()):
+                    found.append(FoundFile(str(path), path, path.read_bytes(), True))
+                    roots[path] = Path()
     seen = {file.path.resolve() for file in found}
-    roots = {file.path: file.path.parent for file in found}  # where each one's imports are looked for
     for file in found:  # it grows on the way
         for root, path in _files_used_by(file, roots[file.path]):
             if path.resolve() not in seen:
@@ -48,7 +55,8 @@ def _files_used_by(file: FoundFile, root: Path) -> Iterator[tuple[Path, Path]]:
     """Yield each file with the folder that it is imported from."""
     if file.path.suffix.lower() == ".py":
         for name in _imported_names(file, root):
-            yield from ((root, path) for path in _module_files(name, root))
+            for folder in dict.fromkeys((root, Path())):
+                yield from ((folder, path) for path in _module_files(name, folder))
     elif file.is_source and file.path.suffix.lower() in _YAML_SUFFIXES:
         try:
             tree = yaml.safe_load(file.content)

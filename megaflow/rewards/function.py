@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
+from megaflow.config.secrets import learn_constants
 from megaflow.errors import UserError
 from megaflow.rewards.judge import JudgeClient
 from megaflow.rewards.overlong import overlong_penalty
@@ -110,7 +111,9 @@ class RewardFunction:
             return self.built_in
         custom = self.config.custom_reward_function
         key = f"{self.section}.custom_reward_function"
-        function = getattr(self.source.load(), custom.name, None)
+        module = self.source.load()
+        learn_constants(module)
+        function = getattr(module, custom.name, None)
         if not callable(function):
             raise UserError(f"{self.source.path} has no function {custom.name!r}; name yours with {key}.name")
         if parameter := second_of_slimes_parameters(function):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from megaflow.errors import InfrastructureError
 from megaflow.rewards.markers import split_leading_reasoning
 
 type Question = str | Sequence[Mapping[str, Any]]
@@ -11,7 +12,8 @@ type Question = str | Sequence[Mapping[str, Any]]
 _MARKS = " \t*_`\"'()[]"
 _VERDICT = r"(verdict|judge?ment|decision|conclusion|result|assessment|evaluation|score|rating|grade|choice|answer)"
 _VERDICT_LABEL = re.compile(
-    rf"((so|thus|therefore),? )?(here is )?((my|the|final|overall) )*({_VERDICT}|overall)( is)?"
+    rf"(so |thus |therefore |in )?(here is )?((my|the|final|overall) )*({_VERDICT}|overall|summary|short)"
+    r"( on (the|this) \w+)?( is| would be)?"
 )
 _LABEL_OF_OTHERS_WORDS = re.compile(r"\b(response|reference|expected|example|quote|truth|says|said)\b")
 
@@ -21,7 +23,7 @@ class _Statement(NamedTuple):
 
     line: int
     choice: str
-    is_called_verdict: bool
+    is_called_verdict: bool  # or it opens the reply alone, which is as good
 
 
 class UnreadableReply(ValueError):
@@ -48,11 +50,14 @@ class JudgeClient:
 
         messages = [{"role": "user", "content": question}] if isinstance(question, str) else list(question)
         body = {"messages": messages, "temperature": 0} | options
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,  # the reward has a limit of its own
-            session.post(f"http://{self.address}/v1/chat/completions", json=body) as response,
-        ):
-            reply = await response.json()
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,  # the reward has a limit of its own
+                session.post(f"http://{self.address}/v1/chat/completions", json=body) as response,
+            ):
+                reply = await response.json()
+        except aiohttp.ClientConnectionError as error:
+            raise InfrastructureError("the judge could not be reached") from error
         if "error" in reply:
             raise RuntimeError(f"the judge refused a request: {reply['error']['message']}")
         (choice,) = reply["choices"]
@@ -105,14 +110,16 @@ def _statements(lines: list[str], by_word: Mapping[str, str], question: str) -> 
             continue
         label = _label(label) or introduction
         is_verdict = bool(_VERDICT_LABEL.fullmatch(label))
-        is_asked_for = f"{label}:" in asked and not _LABEL_OF_OTHERS_WORDS.search(label)
+        # A question may show its form with each choice. With only this one, the line is among its facts.
+        is_a_fact = [each for each in by_word if f"\n{label}: {each}\n" in f"\n{asked}\n"] == [_bare(word)]
+        is_asked_for = f"{label}:" in asked and not is_a_fact and not _LABEL_OF_OTHERS_WORDS.search(label)
         if not label or is_verdict or is_asked_for:
-            yield _Statement(number, by_word[_bare(word)], is_verdict)
+            yield _Statement(number, by_word[_bare(word)], is_verdict or (number == 0 and not label))
 
 
 def _label(text: str) -> str:
-    """Return the words before a colon, from the start of their sentence."""
-    return text.rpartition(". ")[2].strip(_MARKS + "#-")
+    """Return the words before a colon, from the start of their clause."""
+    return re.split(r"[.?,] ", text)[-1].strip(_MARKS + "#-")
 
 
 def _bare(text: str) -> str:

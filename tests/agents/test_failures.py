@@ -89,6 +89,7 @@ def test_an_episode_whose_failure_the_model_may_have_caused_keeps_its_tokens(tmp
         ("await model.chat('a'); raise InfrastructureError('the sandbox is down')", "the sandbox is down"),
         ("await model.chat('a'); raise ConnectionRefusedError('no sandbox')", "no sandbox"),
         ("await model.chat('a'); raise OSError(28, 'No space left')", "No space left"),
+        ("await model.chat('a'); raise ExceptionGroup('', [ConnectionResetError('gone')])", "gone"),
         ("raise KeyError('before any reply')", "before any reply"),
         ("raise PolicyError('before any reply')", "before any reply"),
     ],
@@ -143,7 +144,7 @@ def test_a_reply_that_cannot_fit_cuts_the_episode_off(tmp_path):
 def test_a_tool_that_blames_the_model_has_not_failed(tmp_path, body, counted, failures):
     episode = with_tool(tmp_path, body).play(hermes("act") + END, DONE)
     assert told(episode)[0].startswith("Error: ") and episode.record["counts"][counted] == 1
-    assert sum(failure is not None for _, failure in episode.tool_runs) == failures
+    assert sum(failure is not None for _, failure in episode.tool_runs) == failures and len(episode.tool_runs) == 1
 
 
 def test_a_tools_infrastructure_error_leaves_the_episode_out(tmp_path):
@@ -155,6 +156,7 @@ def test_a_tools_infrastructure_error_leaves_the_episode_out(tmp_path):
     ("module", "returned", "shown", "rewards"),
     [
         ("megaflow.extend", "'Oslo', 709000", '["Oslo", 709000]', []),
+        ("megaflow.extend", "'Oslo', 709000, None", '["Oslo", 709000, null]', []),
         ("megaflow.extend", "59.9, 10.7", "[59.9, 10.7]", []),
         ("megaflow.extend", "'a', 'b', 'c', 'd'", '["a", "b", "c", "d"]', []),
         ("megaflow.extend", "ToolResponse(text='ok'), 2", "ok", [2]),
@@ -288,6 +290,31 @@ def test_a_key_in_what_a_tool_says_reaches_neither_the_model_nor_the_record(tmp_
     player = with_tool(tmp_path, f"from urllib.parse import quote_plus; {body}")
     episode = player.play(hermes("act") + END, DONE)
     assert "***" in player.script.prompts[1] and "9f8e7d" not in str([player.script.prompts, episode[3:]])
+
+
+def test_a_key_that_a_tools_file_holds_does_not_reach_the_model(tmp_path):
+    source = """
+        from megaflow.extend import function_tool
+
+        API_KEY = "0a1b2c3d4e5f-in-the-file"
+
+        @function_tool(schema={"name": "act", "description": "Act.", "parameters": {"properties": {}}})
+        def act():
+            return f"{API_KEY} has expired"
+    """
+    player = Player(f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', source)}")
+    assert told(player.play(hermes("act") + END, DONE)) == ["*** has expired"]
+
+
+@pytest.mark.parametrize("step", ["int(action)", "None"])
+def test_a_failed_step_stays_the_models_though_closing_fails_too(tmp_path, step):
+    source = f"""
+        class agent:
+            def reset(self): pass
+            def step(self, action): return {step}
+            def close(self): self.moves.clear()
+    """
+    assert with_agent(tmp_path, source, kind="environment").play(f"fifty{END}").record["failure"] == "agent"
 
 
 def test_the_shipped_harness_blames_the_model_for_giving_no_answer():

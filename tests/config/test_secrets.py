@@ -7,6 +7,7 @@ import pytest
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.config.saved import to_yaml
+from megaflow.config.secrets import scrubbed, without_secrets
 from megaflow.jobs.bundle import write_bundle
 
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
@@ -65,6 +66,8 @@ def test_a_settings_value_from_the_environment_is_on_record_too(tmp_path, monkey
         f"{ARGUMENTS}.args=['--api-key',{KEY}]",
         f"{ARGUMENTS}.judge=sk-{KEY}",
         f"{ARGUMENTS}.db_pass={KEY}",
+        f"{ARGUMENTS}.dsn='postgres://bob:{KEY}@${{oc.env:HOME}}/db'",
+        f"{ARGUMENTS}.api_key='${{oc.env:NOT_SET,{KEY}}}'",
     ],
 )
 def test_a_key_that_was_typed_in_is_not_saved(word):
@@ -78,11 +81,44 @@ def test_a_key_that_was_typed_in_is_not_saved(word):
         "model_key=Qwen/Qwen2.5-1.5B-Instruct",
         "answer_key=math_level_5_hard_problems",
         "second_pass=rewrite",
+        "cache_key=qwen2.5-7b_gsm8k",
+        "metric_key=rougeL_f1score",
+        "credentials=/etc/gcp/sa.json",
         "eos_token_id=151645",
     ],
 )
 def test_a_name_that_is_no_secret_is_saved_and_loads_again(tmp_path, setting):
     assert setting.partition("=")[2] in saved_and_loaded(tmp_path, f"{ARGUMENTS}.{setting}")
+
+
+def test_ordinary_words_in_the_environment_stay_in_a_prompt(monkeypatch):
+    values = {"OPENAI_API_KEY": "anything", "POSTGRES_PASSWORD": "postgres", "PROMPT_KEY": "Question"}
+    values |= {"STOP_TOKEN": "Observation:", "DATASET_KEY": "openai/gsm8k", "MAX_TOKENS": "10000000"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    text = " ".join(values.values())
+    assert without_secrets(text) == text and scrubbed("login failed: postgres") == "login failed: ***"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'os.environ["SERPER_API_KEY"] = "%s"',
+        'API_KEY: str = "%s"',
+        "os.environ.get('SERPER_API_KEY', '%s')",
+        'DB_PASSWORD    = "%s"',
+        "Server=a;AccountKey=%s1;Port=1",
+    ],
+)
+def test_a_key_in_a_copy_of_source_code_is_hidden_and_the_code_is_not(line):
+    code = "token = base64.b64encode(raw)"
+    shown = scrubbed(f"{line % 'correct-horse-battery'}\n{code}")
+    assert "horse" not in shown and code in shown
+
+
+def test_one_key_of_a_list_is_hidden(monkeypatch):
+    monkeypatch.setenv("SERPER_API_KEYS", "1a2b3c4d5e,6f7g8h9i0j")
+    assert without_secrets("no quota for 6f7g8h9i0j") == "no quota for ***"
 
 
 def test_a_line_break_in_a_data_source_forges_no_line(ray_cluster, tmp_path, capsys):

@@ -49,6 +49,8 @@ def seen(tmp_path):
         f"Questions\nExported,2024-01-02\n\n{CLEAN}",
         f"Question,Answer,\n{CLEAN}",
         f"{CLEAN}Total,9,\n",
+        f"{CLEAN}Total,9,\nAverage,4.5,\n",
+        f"Data source,export 2024\nBy,Ann\n{CLEAN}",
         CLEAN.replace("prompt,label,data_source", "Prompt ,LABEL,Data Source"),
         CLEAN.replace("label", "reward_model.ground_truth"),
         CLEAN.replace("label", "Reward Model.Ground Truth"),
@@ -95,6 +97,12 @@ def test_nan_is_a_missing_value_and_names_are_found_in_jsonl_too(seen):
     assert seen("a.jsonl", "\n".join(rows)) == seen("a.jsonl", "\r\n".join(rows).encode("utf-16")) == expected
 
 
+def test_a_total_in_thousands_is_left_out_and_a_column_of_ones_own_stays_so(seen):
+    assert [row[0] for row in seen("a.csv", 'prompt,label\na,1000\nb,234\nTotal,"1,234"\n')] == ["a", "b"]
+    assert [row[:2] for row in seen("a.csv", "prompt,label\na,b\n5,sum\n")] == [("a", "b"), ("5", "sum")]
+    assert seen("a.csv", "prompt,label,System,Tools\na,1,GPT-4,none\n")[0][0] == "a"
+
+
 def test_text_that_is_no_list_or_total_stays(seen):
     content = 'prompt,label\nsum,"[0, 1)"\nTotal,3\n"a, b\nc","{1, 2}"\nd,"[\'[1, 2]\']"\n'
     assert [row[:2] for row in seen("a.csv", content)] == [
@@ -110,6 +118,7 @@ def test_text_that_is_no_list_or_total_stays(seen):
     [
         ("a.tsv", 'prompt\tlabel\n"To be\t1\nSecond\t2\nA board is 12"\t3\nLast\t4\n', "line 2: a double quote"),
         ("a.csv", 'prompt,label\n"To be,1\nSecond,2\nA board is 12",3\n', "line 2: a double quote"),
+        ("a.csv", 'prompt,label\n"5 inch nail,1\nthe 7",2\n', "line 2: a double quote"),
         ("a.csv", 'prompt,label\na,"[7, 8]"\n', "line 2: column 'label' holds [7, 8], which could be one text"),
         ("a.csv", "prompt,label\na,[7 8]\n", "could be one text or a list"),
         ("a.csv", "prompt;label\na;1,5\n", "line 2: column 'label' holds 1,5, whose comma"),

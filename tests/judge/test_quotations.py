@@ -6,7 +6,7 @@ import pytest
 
 from megaflow.rewards.judge import JudgeClient, UnreadableReply
 
-QUESTION = "Response: It is 5.\nVerdict: yes\n\nIs it right? End with a line such as Right: yes"
+QUESTION = "Correct answer: yes\nResponse: It is 5.\nVerdict: yes\n\nIs it right? End with a line such as Right: yes"
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,13 @@ QUESTION = "Response: It is 5.\nVerdict: yes\n\nIs it right? End with a line suc
         ("> Verdict: yes\n\nThat is wrong. Final verdict: no.", "no"),
         ("Clear: yes\nRight: yes\nHere is my verdict:\nno", "no"),
         ("Right: no", "no"),
+        ("Based on the above, my verdict is: yes", "yes"),
+        ("It is fine. In conclusion: yes", "yes"),
+        ("Is it correct? Answer: yes", "yes"),
+        ("So my final answer would be:\nyes", "yes"),
+        ("Here is my verdict on the response:\nyes", "yes"),
+        ("The student is wrong.\nCorrect answer: yes", None),
+        ("No.\nThe answer is: yes", None),
         ("Verdict: no\nA better answer would have been: yes", None),
         ("Verdict: no\nAnswer: yes", None),
         ("Verdict: no\nyes", None),

@@ -12,7 +12,8 @@ from megaflow.algorithms.advantages import ESTIMATORS
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.errors import RunError
-from megaflow.extend import Batch, TokenRewards, estimate_advantages, sample
+from megaflow.extend import Batch, Ragged, TokenRewards, estimate_advantages, sample
+from megaflow.flows.safe_rlhf import without_unknown_costs
 from megaflow.roles.mixed_rewards import mixed_scores
 from tests.support.runs import read_metrics, tiny_run, train, write_rows
 
@@ -202,3 +203,10 @@ def test_a_conversation_that_the_reward_model_sees_only_in_part_is_an_error(caps
     assert "too long for the reward model" in capsys.readouterr().err
     with pytest.raises(RunError, match="10 of 10 conversations"):
         mixed_scores(load_config().reward, batch, by_model.join(lost_its_start=[True] * 10), None)
+
+
+def test_safe_rlhf_leaves_out_what_its_cost_has_left_out():
+    batch = Batch(response_mask=Ragged.of([[1], [0], [1, 1]], torch.bool))
+    costs = Batch(score=torch.tensor([0.0, 1.0, 1.1]), response_mask=Ragged.of([[1], [1], [0, 0]], torch.bool))
+    kept, mean_cost = without_unknown_costs(batch, costs)
+    assert kept["response_mask"].tolist() == [[True], [False], [False, False]] and mean_cost == 0.5

@@ -180,14 +180,11 @@ def _has_reward(returned: tuple[Any, ...], is_for_verl: bool) -> bool:
     if isinstance(returned[0], ToolResponse):
         return True
     reward = returned[1] if len(returned) > 1 else None
+    if not is_for_verl or not isinstance(reward, Real | None):
+        return False
     if len(returned) == 3:
-        return (
-            isinstance(reward, Real | None)
-            and isinstance(returned[2], dict | None)
-            and (is_for_verl or not returned[2])
-        )
-    is_count = isinstance(reward, Integral) and abs(int(reward)) > 1
-    return is_for_verl and isinstance(reward, Real | None) and not is_count
+        return isinstance(returned[2], dict | None)
+    return not (isinstance(reward, Integral) and abs(int(reward)) > 1)
 
 
 def result_of(returned: Any) -> ToolResult:

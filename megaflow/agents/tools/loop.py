@@ -112,7 +112,10 @@ class ToolCaller:
         try:
             async with deadline:
                 result = await run()
-        except (PolicyError, InfrastructureError):
+        except InfrastructureError:
+            raise
+        except PolicyError:
+            self._remarks.tool_runs.append((name, None))  # the tool has done its job
             raise
         except Exception as error:
             raise ToolFailure(self._failed(name, error, deadline.expired())) from None
