@@ -87,11 +87,10 @@ def episode(calls: int, branches: bool) -> Work:
         for call in range(calls):
             shown = {"role": "user", "content": f"File {call} has {call * 7} lines. " * 5}
             answer = await model.chat(messages)
-            messages = [
-                *messages[: 2 if branches and call else None],
-                *[answer.message][: not (branches and call)],
-                shown,
-            ]
+            if branches and call:  # the next call replaces the last message
+                messages[-1] = shown
+            else:
+                messages += [answer.message, shown]
         await record.close()
         record_of(record, chat.messages, Ending(), reader, tokenizer)
 

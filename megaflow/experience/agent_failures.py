@@ -86,12 +86,13 @@ class ToolFailures:
                 if failures > self._share * calls:
                     raise RunError(
                         f"the tool {name} failed in {failures} of {calls} calls, over "
-                        f"rollout.multi_turn.max_tool_failure_share={self._share:g}. {_BLAME}. "
+                        f"rollout.multi_turn.max_tool_failure_share={self._share:g}. {_BLAME}; for a tool that you "
+                        "cannot change, raise that share. "
                         f"All are in logs such as {self._log}. The latest was:\n{self._latest[name]}"
                     )
 
 
 def failed_episodes(played: Batch, asked: int) -> int:
     """Count the episodes that were left out, and those whose agent failed and that rank last."""
-    records = played.by_episode()["episode_record"]
+    records = [record for record in played.by_episode()["episode_record"] if "part" not in record]
     return asked - len(records) + sum(record.get("failure") == AGENT for record in records)

@@ -2,6 +2,7 @@
 
 import re
 import threading
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -49,6 +50,8 @@ def _accepted(ground_truth: Any) -> list[Any]:
 def _true_text(truth: Any) -> str:
     """Spell a truth, so that 42, 42.0 and "42" are the same."""
     text = f"{Decimal(str(truth)):f}" if isinstance(truth, float) else str(truth).strip()
+    if not text.isascii():  # a file may have another spelling of an accent or a space than a model writes
+        text = unicodedata.normalize("NFC", text).replace("\xa0", " ")
     whole = _WHOLE_NUMBER.fullmatch(text) if text.endswith("0") else None
     return whole[1] if whole else text
 
