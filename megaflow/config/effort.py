@@ -8,14 +8,11 @@ from contextlib import contextmanager
 from megaflow.errors import UserError
 
 _MOST_CPU_S = 5  # some twenty times what a shipped recipe takes
+_AGAIN_S = 1
 
 
 class _OutOfTime(BaseException):
     """It is no Exception, since one would pass for a single key's fault. Hydra may still raise another for it."""
-
-
-def _give_up(*_: object) -> None:
-    raise _OutOfTime
 
 
 @contextmanager
@@ -24,12 +21,20 @@ def limited_effort(subject: str) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # only that one can have a signal
         yield
         return
-    handler = signal.signal(signal.SIGVTALRM, _give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_S)
+    is_over = False
+
+    def give_up(*_: object) -> None:
+        nonlocal is_over
+        is_over = True
+        raise _OutOfTime
+
+    handler = signal.signal(signal.SIGVTALRM, give_up)
+    # It repeats, since Python drops an exception that is raised inside a finalizer.
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_CPU_S, _AGAIN_S)
     try:
         yield
     except (_OutOfTime, Exception):
-        if signal.getitimer(signal.ITIMER_VIRTUAL)[0]:  # there is time left, so this is a failure of another kind
+        if not is_over:
             raise
         raise UserError(
             f"reading {subject} takes over {_MOST_CPU_S} s, so its YAML aliases or ${{...}} interpolations "

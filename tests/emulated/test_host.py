@@ -90,9 +90,9 @@ from megaflow.config.load import load_config
 from megaflow.preflight import review
 
 findings = []
-for gib, save_freq in (2000, 1), (550, 1), (400, -1), (400, 1), (100, -1):
+for gib, interval_s in (2000, 1800), (550, 1800), (400, 0), (400, 1800), (100, 0):
     review.host_memory = lambda: gib << 30
-    config = load_config(sys.argv[1], [*sys.argv[2:], f"trainer.save_freq={save_freq}"])
+    config = load_config(sys.argv[1], [*sys.argv[2:], "trainer.save_freq=-1", f"trainer.save_interval_s={interval_s}"])
     found = review.review(config, is_plan=True)
     findings.append([sum("host memory" in line for line in lines) for lines in (found.faults, found.notes)])
 print(json.dumps(findings))
