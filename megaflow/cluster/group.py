@@ -72,10 +72,13 @@ def gather(*calls: Call) -> list[Any]:
 
 
 class WorkerGroup:
-    """A worker takes `span` consecutive devices of the pool, or as many of them as are on its node."""
+    """A worker takes `span` consecutive devices of the pool, or as many of them as are on its node.
+
+    The pool is filled `tiers` times over, so each device has that many workers.
+    """
 
     def __init__(
-        self, name: str, worker_class: type[Worker], pool: Pool, settings: WorkerSettings, span: int = 1
+        self, name: str, worker_class: type[Worker], pool: Pool, settings: WorkerSettings, span: int = 1, tiers: int = 1
     ) -> None:
         self.name = name
         self.settings = settings
@@ -84,7 +87,7 @@ class WorkerGroup:
         self._worker_class = worker_class
         self._shells = []
         self._starts = []
-        for node, place in _places(pool, span, settings.device_type):
+        for node, place in _places(pool, span, tiers, settings.device_type):
             title = f"{name} worker {place.index} on {node.name}"
             self.members.append(Member(title, settings.logs / f"{name}-{place.index}.log", pool, node))
             self.places.append(place)
@@ -180,11 +183,14 @@ def spawn(worker_class: type[Worker], node: Node) -> Any:
     return ray.remote(Shell).options(num_cpus=0, scheduling_strategy=node.scheduling).remote()
 
 
-def _places(pool: Pool, span: int, device_type: str) -> Iterator[tuple[Node, Place]]:
-    index = rank = 0
-    for node in pool.nodes:
-        devices = min(span, node.devices)
-        for local in range(0, node.devices, devices):
-            yield node, Place(index, rank, local, devices, device_type, node.host, node.threads)
-            index = index + 1
-            rank = rank + devices
+def _places(pool: Pool, span: int, tiers: int, device_type: str) -> Iterator[tuple[Node, Place]]:
+    index = 0
+    for tier in range(tiers):
+        rank = 0
+        for node in pool.nodes:
+            devices = min(span, node.devices)
+            threads = max(node.threads // tiers, 1)
+            for local in range(0, node.devices, devices):
+                yield node, Place(index, rank, local, devices, device_type, node.host, threads, tier)
+                index = index + 1
+                rank = rank + devices

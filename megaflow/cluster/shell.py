@@ -31,6 +31,7 @@ class Place:
     device_type: str
     host: str
     threads: int
+    tier: int = 0  # among its group's workers on the same devices
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ class AgentPool:
         self.reissued_episodes = 0
         self._changed = threading.Condition()
         self._numbers = itertools.count()
-        self._on_replica = Counter(dict.fromkeys(range(rollout.layout.replicas), 0))  # open episodes
+        self._on_replica = Counter(dict.fromkeys(range(rollout.settings.replicas), 0))  # open episodes
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._serve, name="agents", daemon=True)
         self._thread.start()

@@ -18,6 +18,7 @@ from megaflow.cluster.pools import Pools
 from megaflow.cluster.session import is_embedded, ray_session
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
+from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.data.fields import response_column
 from megaflow.data.journal import Journal, journal_folder
 from megaflow.data.output import Output
@@ -34,8 +35,10 @@ from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_row
 from megaflow.offline.readable_model import ReadableModel, readable_model
 from megaflow.preflight.agents import context_of, load_agents
 from megaflow.preflight.decisions import max_logprob_gap
-from megaflow.preflight.device import choose_device, choose_dtype
+from megaflow.preflight.device import card_bytes, choose_device, choose_dtype
+from megaflow.preflight.memory import Budget
 from megaflow.preflight.placement import Placement
+from megaflow.preflight.replicas import with_replicas_per_gpu
 from megaflow.roles.role import Deployment
 from megaflow.roles.rollout import Rollout
 from megaflow.roles.specs import ROLLOUT
@@ -73,12 +76,13 @@ def _generate(config: Config, readable: ReadableModel, placement: Placement, out
         model, config, renderer, bool(prompts.findings.templated) or (has_agents and renderer.has_template)
     )
     agents = _agents(config, model, tokenizer, prompts) if has_agents else None
+    max_length = agents.context if agents else prompts.longest + data.max_response_length
     settings = EngineSettings(
         model=model,
-        config=replace(config.rollout, free_cache_engine=False, enable_rollout_routing_replay=False),
+        config=_decided_rollout(config, placement, model, len(prompts), max_length),
         dtype=getattr(torch, choose_dtype(config, device)),
         device_type=device,
-        max_length=agents.context if agents else prompts.longest + data.max_response_length,
+        max_length=max_length,
         max_requests=len(prompts) * config.rollout.n,
         stop_tokens=stop_tokens(model, tokenizer),
         seed=config.trainer.seed,
@@ -104,6 +108,21 @@ def _generate(config: Config, readable: ReadableModel, placement: Placement, out
     say(f"wrote {len(prompts)} rows with {config.rollout.n} response(s) each to {output.path}")
 
 
+def _decided_rollout(config: Config, placement: Placement, model: Model, prompts: int, longest: int) -> RolloutConfig:
+    """Return the rollout's keys, with the replicas that a plan would choose for one step of all the prompts."""
+    values = {
+        "rollout.free_cache_engine": False,
+        "rollout.enable_rollout_routing_replay": False,
+        "model.dtype": choose_dtype(config, config.trainer.device),
+        "data.train_batch_size": prompts,
+        "data.gen_batch_size": None,
+        "algorithm.max_staleness": 0,
+    }
+    card = card_bytes(config, is_plan=False)
+    budget = Budget(with_values(config, values), _ROLES, placement, {"rollout": model.spec}, longest, card)
+    return with_replicas_per_gpu(budget).config.rollout
+
+
 def _added_columns(config: Config) -> list[str]:
     return [response_column(config.data), *([EPISODES_COLUMN] if config.rollout.has_agents else [])]
 
@@ -112,7 +131,7 @@ def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, 
     how = config.rollout
     missing = journal.missing()
     sampling = Sampling(config.data.max_response_length, how.temperature, how.top_p, how.top_k)
-    block = math.ceil(_FILLS_A_BLOCK * how.max_num_seqs * rollout.layout.replicas / how.n)
+    block = math.ceil(_FILLS_A_BLOCK * how.max_num_seqs * rollout.settings.replicas / how.n)
     progress = Progress("generated", len(prompts), len(prompts) - len(missing))
     cut_off = 0
     for first in range(0, len(missing), block):
@@ -137,7 +156,7 @@ def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, 
 @contextmanager
 def _rollout(config: Config, settings: EngineSettings, placement: Placement, logs: Path) -> Iterator[Rollout]:
     device = settings.device_type
-    replicas = placement.size("rollout") // config.rollout.replica_size
+    replicas = settings.config.replicas_on(placement.size("rollout"))
     say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
     with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
         if not is_embedded():

@@ -59,6 +59,8 @@ def _of_engines(section: str, config: RolloutConfig, spec: ModelSpec, devices: i
             "expert_parallel_size": math.gcd(tp * dp, spec.experts) if dp > 1 else ep,
             "gpu_memory_utilization": share,
         }
+        if config.replicas_per_device > 1:
+            values["replicas_per_gpu"] = 1
         changes = {f"{section}.{key}": value for key, value in values.items() if value != getattr(config, key)}
         sharding = (1 + 0.05 * math.log2(tp)) * (1 + 0.06 * math.log2(dp))
         yield Candidate(changes, sharding * (1.2 if share != now else 1), tp > cached_heads)

@@ -109,9 +109,12 @@ def _role(budget: Budget, name: str) -> Facts:
         facts["estimated_peak_allocated_bytes"] = round(budget.peak_tensors(role))
     elif isinstance(role, Engines | JudgeEngines):
         budget = budget.of_engines(name)
-        engines = RolloutLayout.of(budget.config.rollout, devices)
+        keys = budget.config.rollout
+        engines = RolloutLayout.of(keys, devices)
         across = {"DP": engines.dp, "EP": engines.ep} if engines.dp > 1 else {}
-        facts["layout"] = {"TP": engines.attention_tp} | across | {"replicas": engines.replicas}
+        facts["layout"] = {"TP": engines.attention_tp} | across | {"replicas": keys.replicas_on(devices)}
+        if keys.replicas_per_device > 1:
+            facts["layout"]["replicas_per_gpu"] = keys.replicas_per_device
         facts["estimated_cache_tokens"] = int(budget.cached_sequences() * budget.longest)
     return facts
 
@@ -197,7 +200,7 @@ def _sync(budget: Budget) -> Facts:
     sent, received = (elements * size for elements in plan.traffic())
     return {
         "bytes_sent": int(sent.sum()),
-        "bytes_received": int(received.sum()),
+        "bytes_received": int(received.sum()) * keys.replicas_per_device,
         "most_bytes_received": int(received.max()),
     }
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from megaflow.models.flops import Work, training_passes
 from megaflow.models.spec import ModelSpec
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
+from megaflow.preflight import rates
 from megaflow.preflight.holdings import trained_parameters
 from megaflow.preflight.memory import Budget, kept_per_token
 from megaflow.roles.specs import FrozenModel, TrainedModel

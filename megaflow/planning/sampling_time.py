@@ -6,14 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from megaflow.models.flops import Work
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
-from megaflow.planning.model_time import BF16_BYTES, LOGIT_BYTES, PassSize, layers_s
-from megaflow.preflight.holdings import cache_bytes_per_sequence, engine_weights, expert_parameters
+from megaflow.planning.model_time import BF16_BYTES, PassSize, layers_s
+from megaflow.preflight import rates
+from megaflow.preflight.holdings import cache_bytes_per_sequence
 from megaflow.preflight.memory import Budget
+from megaflow.preflight.replicas import decode_traffic_s
 from megaflow.weights.layout import TrainLayout
-
-_PASSES_OVER_LOGITS = 6  # the temperature, the softmax and the log-probs each read and write them
 
 
 class SamplingTime(NamedTuple):
@@ -25,7 +24,7 @@ def sampling_time(budget: Budget, lengths: Lengths) -> SamplingTime:
     """Follow one scheduler through its even share of the step: the prompts, and then one pass for each position."""
     config = budget.config
     rollout = config.rollout
-    schedulers = budget.placement.size("rollout") // rollout.tensor_model_parallel_size
+    schedulers = rollout.replicas_on(budget.placement.size("rollout")) * rollout.data_parallel_size
     requests = math.ceil(config.data.train_batch_size * lengths.responses_a_prompt / schedulers)
     cached = budget.cache() / cache_bytes_per_sequence(config, budget.specs["rollout"], lengths.context + 1)
     at_once = max(min(requests, rollout.max_num_seqs / rollout.data_parallel_size, cached), 1)
@@ -37,30 +36,14 @@ def sampling_time(budget: Budget, lengths: Lengths) -> SamplingTime:
     batches = np.r_[at_once, np.maximum(running, 1)]
     contexts = np.r_[lengths.context, lengths.prompt + lengths.positions]
 
-    gpu_s = _decoding_s(budget, batches, contexts)
+    turns = rollout.replicas_per_device  # the GPU runs a pass of each of its replicas, one after another
+    computing_s = batches * _computing_s(budget, Work(tokens=1, trained=1))
+    gpu_s = turns * (decode_traffic_s(budget, batches, contexts) + computing_s)
     scheduler_s = batches * rates.SCHEDULER_S_A_TOKEN  # it prepares one pass while the GPU runs another
     prompts = requests / lengths.responses_a_prompt
     prefill = Work(prompts * lengths.prompt, prompts * lengths.prompt**2 / 2)
-    seconds = _computing_s(budget, prefill) + repeats @ np.maximum(gpu_s, scheduler_s)
+    seconds = turns * _computing_s(budget, prefill) + repeats @ np.maximum(gpu_s, scheduler_s)
     return SamplingTime(float(seconds), float(repeats @ np.where(scheduler_s > gpu_s, scheduler_s, 0)))
-
-
-def _decoding_s(budget: Budget, batches: np.ndarray, contexts: np.ndarray) -> np.ndarray:
-    """Return the GPU's time for each pass, given its number of requests and the tokens that each has in the cache."""
-    config = budget.config
-    rollout = config.rollout
-    spec = budget.specs["rollout"]
-    weights = np.full(len(batches), float(engine_weights(config, spec)))
-    if not spec.tied:  # the embedding is only looked up
-        weights -= spec.vocab * spec.hidden * BF16_BYTES / rollout.tensor_model_parallel_size
-    if spec.experts:
-        unchosen = (1 - spec.experts_per_token / spec.experts) ** (batches * rollout.data_parallel_size)
-        weights -= unchosen * expert_parameters(spec) * BF16_BYTES / rollout.replica_size
-    of_states = cache_bytes_per_sequence(config, spec, 0)
-    cache = batches * (of_states + contexts * (cache_bytes_per_sequence(config, spec, 1) - of_states))
-    logits = batches * spec.vocab * LOGIT_BYTES * _PASSES_OVER_LOGITS
-    computing = batches * _computing_s(budget, Work(tokens=1, trained=1))
-    return (weights + cache + logits) / rates.MEMORY_BYTES_A_SECOND + computing
 
 
 def _computing_s(budget: Budget, work: Work) -> float:

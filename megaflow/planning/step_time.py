@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
 from megaflow.planning.sampling_time import sampling_time
+from megaflow.preflight import rates
 from megaflow.preflight.holdings import engine_weights, holdings
 from megaflow.preflight.memory import Budget
 from megaflow.roles.actor_critic import old_pass_share
@@ -90,4 +90,5 @@ def _offloading_s(budget: Budget, role: FrozenModel) -> float:
 
 def _sync_s(budget: Budget) -> float:
     """All of SGLang's ranks take in their weights at once, no faster than from a trainer on their own card."""
-    return engine_weights(budget.config, budget.specs["rollout"]) / rates.SYNC_BYTES_A_SECOND
+    replicas = budget.config.rollout.replicas_per_device
+    return replicas * engine_weights(budget.config, budget.specs["rollout"]) / rates.SYNC_BYTES_A_SECOND

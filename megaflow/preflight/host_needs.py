@@ -79,7 +79,7 @@ def _needs_by_rank(budget: Budget, name: str) -> list[HostNeed]:
         has_copy = isinstance(role, JudgeEngines) and config.rollout.free_cache_engine
         offloaded: float = engine_weights(config, budget.specs[name]) if has_copy else 0
         processes = 1 + 1 / config.rollout.replica_size  # beside its schedulers, it has a worker with a detokenizer
-        return [HostNeed(offloaded, processes=_PROCESS_BYTES * processes)] * world
+        return [HostNeed(offloaded, processes=_PROCESS_BYTES * processes * config.rollout.replicas_per_device)] * world
     if not isinstance(role, FrozenModel):
         return [HostNeed(processes=_PROCESS_BYTES)] * world
 

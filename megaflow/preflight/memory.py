@@ -31,6 +31,8 @@ _ENGINE_WORK_SHARE = 0.15
 _MOST_ENGINE_WORK_BYTES = 13 * GIB
 # Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
 _LOGITS_COPIES_UNDER_TP = 3.25
+_LOGITS_COPIES_IN_SAMPLING = 3  # under top-k or top-p, with the probabilities and their logarithms
+_PREFILL_CHUNK_TOKENS = 8192  # SGLang's, on a card of 80 GB
 _FEW_SEQUENCES = 8
 _DELTA_CHUNK_TOKENS = 64
 _HEAD_CHUNK_TOKENS = 1024
@@ -75,13 +77,16 @@ class Budget(NamedTuple):
             engines = self.of_engines(name)
             weights = engine_weights(engines.config, self.specs[name])
             work = min(_ENGINE_WORK_SHARE * (self.card or 0), _MOST_ENGINE_WORK_BYTES)
-            yield self._phase(name, [name], "generate", weights, engines.cache() + work)
+            replicas = engines.config.rollout.replicas_per_device
+            if replicas > 1 and self.card:
+                work = max(work, replicas * engines._replica_at_work())
+            yield self._phase(name, [name], "generate", replicas * weights, replicas * engines.cache() + work)
             if isinstance(role, JudgeEngines):
                 continue
             buckets = min(2 * config.rollout.checkpoint_engine.update_weights_bucket_megabytes * 2**20, 4 * weights)
-            if only is None and pool_of[name] == pool_of["actor"] and config.rollout.free_cache_engine:
+            if only is None and config.rollout.free_cache_engine and pool_of[name] == pool_of["actor"]:
                 actor = self._resting("actor", with_weights=True)
-                yield self._phase(name, [name, "actor"], "weight sync", weights + actor, buckets)
+                yield self._phase(name, [name, "actor"], "weight sync", replicas * weights + actor, buckets)
 
     def of_engines(self, name: str) -> "Budget":
         """Return the budget in which a role of SGLang's is the rollout, so that one set of sums serves a judge too."""
@@ -97,13 +102,15 @@ class Budget(NamedTuple):
         )
 
     def cache(self) -> float:
-        """SGLang's, on a rank. It is never less than one sequence, without which nothing runs."""
+        """One replica's, on a rank. It is never less than one sequence, without which nothing runs."""
         config = self.config
         spec = self.specs["rollout"]
         sequence = cache_bytes_per_sequence(config, spec, self.longest)
+        replicas = config.rollout.replicas_per_device
         if self.card is None:
-            return max(min(sequence * config.data.train_batch_size * config.rollout.n, 2 * GIB), sequence)
-        return max(config.rollout.gpu_memory_utilization * self.card - engine_weights(config, spec), sequence)
+            return max(min(sequence * config.data.train_batch_size * config.rollout.n, 2 * GIB / replicas), sequence)
+        share = config.rollout.gpu_memory_utilization * self.card / replicas
+        return max(share - engine_weights(config, spec), sequence)
 
     def cached_sequences(self) -> float:
         """Return how many of the longest sequences a replica's cache holds."""
@@ -111,7 +118,7 @@ class Budget(NamedTuple):
         return self.config.rollout.data_parallel_size * self.cache() / sequence
 
     def has_small_cache(self) -> bool:
-        replicas = self.placement.size("rollout") // self.config.rollout.replica_size
+        replicas = self.config.rollout.replicas_on(self.placement.size("rollout"))
         requests = self.rows(self.config.prompts_in_flight) / replicas
         return self.card is not None and self.cached_sequences() < min(_FEW_SEQUENCES, requests)
 
@@ -125,6 +132,7 @@ class Budget(NamedTuple):
             return phase.total <= (self.card or math.inf)
         engines = self.of_engines(phase.role)
         needed = engine_weights(engines.config, self.specs[phase.role]) + engines.cache()
+        needed *= engines.config.rollout.replicas_per_device
         return phase.total <= self.card and needed <= engines.config.rollout.gpu_memory_utilization * self.card + 1
 
     def peak_tensors(self, role: FrozenModel) -> float:
@@ -137,16 +145,26 @@ class Budget(NamedTuple):
         exact += sum(self._resting(other) for other in residents if other not in working)
         for other in (other for other in residents if isinstance(self.roles[other], Engines | JudgeEngines)):
             engines = self.of_engines(other)
+            replicas = engines.config.rollout.replicas_per_device
             if other not in working and not engines.config.rollout.free_cache_engine:
-                estimated += engines.cache()
+                estimated += replicas * engines.cache()
             if (other, "generate") != (role, name) and self.card:
-                estimated += _RESTING_ENGINE_BYTES + engines._logits_in_graphs()
+                estimated += replicas * (_RESTING_ENGINE_BYTES + engines._logits_in_graphs())
+            estimated += (replicas - 1) * _PROCESS_BYTES * bool(self.card)
         return Phase(pool, role, name, exact, estimated + _PROCESS_BYTES * len(residents) * bool(self.card))
+
+    def _replica_at_work(self) -> float:
+        """Return what a replica of one GPU needs besides its weights, its cache and its context."""
+        spec = self.specs["rollout"]
+        kept = max(kept_per_token(spec, layer, TrainLayout(), spec.hidden) for layer in spec.layer_specs)
+        prefill = _PREFILL_CHUNK_TOKENS * kept * item_size(self.config)
+        return _RESTING_ENGINE_BYTES + _LOGITS_COPIES_IN_SAMPLING * self._logits_in_graphs() + prefill
 
     def _logits_in_graphs(self) -> float:
         rollout = self.config.rollout
         tp = rollout.tensor_model_parallel_size
         groups = max(self.placement.size("rollout") // tp, 1)  # replicas, or their groups under DP attention
+        groups *= rollout.replicas_per_device
         requests = requests_a_replica(rollout, self.rows(self.config.prompts_in_flight), groups)
         return requests * self.specs["rollout"].vocab * 4 * (_LOGITS_COPIES_UNDER_TP if tp > 1 else 1)
 
@@ -155,7 +173,8 @@ class Budget(NamedTuple):
         config = self.config
         if isinstance(role, Engines | JudgeEngines):
             config = self.of_engines(name).config
-            return 0 if config.rollout.free_cache_engine else engine_weights(config, self.specs[name])
+            weights = config.rollout.replicas_per_device * engine_weights(config, self.specs[name])
+            return 0 if config.rollout.free_cache_engine else weights
         if not isinstance(role, FrozenModel):
             return 0
         keys = vars(role.megatron(config))
@@ -250,6 +269,9 @@ def memory_findings(budget: Budget) -> tuple[list[str], list[str]]:
             line = (
                 f"{phase.role}.gpu_memory_utilization leaves SGLang too little for its weights and one sequence's cache"
             )
+        replicas = budget.config.rollout.replicas_per_device
+        if phase.role == "rollout" and replicas > 1:
+            line += f", with rollout.replicas_per_gpu={replicas}"
         (faults if is_certain else warnings).append(f"{line}; megaflow plan lists layouts that fit")
     if "rollout" in budget.roles and not faults and budget.has_small_cache():
         warnings.append(

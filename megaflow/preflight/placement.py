@@ -146,6 +146,11 @@ def _rollout_faults(config: RolloutConfig, nodes: list[int], spec: ModelSpec, se
     if not faults and not spans_evenly and any(count % layout.tp for count in nodes):
         yield f"{layout.size_setting} should divide the nodes {nodes}, or span them"
     yield from faults
+    if config.replicas_per_device > 1 and layout.tp > 1:
+        yield (
+            f"rollout.replicas_per_gpu={config.replicas_per_gpu} needs replicas of one device, and they have "
+            f"{layout.size_setting}: ranks that take turns on their GPUs would stall one another's collectives"
+        )
 
 
 def _megatron_faults(config: MegatronConfig, section: str, nodes: list[int], spec: ModelSpec) -> Iterator[str]:

@@ -37,6 +37,7 @@ from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.profiling import profiling_notes
 from megaflow.preflight.replay import replay_model_faults
+from megaflow.preflight.replicas import with_replicas_per_gpu
 from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.modules import scorer_notes
@@ -212,6 +213,8 @@ def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
     if found.placement:
         found.budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
     if found.budget and found.has_valid_layouts:
+        found.budget = with_replicas_per_gpu(found.budget)
+        config = found.config = found.budget.config
         faults, warnings = memory_findings(found.budget)
         found.faults += faults
         found.notes += warnings

@@ -3,26 +3,27 @@
 from concurrent.futures import Future
 from typing import Any
 
-from megaflow.cluster.group import Replicas, WorkerGroup
-from megaflow.cluster.shell import Place
+import ray
+
+from megaflow.cluster.group import Call, Replicas, WorkerGroup
+from megaflow.engines.sglang.gate import Gate
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import RunError, UserError
 from megaflow.roles.generator import Generator
 from megaflow.roles.role import results, when_done
-from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.roles.rollout_worker import RolloutWorker, replica_of
 from megaflow.tracking.console import notice, say
 
 
-def replicas_of(places: list[Place], size: int) -> Replicas:
-    """Group the workers into replicas of `size` devices, each led by its first."""
-    leaders = [place.index for place in places if place.first_rank % size == 0]
-    return Replicas([place.first_rank // size for place in places], leaders)
-
-
 class Fleet:
-    """Only a run that samples ahead outlives a replica. On a pool of its own, the replacement starts at once."""
+    """SGLang's processes start when the fleet is made, but take their devices' memory only in `start`.
+
+    Only a run that samples ahead outlives a replica. On a pool of its own, the replacement starts at once.
+    """
 
     def __init__(self, group: WorkerGroup, settings: EngineSettings, has_own_pool: bool) -> None:
+        leaders = [place.index for place in group.places if place.first_rank % settings.config.replica_size == 0]
+        group.replicas = Replicas([replica_of(place, settings) for place in group.places], leaders)
         on_loss = self._on_loss if settings.samples_ahead else None
         self.generator = Generator(group, settings.config.max_num_seqs, on_loss)
         self.up = list(range(settings.replicas))  # a new list whenever it changes
@@ -32,6 +33,8 @@ class Fleet:
         self._has_own_pool = has_own_pool
         self._tokenizer: Any = None
         self._replacements: dict[int, Future[None] | None] = {}  # None until one has been begun
+        self._gate = Gate(ray.util.get_node_ip_address())
+        self._launched = when_done(self._launch, self.up)
 
     @property
     def needs_the_pool(self) -> bool:
@@ -41,7 +44,8 @@ class Fleet:
     def start(self) -> None:
         if self._settings.device_type == "cuda":
             say(f"the {self._group.name} is starting SGLang and capturing its graphs")
-        self._start(self.up)
+        self._gate.open()
+        self._finish_start(self.up, self._launched.result())
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -86,17 +90,22 @@ class Fleet:
 
     def _replace(self, replica: int) -> None:
         self._group.respawn(replica)
-        self._start([replica])
+        self._finish_start([replica], self._launch([replica]))
         if self._tokenizer is not None:
             self._group.call(RolloutWorker.use_tokenizer, self._tokenizer, replica=replica).result()
 
-    def _start(self, replicas: list[int]) -> None:
+    def _launch(self, replicas: list[int]) -> Call:
+        """Begin to start some replicas. The call ends once they are through the gate and have their graphs."""
         workers = self._group.only(replicas)
         leaders = workers.replicas.output_workers
         workers.wait_until_up()
         urls = workers.call(RolloutWorker.open_rendezvous, [workers.places[each].index for each in leaders]).result()
         rendezvous = {replica: urls[leader] for replica, leader in zip(replicas, leaders, strict=True)}
-        workers.call(RolloutWorker.start, self._settings, rendezvous).result()
+        return workers.call(RolloutWorker.start, self._settings, rendezvous, self._gate.url)
+
+    def _finish_start(self, replicas: list[int], start: Call) -> None:
+        start.result()
+        workers = self._group.only(replicas)
         self._require_room(min(workers.call(RolloutWorker.longest_sequence).result()))
         if self._settings.device_type == "cuda":
             workers.call(RolloutWorker.warm_up).result()
@@ -104,9 +113,10 @@ class Fleet:
     def _require_room(self, longest_sequence: int) -> None:
         role = self._group.name
         if longest_sequence < self._settings.max_length:
+            fewer = f"lower {role}.replicas_per_gpu, " if self._settings.config.replicas_per_device > 1 else ""
             raise UserError(
                 f"the {role}'s cache holds a sequence of {max(longest_sequence, 0)} tokens, and a prompt with its "
                 f"response may have {self._settings.max_length}, so responses would be cut short. Raise "
                 f"{role}.gpu_memory_utilization or {role}.tensor_model_parallel_size, raise or remove any "
-                f"{role}.engine_kwargs.sglang.max_total_tokens, or allow fewer tokens"
+                f"{role}.engine_kwargs.sglang.max_total_tokens, {fewer}or allow fewer tokens"
             )

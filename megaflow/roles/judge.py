@@ -14,7 +14,7 @@ from megaflow.config.schema.judge import JUDGE_ROLE
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.scoring import Cohort
-from megaflow.roles.fleet import Fleet, replicas_of
+from megaflow.roles.fleet import Fleet
 from megaflow.roles.judge_server import JudgeServer
 from megaflow.roles.reward import Reward
 from megaflow.roles.role import Deployment, Role, when_done
@@ -31,7 +31,6 @@ class Judge(Role):
     ) -> None:
         size = settings.config.replica_size
         super().__init__(JUDGE_ROLE, RolloutWorker, deployment, span=size)
-        self.group.replicas = replicas_of(self.group.places, size)
         self.tokenizer = tokenizer
         self._settings = replace(settings, replicas=self.pool.size // size)
         self._fleet = Fleet(self.group, self._settings, self.has_own_pool)

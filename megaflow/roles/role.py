@@ -60,13 +60,15 @@ class MeetingWorker(Worker):
 class Role:
     started: Future[None]
 
-    def __init__(self, name: str, worker_class: type[Worker], deployment: Deployment, span: int = 1) -> None:
+    def __init__(
+        self, name: str, worker_class: type[Worker], deployment: Deployment, span: int = 1, tiers: int = 1
+    ) -> None:
         self.name = name
         self.deployment = deployment
         self.step = 0
         self.pool: Pool = deployment.pools[deployment.pool_of_role[name]]
         self.has_own_pool = list(deployment.pool_of_role.values()).count(deployment.pool_of_role[name]) == 1
-        self.group = WorkerGroup(name, worker_class, self.pool, deployment.worker_settings, span)
+        self.group = WorkerGroup(name, worker_class, self.pool, deployment.worker_settings, span, tiers)
 
     def begin_step(self, step: int) -> None:
         self.step = step

@@ -16,7 +16,7 @@ from megaflow.engines.sglang.settings import EngineSettings, Sampling, sends_who
 from megaflow.errors import RunError
 from megaflow.rewards.scoring import Cohort
 from megaflow.roles.actor_critic import Actor
-from megaflow.roles.fleet import Fleet, replicas_of
+from megaflow.roles.fleet import Fleet
 from megaflow.roles.futures import gathered, then
 from megaflow.roles.generation import Generation, PastLengths, response_columns, responses_to
 from megaflow.roles.generator import NoReplicaLeft
@@ -27,7 +27,6 @@ from megaflow.roles.sampler_check import check_paths
 from megaflow.roles.sync import WeightSync
 from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.layout import RolloutLayout
-from megaflow.weights.plan import Plan
 
 _MOST_RECOVERIES = 2
 
@@ -37,11 +36,9 @@ class Rollout(Role):
 
     def __init__(self, deployment: Deployment, settings: EngineSettings) -> None:
         config = settings.config
-        size = config.replica_size
-        super().__init__("rollout", RolloutWorker, deployment, span=size)
+        super().__init__("rollout", RolloutWorker, deployment, config.replica_size, config.replicas_per_device)
         self.layout = RolloutLayout.of(config, self.pool.size, sends_whole_tensors(config))
-        self.settings = replace(settings, replicas=self.layout.replicas)
-        self.group.replicas = replicas_of(self.group.places, size)
+        self.settings = replace(settings, replicas=config.replicas_on(self.pool.size))
         self.fleet = Fleet(self.group, self.settings, self.has_own_pool)
         self.generator = self.fleet.generator
         self.after_sync: Callable[[], None] = lambda: None
@@ -111,7 +108,7 @@ class Rollout(Role):
         def generate() -> Batch:
             parts: list[list[int]] = [[]]
             pieces = [columns([])]  # so that a batch without rows has the columns too
-            for rows, responses in responses_to(batch, sampling, self.generator, self.layout.replicas, self._past):
+            for rows, responses in responses_to(batch, sampling, self.generator, self.settings.replicas, self._past):
                 parts.append(rows)
                 pieces.append(columns(responses))
                 generation.add(rows, pieces[-1])
@@ -219,11 +216,7 @@ class Rollout(Role):
         if self._sync is None or replicas is not self._synced_replicas:
             megabytes = self.settings.config.checkpoint_engine.update_weights_bucket_megabytes
             bucket = int(megabytes * 2**20) // self.deployment.dtype.itemsize
-            is_shared = source.pool is self.pool
-            # On a shared pool each engine rank is served by the trainer rank on its device, so none can be left out.
-            ranks = [rank for rank in range(self.layout.world) if is_shared or rank // self.layout.tp in replicas]
-            plan = Plan(source.model.spec, source.layout, replace(self.layout, world=len(ranks)), is_shared, bucket)
-            self._sync = WeightSync(source, self.group.only(replicas), plan, ranks)
+            self._sync = WeightSync(source, self.group, self.layout, replicas, source.pool is self.pool, bucket)
             self._synced_replicas = replicas
         return self._sync
 

@@ -7,6 +7,7 @@ import torch
 
 from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
+from megaflow.cluster.shell import Place
 from megaflow.cluster.toolkit import export_toolkit
 from megaflow.engines.sglang.messages import Probe, Request, Response
 from megaflow.engines.sglang.settings import EngineSettings
@@ -15,6 +16,12 @@ from megaflow.tracking.gpus import name_gpus_by_index
 from megaflow.tracking.profiler import ProfileOrder
 from megaflow.weights.handover import Handle
 from megaflow.weights.plan import Plan
+
+
+def replica_of(place: Place, settings: EngineSettings) -> int:
+    """Return a worker's replica. The first replicas of all devices are numbered before the second ones."""
+    config = settings.config
+    return place.tier * (settings.replicas // config.replicas_per_device) + place.first_rank // config.replica_size
 
 
 class RolloutWorker(MeetingWorker):
@@ -29,17 +36,19 @@ class RolloutWorker(MeetingWorker):
         print(f"compiling with nvcc {toolkit.version} in {toolkit.home}", flush=True)
 
     @remote()
-    def start(self, settings: EngineSettings, rendezvous: dict[int, str]) -> None:
+    def start(self, settings: EngineSettings, rendezvous: dict[int, str], gate: str = "") -> None:
         from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
         place = self.place
         size = settings.config.replica_size
-        replica = place.first_rank // size
+        replica = replica_of(place, settings)
         node = place.first_rank % size // place.devices
         replica_place = ReplicaPlace(
             replica, node, size // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
-        self.engine = Replica(settings, replica_place)
+        if place.device_type == "cuda" and settings.config.replicas_per_device > 1:
+            replica_place = replica_place._replace(shared_gpu=f"rank {place.first_rank}")
+        self.engine = Replica(settings, replica_place._replace(gate=gate))
         self.leads = node == 0
 
     @remote(collect=Collect.REPLICAS)
@@ -108,10 +117,14 @@ class RolloutWorker(MeetingWorker):
         if self.leads:
             self.engine.in_schedulers("connect", plan, ranks.index(self.place.first_rank), url, dtype)
 
+    @remote(collect=Collect.REPLICAS)
+    def open_inbox(self, readers_by_rank: list[int]) -> list[Handle] | None:
+        return self.engine.open_inbox(readers_by_rank) if self.leads else None
+
     @remote()
-    def begin_sync(self, handles: list[Handle | None]) -> None:
+    def read_inbox(self, handles_by_rank: list[list[Handle]], reader: int) -> None:
         if self.leads:
-            self.engine.begin_update(handles)
+            self.engine.read_inbox(handles_by_rank, reader)
 
     @remote()
     def load(self, round_: int) -> None:
@@ -125,7 +138,7 @@ class RolloutWorker(MeetingWorker):
 
     @remote()
     def begin_profile(self, order: ProfileOrder) -> None:
-        if self.leads:
+        if self.leads and self.place.tier == 0:  # a rank has one file
             self.engine.in_schedulers("begin_profile", order, self.place.first_rank)
 
     @remote()

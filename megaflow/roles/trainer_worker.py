@@ -160,8 +160,8 @@ class TrainerWorker(MeetingWorker):
         return self.sender.bytes_sent
 
     @remote()
-    def begin_sync(self) -> Handle | None:
-        return self.sender.begin(hand_over=self._is_beside_engine)
+    def begin_sync(self, readers_by_rank: list[int]) -> list[Handle]:
+        return self.sender.begin(readers_by_rank[self.place.index])
 
     @remote()
     def exchange(self, round_: int) -> None:
@@ -182,7 +182,7 @@ class TrainerWorker(MeetingWorker):
         sender = Sender(plan, self.place.index, engine.slices, Link.of_world(engine.device), engine.dtype)
 
         def weights() -> Iterator[tuple[Weight, torch.Tensor]]:
-            sender.begin(hand_over=False)
+            sender.begin(readers=0)
             for round_ in range(len(plan.rounds)):
                 sender.exchange(round_)
                 yield from whole_tensors(spec, sender.delivery(round_)).items()

@@ -38,7 +38,7 @@ from megaflow.tracking.step_files import StepFiles
 _LENGTH_KEYS = "trainer.total_training_steps", "trainer.total_epochs"
 _REWARD_KEYS = "reward.scorer", "reward.custom_reward_function.path", "reward.reward_model.model_path"
 # The keys that begin so do not decide which model a run makes, but for those in the second list.
-_BOOKKEEPING = "trainer.", "placement.", "global_profiler."
+_BOOKKEEPING = "trainer.", "placement.", "global_profiler.", "rollout.replicas_per_gpu"
 _NOT_BOOKKEEPING = *_LENGTH_KEYS, "trainer.seed", "trainer.critic_warmup", "trainer.rollouts_from"
 # The keys that begin so have no part in making a response or an episode, but for those in the second list.
 _NOT_OF_SAMPLING = (

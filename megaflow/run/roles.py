@@ -39,7 +39,7 @@ AGENTS = "rollout.agent"
 
 def start_roles(setup: Setup, deployment: Deployment, resumed: Checkpoint | None, closing: ExitStack) -> dict[str, Any]:
     """Start the roles and scorers, and return them by their names and their sections'. All are ready by then."""
-    # SGLang is the last, so that it sizes its cache by what the others leave free.
+    # SGLang takes its memory last, so that it sizes its cache by what the others leave free.
     first = {name: spec for name, spec in setup.roles.items() if not isinstance(spec, Engines | JudgeEngines)}
     by_name: dict[str, Any] = {name: _start(spec, setup, deployment, resumed) for name, spec in first.items()}
     optimizers = [role.resume_optimizer() for role in by_name.values() if resumed and isinstance(role, TrainedRole)]

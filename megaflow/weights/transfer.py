@@ -16,7 +16,7 @@ type Delivery = list[tuple[list[Box], Tensor]]
 
 
 class Sender:
-    """A trainer rank's side. On a shared pool it also receives for the engine rank on its device, into the inbox.
+    """A trainer rank's side. On a shared pool it also receives for the engine ranks on its device, into the inbox.
 
     Outbox and inbox each have two halves, used by alternate rounds: while one round travels, the next is packed and
     the previous is read. That makes two buckets in all.
@@ -34,7 +34,7 @@ class Sender:
         ]
         has_engine = plan.shared and rank < plan.engine.world
         self._receives = plan.receives(rank) if has_engine else [[] for _ in plan.rounds]
-        self._handle: Handle | None = None
+        self._handles: list[Handle] = []
         self._outbox = self._inbox = torch.empty(0)
 
     @property
@@ -46,18 +46,14 @@ class Sender:
     def buffer_bytes(self) -> int:
         return self._outbox.nbytes + self._inbox.nbytes
 
-    def begin(self, hand_over: bool) -> Handle | None:
-        """Make the buffers. With `hand_over`, return a handle of the inbox, which CUDA keeps until someone opens it."""
+    def begin(self, readers: int) -> list[Handle]:
+        """Make the buffers, and return a handle of the inbox for each of so many other processes."""
         if not len(self._outbox):
             device = self._link.device
-            inbox_size = 2 * _largest(self._receives)
             self._outbox = torch.empty(2 * _largest(self._sends), dtype=self._dtype, device=device)
-            if hand_over:
-                self._inbox, self._handle = shared_buffer(inbox_size, self._dtype, device)
-            else:
-                self._inbox = self._outbox.new_empty(inbox_size)
+            self._inbox, self._handles = shared_buffer(2 * _largest(self._receives), self._dtype, device, readers)
         self._pack(0)
-        return self._handle
+        return self._handles
 
     def exchange(self, round_: int) -> None:
         sends = [(peer, flat) for m, flat in _laid_out(self._sends, round_, self._outbox) for peer in m.peers]
@@ -76,7 +72,7 @@ class Sender:
     def end(self) -> None:
         # A GPU needs the memory back. On a CPU the buffers stay, because fresh pages cost more than the copy.
         if self._link.device.type == "cuda":
-            self._handle = None
+            self._handles = []
             self._outbox = torch.empty(0)
             self._inbox = torch.empty(0)
             torch.cuda.ipc_collect()
@@ -87,22 +83,27 @@ class Sender:
 
 
 class Receiver:
-    """An engine rank's side. With a link it receives for itself; without one, it reads its trainer rank's inbox."""
+    """An engine rank's side. With a link it receives for itself; without one, it reads another process's inbox."""
 
     def __init__(self, plan: Plan, rank: int, link: Link | None, dtype: torch.dtype) -> None:
         self._receives = plan.receives(rank)
         self._link = link
         self._dtype = dtype
         self._inbox = torch.empty(0)
+        self._handles: list[Handle] = []
 
-    def begin(self, handle: Handle | None) -> None:
-        if len(self._inbox):
-            return
-        if self._link is None:
-            assert handle is not None
+    def open_inbox(self, readers: int) -> list[Handle]:
+        """Begin a transfer over the link, and return a handle of the inbox for each of so many other processes."""
+        assert self._link is not None
+        if not len(self._inbox):
+            size = 2 * _largest(self._receives)
+            self._inbox, self._handles = shared_buffer(size, self._dtype, self._link.device, readers)
+        return self._handles
+
+    def read_inbox(self, handle: Handle) -> None:
+        """Begin a transfer that another process on this device receives."""
+        if not len(self._inbox):
             self._inbox = handle()
-        else:
-            self._inbox = torch.empty(2 * _largest(self._receives), dtype=self._dtype, device=self._link.device)
 
     def take(self, round_: int) -> Delivery:
         arrivals = list(_laid_out(self._receives, round_, self._inbox))
@@ -112,7 +113,9 @@ class Receiver:
 
     def end(self) -> None:
         if self._inbox.is_cuda:  # as for the sender
+            self._handles = []
             self._inbox = torch.empty(0)
+            torch.cuda.ipc_collect()
 
 
 def whole_tensors(spec: ModelSpec, delivery: Delivery) -> dict[Weight, Tensor]:

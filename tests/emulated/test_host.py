@@ -46,7 +46,7 @@ from megaflow.weights.handover import shared_buffer
 
 expand_segments()
 torch.empty(1 << 24, device="cuda")  # leaves a free block of an expandable segment in the cache
-inbox, handle = shared_buffer(1 << 20, torch.float32, torch.device("cuda"))
+inbox, [handle] = shared_buffer(1 << 20, torch.float32, torch.device("cuda"), readers=1)
 inbox.fill_(3)
 torch.cuda.synchronize()
 reader = "import pickle, sys; print(pickle.load(sys.stdin.buffer)().cpu().mean().item())"

@@ -163,16 +163,19 @@ def in_new_schedulers(monkeypatch, role, function, *arguments):
     def call(shell):
         shell.worker.engine.in_schedulers("from_test", *arguments)
 
-    def start(fleet, replicas, start=Fleet._start):
-        if fleet._group.name != role:
-            return start(fleet, replicas)
-        fleet._group.wait_until_up()
-        last = fleet._group._shells[-1]
-        ray.get(last.__ray_call__.remote(teach))
-        start(fleet, replicas)
-        ray.get(last.__ray_call__.remote(call))
+    def launch(fleet, replicas, launch=Fleet._launch):
+        if fleet._group.name == role:
+            fleet._group.wait_until_up()
+            ray.get(fleet._group._shells[-1].__ray_call__.remote(teach))
+        return launch(fleet, replicas)
 
-    monkeypatch.setattr(Fleet, "_start", start)
+    def finish_start(fleet, *arguments, finish_start=Fleet._finish_start):
+        finish_start(fleet, *arguments)
+        if fleet._group.name == role:
+            ray.get(fleet._group._shells[-1].__ray_call__.remote(call))
+
+    monkeypatch.setattr(Fleet, "_launch", launch)
+    monkeypatch.setattr(Fleet, "_finish_start", finish_start)
 
 
 def megatron(role, tp=1, pp=1, ep=1):

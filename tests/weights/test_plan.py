@@ -121,9 +121,12 @@ def test_every_kept_element_arrives_exactly_once(drawn):
     senders = [Sender(plan, rank, held[rank], network.link(rank), torch.float32) for rank in trainers]
     links = [None if plan.shared else network.link(len(trainers) + rank) for rank in engines]
     receivers = [Receiver(plan, rank, links[rank], torch.float32) for rank in engines]
-    handles = [sender.begin(hand_over=plan.shared) for sender in senders]
+    handles = [sender.begin(readers=int(plan.shared)) for sender in senders]
     for rank, receiver in enumerate(receivers):
-        receiver.begin(handles[rank] if plan.shared else None)
+        if plan.shared:
+            receiver.read_inbox(handles[rank][0])
+        else:
+            receiver.open_inbox(readers=0)
 
     written = [{weight: torch.zeros_like(tensor) for weight, tensor in tensors.items()} for _ in engines]
     kept = [cut(written[rank], lambda weight, rank=rank: engine_pieces(plan, rank, weight)) for rank in engines]

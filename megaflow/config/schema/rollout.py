@@ -8,6 +8,7 @@ from megaflow.config.schema.key import count, key
 from megaflow.config.schema.profiler import ProfilerConfig
 
 _MOST_SAMPLES = 1 << 16
+_MOST_REPLICAS_PER_GPU = 16
 RECOMPUTE = "recompute"
 KEEP_CACHE = "keep_cache"
 RESTART = "restart"
@@ -86,10 +87,17 @@ class RolloutConfig:
         "A replica's experts are dealt into this many parts. It has to divide the replica's devices",
         read_by=["generate"],
     )
+    replicas_per_gpu: int | None = count(
+        None,
+        "Each device, or CPU rank, has this many [replicas](placement.md#several-replicas-on-a-gpu)",
+        most=_MOST_REPLICAS_PER_GPU,
+        unset="more than 1 only where one scheduler would leave a GPU waiting",
+        read_by=["generate"],
+    )
     gpu_memory_utilization: float = key(
         0.5,
-        "SGLang may take this share of a GPU for its weights and cache. On a CPU its cache takes up to 2 GB, or two "
-        "whole sequences",
+        "SGLang's replicas together may take this share of a GPU for their weights and caches. On a CPU rank the "
+        "caches take up to 2 GB, or two whole sequences each",
         above=0,
         below=1,
         read_by=["generate"],
@@ -131,6 +139,15 @@ class RolloutConfig:
     @property
     def replica_size(self) -> int:
         return self.tensor_model_parallel_size * self.data_parallel_size
+
+    @property
+    def replicas_per_device(self) -> int:
+        """Return `replicas_per_gpu`, which is 1 until a plan has chosen."""
+        return self.replicas_per_gpu or 1
+
+    def replicas_on(self, devices: int) -> int:
+        """Return the number of replicas on a pool of so many devices."""
+        return devices // self.replica_size * self.replicas_per_device
 
     @property
     def default_agent_loop(self) -> str:

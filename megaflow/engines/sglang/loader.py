@@ -83,11 +83,16 @@ class Loader:
     def end_profile(self) -> None:
         self._profiler.end()
 
-    def begin(self, handles: list[Handle | None]) -> None:
-        if self._device.type == "cuda":  # a paused scheduler may have left a forward pass running on its own stream
-            torch.cuda.synchronize(self._device)
-        self._receiver.begin(handles[self._rank] if self._plan.shared else None)
-        self._slices = None if self._plan.engine.whole else self._own_slices()
+    def open_inbox(self, readers_by_rank: list[int], reply: Path) -> None:
+        """Begin a sync over the link. SGLang's RPC returns nothing, so any readers' handles are written to `reply`."""
+        self._begin()
+        if handles := self._receiver.open_inbox(readers_by_rank[self._rank]):
+            reply.write_bytes(pickle.dumps(handles))
+
+    def read_inbox(self, handles_by_rank: list[list[Handle]], reader: int) -> None:
+        """Begin a sync that another process on this device receives."""
+        self._begin()
+        self._receiver.read_inbox(handles_by_rank[self._rank][reader])
 
     def load(self, round_: int) -> None:
         delivery = self._receiver.take(round_)
@@ -98,7 +103,7 @@ class Loader:
             with sharing_cores(self._plan.shared and round_ + 1 < len(self._plan.rounds)):
                 for boxes, flat in delivery:
                     self._slices.write(boxes, flat)
-        if self._device.type == "cuda":  # the trainer overwrites the inbox once this returns
+        if self._device.type == "cuda":  # the inbox is overwritten once this returns
             torch.cuda.synchronize(self._device)
 
     def end(self) -> None:
@@ -114,6 +119,11 @@ class Loader:
         differing = [name for name, tensor in self._tensors() if not torch.equal(tensor, synced[name])]
         if differing:
             raise ValueError(f"{len(differing)} of SGLang's parameters differ from the trainer's, first {differing[0]}")
+
+    def _begin(self) -> None:
+        if self._device.type == "cuda":  # a paused scheduler may have left a forward pass running on its own stream
+            torch.cuda.synchronize(self._device)
+        self._slices = None if self._plan.engine.whole else self._own_slices()
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Yield the model's parameters, its buffers, and the tensors that its modules keep as plain attributes."""

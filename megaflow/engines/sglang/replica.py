@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import pickle
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lon
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import, wait_before_unmapping
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
+from megaflow.engines.sglang.gate import wait_at_gate
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Probe
 from megaflow.engines.sglang.models.supported import prepare_family
@@ -45,6 +47,8 @@ from sglang.srt.entrypoints.engine import Engine as SGLangEngine
 from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, scheduler
 
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
+_GATE_VARIABLE = "MEGAFLOW_GATE"
+_SHARED_GPU_VARIABLE = "MEGAFLOW_SHARED_GPU"
 
 
 class ReplicaPlace(NamedTuple):
@@ -57,6 +61,8 @@ class ReplicaPlace(NamedTuple):
     host: str
     rendezvous: str
     threads: int
+    gate: str = ""  # where its schedulers wait before they load the model
+    shared_gpu: str = ""  # a name of its GPU, if other replicas are on that too
 
 
 def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
@@ -64,6 +70,8 @@ def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
     sleep_while_paused()
+    if gate := os.environ[_GATE_VARIABLE]:
+        wait_at_gate(gate, os.environ[_SHARED_GPU_VARIABLE])
     if os.environ[_AT_SYNC_VARIABLE] == KEEP_CACHE:
         keep_versions_apart()
     if server_args.enable_return_routed_experts:
@@ -101,6 +109,8 @@ class Replica:
         self._is_paused = False  # by the driver
         self._stands_still = False  # the schedulers, for that or another reason
         os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
+        os.environ[_GATE_VARIABLE] = place.gate
+        os.environ[_SHARED_GPU_VARIABLE] = place.shared_gpu
         os.environ.update(
             MEGAFLOW_FAMILY=settings.model.spec.family,
             MEGAFLOW_THREADS=str(place.threads),
@@ -186,12 +196,18 @@ class Replica:
         rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))
         self.server.loop.run_until_complete(rpc)  # this thread stays free for the signal of a scheduler's death
 
-    def begin_update(self, handles: list[Handle | None]) -> None:
-        self._stand_still(True)
-        if not self._is_updating:  # a failed sync leaves SGLang's session open
-            _require(*self.server.begin_weight_update())
-            self._is_updating = True
-        self.in_schedulers("begin", handles)
+    def open_inbox(self, readers_by_rank: list[int]) -> list[Handle]:
+        """Begin a sync that this replica receives itself. Return a handle for each other replica on its device."""
+        self._begin_update()
+        with tempfile.TemporaryDirectory(prefix="megaflow-inbox-") as folder:
+            reply = Path(folder, "handles")
+            self.in_schedulers("open_inbox", readers_by_rank, reply)
+            return pickle.loads(reply.read_bytes()) if reply.exists() else []
+
+    def read_inbox(self, handles_by_rank: list[list[Handle]], reader: int) -> None:
+        """Begin a sync that another process on each of this replica's devices receives."""
+        self._begin_update()
+        self.in_schedulers("read_inbox", handles_by_rank, reader)
 
     def end_update(self, version: int) -> None:
         self.in_schedulers("end")
@@ -225,6 +241,12 @@ class Replica:
             self.server.resume_memory_occupation(sorted(self._released - away))
         self._released = away
         self._go_on_if_free()
+
+    def _begin_update(self) -> None:
+        self._stand_still(True)
+        if not self._is_updating:  # a failed sync leaves SGLang's session open
+            _require(*self.server.begin_weight_update())
+            self._is_updating = True
 
     def _stand_still(self, stands_still: bool) -> None:
         """Stop the schedulers' passes, or let them go on.

@@ -84,7 +84,7 @@ class EngineSettings:
             "ep_size": config.expert_parallel_size,
             "skip_tokenizer_init": True,
             "context_length": context,
-            "mem_fraction_static": config.gpu_memory_utilization,
+            "mem_fraction_static": config.gpu_memory_utilization / config.replicas_per_device,
             "max_running_requests": requests * dp,
             "enable_deterministic_inference": config.deterministic,
             "sleep_on_idle": True,
@@ -130,7 +130,9 @@ class EngineSettings:
         """Size the caches, of which SGLang would otherwise make a share of the host's memory."""
         spec = self.model.spec
         recurrent = spec.recurrent_layers
-        room = _CPU_CACHE_BYTES // 2 if recurrent else _CPU_CACHE_BYTES
+        room = _CPU_CACHE_BYTES // self.config.replicas_per_device
+        if recurrent:
+            room //= 2
         cached = spec.latent.cached_size if spec.latent else 2 * spec.key_value_size
         token_bytes = (spec.layers - recurrent) * cached * self.dtype.itemsize
         tokens = max(min(requests * context, room // token_bytes), 2 * context, 1024)
