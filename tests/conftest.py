@@ -20,6 +20,7 @@ def pytest_configure(config):
 # Tests here are `quick`, unless they ask for Ray or are marked otherwise.
 QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
 QUICK += ["asynchrony/test_window.py", "asynchrony/test_keys.py", "replay/test_rows.py", "planning/test_advice.py"]
+QUICK += ["planning/test_replicas.py"]
 QUICK += ["lora/test_keys.py", "distillation/test_plan.py", "judge/test_choices.py", "test_manual.py"]
 QUICK += (
     "agents/test_tokens.py checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()

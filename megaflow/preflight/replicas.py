@@ -26,7 +26,8 @@ _OTHER_CORES = 2  # for each GPU: the trainer's rank, the driver and the rewards
 _CORES_A_GPU_ELSEWHERE = 8
 _CONTEXT_SHARE = 0.4  # of the longest sequence, which a token attends to if responses average half of their limit
 _LOGIT_BYTES = 4
-_PASSES_OVER_LOGITS = 6  # the temperature, the softmax and the log-probs each read and write them
+_PASSES_OVER_LOGITS = 2  # the head writes them, and the fused sampler reads them
+_PASSES_UNDER_TOP_K_OR_P = 12  # SGLang's own sampler scales them, and makes probabilities and log-probs of them
 
 
 def with_replicas_per_gpu(budget: Budget) -> Budget:
@@ -60,7 +61,8 @@ def decode_traffic_s(budget: Budget, batches: np.ndarray, contexts: np.ndarray) 
         weights -= unchosen * expert_parameters(spec) * item_size(config) / rollout.replica_size
     of_states = cache_bytes_per_sequence(config, spec, 0)
     cache = batches * (of_states + contexts * (cache_bytes_per_sequence(config, spec, 1) - of_states))
-    logits = batches * spec.vocab * _LOGIT_BYTES * _PASSES_OVER_LOGITS
+    is_cut = rollout.top_p < 1 or rollout.top_k > 0
+    logits = batches * spec.vocab * _LOGIT_BYTES * (_PASSES_UNDER_TOP_K_OR_P if is_cut else _PASSES_OVER_LOGITS)
     layers_s = np.maximum(weights / rates.MEMORY_BYTES_A_SECOND, spec.layers * rates.DECODE_LAYER_S)
     return layers_s + (cache + logits) / rates.MEMORY_BYTES_A_SECOND
 

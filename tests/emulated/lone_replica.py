@@ -15,6 +15,7 @@ from megaflow.batch import Ragged
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang import cuda
+from megaflow.engines.sglang import draw as kernels
 from megaflow.engines.sglang.models import adapters
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.models.hub import Model
@@ -44,6 +45,11 @@ def keep_prefill_graphs():
     EngineSettings.arguments = lambda settings: arguments(settings) | {"disable_prefill_cuda_graph": False}
 
 
+def draw_with_one_seed():
+    draw = kernels.draw
+    kernels.draw = lambda logits, temperatures, seeds, positions: draw(logits, temperatures, seeds * 0, positions)
+
+
 def overwrite_the_input():
     def build(model, *arguments, build=adapters.AnyFamily.__init__, **options):
         build(model, *arguments, **options)
@@ -65,6 +71,7 @@ def by_transformers(folder, rows):
 def main(folder, keys):
     os.dup2(1, 2)
     arguments = {"max_total_tokens": 2048, "max_mamba_cache_size": 64}  # the emulator holds no large tensor
+    arguments |= keys.pop("engine_kwargs", {})
     config = RolloutConfig(free_cache_engine=True, engine_kwargs={"sglang": arguments}, **keys)
     settings = EngineSettings(Model.find(folder), config, torch.bfloat16, "cuda", 16, 8, (2,), 0, reads_weights=True)
     worker = RolloutWorker(Place(0, 0, 0, config.replica_size, "cuda", "127.0.0.1", 1))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.emulated.launcher import on_null_gpu
+from tests.emulated.launcher import on_null_gpu, pytest_on_null_gpu
 from tests.emulated.test_families import _DENSE, SHAPES
 
 R3_WITH_DP = dict(data_parallel_size=2, expert_parallel_size=2, enable_rollout_routing_replay=True)
@@ -34,9 +34,19 @@ def test_every_path_agrees_with_transformers_after_a_release(replica, family, ke
     assert set(paths) == {f"{kind} {manner} graphs" for kind in kinds for manner in ("with", "without")}
 
 
+def test_the_fused_samplers_kernels():
+    pytest_on_null_gpu("tests/rollout/test_gpu_draw.py")
+
+
 @pytest.mark.slow
-def test_a_scale_outside_the_inner_model_is_refused_for_the_paths_with_graphs(replica):
-    output = replica("gemma3_text", {}, "scale_outside_the_graph")
+def test_a_replica_whose_sampler_draws_wrongly_does_not_start(replica):
+    assert "draws other tokens or log-probs than the same on the CPU" in replica("qwen3", {}, "draw_with_one_seed")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", [{}, {"cuda_graph_max_bs_prefill": 8}], ids=["all_graphs", "small_graphs"])
+def test_a_scale_outside_the_inner_model_is_refused_for_the_paths_with_graphs(replica, arguments):
+    output = replica("gemma3_text", {"engine_kwargs": arguments}, "scale_outside_the_graph")
     assert "replica 0: prefill with graphs differs from prefill without graphs" in output
     assert "without graphs differs" not in output
 

@@ -41,6 +41,7 @@ def test_a_replica_starts_without_megatron_or_a_toolkit_and_with_all_its_graphs(
     assert f"compiling with nvcc 13.0.88 in {tmp_path / 'kernels'}" in log
     assert "Disable DeepGEMM in batch invariant ops" in log
     assert "Capturing batches (bs=260" in log  # SGLang's own limit for this card is 256
+    assert "num_tokens=[4, 8, 16]" in log  # without SGLang's 12
     assert "'top_p': 0.9" in log
     assert "visible: 3\n" in log
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.engines.sglang.cuda import prepare_cuda
+from megaflow.engines.sglang.graphs import prefill_sizes
 from megaflow.engines.sglang.settings import Sampling, sends_whole_tensors
 from tests.support.runs import tiny_setup
 
@@ -31,6 +32,14 @@ def settings(tiny, tmp_path):
 def test_decode_graphs_cover_what_a_replica_runs(settings, requests, replicas, graphs):
     arguments = replace(settings(), max_requests=requests, replicas=replicas).arguments()
     assert arguments["cuda_graph_max_bs_decode"] == graphs <= arguments["max_running_requests"]
+
+
+def test_prefill_graphs_end_at_what_a_replica_can_be_given_and_are_few_for_whole_batches(settings):
+    offered = [4, 8, 12, 16, 48, 64, 96, 128, 160, 256, 512]
+    small = replace(settings(), max_requests=16, replicas=4, max_length=20)  # each runs up to 8 requests
+    assert prefill_sizes(offered, small) == [4, 8, 16, 64, 128, 160]
+    assert prefill_sizes(offered, replace(small, samples_ahead=True)) == offered[:-2]
+    assert prefill_sizes(offered, replace(small, max_length=1000)) == [4, 8, 16, 64, 128, 256, 512]
 
 
 def test_sglang_waits_longer_than_the_driver(settings, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from megaflow.cpu.sampling import sample_with_seed
+from megaflow.engines.sglang.draw import BLOCK, plain_draw
 
 VOCABULARY = 1300
 CHANCES = {0: 0.1, 7: 0.02, 511: 0.18, 512: 0.25, 519: 0.05, 1031: 0.3, VOCABULARY - 1: 0.1}
@@ -37,3 +38,16 @@ def test_a_draw_depends_neither_on_other_rows_nor_on_rounding():
     some = torch.randperm(500, generator=generator)[:300]
     assert torch.equal(sample_with_seed(rounded[some], seeds[some], positions[some]), drawn[some])
     assert len(drawn.unique()) > 300
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_the_gpu_samplers_twin_follows_the_softmax_within_blocks_and_across_them(varied):
+    rows = 6000
+    tokens = torch.tensor([0, 1, 7, BLOCK - 1, BLOCK, 2 * BLOCK + 4])
+    probabilities = torch.tensor([0.3, 0.02, 0.1, 0.18, 0.15, 0.25])
+    logits = torch.full((2 * BLOCK + 5,), -torch.inf).index_put((tokens,), 0.7 * probabilities.log() + 9)
+    keys = {"seeds": torch.full((rows,), 5), "positions": torch.full((rows,), 3)} | {varied: torch.arange(rows)}
+    chosen, _ = plain_draw(logits.expand(rows, -1), torch.full((rows,), 0.7), **keys)
+    counts = (chosen[:, None] == tokens).sum(0)
+    assert counts.sum() == rows
+    assert ((counts - rows * probabilities) ** 2 / (rows * probabilities)).sum() < 20.5  # chi-squared, at p = 0.001

@@ -24,9 +24,12 @@ from megaflow.weights.slices import Slices
 from megaflow.weights.transfer import Receiver, whole_tensors
 
 
-def encode_call(method: str, *arguments: Any) -> str:
-    """SGLang's RPC carries only plain values. It goes over a Unix socket, between processes of one run."""
-    return base64.b64encode(pickle.dumps((method, arguments))).decode()
+def encode_call(method: str, arguments: tuple[Any, ...], reply: Path) -> str:
+    """SGLang's RPC carries only plain values. It goes over a Unix socket, between processes of one run.
+
+    It brings nothing back, so the first rank pickles any result into the file `reply`.
+    """
+    return base64.b64encode(pickle.dumps((method, arguments, reply))).decode()
 
 
 class Loader:
@@ -40,8 +43,10 @@ class Loader:
         self._group = scheduler.tp_group.cpu_group
         failure = None
         try:
-            method, arguments = pickle.loads(base64.b64decode(call))
-            getattr(self, method)(*arguments)
+            method, arguments, reply = pickle.loads(base64.b64decode(call))
+            result = getattr(self, method)(*arguments)
+            if result is not None and self._group.rank() == 0:
+                reply.write_bytes(pickle.dumps(result))
         except Exception:
             failure = f"TP rank {self._group.rank()}: {traceback.format_exc()}"
         failures = [failure] * self._group.size()
@@ -77,17 +82,20 @@ class Loader:
                 else:
                     setattr(graphs, question, lambda *arguments, **options: False)
 
+    def largest_prefill_graph(self) -> int | None:
+        """Return its tokens, if any graph has been captured for prefill."""
+        return getattr(self._runner.prefill_cuda_graph_runner, "max_num_tokens", None)
+
     def begin_profile(self, order: ProfileOrder, first_rank: int) -> None:
         self._profiler.begin(order, first_rank + self._group.rank(), next(self._model.parameters()).device)
 
     def end_profile(self) -> None:
         self._profiler.end()
 
-    def open_inbox(self, readers_by_rank: list[int], reply: Path) -> None:
-        """Begin a sync over the link. SGLang's RPC returns nothing, so any readers' handles are written to `reply`."""
+    def open_inbox(self, readers_by_rank: list[int]) -> list[Handle]:
+        """Begin a sync over the link, and return a handle for each other replica on this device."""
         self._begin()
-        if handles := self._receiver.open_inbox(readers_by_rank[self._rank]):
-            reply.write_bytes(pickle.dumps(handles))
+        return self._receiver.open_inbox(readers_by_rank[self._rank])
 
     def read_inbox(self, handles_by_rank: list[list[Handle]], reader: int) -> None:
         """Begin a sync that another process on this device receives."""

@@ -18,6 +18,7 @@ from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.gate import wait_at_gate
+from megaflow.engines.sglang.graphs import capture_fewer_graphs
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Probe
 from megaflow.engines.sglang.models.supported import prepare_family
@@ -80,7 +81,10 @@ def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
         use_cores(int(os.environ["MEGAFLOW_THREADS"]))
         share_the_lone_group()
     else:
+        from megaflow.engines.sglang.sampler import register_sampler
+
         announce_compiling()
+        register_sampler()
         if server_args.enable_memory_saver:
             wait_before_unmapping()
         if server_args.enable_deterministic_inference:
@@ -129,6 +133,7 @@ class Replica:
         }
         if settings.device_type == "cuda":
             prepare_cuda(bool(settings.config.free_cache_engine))
+            capture_fewer_graphs(settings)
             arguments["base_gpu_id"] = place.first_device
         else:
             arguments["attention_backend"] = ATTENTION_BACKEND
@@ -159,7 +164,7 @@ class Replica:
 
     def probe(self) -> list[Probe]:
         """Compute a few sequences on each of SGLang's paths. It needs real weights, and no other request."""
-        probes = run_probes(self.server, self._settings, lambda is_on: self.in_schedulers("use_graphs", is_on))
+        probes = run_probes(self.server, self._settings, self.in_schedulers)
         self._stand_still(True)
         self._flush_cache()
         self._go_on_if_free()
@@ -191,18 +196,19 @@ class Replica:
         rows = [[log_prob for log_prob, _, _ in reply["meta_info"]["input_token_logprobs"][1:]] for reply in replies]
         return Batch(rollout_log_probs=Ragged.of(rows, torch.float32))
 
-    def in_schedulers(self, method: str, *arguments: Any) -> None:
-        """Call a method of `Loader` on every TP rank."""
-        rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=encode_call(method, *arguments))
-        self.server.loop.run_until_complete(rpc)  # this thread stays free for the signal of a scheduler's death
+    def in_schedulers(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `Loader` on every TP rank, and return the first rank's result."""
+        with tempfile.TemporaryDirectory(prefix="megaflow-reply-") as folder:
+            reply = Path(folder, "result")
+            call = encode_call(method, arguments, reply)
+            rpc = asyncio.to_thread(self.server.collective_rpc, "megaflow_load", call=call)
+            self.server.loop.run_until_complete(rpc)  # this thread stays free for the signal of a scheduler's death
+            return pickle.loads(reply.read_bytes()) if reply.exists() else None
 
     def open_inbox(self, readers_by_rank: list[int]) -> list[Handle]:
         """Begin a sync that this replica receives itself. Return a handle for each other replica on its device."""
         self._begin_update()
-        with tempfile.TemporaryDirectory(prefix="megaflow-inbox-") as folder:
-            reply = Path(folder, "handles")
-            self.in_schedulers("open_inbox", readers_by_rank, reply)
-            return pickle.loads(reply.read_bytes()) if reply.exists() else []
+        return self.in_schedulers("open_inbox", readers_by_rank)
 
     def read_inbox(self, handles_by_rank: list[list[Handle]], reader: int) -> None:
         """Begin a sync that another process on each of this replica's devices receives."""

@@ -67,6 +67,11 @@ class EngineSettings:
         """Say whether requests come as a step's whole batch. With agents, a judge or asynchrony they keep arriving."""
         return not (self.samples_ahead or self.config.has_agents or self.reads_weights)
 
+    @property
+    def requests_at_once(self) -> int:
+        """Return the most requests that a replica, or one of its DP groups, is expected to run at a time."""
+        return requests_a_replica(self.config, self.max_requests, self.replicas * self.config.data_parallel_size)
+
     def arguments(self) -> dict[str, Any]:
         config = self.config
         spec = self.model.spec
@@ -111,10 +116,9 @@ class EngineSettings:
     def _gpu_arguments(self, requests: int) -> dict[str, Any]:
         config = self.config
         spec = self.model.spec
-        share = requests_a_replica(config, self.max_requests, self.replicas * config.data_parallel_size)
         arguments: dict[str, Any] = {
             "enable_memory_saver": bool(config.free_cache_engine),
-            "cuda_graph_max_bs_decode": min(share, requests),
+            "cuda_graph_max_bs_decode": min(self.requests_at_once, requests),
         }
         if config.enable_rollout_routing_replay and config.data_parallel_size > 1:
             # After a graph for prefill, SGLang would look for a DP group's routes where a decode step leaves them.
