@@ -20,6 +20,9 @@ cuda.cudaMalloc(byref(owned), size)
 def write(start, stream=first, offset=0):
     cuda.cudaMemsetAsync(pointer(start.value + offset), 1, c_size_t(100), stream)
 
+def read(start):
+    cuda.cudaMemcpyAsync(mapped, start, c_size_t(100), 3, first)
+
 def unmap():
     driver.cuMemUnmap(mapped, size)
 
@@ -57,6 +60,10 @@ UNMAPPED = "memory is unmapped while work"
         ("write(owned); cuda.cudaStreamSynchronize(first); in_other_process(write)", None),
         ("write(owned); in_other_process(lambda start: write(start, offset=100))", None),
         ("in_other_process(write); write(owned)", "shared memory is used while another"),
+        ("read(owned); in_other_process(read)", None),
+        ("write(owned); in_other_process(read)", "shared memory is used while another"),
+        ("in_other_process(read); write(owned)", "shared memory is used while another"),
+        ("in_other_process(read); cuda.cudaFree(owned)", "shared memory is freed while another"),
         ("in_other_process(write); cuda.cudaFree(owned)", "shared memory is freed while another"),
         ("in_other_process(lambda start: (write(start), cuda.cudaIpcCloseMemHandle(start)))", "is closed while work"),
         ("in_other_process(lambda start: (write(start), cuda.cudaDeviceSynchronize())); cuda.cudaFree(owned)", None),

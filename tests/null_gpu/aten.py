@@ -81,12 +81,19 @@ def _wrap(operator):
                 graphs.run_or_record(driver.null_gpu_clear, outputs.data_ptr(), outputs.nbytes)
             else:
                 host_kwargs = {name: on_host(value) for name, value in kwargs.items()}
-                graphs.run_or_record(_compute_into, on_host(outputs), compute, on_host(args), host_kwargs)
+                graphs.run_or_record(_compute_into, on_host(outputs), compute, _aliases(operator, args), host_kwargs)
         if _is_unawaited_download(operator, args):
             driver.null_gpu_withhold(outputs.data_ptr(), outputs.nbytes, current_stream())
         return outputs
 
     return kernel
+
+
+def _aliases(operator, args):
+    """Several processes may copy from the same shared bytes at once."""
+    if operator is torch.ops.aten.copy_.default and args[1].is_cuda:
+        return on_host(args[0]), host_alias(args[1], is_only_read=True), *args[2:]
+    return on_host(args)
 
 
 def _is_zeroing(operator, args):

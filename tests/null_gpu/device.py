@@ -10,6 +10,7 @@ driver.null_gpu_is_capturing.restype = ctypes.c_bool
 driver.null_gpu_is_rehearsing.restype = ctypes.c_bool
 driver.null_gpu_clear.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 driver.null_gpu_use.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+driver.null_gpu_read.argtypes = driver.null_gpu_use.argtypes
 driver.null_gpu_withhold.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
 driver.launch.argtypes = (ctypes.c_void_p,)
 driver.null_gpu_launch_computed.argtypes = (ctypes.c_void_p,)
@@ -31,7 +32,7 @@ def rehearsing():
         driver.null_gpu_set_rehearsing(False)
 
 
-def host_alias(tensor, most_bytes=_MOST_BYTES):
+def host_alias(tensor, most_bytes=_MOST_BYTES, is_only_read=False):
     """Returns a CPU tensor over the memory of a CUDA tensor, for the stream's last launch to compute on."""
     storage = tensor.untyped_storage()
     if tensor.numel() and not storage.nbytes():
@@ -39,7 +40,8 @@ def host_alias(tensor, most_bytes=_MOST_BYTES):
     if tensor.nbytes > most_bytes:
         raise MemoryError(f"computing on {tensor.nbytes:,} bytes could fill this machine; use NULL_GPU_MODE=count")
     if tensor.is_contiguous():  # a strided tensor's gaps may be someone else's
-        driver.null_gpu_use(tensor.data_ptr(), tensor.nbytes, current_stream())
+        note = driver.null_gpu_read if is_only_read else driver.null_gpu_use
+        note(tensor.data_ptr(), tensor.nbytes, current_stream())
     aliased = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), HOST, storage.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=HOST)
     return alias.set_(aliased, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -72,7 +72,7 @@ int copy_bytes(void *to, const void *from, size_t size, void *stream) {
     if (target == DEVICE && source != DEVICE) COUNT(bytes_to_device, size);
     if (target != DEVICE && source == DEVICE) COUNT(bytes_to_host, size);
     null_gpu_launch_computed(stream);
-    null_gpu_use(from, size, stream);
+    null_gpu_read(from, size, stream);
     null_gpu_use(to, size, stream);
     if (source == PINNED) deliver_to_device(from, size);
     if (target == PINNED) deliver_to_device(to, size);

@@ -94,5 +94,6 @@ void null_gpu_clear(void *start, size_t size);
 /* sharing.c */
 struct ledger *open_ledger(int owner, int descriptor);
 void null_gpu_use(const char *address, size_t size, void *stream);
+void null_gpu_read(const char *address, size_t size, void *stream);
 void require_unused_before_freeing(struct block block);
 void forget_finished_uses(void);
