@@ -13,6 +13,8 @@ STRUCTURED_COLUMNS = {"extra_info": _OBJECT, "metadata": _OBJECT, "reward_model"
 _BRACKET = re.compile(r"\s*[\[{]")
 _LIST_OR_PYTHON_DICT = re.compile(r"\s*(\[|\{\s*'|array\(\[)")
 _DECIMAL_COMMA = re.compile(r"\s*-?[0-9][0-9.]*,[0-9]+\s*")
+_AMOUNT = r"[$€£]?[0-9]+(,[0-9]{3})*(\.[0-9]+)?"
+_ACCOUNTING_NEGATIVE = re.compile(rf"\s*(\({_AMOUNT}\)|{_AMOUNT}-)\s*")
 _FORMULA_ERROR = re.compile(r"\s*#(N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)\s*")
 
 
@@ -33,6 +35,10 @@ def truth_cell(cell: str, separator: str) -> Any:
         raise UserError(f"holds {cell.strip()}, the error of a spreadsheet's formula; mend it, or {as_text}")
     if separator == ";" and _DECIMAL_COMMA.fullmatch(cell):
         raise UserError(f"holds {cell.strip():.40}, whose comma may be a decimal one; write a point, or {as_text}")
+    if _ACCOUNTING_NEGATIVE.fullmatch(cell):
+        raise UserError(
+            f"holds {cell.strip():.40}, which may be an accountant's negative number; put a minus first, or {as_text}"
+        )
     if not _LIST_OR_PYTHON_DICT.match(cell):
         return cell
     value = _decoded(cell, must=bool(_TEXTS.match(cell)) and " ... " in cell)  # NumPy's way to shorten a long array

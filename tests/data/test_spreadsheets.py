@@ -122,6 +122,8 @@ def test_text_that_is_no_list_or_total_stays(seen):
         ("a.csv", 'prompt,label\na,"[7, 8]"\n', "line 2: column 'label' holds [7, 8], which could be one text"),
         ("a.csv", "prompt,label\na,[7 8]\n", "could be one text or a list"),
         ("a.csv", "prompt;label\na;1,5\n", "line 2: column 'label' holds 1,5, whose comma"),
+        ("a.csv", 'prompt,label\na,"(1,2)"\nb,"($1,234.50)"\n', "line 3: column 'label' holds ($1,234.50), which may"),
+        ("a.csv", "prompt,label\na,3-\n", "may be an accountant's negative number"),
         ("a.csv", "prompt,label\na,#DIV/0!\n", "error of a spreadsheet's formula"),
         ("a.csv", f"{CLEAN}Total,10,\n", "line 4: this looks like a row of totals"),
     ],
