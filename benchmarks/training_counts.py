@@ -98,7 +98,7 @@ def count_step(rank: Rank) -> dict[str, Any]:
     keys = config.actor
     play_rank(rank.stage * rank.layout.stage_size, rank.layout.world)
     engine = Engine(rank.model, keys.megatron, torch.bfloat16, keys.optim)
-    limits = PackLimits(keys.ppo_max_token_len_per_gpu, share_prompts=config.model.share_prompts)
+    limits = PackLimits(rank.role.max_tokens(config), share_prompts=config.model.share_prompts)
     forward_limits = replace(limits, max_tokens=config.rollout.log_prob_max_token_len_per_gpu)
     batches = [ragged_share(rank, seed) for seed in range(config.data.train_batch_size // keys.ppo_mini_batch_size)]
     old_share = old_pass_share(config, keys, keys.router_replay.mode, {"actor": "all"})

@@ -12,7 +12,6 @@ algorithm:
 
 actor:
   ppo_mini_batch_size: 64
-  ppo_max_token_len_per_gpu: 49152  # with fewer, so small a model leaves the GPU waiting for the host
 
 rollout:
   n: 8

@@ -13,14 +13,11 @@ data:
 algorithm:
   rollout_correction: {rollout_is: token}
 
-# A token is little work for this model, so a GPU outlasts its host only with tens of thousands of them to itself.
-# That rules out TP, and leaves no room to keep activations.
+# A token is little work for this model, so under TP a GPU would wait for its host.
 actor:
   ppo_mini_batch_size: 128
-  ppo_max_token_len_per_gpu: 49152
   megatron:
     expert_model_parallel_size: 8
-    override_transformer_config: {recompute_granularity: full}
 
 rollout:
   tensor_model_parallel_size: 4

@@ -10,7 +10,6 @@ data:
   max_response_length: 4096
 
 actor:
-  ppo_max_token_len_per_gpu: 16384
   megatron: {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 2}
 
 rollout:

@@ -11,14 +11,11 @@ data:
   max_prompt_length: 2048
   max_response_length: 32768
 
-# The budget is for each rank of CP, so a micro-batch holds 34,816 tokens.
 actor:
   ppo_mini_batch_size: 64
-  ppo_max_token_len_per_gpu: 17408
   megatron:
     tensor_model_parallel_size: 4
     context_parallel_size: 2
-    override_transformer_config: {recompute_granularity: full}
 
 rollout:
   tensor_model_parallel_size: 4

@@ -18,7 +18,6 @@ actor:
     pipeline_model_parallel_size: 8
     expert_model_parallel_size: 64
     override_transformer_config:
-      recompute_granularity: full
       num_layers_in_first_pipeline_stage: 7
       num_layers_in_last_pipeline_stage: 6
 

@@ -13,11 +13,8 @@ data:
 
 actor:
   ppo_mini_batch_size: 32
-  ppo_max_token_len_per_gpu: 16384
   optim:
     lr: 1e-5
-  megatron:
-    override_transformer_config: {recompute_granularity: full}
 
 trainer:
   experiment_name: grpo_8b_lora

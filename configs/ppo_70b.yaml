@@ -16,7 +16,6 @@ algorithm:
 
 actor:
   ppo_mini_batch_size: 512
-  ppo_max_token_len_per_gpu: 12288
   megatron: {tensor_model_parallel_size: 8, pipeline_model_parallel_size: 4}
 
 critic:

@@ -16,7 +16,6 @@ algorithm:
 
 actor:
   ppo_mini_batch_size: 256
-  ppo_max_token_len_per_gpu: 24576
   megatron: {tensor_model_parallel_size: 4}
 
 critic:

@@ -98,8 +98,7 @@ def all_loops(is_small: bool) -> dict[str, Loop]:
         has_to_learn=False,
         has_neighbour=True,
     )
-    one_batch = ["data.train_batch_size=64", "actor.ppo_max_token_len_per_gpu=16384"]
-    loops["step-1.7b"] = _step("Qwen3-1.7B", "grpo_0.5b", one_batch, is_small)
+    loops["step-1.7b"] = _step("Qwen3-1.7B", "grpo_0.5b", ["data.train_batch_size=64"], is_small)
     loops["step-8b-lora"] = _step("Qwen3-8B", "grpo_8b_lora", [], is_small)
     loops["step-135m"] = _step("SmolLM2-135M", "grpo_0.5b", ["actor.ppo_mini_batch_size=256"], is_small)
     if is_small:

@@ -10,14 +10,14 @@ from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.models.spec import ModelSpec
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
-from megaflow.planning.pace import least_tokens
+from megaflow.preflight.fitting import TOKEN_MULTIPLE
+from megaflow.preflight.layer_time import least_tokens
 from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 from megaflow.weights.layout import TrainLayout, context_parallel_sizes
 
 _POWERS = [2**power for power in range(9)]
 _TOKEN_FACTORS = 1, 1 / 2, 1 / 4, 2, 4, 8
-_TOKEN_MULTIPLE = 256
 
 type Values = dict[str, Any]
 
@@ -79,7 +79,7 @@ def _of_megatron(budget: Budget, role: FrozenModel, lengths: Lengths) -> Iterato
         return {key: value for key, value in _values(role, setting).items() if value != own_values[key]}
 
     for layout in _layouts(spec, own.layout, workload.node_size):
-        least = math.ceil(budget.longest / layout.cp / _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE
+        least = math.ceil(budget.longest / layout.cp / TOKEN_MULTIPLE) * TOKEN_MULTIPLE
         wanted = [int(own.max_tokens * factor) for factor in _TOKEN_FACTORS]
         budgets = sorted({tokens if tokens * layout.cp >= budget.longest else least for tokens in wanted})
         keeps_gpu_busy = least_tokens(spec, layout) if is_trained and budget.card else 0
@@ -130,7 +130,7 @@ def _values(role: FrozenModel, setting: Setting) -> Values:
         f"{overrides}.num_layers_in_first_pipeline_stage": layout.first_stage_layers,
         f"{overrides}.num_layers_in_last_pipeline_stage": layout.last_stage_layers,
         f"{overrides}.pipeline_model_parallel_layout": layout.written_pipeline,
-        f"{overrides}.recompute_granularity": "full" if setting.recomputes else None,
+        f"{overrides}.recompute_granularity": "full" if setting.recomputed else None,
         role.budget_key: setting.max_tokens,
     }
     if isinstance(role, TrainedModel):

@@ -25,6 +25,7 @@ from megaflow.weights.plan import Plan
 
 type Facts = dict[str, Any]
 
+_OFFLOADED = {"param_offload": "weights", "grad_offload": "gradients", "optimizer_offload": "optimizer"}
 _WRITE_BYTES_A_SECOND = 2**30  # a guess at a shared file system, for all ranks together
 
 
@@ -107,6 +108,12 @@ def _role(budget: Budget, name: str) -> Facts:
             facts["why"] += f", through adapters of {facts['adapter_parameters']:,} parameters"
         facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
         facts["estimated_peak_allocated_bytes"] = round(budget.peak_tensors(role))
+        setting = Setting.of(budget, role)
+        keys = vars(role.megatron(config))
+        facts["max_tokens"] = setting.max_tokens
+        facts["recomputed_layers"] = round(setting.recomputed * max(layout.stage_layers(spec.layers) or ()))
+        facts["recomputes_logits"] = setting.recomputes_logits and spec.head == "language"
+        facts["offloads"] = [part for key, part in _OFFLOADED.items() if keys.get(key)]
     elif isinstance(role, Engines | JudgeEngines):
         budget = budget.of_engines(name)
         engines = RolloutLayout.of(budget.config.rollout, devices)

@@ -8,12 +8,12 @@ from megaflow.config.keys import SOURCES, with_values
 from megaflow.planning.candidates import Candidate, Values, candidates
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.pace import pace_of
+from megaflow.preflight.fitting import fitted, unfitted
 from megaflow.preflight.host_needs import fullest_node
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory import USABLE_SHARE, Budget
 from megaflow.preflight.placement import Placement
-from megaflow.roles.specs import Engines, FrozenModel, ScoringModel, TrainedModel
+from megaflow.roles.specs import ACTOR, Engines, FrozenModel, ScoringModel, TrainedModel
 
-USABLE_SHARE = 0.85  # of a card, since the estimates may be short
 _SHOWN = 3
 _LARGE_NODE_BYTES = 2e12  # of host memory
 
@@ -39,10 +39,14 @@ class Suggestion(NamedTuple):
         config = with_values(self.budget.config, changes | followers)
         return Suggestion(self.changes | changes, self.budget._replace(config=config), given, self.lengths)
 
+    def as_planned(self) -> "Suggestion":
+        """Leave the open keys to the plan, which chooses them anew for the changed layout."""
+        return self._replace(changes=_to_type(self.budget, self.changes), budget=fitted(self.budget))
+
 
 def layouts_that_fit(budget: Budget, lengths: Lengths, given: Collection[str] = ()) -> list[Suggestion]:
     """Return changes for all roles together, unless all fit. Roles that have room are left as they are."""
-    own = Suggestion({}, budget, frozenset(given), lengths)
+    own = Suggestion({}, unfitted(budget), frozenset(given), lengths)
     misfit = next((name for name in budget.roles if not _fits(budget, name)), None)
     if misfit is None:
         return []
@@ -59,10 +63,11 @@ def faster_layout(budget: Budget, name: str, lengths: Lengths, given: Collection
     """Return the overrides of a trained role's fastest layout, if everything fits and the host bounds it less."""
     role = budget.roles[name]
     assert isinstance(role, TrainedModel)
-    own = Suggestion({}, budget, frozenset(given), lengths)
-    fastest = next(_whole(own, name, smallest_first=False), own)
-    is_faster = pace_of(fastest.budget, role).slowdown < pace_of(budget, role).slowdown
-    return fastest.overrides if is_faster else []
+    own = Suggestion({}, unfitted(budget), frozenset(given), lengths)
+    fastest = next(_whole(own, name, smallest_first=False), None)
+    if fastest and pace_of(fastest.budget, role).slowdown < pace_of(budget, role).slowdown:
+        return fastest.overrides
+    return []
 
 
 def _whole(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Suggestion]:
@@ -75,7 +80,12 @@ def _whole(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Suggest
         budget = suggestion.budget
         each_has_room = all(_fits(budget, role, USABLE_SHARE) for role in budget.roles)
         if each_has_room and all(map(budget.fits, budget.phases())) and not _overfills_the_host(suggestion):
-            yield _with_room_for_old_policy(suggestion)
+            yield _with_room_for_old_policy(suggestion).as_planned()
+
+
+def _to_type(budget: Budget, changes: Values) -> Values:
+    """Return the changes that the user has to make."""
+    return {key: value for key, value in changes.items() if key not in budget.open_keys}
 
 
 def _overfills_the_host(suggestion: Suggestion) -> bool:
@@ -87,7 +97,7 @@ def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Sugge
     """Yield a role's settings that leave room on the card, the best first."""
 
     def rank(candidate: Candidate) -> tuple[bool, int, bool, float, int]:
-        size = len(candidate.changes)
+        size = len(_to_type(own.budget, candidate.changes))
         return candidate.repeats_kv_heads, size if smallest_first else 0, candidate.is_host_bound, candidate.cost, size
 
     verdicts: dict[str, bool] = {}
@@ -97,9 +107,16 @@ def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Sugge
             verdicts[str(changes)] = _fits(own.changed(changes).budget, name, USABLE_SHARE)
         return verdicts[str(changes)]
 
+    offered: list[Values] = []
+
+    def is_new(changes: Values) -> bool:
+        """Settings that differ only in open keys are one suggestion."""
+        offered.append(_to_type(own.budget, changes))
+        return offered[-1] not in offered[:-1]
+
     ranked = sorted(candidates(own.budget, name, own.lengths), key=rank)
     plausible = (each for each in ranked if each.leanest is None or has_room(each.leanest))
-    fitting = (own.changed(each.changes) for each in plausible if has_room(each.changes))
+    fitting = (own.changed(each.changes) for each in plausible if has_room(each.changes) and is_new(each.changes))
     if isinstance(own.budget.roles[name], Engines):
         yield from sorted(fitting, key=lambda suggestion: suggestion.budget.has_small_cache())
     else:
@@ -110,10 +127,10 @@ def _with_room_for_old_policy(suggestion: Suggestion) -> Suggestion:
     """The pass for old log-probs has a budget of its own, which has to hold a sequence at the actor's new CP too."""
     budget = suggestion.budget
     actor = budget.config.actor
-    room = budget.config.rollout.log_prob_max_token_len_per_gpu * actor.megatron.context_parallel_size
+    room = budget.config.old_policy_max_tokens * actor.megatron.context_parallel_size
     if "rollout" not in budget.roles or room >= budget.longest:
         return suggestion
-    return suggestion.changed({"rollout.log_prob_max_token_len_per_gpu": actor.ppo_max_token_len_per_gpu})
+    return suggestion.changed({"rollout.log_prob_max_token_len_per_gpu": ACTOR.max_tokens(budget.config)})
 
 
 def _fits(budget: Budget, name: str, share: float = 1) -> bool:

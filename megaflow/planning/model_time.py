@@ -3,49 +3,17 @@
 import math
 from typing import NamedTuple
 
-from megaflow.models.flops import Work, training_passes
+from megaflow.models.flops import training_passes
 from megaflow.models.spec import ModelSpec
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
+from megaflow.preflight import rates
 from megaflow.preflight.holdings import trained_parameters
-from megaflow.preflight.memory import Budget, kept_per_token
+from megaflow.preflight.layer_time import BF16_BYTES, LOGIT_BYTES, PassSize, host_seconds, layers_s
+from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.weights.layout import TrainLayout
 
-BF16_BYTES = 2
-LOGIT_BYTES = 4
 _SYNCED_BYTES = 6  # of a parameter in each update: its gradient in fp32, and its new value
-
-
-def host_seconds(spec: ModelSpec) -> float:
-    """Return the time that launching all layers' kernels takes, for one micro-batch, forward and backward."""
-    return spec.layers * (rates.EXPERTS_LAYER_S if spec.experts else rates.DENSE_LAYER_S)
-
-
-class PassSize(NamedTuple):
-    """A forward pass's tokens, and its FLOPs by the rate at which they run."""
-
-    tokens: float
-    products: float  # of the layers
-    attention: float
-    head: float
-
-    @classmethod
-    def of(cls, spec: ModelSpec, work: Work) -> "PassSize":
-        products = Work(tokens=work.tokens).flops(spec)
-        attention = Work(work.tokens, work.attended).flops(spec) - products
-        return cls(work.tokens, products, attention, Work(trained=work.trained).flops(spec))
-
-
-def layers_s(spec: ModelSpec, layout: TrainLayout, size: PassSize) -> tuple[float, float]:
-    """Return one rank's time for all layers, forward and then backward, without the head, adapters or exchanges."""
-    products_s = size.products / (layout.tp * rates.PRODUCT_FLOPS)
-    attention_s = size.attention / (layout.tp * rates.ATTENTION_FLOPS)
-    kept = sum(kept_per_token(spec, layer, layout, spec.hidden / layout.tp) for layer in spec.layer_specs)
-    small_kernels_s = rates.ACTIVATION_TRAFFIC * kept * BF16_BYTES * size.tokens / rates.MEMORY_BYTES_A_SECOND
-    forward_s = products_s + attention_s + small_kernels_s
-    backward_s = (training_passes(spec) - 1) * products_s + 2 * (attention_s + small_kernels_s)
-    return forward_s, backward_s
 
 
 def _adapters_bytes(spec: ModelSpec) -> int:
@@ -64,8 +32,9 @@ class Setting(NamedTuple):
 
     layout: TrainLayout
     max_tokens: int
-    recomputes: bool
+    recomputed: float  # the share of the layers
     share_on_host: float  # of the optimizer
+    recomputes_logits: bool = True
 
     @classmethod
     def of(cls, budget: Budget, role: FrozenModel) -> "Setting":
@@ -73,10 +42,11 @@ class Setting(NamedTuple):
         megatron = role.megatron(config)
         layout = TrainLayout.of(megatron, budget.placement.size(role.name))
         if not isinstance(role, TrainedModel):
-            return cls(layout, role.max_tokens(config), False, 0)
-        recomputes = megatron.override_transformer_config.recompute_granularity == "full"
+            return cls(layout, role.max_tokens(config), 0, 0, recomputes_logits=False)
+        layers = max(layout.stage_layers(budget.specs[role.name].layers) or [1])
+        recomputed = megatron.override_transformer_config.recomputed_layers(layers, layout.vpp) / layers
         on_host = role.keys(config).optim.override_optimizer_config.share_on_host
-        return cls(layout, role.max_tokens(config), recomputes, on_host)
+        return cls(layout, role.max_tokens(config), recomputed, on_host, not role.keys(config).megatron.keeps_logits)
 
 
 class Workload(NamedTuple):
@@ -128,19 +98,20 @@ class Workload(NamedTuple):
         """Return the time of all layers and the head: that of the GPU or that of the host, whichever is longer."""
         spec = self.spec
         layout = setting.layout
-        forward_passes = 2 if self.is_trained and setting.recomputes else 1
+        forward_passes = 1 + self.is_trained * setting.recomputed
         forward_s, backward_s = layers_s(spec, layout, size)
-        gpu_s = forward_passes * forward_s + self.is_trained * backward_s + self._head_s(size.head) / layout.tp
+        head_s = self._head_s(size.head, setting.recomputes_logits) / layout.tp
+        gpu_s = forward_passes * forward_s + self.is_trained * backward_s + head_s
         adapters_s = self.adapters_bytes / (layout.tp * rates.MEMORY_BYTES_A_SECOND)
         gpu_s += (forward_passes + self.is_trained) * size.tokens * (adapters_s + self._exchanges_s(layout))
         host_s = host_seconds(spec) * (forward_passes + 2 * self.is_trained) / 3
         return max(gpu_s, host_s)
 
-    def _head_s(self, flops: float) -> float:
+    def _head_s(self, flops: float, recomputes_logits: bool) -> float:
         products = 1
         traffic = LOGIT_BYTES
-        if self.is_trained:  # the backward pass computes the logits again, reads them, and writes their gradient
-            products = training_passes(self.spec) + 1
+        if self.is_trained:  # the backward pass reads the logits again, and writes their gradient
+            products = training_passes(self.spec) + recomputes_logits
             traffic = 2 * LOGIT_BYTES + BF16_BYTES
         logits = flops / (2 * self.spec.hidden)
         return products * flops / rates.PRODUCT_FLOPS + traffic * logits / rates.MEMORY_BYTES_A_SECOND

@@ -3,9 +3,7 @@
 import math
 from typing import NamedTuple
 
-from megaflow.models.flops import Work
-from megaflow.models.spec import ModelSpec
-from megaflow.planning.model_time import PassSize, host_seconds, layers_s
+from megaflow.preflight.layer_time import host_seconds, token_s
 from megaflow.preflight.memory import Budget
 from megaflow.roles.specs import TrainedModel
 from megaflow.weights.layout import TrainLayout
@@ -32,14 +30,4 @@ def pace_of(budget: Budget, role: TrainedModel) -> Pace:
     rows = math.ceil(budget.rows(keys.ppo_mini_batch_size) / layout.dp)
     rows = min(rows, keys.ppo_micro_batch_size_per_gpu or rows)
     tokens = min(role.max_tokens(config), math.ceil(rows * budget.longest / layout.cp))
-    return Pace(tokens, host_seconds(spec) / layout.pp, tokens * _token_s(spec, layout) / layout.pp)
-
-
-def least_tokens(spec: ModelSpec, layout: TrainLayout) -> float:
-    """Return the size of a micro-batch below which the GPU waits for the host."""
-    return host_seconds(spec) / _token_s(spec, layout)
-
-
-def _token_s(spec: ModelSpec, layout: TrainLayout) -> float:
-    """Return a token's time in all layers. Attention and the head would only add to it."""
-    return sum(layers_s(spec, layout, PassSize.of(spec, Work(tokens=1))))
+    return Pace(tokens, host_seconds(spec) / layout.pp, tokens * token_s(spec, layout) / layout.pp)

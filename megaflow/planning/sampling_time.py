@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from megaflow.models.flops import Work
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
-from megaflow.planning.model_time import BF16_BYTES, LOGIT_BYTES, PassSize, layers_s
+from megaflow.preflight import rates
 from megaflow.preflight.holdings import cache_bytes_per_sequence, engine_weights, expert_parameters
+from megaflow.preflight.layer_time import BF16_BYTES, LOGIT_BYTES, PassSize, layers_s
 from megaflow.preflight.memory import Budget
 from megaflow.weights.layout import TrainLayout
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from megaflow.planning import rates
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
 from megaflow.planning.sampling_time import sampling_time
+from megaflow.preflight import rates
 from megaflow.preflight.holdings import engine_weights, holdings
 from megaflow.preflight.memory import Budget
 from megaflow.roles.actor_critic import old_pass_share
@@ -41,7 +41,7 @@ def step_time(budget: Budget, lengths: Lengths, uses_base_as_reference: bool) ->
     old_share = old_pass_share(config, config.actor, config.actor.router_replay.mode, budget.placement.pool_of_role)
     for role in models:
         if role.name == "actor" and _has_responses(budget) and old_share:
-            whole = timed(role, "old log-probs", config.rollout.log_prob_max_token_len_per_gpu)
+            whole = timed(role, "old log-probs", config.old_policy_max_tokens)
             forwards.append(whole._replace(seconds=old_share * whole.seconds))
         if role.name == "actor" and uses_base_as_reference:
             forwards.append(timed(role, "reference"))
@@ -75,14 +75,14 @@ def _of_busiest_pool(budget: Budget, phases: list[TimedPhase]) -> float:
 
 
 def _offloading_s(budget: Budget, role: FrozenModel) -> float:
-    """What changes goes to the host and back once a step. Frozen weights only come back, and gradients are dropped."""
+    """Trained weights go both ways, and frozen ones only come back. Adam's state returns beside the update."""
     if not budget.placement.is_shared(role.name):
         return 0
     spec = budget.specs[role.name]
     keys = vars(role.megatron(budget.config))
     weights_trips = 2 if isinstance(role, TrainedModel) and not spec.lora else 1
     moved = [
-        weights_trips * held.parameters * keys["param_offload"] + 2 * held.optimizer * keys.get("optimizer_offload", 0)
+        weights_trips * held.parameters * keys["param_offload"] + held.optimizer * keys.get("optimizer_offload", 0)
         for held in holdings(budget.config, role, spec, budget.placement.size(role.name))
     ]
     return max(moved) / rates.PINNED_BYTES_A_SECOND

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from megaflow.planning.facts import Facts
-from megaflow.planning.layouts import USABLE_SHARE
+from megaflow.preflight.memory import USABLE_SHARE
 from megaflow.tracking.console import duration
 
 _FREE = f"{1 - USABLE_SHARE:.0%} of a card free"
@@ -138,6 +138,8 @@ def _memory(facts: Facts) -> Iterator[str]:
     yield from _table([["pool", "phase", "exact", "estimated", "total", ""], *rows])
     yield "  Exact: weights, gradients, optimizer. Estimated: activations, cache, overhead."
     for name, role in facts["roles"].items():
+        if card and "max_tokens" in role:
+            yield f"  The {name} {_habits(role)}."
         if card and "estimated_peak_allocated_bytes" in role:
             yield f"  The {name}'s own tensors peak at an estimated {_size(role['estimated_peak_allocated_bytes'])}."
     yield ""
@@ -161,6 +163,19 @@ def _memory(facts: Facts) -> Iterator[str]:
         f"A stop waits for the step and for the whole write, so Slurm's warning must allow a step and {save_s:,} s "
         "more: --signal=B:USR1@SECONDS, 300 by default."
     )
+
+
+def _habits(role: Facts) -> str:
+    """Say how a Megatron role uses its memory, whether by its keys or by the plan's choice."""
+    recomputed = []
+    if role["recomputed_layers"]:
+        recomputed.append(f"{role['recomputed_layers']} layer(s) of a stage")
+    if role["recomputes_logits"]:
+        recomputed.append("its logits")
+    words = f"takes micro-batches of {role['max_tokens']:,} tokens"
+    if recomputed:
+        words += f", recomputes {' and '.join(recomputed)},"
+    return f"{words} and offloads {', '.join(role['offloads']) or 'nothing'}"
 
 
 def _time(facts: Facts) -> Iterator[str]:

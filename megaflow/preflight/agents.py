@@ -16,7 +16,7 @@ from megaflow.roles.specs import FrozenModel, RoleSpec, ScoringModel
 
 def training_limits(config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> list[int]:
     """Return the lengths that no row of a run may pass: each model's context, and each micro-batch's budget."""
-    limits = [config.rollout.log_prob_max_token_len_per_gpu * config.actor.megatron.context_parallel_size]
+    limits = [config.old_policy_max_tokens * config.actor.megatron.context_parallel_size]
     for name, role in roles.items():
         if isinstance(role, FrozenModel) and not isinstance(role, ScoringModel):
             spec = specs[name]

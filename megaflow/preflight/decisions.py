@@ -1,4 +1,4 @@
-"""Give every automatic value of a config the value that this run has."""
+"""Give the automatic values of a config the value that this run has. Those that rest on memory are in `fitting`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -54,10 +54,6 @@ def decided(
             values["rollout.free_cache_engine"] = shares_a_gpu
         if isinstance(spec, JudgeEngines) and config.judge.free_cache_engine is None:
             values["judge.free_cache_engine"] = shares_a_gpu
-        if isinstance(spec, FrozenModel):
-            if getattr(spec.keys(config), "ppo_mini_batch_size", batch_size) is None:
-                values[f"{spec.key_prefix}.ppo_mini_batch_size"] = batch_size
-            for name, value in vars(spec.megatron(config)).items():
-                if value is None and name.endswith("_offload"):
-                    values[f"{spec.key_prefix}.megatron.{name}"] = shares_a_gpu
+        if isinstance(spec, FrozenModel) and getattr(spec.keys(config), "ppo_mini_batch_size", batch_size) is None:
+            values[f"{spec.key_prefix}.ppo_mini_batch_size"] = batch_size
     return with_values(config, values)

@@ -6,7 +6,7 @@ Weights, gradients and optimizer state are exact; the rest is estimated.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megaflow.config.schema import Config
 from megaflow.engines.sglang.settings import requests_a_replica
@@ -24,6 +24,8 @@ from megaflow.weights.layout import TrainLayout
 from megaflow.weights.shards import megatron_vocab
 
 GIB = 2**30
+USABLE_SHARE = 0.85  # of a card while a Megatron role works, since the estimates may be short
+_USABLE_SHARE_OF_ENGINES = 0.95  # SGLang's memory is mostly of a size that is set
 _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
 _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
 # What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
@@ -59,6 +61,8 @@ class Budget(NamedTuple):
     specs: Mapping[str, ModelSpec]
     longest: int
     card: float | None
+    open_keys: Mapping[str, Any] = {}  # those that the plan chooses, with the values that they have until then
+    whole: int = 0  # the most tokens that have to be in one micro-batch
 
     def phases(self, only: str | None = None) -> Iterator[Phase]:
         """List a step's phases, each with what the other roles on its pool leave there."""
@@ -120,12 +124,24 @@ class Budget(NamedTuple):
         has_responses = "rollout" in self.roles or self.config.trainer.rollouts_from
         return prompts * (self.config.rollout.n if has_responses else 2)
 
+    def tokens_of_a_rank(self, prompts: int, layout: TrainLayout) -> int:
+        """Return the most tokens that a rank gets of so many prompts or examples."""
+        return math.ceil(math.ceil(self.rows(prompts) / layout.dp) * max(self.longest, self.whole) / layout.cp)
+
     def fits(self, phase: Phase) -> bool:
         if self.card is None or phase.name != "generate":
             return phase.total <= (self.card or math.inf)
         engines = self.of_engines(phase.role)
         needed = engine_weights(engines.config, self.specs[phase.role]) + engines.cache()
         return phase.total <= self.card and needed <= engines.config.rollout.gpu_memory_utilization * self.card + 1
+
+    def has_room(self, only: str | None = None) -> bool:
+        """Say whether the phases fit with a margin."""
+        for phase in self.phases(only):
+            share = _USABLE_SHARE_OF_ENGINES if phase.name == "generate" else USABLE_SHARE
+            if phase.total > share * (self.card or math.inf):
+                return False
+        return True
 
     def peak_tensors(self, role: FrozenModel) -> float:
         """Return the most that PyTorch allocates on one of a role's ranks. Contexts and other roles come on top."""
@@ -179,16 +195,15 @@ class Budget(NamedTuple):
         size = item_size(config)
         layout = TrainLayout.of(megatron, world)
         is_trained = isinstance(role, TrainedModel)
-        rows = self.rows(config.data.train_batch_size)
-        tokens = min(role.max_tokens(config), math.ceil(rows / layout.dp) * self.longest / layout.cp)
+        tokens = min(role.max_tokens(config), self.tokens_of_a_rank(config.data.train_batch_size, layout))
         share = spec.hidden / (layout.tp if megatron.sequence_parallel else 1)
         between = share * tokens * size
         kept = [kept_per_token(spec, layer, layout, share) * tokens * size for layer in spec.layer_specs]
-        recomputes = megatron.override_transformer_config.recompute_granularity == "full"
         vocab = megatron_vocab(spec, layout.tp) // layout.tp * (spec.head == "language")
         trains_on_gpu = is_trained and config.trainer.device == "cuda"
         chunk = min(tokens, _GPU_TRAINING_HEAD_CHUNK_TOKENS if trains_on_gpu else _HEAD_CHUNK_TOKENS)
-        head = vocab * chunk * 4  # its logits are in fp32
+        keeps_logits = is_trained and role.keys(config).megatron.keeps_logits
+        head = vocab * (tokens if keeps_logits else chunk) * 4  # its logits are in fp32
         trains_weights = is_trained and spec.lora is None
         if is_trained:  # their gradient, and the zeros that stand for the weight's
             head += vocab * (chunk + spec.hidden * trains_weights) * size
@@ -202,8 +217,10 @@ class Budget(NamedTuple):
         needs = []
         stages = zip(holdings(config, role, spec, world), layout.stage_layers(spec.layers) or (), strict=True)
         for stage, (held, layers) in enumerate(stages):
-            in_flight = (layout.pp - stage) * layers * is_trained  # micro-batches wait for their backward pass
-            activations = max(kept) + experts + in_flight * (between if recomputes else sum(kept) / len(kept))
+            in_flight = (layout.pp - stage) * is_trained  # micro-batches wait for their backward pass
+            recomputed = megatron.override_transformer_config.recomputed_layers(layers, layout.vpp)
+            of_stage = recomputed * between + (layers - recomputed) * sum(kept) / len(kept)
+            activations = max(kept) + experts + in_flight * of_stage
             is_last = stage == layout.pp - 1
             needs.append((sum(held) + teachers_heads * is_last, activations + head * is_last))
         return max(needs, key=sum)

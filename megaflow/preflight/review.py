@@ -26,12 +26,13 @@ from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
 from megaflow.preflight.distillation import distillation_faults, distillation_notes, teacher_model_faults
 from megaflow.preflight.end_tokens import differing_ends, end_notes
+from megaflow.preflight.fitting import fitted, with_open_keys
 from megaflow.preflight.flow import Flow, load_flow
 from megaflow.preflight.host_needs import fullest_node, host_findings
 from megaflow.preflight.idle_keys import idle_keys
 from megaflow.preflight.inputs import Inputs, load_inputs, load_rules
 from megaflow.preflight.judge import judge_faults, with_verls_judge
-from megaflow.preflight.lengths import length_faults, sequence_faults
+from megaflow.preflight.lengths import length_faults, sequence_faults, tokens_held_whole
 from megaflow.preflight.memory import Budget, memory_findings
 from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes, with_pad_token
 from megaflow.preflight.placement import Placement
@@ -199,18 +200,22 @@ def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
     data = found.config.data
     if found.inputs:
         longest = found.inputs.longest(config)
-        found.faults += length_faults(config, found.roles, found.specs, found.inputs)
-    else:  # the limits may be far above any row, so this proves nothing
+    else:
         longest = data.max_prompt_length + data.max_response_length if flow.data == "prompts" else data.max_length
+    if found.placement:
+        budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
+        found.budget = fitted(with_open_keys(budget, tokens_held_whole(config, found.inputs, longest)))
+        found.config = config = found.budget.config
+    if found.inputs:
+        found.faults += length_faults(config, found.roles, found.specs, found.inputs)
+    elif not found.faults:  # the limits may be far above any row, so this proves nothing
         sequence = f"the data's limits allow a sequence of {longest} tokens"
-        found.notes += [] if found.faults else sequence_faults(config, found.roles, found.specs, longest, sequence)
+        found.notes += sequence_faults(config, found.roles, found.specs, longest, sequence)
     found.notes += slow_kernel_notes(config, found.specs)
     tokens = data.train_batch_size * (
         config.rollout.n * data.max_response_length if flow.data == "prompts" else longest
     )
     found.notes += distillation_notes(config, flow, found.specs, tokens)
-    if found.placement:
-        found.budget = Budget(config, found.roles, found.placement, found.specs, longest, card_bytes(config, is_plan))
     if found.budget and found.has_valid_layouts:
         faults, warnings = memory_findings(found.budget)
         found.faults += faults

@@ -90,7 +90,7 @@ class Actor(TrainedRole):
         readout = Readout("squares") if self.config.algorithm.adv_estimator == TOKEN_BASELINE else USUAL_READOUT
 
         def columns() -> Batch:
-            outputs = self._infer(batch, self.config.rollout.log_prob_max_token_len_per_gpu, records_routes, readout)
+            outputs = self._infer(batch, self.config.old_policy_max_tokens, records_routes, readout)
             return Batch(old_log_probs=outputs["log_probs"]).join(outputs.without(*USUAL_READOUT.outputs))
 
         return self.submit("old_log_prob", Residence.WEIGHTS, columns)

@@ -300,7 +300,7 @@ class TrainedRole(MegatronRole):
         keys = self._own
         assert self.config.trainer.total_training_steps
         share_prompts = self.config.model.share_prompts
-        limits = PackLimits(keys.ppo_max_token_len_per_gpu, keys.ppo_micro_batch_size_per_gpu, share_prompts)
+        limits = PackLimits(self.max_tokens, keys.ppo_micro_batch_size_per_gpu, share_prompts)
         lr = learning_rate(keys.optim, step, self.config.trainer.total_training_steps)
 
         def update() -> Metrics:

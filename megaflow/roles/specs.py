@@ -8,7 +8,7 @@ from megaflow.config.role_keys import role_keys, teacher_keys
 from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.judge import JUDGE_ROLE
 from megaflow.config.schema.lora import LoraConfig
-from megaflow.config.schema.megatron import MegatronConfig
+from megaflow.config.schema.megatron import DEFAULT_MAX_TOKENS, MegatronConfig
 from megaflow.config.schema.roles import NO_REPLAY
 from megaflow.models.spec import Head
 
@@ -95,8 +95,11 @@ class FrozenModel(RoleSpec):
     def budget_key(self) -> str:
         return f"{self.key_prefix}.{self._budget_name}"
 
-    def max_tokens(self, config: Config) -> int:
+    def given_max_tokens(self, config: Config) -> int | None:
         return getattr(self.keys(config), self._budget_name)
+
+    def max_tokens(self, config: Config) -> int:
+        return self.given_max_tokens(config) or DEFAULT_MAX_TOKENS
 
     def longest_sequence(self, config: Config) -> int:
         """Return the tokens of a micro-batch over all ranks of CP."""

@@ -1,6 +1,7 @@
 """Decide where a run starts, and clear its folder of whatever lies beyond that point without losing any of it."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
@@ -40,6 +41,8 @@ _REWARD_KEYS = "reward.scorer", "reward.custom_reward_function.path", "reward.re
 # The keys that begin so do not decide which model a run makes, but for those in the second list.
 _BOOKKEEPING = "trainer.", "placement.", "global_profiler."
 _NOT_BOOKKEEPING = *_LENGTH_KEYS, "trainer.seed", "trainer.critic_warmup", "trainer.rollouts_from"
+# Nor do those that only trade memory for time. The plan chooses them anew at each start.
+_OF_MEMORY = re.compile(r".*\.((param|grad|optimizer)_offload|recompute_\w+|(ppo|log_prob)_max_token_len_per_gpu)$")
 # The keys that begin so have no part in making a response or an episode, but for those in the second list.
 _NOT_OF_SAMPLING = (
     *_BOOKKEEPING,
@@ -212,13 +215,15 @@ def _is_another_task(review: Review, before: Identity, now: Identity, changed: s
 
 def _decides_result(change: Change, before: Identity, now: Identity) -> bool:
     key = change.subject
-    if change.is_move or (key.startswith(_BOOKKEEPING) and key not in _NOT_BOOKKEEPING):
+    if change.is_move or _OF_MEMORY.match(key) or (key.startswith(_BOOKKEEPING) and key not in _NOT_BOOKKEEPING):
         return False
     # A config alone does not tell a number that the user has since left out from an earlier release's default.
     return before.is_complete or now.keys.get(key) is not None or type(before.keys.get(key)) not in (int, float)
 
 
 def _makes_samples(subject: str) -> bool:
+    if _OF_MEMORY.match(subject):
+        return False
     return subject.endswith(".py") or not subject.startswith(_NOT_OF_SAMPLING) or subject.startswith(_OF_SAMPLING)
 
 

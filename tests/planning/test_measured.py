@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megaflow.planning import rates
+from megaflow.preflight import rates
 from tests.planning.test_plan import SHAPES, on_its_shape
 
 QWEN3 = json.loads((SHAPES / "Qwen3-8B/config.json").read_text())

@@ -9,6 +9,7 @@ from megaflow.config.schema.data import DataConfig
 from megaflow.config.schema.distillation import DEFAULT_TEACHER, DistillationConfig
 from megaflow.config.schema.judge import JUDGE_ROLE, JudgeConfig
 from megaflow.config.schema.key import key
+from megaflow.config.schema.megatron import DEFAULT_MAX_TOKENS
 from megaflow.config.schema.profiler import GlobalProfilerConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig, ScoreConfig
 from megaflow.config.schema.rollout import RolloutConfig
@@ -46,6 +47,11 @@ class Config:
     global_profiler: GlobalProfilerConfig = GlobalProfilerConfig()
     # This is no key. For each value from the environment, it has the path, the written form and the value.
     interpolations: list[list[Any]] = field(default_factory=list, compare=False, repr=False)
+
+    @property
+    def old_policy_max_tokens(self) -> int:
+        """Return a micro-batch's tokens in the actor's pass for old log-probs."""
+        return self.rollout.log_prob_max_token_len_per_gpu or DEFAULT_MAX_TOKENS
 
     @property
     def prompts_in_flight(self) -> int:

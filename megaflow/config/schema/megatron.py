@@ -6,7 +6,8 @@ from typing import Any
 from megaflow.config.schema.key import count, key
 
 AGGREGATION_MODES = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
-_SHARED_GPU = "true on a shared GPU"
+DEFAULT_MAX_TOKENS = 16384  # of a micro-batch, where neither a key nor a card says otherwise
+BY_THE_PLAN = "[what fits](planning.md#what-the-plan-chooses)"
 
 
 _MOMENT_TYPES = ("fp32", "bf16", "fp16", "fp8")
@@ -69,7 +70,8 @@ class TransformerOverrides:
     recompute_granularity: str | None = key(
         None,
         "The backward pass computes activations again, so that fewer are stored. `full` does so for whole layers",
-        among=("full", "selective"),
+        among=("full", "selective", "none"),
+        unset=BY_THE_PLAN,
     )
     recompute_method: str | None = key(
         None,
@@ -90,6 +92,18 @@ class TransformerOverrides:
     pipeline_model_parallel_layout: str | None = key(
         None, "This [writes out](placement.md#pipelines) the layers of each pipeline stage"
     )
+
+    @property
+    def has_recompute_keys(self) -> bool:
+        return bool(self.recompute_granularity or self.recompute_method or self.recompute_num_layers)
+
+    def recomputed_layers(self, layers: int, virtual_stages: int) -> int:
+        """Return how many of a stage's layers are recomputed whole."""
+        if self.recompute_granularity != "full":
+            return 0
+        if self.recompute_method == "block":
+            return min((self.recompute_num_layers or 1) * virtual_stages, layers)
+        return layers
 
 
 @dataclass(frozen=True)
@@ -115,7 +129,7 @@ class MegatronConfig:
         True, "At TP above 1, the activations between layers are divided over the TP ranks too"
     )
     param_offload: bool | None = key(
-        None, "The parameters move to the host while another role works", unset=_SHARED_GPU
+        None, "The parameters move to the host while another role works", unset=BY_THE_PLAN
     )
     override_transformer_config: TransformerOverrides = TransformerOverrides()
     transformer_kwargs: dict[str, Any] = key(
@@ -131,10 +145,17 @@ class MegatronConfig:
 @dataclass(frozen=True)
 class TrainedMegatronConfig(MegatronConfig):
     use_distributed_optimizer: bool = key(True, "The optimizer's state is divided over the DP ranks")
-    grad_offload: bool | None = key(None, "The gradients' memory is freed while another role works", unset=_SHARED_GPU)
+    grad_offload: bool | None = key(None, "The gradients' memory is freed while another role works", unset=BY_THE_PLAN)
     optimizer_offload: bool | None = key(
-        None, "The optimizer's state moves to the host while another role works", unset=_SHARED_GPU
+        None, "The optimizer's state moves to the host while another role works", unset=BY_THE_PLAN
     )
+    recompute_logits: bool | None = key(
+        None, "The backward pass computes the head's logits again, so that they need not be stored", unset=BY_THE_PLAN
+    )
+
+    @property
+    def keeps_logits(self) -> bool:
+        return self.recompute_logits is False
 
 
 @dataclass(frozen=True)
@@ -148,10 +169,11 @@ class TrainedConfig:
     )
     ppo_epochs: int = count(1, "Each step passes over its batch this many times")
     shuffle: bool = key(False, "Each of those passes deals the prompts into mini-batches anew, at random")
-    ppo_max_token_len_per_gpu: int = count(
-        16384,
+    ppo_max_token_len_per_gpu: int | None = count(
+        None,
         "A micro-batch has at most this many tokens on each rank of CP. A shared prefix counts once, and 1/32 more "
         "for each further row",
+        unset=BY_THE_PLAN,
     )
     ppo_micro_batch_size_per_gpu: int | None = count(None, "A micro-batch also has at most this many responses")
     loss_agg_mode: str = key(

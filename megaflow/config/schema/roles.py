@@ -116,8 +116,8 @@ class CriticConfig(TrainedConfig):
 @dataclass(frozen=True)
 class ReferenceConfig:
     megatron: MegatronConfig = MegatronConfig()
-    log_prob_max_token_len_per_gpu: int = count(
-        16384, "A micro-batch of the reference has at most this many tokens on each rank"
+    log_prob_max_token_len_per_gpu: int | None = count(
+        None, "A micro-batch of the reference has at most this many tokens on each rank"
     )
     profiler: ProfilerConfig = ProfilerConfig()
 

@@ -108,8 +108,8 @@ class RolloutConfig:
         "SGLang returns the experts that each token went to. It has to agree with `actor.router_replay.mode`",
         unset="true under `R3`",
     )
-    log_prob_max_token_len_per_gpu: int = count(
-        16384, "In the actor's pass for old log-probs, a micro-batch has at most this many tokens on each rank"
+    log_prob_max_token_len_per_gpu: int | None = count(
+        None, "In the actor's pass for old log-probs, a micro-batch has at most this many tokens on each rank"
     )
     max_model_len: int | None = count(
         None,

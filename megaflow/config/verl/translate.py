@@ -225,8 +225,8 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
         if value:  # as in verl, tokens alone then limit a micro-batch
             yield f"{role}.ppo_micro_batch_size_per_gpu", None
     elif name == "enable_gradient_checkpointing":
-        if value and read(granularity := f"{role}{_OVERRIDE}recompute_granularity") is None:
-            yield granularity, "full"
+        if read(granularity := f"{role}{_OVERRIDE}recompute_granularity") is None:
+            yield granularity, "full" if value else "none"
     elif not value:
         if key == "rollout.do_sample":
             result.faults.append(f"{key}=false is greedy decoding, which leaves nothing to learn from")

@@ -104,7 +104,7 @@ class Engine:
             has_window = any(layer.window for layer in model.spec.layer_specs)
             if dtype != torch.float32 and takes_fa4(self.device, dtype, heads, has_window, model.spec.has_sinks):
                 self.fa4_heads = heads
-        self.head = OutputHead(model.spec)
+        self.head = OutputHead(model.spec, isinstance(config, TrainedMegatronConfig) and config.keeps_logits)
         self.optimizer: Optimizer | None = None
         self.adapters: Adapters | None = None
         with building(self.device):
@@ -122,7 +122,6 @@ class Engine:
         self._frozen_weights = Offload("constant")
         self._trained_weights = Offload("changing")
         self._gradients = Offload("disposable")
-        self._state = Offload("changing")
         self.writer = BackgroundWriter()
         self.last_work = Work()  # of the latest pass, over all its micro-batches
 
@@ -234,14 +233,14 @@ class Engine:
         if weights:
             self._frozen_weights.bring_back()
             self._trained_weights.bring_back()
-        if state:
+        if state and self.optimizer is not None:
             self._gradients.bring_back()
-            self._state.bring_back()
+            self.optimizer.state.allocate()  # it is filled during the next passes
         elif self.optimizer is not None and isinstance(config, TrainedMegatronConfig):
             if config.grad_offload:
                 self._gradients.put_away(self.optimizer.gradient_buffers())
             if config.optimizer_offload:  # in fp32 the master weights are the parameters themselves
-                self._state.put_away(self.optimizer.state_tensors(), but_not=parameters)
+                self.optimizer.state.put_away(self.optimizer.state_tensors(), but_not=parameters)
         if not weights and config.param_offload:
             trained = {parameter for parameter in parameters if self.optimizer and parameter.requires_grad}
             self._trained_weights.put_away(parameter for parameter in parameters if parameter in trained)
@@ -317,11 +316,14 @@ class Engine:
             on_host = own_parts[number]
             chooser = routed.chooser(number, rows, packs[number]) if routed else None
             packed = on_host.to(self.device)
+            layout = PackLayout.of(packed, spec, self.dtype, context, chooser, self.fa4_heads)
+            if self.optimizer is not None:
+                self.optimizer.state.send(1 / (len(parts) - number))
             hidden = chunk(
                 packed.tokens[None],
                 position_ids=None,
                 attention_mask=None,
-                packed_seq_params=PackLayout.of(packed, spec, self.dtype, context, chooser, self.fa4_heads),
+                packed_seq_params=layout,
                 output_processor=lambda hidden_states, **_: hidden_states,
             )
 

@@ -54,8 +54,9 @@ class HeadInputs(NamedTuple):
 
 
 class OutputHead:
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, keeps_logits: bool = False) -> None:
         self._spec = spec
+        self._keeps_logits = keeps_logits
         self.teachers: list[Tensor] = []  # for the exact KL: this rank's rows of each teacher's output weight
 
     def output_names(self, readout: Readout) -> tuple[str, ...]:
@@ -99,7 +100,7 @@ class OutputHead:
             return (own.hidden,)
         if readout.kind == "top_k":
             return top_tokens(own, readout.top_k, readout.student_vocab)
-        usual = _at_labels(own, inputs)
+        usual = _at_labels(own, inputs, self._keeps_logits)
         if readout.kind == "squares":
             return *usual, sum_of_squares(own)
         if readout.kind == "at_teachers_top":
@@ -128,13 +129,14 @@ class OutputHead:
         return Vocabulary(first, min(max(self._spec.vocab - first, 0), rows), group)
 
 
-def _at_labels(own: Distribution, inputs: HeadInputs) -> tuple[Tensor, ...]:
+def _at_labels(own: Distribution, inputs: HeadInputs, keeps_logits: bool) -> tuple[Tensor, ...]:
     """Return each trained token's log-prob and entropy."""
     labels = inputs.device_pack.labels
     repeats = Repeats.of(inputs.pack, inputs.temperatures, labels.device)
     if repeats is None:
-        return log_probs_and_entropy(own.hidden, own.weight, labels, own.temperatures, own.vocabulary)
+        return log_probs_and_entropy(own.hidden, own.weight, labels, own.temperatures, own.vocabulary, keeps_logits)
     distinct = repeats.distinct
     hidden = own.hidden.index_select(0, distinct)
-    outputs = log_probs_and_entropy(hidden, own.weight, labels[distinct], own.temperatures[distinct], own.vocabulary)
+    temperatures = own.temperatures[distinct]
+    outputs = log_probs_and_entropy(hidden, own.weight, labels[distinct], temperatures, own.vocabulary, keeps_logits)
     return tuple(output.index_select(0, repeats.kinds) for output in outputs)

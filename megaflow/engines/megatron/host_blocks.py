@@ -17,17 +17,13 @@ class HostBlocks:
         total = sum(map(len, buffers))
         sizes = [min(total - start, _BLOCK_BYTES) for start in range(0, total, _BLOCK_BYTES)]
         self._blocks = [torch.empty(size, dtype=torch.uint8, pin_memory=on_gpu) for size in sizes]
-        for on_device, on_host in self._pairs(buffers):
+        for on_device, on_host in self.pairs(buffers):
             on_host.copy_(on_device, non_blocking=True)
         if on_gpu:
             torch.cuda.current_stream().synchronize()
 
-    def restore(self, buffers: list[Tensor]) -> None:
-        """Fill buffers of the same sizes. Later work on the device queues behind this, so nothing waits here."""
-        for on_device, on_host in self._pairs(buffers):
-            on_device.copy_(on_host, non_blocking=True)
-
-    def _pairs(self, buffers: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def pairs(self, buffers: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each stretch of some buffers of the same sizes, with its copy on the host."""
         position = 0
         for rest in buffers:
             while len(rest):

@@ -25,7 +25,12 @@ class Vocabulary(NamedTuple):
 
 
 def log_probs_and_entropy(
-    hidden: Tensor, weight: Tensor, labels: Tensor, temperatures: Tensor, vocabulary: Vocabulary
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    temperatures: Tensor,
+    vocabulary: Vocabulary,
+    keeps_logits: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return both for each token, from logits that are never rounded below fp32.
 
@@ -35,21 +40,31 @@ def log_probs_and_entropy(
     columns = labels - vocabulary.first
     is_own = (columns >= 0) & (columns < vocabulary.real)
     targets = Targets(temperatures, torch.where(is_own, columns, -1))
-    return _Chunked.apply(hidden, weight, targets, vocabulary, _chunks(hidden))
+    return _Chunked.apply(
+        hidden, weight, targets, vocabulary, _chunks(hidden), keeps_logits and torch.is_grad_enabled()
+    )
 
 
 class _Chunked(torch.autograd.Function):
-    """Keeps no logits but the last chunk's. The backward pass computes the others again."""
+    """Keeps the logits of all chunks, or only of the last. The backward pass computes the others again."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Targets, vocabulary: Vocabulary, chunks: list[slice]
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Targets,
+        vocabulary: Vocabulary,
+        chunks: list[slice],
+        keeps_all: bool,
     ) -> tuple[Tensor, Tensor]:
         own_sums = hidden.new_empty(4, len(hidden), dtype=torch.float32)
+        ctx.logits = []
         for rows in chunks:
-            ctx.last_logits = None  # frees the previous chunk's first
-            ctx.last_logits = product_in_fp32(hidden[rows], weight.T)
-            own_sums[:, rows] = softmax_sums(ctx.last_logits, vocabulary.real, targets.of(rows))
+            if not keeps_all:
+                ctx.logits.clear()
+            ctx.logits.append(product_in_fp32(hidden[rows], weight.T))
+            own_sums[:, rows] = softmax_sums(ctx.logits[-1], vocabulary.real, targets.of(rows))
         own_peak, mass, moment, chosen = own_sums
 
         peak = own_peak.clone()
@@ -79,8 +94,7 @@ class _Chunked(torch.autograd.Function):
         upstream = Upstream(peak, log_mass, entropy, grad_log_probs.contiguous(), grad_entropy.contiguous())
         grad_hidden = torch.empty_like(hidden)
         for rows in reversed(ctx.chunks):
-            logits = product_in_fp32(hidden[rows], weight.T) if ctx.last_logits is None else ctx.last_logits
-            ctx.last_logits = None
+            logits = ctx.logits.pop() if ctx.logits else product_in_fp32(hidden[rows], weight.T)
             gradient = softmax_gradient(logits, ctx.real, ctx.targets.of(rows), upstream.of(rows), weight.dtype)
             del logits
             grad_hidden[rows] = product(gradient, weight)
@@ -88,7 +102,7 @@ class _Chunked(torch.autograd.Function):
                 add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient
         # Megatron's DDP waits for some gradient of each parameter before it reduces that parameter's bucket.
-        return grad_hidden, zeros_without_memory(weight) if weight.requires_grad else None, None, None, None
+        return grad_hidden, zeros_without_memory(weight) if weight.requires_grad else None, None, None, None, None
 
 
 def _chunks(hidden: Tensor) -> list[slice]:

@@ -86,7 +86,7 @@ def transformer_config(
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # variable lengths insist on it, experts or not
         calculate_per_token_loss=True,  # gradients are summed, never averaged: the loss has its own global divisor
-        recompute_granularity=overrides.recompute_granularity,
+        recompute_granularity=None if overrides.recompute_granularity == "none" else overrides.recompute_granularity,
         recompute_method=overrides.recompute_method or ("uniform" if is_full_recompute else None),
         recompute_num_layers=overrides.recompute_num_layers or (1 if is_full_recompute else None),
         deterministic_mode=config.full_determinism,

@@ -13,6 +13,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megaflow.config.schema.megatron import OptimConfig, OptimizerOverrides
+from megaflow.engines.megatron.offload import Offload
 from megaflow.internals.megatron import shard_start
 from megaflow.internals.pytorch import scale_all
 
@@ -61,6 +62,7 @@ class Optimizer:
         self._clip = config.clip_grad
         self._is_distributed = distributed
         self.updates = 0
+        self.state = Offload()  # it may still be on its way back, so whatever reads or writes it calls `finish`
         for adam in self._outer_adams():
             for group in adam.param_groups:
                 group["weight_decay"] = config.weight_decay * group["wd_mult"]  # none for norms and biases
@@ -89,6 +91,7 @@ class Optimizer:
                 scale_all(grads, self._clip / (norm + 1e-6))
             for group in self.megatron.param_groups:
                 group["lr"] = lr
+            self.state.finish()
             self.updates += 1  # first, since one that fails midway has touched the weights too
             self.megatron.step_with_ready_grads()
         self.megatron.zero_grad()
@@ -118,6 +121,7 @@ class Optimizer:
 
     def resume_at(self, updates: int) -> None:
         """Set Adam's count of steps, and make whatever state it has not made yet."""
+        self.state.finish()
         self.updates = updates
         for adam in self.adams():
             for group in adam.param_groups:
@@ -135,6 +139,7 @@ class Optimizer:
 
     def shards(self) -> Iterator[tuple[dist.ProcessGroup, list[Tensor], dict[Tensor, Shard]]]:
         """Yield, for dense parameters and then for experts, the ranks with copies, the parameters, and what is here."""
+        self.state.finish()
         if not self.updates:
             self.resume_at(0)
         here = {}
@@ -174,6 +179,7 @@ class Optimizer:
 
     def state_tensors(self) -> list[Tensor]:
         """Return the master weights and Adam's moments, as far as they are on the device."""
+        self.state.finish()
         states = [state for adam in self.adams() for state in adam.state.values()]
         moments = [tensor for state in states for tensor in state.values() if torch.is_tensor(tensor) and tensor.ndim]
         return [tensor for tensor in (*_parameters_of(self.adams()), *moments) if tensor.device == self._device]
