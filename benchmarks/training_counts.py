@@ -26,7 +26,8 @@ from megaflow.roles.actor_critic import old_pass_share
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten._grouped_mm}
-MOVE_NOTHING = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view, aten.set_}
+MOVE_NOTHING = {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._efficientzerotensor}
+MOVE_NOTHING |= {aten._unsafe_view, aten.set_}
 GATHERS = {aten.index_select, aten.gather, aten.index, aten.embedding}  # they read only as much as they write
 ATTENTION_BACKWARD = 2.5  # over its forward pass, since it computes the logits again
 

@@ -8,7 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from megaflow.batch import Batch
 from megaflow.engines.megatron import attention, logprobs, self_check
 from megaflow.engines.megatron.attention import VariableLength
-from megaflow.engines.megatron.kernels import copies, norm, products, rope, swiglu, updates
+from megaflow.engines.megatron.kernels import copies, norm, products, qkv, rope, swiglu, updates
 from megaflow.engines.megatron.packing import Pack
 from megaflow.errors import RunError
 from tests.support.ranks import run_ranks
@@ -27,6 +27,10 @@ def random(*shape, dtype=torch.float32):
 
 def error(result, expected):
     return float((result.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
+
+
+def normed(inputs, weight):
+    return inputs / (inputs.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
 
 
 def assert_same_function(fused, definition, inputs, tolerance):
@@ -54,6 +58,23 @@ def test_an_update_under_half_a_step_of_bfloat16_is_kept_on_average():
     assert updates.add_update(output[:0].cuda(), update[:0].cuda()).shape == (0, 1001)
 
 
+@pytest.mark.parametrize(("rows", "width", "rank"), [(70, 300, 96), (3, 24, 1), (9, 130, 35)])
+def test_the_sum_with_a_low_rank_product(rows, width, rank):
+    shapes = (rows, 1, width), (rows, 1, rank), (width, rank)
+    inputs = [random(*shape, dtype=torch.bfloat16) for shape in shapes]
+    tolerance = TOLERANCES[torch.bfloat16]
+    assert_same_function(updates.add_low_rank, lambda output, narrow, up: output + narrow @ up.T, inputs, tolerance)
+
+
+def test_a_low_rank_product_under_half_a_step_of_bfloat16_is_kept_on_average():
+    output = (1 + random(40, 1001).abs()).bfloat16()
+    narrow, up = random(40, 4).bfloat16(), (random(1001, 4) / 8192).bfloat16()
+    update = narrow.double() @ up.double().T
+    total = updates.add_low_rank(output.cuda(), narrow.cuda(), up.cuda()).cpu()
+    assert ((total.double() - output.double()) * update).sum() / update.square().sum() == pytest.approx(1, abs=0.1)
+    assert torch.equal(updates.add_low_rank(output.cuda(), narrow.cuda(), 0 * up.cuda()).cpu(), output)
+
+
 @in_both_dtypes
 @pytest.mark.parametrize("width", [24, 1024, 1100])
 @pytest.mark.parametrize("is_scaled", [False, True])
@@ -71,10 +92,41 @@ def test_swiglu(dtype, width, is_scaled):
 def test_rms_norm(dtype, rows, width):
     assert_same_function(
         lambda inputs, weight: norm.rms_norm(inputs, weight, 0.1),
-        lambda inputs, weight: inputs / (inputs.square().mean(1, keepdim=True) + 0.1).sqrt() * weight,
+        normed,
         [random(rows, width, dtype=dtype), random(width, dtype=dtype)],
         TOLERANCES[dtype],
     )
+
+
+@in_both_dtypes
+def test_rms_norm_beside_its_residual(dtype):
+    assert_same_function(
+        lambda inputs, weight: torch.cat(norm.rms_norm_and_residual(inputs, weight, 0.1)),
+        lambda inputs, weight: torch.cat([normed(inputs, weight), inputs]),
+        [random(35, 1536, dtype=dtype), random(1536, dtype=dtype)],
+        TOLERANCES[dtype],
+    )
+
+
+@in_both_dtypes
+@pytest.mark.parametrize(("tokens", "groups", "queries", "size"), [(1, 1, 1, 16), (5, 3, 7, 80), (70, 2, 2, 128)])
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_the_split_into_rotated_heads(dtype, tokens, groups, queries, size, is_normed):
+    angles = 3 * random(tokens, 1, size // 2)
+    rotation = rope.Rotation(angles.cos().cuda(), angles.sin().cuda())
+
+    def fused(mixed, *gains):
+        return torch.cat(qkv.split_heads(mixed, rotation, qkv.HeadNorms(*gains, 0.1) if gains else None), 1)
+
+    def definition(mixed, *gains):
+        heads = [mixed[:, :, :queries].flatten(1, 2), mixed[:, :, -2]]
+        heads = list(map(normed, heads, gains)) if gains else heads
+        turned = torch.complex(*torch.cat(heads, 1).chunk(2, -1)) * torch.exp(1j * angles.double())
+        return torch.cat([torch.cat([turned.real, turned.imag], -1), mixed[:, :, -1]], 1)
+
+    gains = list(random(2, size, dtype=dtype)) if is_normed else []
+    mixed = random(tokens, groups, queries + 2, size, dtype=dtype)
+    assert_same_function(fused, definition, [mixed, *gains], TOLERANCES[dtype])
 
 
 @in_both_dtypes

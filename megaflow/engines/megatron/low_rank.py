@@ -10,7 +10,7 @@ from torch.nn.functional import linear, pad
 
 from megaflow.engines.megatron.experts import GroupedExperts
 from megaflow.engines.megatron.kernels.products import grouped_linear
-from megaflow.engines.megatron.kernels.updates import add_update
+from megaflow.engines.megatron.kernels.updates import add_low_rank, add_update
 from megaflow.models.lora.modules import rows_of_sections
 from megaflow.models.parts import Target
 from megaflow.models.spec import ModelSpec
@@ -48,6 +48,8 @@ class LinearUpdate:
         for adapter in adapters:  # a rank that sees only some tokens or channels has only a part of the gradient
             adapter.down.sum_gradients_across_tp_domain = self._is_scattered or self._divides_inputs
             adapter.up.sum_gradients_across_tp_domain = self._is_scattered or self._divides_outputs
+        self._narrow: Tensor | None = None  # from before the layer until after it
+        layer.register_forward_pre_hook(self._lead_down)
         layer.register_forward_hook(self._add)
 
     def _rows_here(self, count: int, spec: ModelSpec) -> Tensor:
@@ -64,15 +66,22 @@ class LinearUpdate:
             first += len(adapter.up)
         return rows
 
-    def _add(self, layer: Any, arguments: tuple[Tensor, ...], result: Any) -> Any:
+    def _lead_down(self, layer: Any, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if not self.is_on:
-            return result
+            return arguments
         down = torch.cat([adapter.down[:, self._own_inputs] for adapter in self._adapters])
+        inputs, self._narrow = _Down.apply(arguments[0], down)
+        return inputs, *arguments[1:]
+
+    def _add(self, layer: Any, arguments: tuple[Tensor, ...], result: Any) -> Any:
+        if self._narrow is None:
+            return result
         all_rows = torch.block_diag(*(adapter.up * adapter.scale for adapter in self._adapters))
         up = pad(all_rows, (0, 0, 0, 1)).index_select(0, self._own_rows)
-        narrow = self._exchanged(linear(arguments[0], down))
+        narrow = self._exchanged(self._narrow)
+        self._narrow = None
         output, *bias = result if isinstance(result, tuple) else [result]
-        output = add_update(output, linear(narrow, up))
+        output = add_low_rank(output, narrow, up)
         return (output, *bias) if bias else output
 
     def _exchanged(self, narrow: Tensor) -> Tensor:
@@ -86,6 +95,22 @@ class LinearUpdate:
         if self._divides_inputs:
             return tensor_parallel.reduce_from_tensor_model_parallel_region(narrow)
         return narrow
+
+
+class _Down(torch.autograd.Function):
+    """Multiplies by A, and hands the inputs on to the layer. A product then adds A's share to the layer's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, down: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(inputs, down)
+        return inputs, linear(inputs, down)
+
+    @staticmethod
+    def backward(ctx: Any, grad_inputs: Tensor, grad_narrow: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, down = ctx.saved_tensors
+        grad_narrow = grad_narrow.flatten(0, -2)
+        total = grad_inputs.flatten(0, -2).addmm_(grad_narrow, down)  # the layer has made it, and nothing else has it
+        return total.view(inputs.shape), grad_narrow.T @ inputs.flatten(0, -2)
 
 
 class ExpertsUpdate:

@@ -14,11 +14,11 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.engines.megatron.experts import ExpertLayer
-from megaflow.engines.megatron.layers.core_attention import PackedAttention
+from megaflow.engines.megatron.layers.attention import FusedSelfAttention, PackedAttention
 from megaflow.engines.megatron.layers.delta_net import DeltaNet
 from megaflow.engines.megatron.layers.latent_attention import LatentAttention
 from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
-from megaflow.engines.megatron.layers.norm import RMSNorm, add_output_norm
+from megaflow.engines.megatron.layers.norm import ResidualNorm, RMSNorm, add_output_norm
 from megaflow.engines.megatron.on_gpu import show_deep_ep
 from megaflow.engines.megatron.parameters import mapped_buffers
 from megaflow.models.parts import LayerSpec
@@ -159,7 +159,8 @@ def _layer_modules(spec: ModelSpec, layer: LayerSpec, config: TransformerConfig,
 
 
 def _put_in_own_modules(parts: Any, spec: ModelSpec, layer: LayerSpec, config: TransformerConfig) -> None:
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+    parts.input_layernorm = parts.pre_mlp_layernorm = ResidualNorm
+    parts.self_attention.module = FusedSelfAttention
     if config.qk_layernorm:
         parts.self_attention.submodules.q_layernorm = parts.self_attention.submodules.k_layernorm = RMSNorm
     if layer.has_experts:

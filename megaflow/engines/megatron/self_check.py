@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megaflow.engines.megatron import attention
-from megaflow.engines.megatron.kernels import copies, delta_rule, norm, products, rope, softmax, swiglu, updates
+from megaflow.engines.megatron.kernels import copies, delta_rule, norm, products, qkv, rope, softmax, swiglu, updates
 from megaflow.engines.megatron.packing import Segment
 from megaflow.engines.megatron.recurrence import Recurrence
 from megaflow.errors import RunError
@@ -159,6 +159,7 @@ def _operations(dtype: torch.dtype, has_grouped_experts: bool) -> Iterator[tuple
         "the sum with an adapter's update": _update,
         "RoPE": _rope,
         "RMSNorm": _norm,
+        "the split into rotated heads": _heads,
         "the sum over a token's copies": _copies,
         "a product kept in fp32": _products,
     }.items():
@@ -198,7 +199,8 @@ def _swiglu(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
 
 def _update(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     output, update = _random(2, 3, 700).to(device, dtype)
-    return [updates.add_update(output, update / 64) - output]
+    low_rank = _with_gradients(updates.add_low_rank, output, _random(3, 40).to(output), _random(700, 40).to(output))
+    return [updates.add_update(output, update / 64) - output, *low_rank]
 
 
 def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
@@ -208,8 +210,21 @@ def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
 
 
 def _norm(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    normalize = partial(norm.rms_norm, eps=1e-5)
-    return _with_gradients(normalize, _random(40, 1536).to(device, dtype), _random(1536).to(device, dtype))
+    inputs = _random(40, 1536).to(device, dtype), _random(1536).to(device, dtype)
+    with_residual = _with_gradients(lambda *own: torch.cat(norm.rms_norm_and_residual(*own, 1e-5)), *inputs)
+    return _with_gradients(partial(norm.rms_norm, eps=1e-5), *inputs) + with_residual
+
+
+def _heads(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    angles = _random(5, 1, 24).to(device)
+    rotation = rope.Rotation(angles.cos(), angles.sin())
+
+    def split(mixed: Tensor, *gains: Tensor) -> Tensor:
+        norms = qkv.HeadNorms(gains[0], gains[1], 1e-5) if gains else None
+        return torch.cat(qkv.split_heads(mixed, rotation, norms), 1)
+
+    mixed = _random(5, 2, 5, 48).to(device, dtype)
+    return _with_gradients(split, mixed) + _with_gradients(split, mixed, *_random(2, 48).to(device, dtype))
 
 
 def _copies(dtype: torch.dtype, device: torch.device) -> list[Tensor]:

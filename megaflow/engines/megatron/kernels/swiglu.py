@@ -42,11 +42,13 @@ class _SwiGLU(torch.autograd.Function):
         both, scales = ctx.saved_tensors
         width = gradient.shape[-1]
         grad_both = torch.empty_like(both)
-        grad_scales = None if scales is None else torch.empty_like(scales)
         rows = gradient.numel() // width
         tile = KernelTile.of(width, _TILE_ELEMENTS)
-        _differentiate[tile.grid(rows)](both, scales, gradient.contiguous(), grad_both, grad_scales, rows, width, *tile)
-        return grad_both, grad_scales
+        grid = tile.grid(rows, width)
+        # Each program sums over its own columns.
+        grad_scales = None if scales is None else scales.new_empty(grid[1], *scales.shape)
+        _differentiate[grid](both, scales, gradient.contiguous(), grad_both, grad_scales, rows, width, *tile)
+        return grad_both, None if grad_scales is None else grad_scales.sum(0)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -83,20 +85,17 @@ def _differentiate(
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    grad_scale = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for first in range(0, WIDTH, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)[None, :]
-        is_inside = (row < rows) & (column < WIDTH)
-        at_gate = 2 * row * WIDTH + column
-        gate = tl.load(both + at_gate, is_inside, other=0).to(tl.float32)
-        value = tl.load(both + at_gate + WIDTH, is_inside, other=0).to(tl.float32)
-        upstream = tl.load(gradient + row * WIDTH + column, is_inside, other=0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        silu = gate * sigmoid
-        if scales is not None:
-            grad_scale += upstream * silu * value
-            upstream *= tl.load(scales + row, row < rows, other=0)
-        tl.store(grad_both + at_gate, upstream * value * (sigmoid + silu * (1 - sigmoid)), is_inside)
-        tl.store(grad_both + at_gate + WIDTH, upstream * silu, is_inside)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_inside = (row < rows) & (column < WIDTH)
+    at_gate = 2 * row * WIDTH + column
+    gate = tl.load(both + at_gate, is_inside, other=0).to(tl.float32)
+    value = tl.load(both + at_gate + WIDTH, is_inside, other=0).to(tl.float32)
+    upstream = tl.load(gradient + row * WIDTH + column, is_inside, other=0).to(tl.float32)
+    sigmoid = tl.sigmoid(gate)
+    silu = gate * sigmoid
     if scales is not None:
-        tl.store(grad_scales + row, tl.sum(grad_scale, 1, keep_dims=True), row < rows)
+        grad_scale = tl.sum(upstream * silu * value, 1, keep_dims=True)
+        tl.store(grad_scales + tl.program_id(1).to(tl.int64) * rows + row, grad_scale, row < rows)
+        upstream *= tl.load(scales + row, row < rows, other=0)
+    tl.store(grad_both + at_gate, upstream * value * (sigmoid + silu * (1 - sigmoid)), is_inside)
+    tl.store(grad_both + at_gate + WIDTH, upstream * silu, is_inside)

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
-from megaflow.engines.megatron.kernels.norm import rms_norm
+from megaflow.engines.megatron.kernels.norm import rms_norm, rms_norm_and_residual
 
 
 class RMSNorm(torch.nn.Module):
@@ -24,8 +24,20 @@ class RMSNorm(torch.nn.Module):
         weight.sequence_parallel = config.sequence_parallel  # has Megatron sum its gradient over TP
         self.weight = weight
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return rms_norm(hidden, self.weight.float() + 1 if self.is_centred else self.weight, self.eps)
+    def gain(self) -> Tensor:
+        return self.weight.float() + 1 if self.is_centred else self.weight
+
+    def forward(self, hidden: Tensor) -> Any:
+        return rms_norm(hidden, self.gain(), self.eps)
+
+
+class ResidualNorm(RMSNorm):
+    """The norm before a mixer or an MLP. It also hands on the residual, so that it can add up their gradients."""
+
+    returns_residual = True
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return rms_norm_and_residual(hidden, self.gain(), self.eps)
 
 
 class _OutputNorm(RMSNorm):
