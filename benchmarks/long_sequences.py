@@ -66,7 +66,7 @@ def measure(rank: Rank) -> tuple[int, int]:
     engine = Engine(rank.model, keys.megatron, torch.bfloat16, keys.optim)
     for _ in range(2):
         torch.cuda.reset_peak_memory_stats()
-        engine.train(*with_loss(rank, full_micro_batches(rank)), PackLimits(keys.ppo_max_token_len_per_gpu), 0)
+        engine.train(*with_loss(rank, full_micro_batches(rank)), PackLimits(rank.role.max_tokens(rank.config)), 0)
     return torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
 
 

@@ -3,9 +3,11 @@
 Weights, gradients and optimizer state are exact; the rest is estimated.
 """
 
+import importlib.util
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from megaflow.config.schema import Config
@@ -33,6 +35,8 @@ _ENGINE_WORK_SHARE = 0.15
 _MOST_ENGINE_WORK_BYTES = 13 * GIB
 # Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
 _LOGITS_COPIES_UNDER_TP = 3.25
+_KEPT_BY_ACTIVATION = {"gelu": 4, "clamped": 8}  # in widths of the MLP. These are not fused, as SwiGLU is
+_FULLEST_EXPERTS = 1.25  # a guess at the tokens that one rank's experts get, over an even share
 _FEW_SEQUENCES = 8
 _DELTA_CHUNK_TOKENS = 64
 _HEAD_CHUNK_TOKENS = 1024
@@ -213,7 +217,8 @@ class Budget(NamedTuple):
             head += 3 * vocab * min(tokens, _DISTRIBUTION_CHUNK_TOKENS) * 4  # two distributions, and a temporary
             head += tokens * teachers_heads / vocab  # the teachers' hidden states
         # The gradient of one layer's experts, before it is added to the fp32 one.
-        experts = 3 * spec.hidden * spec.expert_ffn * spec.experts // layout.ep * size * trains_weights
+        experts: float = 3 * spec.hidden * spec.expert_ffn * spec.experts // layout.ep * size * trains_weights
+        experts += 2 * spec.experts_per_token * share * tokens * size * bool(spec.experts)  # the tokens on their way
         needs = []
         stages = zip(holdings(config, role, spec, world), layout.stage_layers(spec.layers) or (), strict=True)
         for stage, (held, layers) in enumerate(stages):
@@ -241,13 +246,22 @@ def kept_per_token(spec: ModelSpec, layer: LayerSpec, layout: TrainLayout, hidde
         convolved = 2 * spec.delta.key_size + spec.delta.value_size
         # The backward pass holds a state for each chunk, and its gradient.
         mixer = 7 * convolved + 8 * spec.delta.value_size + 2 * spec.delta.state_size / _DELTA_CHUNK_TOKENS
+        if not has_flash_linear_attention():
+            mixer += 26 * spec.delta.value_size  # the plain rule keeps its many steps, in fp32
     else:
         key_value_size = max(spec.key_value_size, spec.head_size * layout.tp * layout.cp)  # few heads are repeated
-        mixer = 4 * spec.query_size + 6 * key_value_size
-    mlp = 3 * spec.ffn
+        mixer = 4 * spec.query_size + (3 if spec.latent else 6) * key_value_size
+    widths = _KEPT_BY_ACTIVATION.get(spec.activation, 3)
+    mlp: float = widths * spec.ffn
     if layer.has_experts:
-        mlp = spec.experts_per_token * (3 * spec.expert_ffn + spec.hidden) + 3 * spec.shared_ffn
-    return (8 if spec.has_output_norms else 6) * hidden_share + (mixer + mlp) / layout.tp
+        copies = spec.experts_per_token * (_FULLEST_EXPERTS if layout.ep > 1 else 1)
+        mlp = copies * (widths * spec.expert_ffn + spec.hidden) + 3 * spec.shared_ffn
+    return (6 if spec.has_output_norms else 4) * hidden_share + (mixer + mlp) / layout.tp
+
+
+@cache
+def has_flash_linear_attention() -> bool:
+    return importlib.util.find_spec("fla") is not None
 
 
 def memory_findings(budget: Budget) -> tuple[list[str], list[str]]:

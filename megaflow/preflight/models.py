@@ -1,6 +1,5 @@
 """Each role's model and tokenizer, and whether they go together."""
 
-import importlib.util
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.judge import find_judge, load_judges_tokenizer
 from megaflow.preflight.lora import with_adapters
+from megaflow.preflight.memory import has_flash_linear_attention
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec, ScoringModel, TrainedModel
 
 
@@ -80,7 +80,7 @@ def with_pad_token(model: Model, tokenizer: Any) -> Model:
 
 def slow_kernel_notes(config: Config, specs: Mapping[str, ModelSpec]) -> Iterator[str]:
     has_delta_net = any(spec.delta for spec in specs.values())
-    if has_delta_net and config.trainer.device == "cuda" and importlib.util.find_spec("fla") is None:
+    if has_delta_net and config.trainer.device == "cuda" and not has_flash_linear_attention():
         yield (
             "flash-linear-attention is missing, so the delta nets train in plain PyTorch, 64 tokens at a time. "
             "That is right but much slower: install megaflow with its extra `fla`"

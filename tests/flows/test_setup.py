@@ -174,16 +174,15 @@ def test_both_kl_terms_together_get_a_notice(tiny, tmp_path, capsys):
     assert "applies twice" in capsys.readouterr().err
 
 
-def test_pools_fill_nodes_and_only_shared_gpus_offload():
+def test_pools_fill_nodes_and_a_sampler_with_its_own_keeps_its_memory():
     overrides = ["trainer={nnodes:3,n_gpus_per_node:8}", "placement.pools={train:20,rollout:4}"]
-    config = load_config(None, [*overrides, "critic.megatron.grad_offload=false"])
+    config = load_config(None, overrides)
     placement = Placement.of(config, roles := rl.roles_for(config), gpus_here=0)
     assert placement == Placement(
         {"train": [8, 8, 4], "rollout": [4]}, {"actor": "train", "critic": "train", "rollout": "rollout"}
     )
     config = decided(config, "cuda", roles, placement, train_rows=4096)
-    assert config.actor.megatron.optimizer_offload and config.critic.megatron.param_offload
-    assert config.critic.megatron.grad_offload is config.rollout.free_cache_engine is False
+    assert config.rollout.free_cache_engine is False
     assert (config.model.dtype, config.trainer.total_training_steps) == ("bfloat16", 120)
 
 

@@ -17,6 +17,13 @@ MOE = json.loads((SHAPES / "Qwen3-30B-A3B/config.json").read_text()) | dict(num_
 GSM8K_PROMPTS = "data.max_prompt_length=200"  # they have about 100 tokens, and without data a plan takes half of this
 
 
+def as_measured(recomputed):
+    """The runs had these keys, which the plan would otherwise choose."""
+    habits = "recompute_logits:true,param_offload:true,optimizer_offload:true"
+    layers = f"override_transformer_config:{{recompute_granularity:{recomputed}}}"
+    return ["actor.ppo_max_token_len_per_gpu=16384", f"actor.megatron={{{habits},{layers}}}"]
+
+
 def within_a_fifth(measured):
     return pytest.approx(measured, rel=0.2)
 
@@ -37,7 +44,7 @@ def grpo(plan, tmp_path):
 
     def facts_of(config, *words):
         (tmp_path / "config.json").write_text(json.dumps(config))
-        own = [f"model.path={tmp_path}", "actor.ppo_max_token_len_per_gpu=16384"]
+        own = [f"model.path={tmp_path}", *as_measured("none")]
         status, facts = plan(*on_its_shape("grpo_0.5b"), *own, *words)
         assert status == 0
         return facts
@@ -54,7 +61,9 @@ def test_a_step_of_qwen3_1_7b(grpo, flash_attention_2):
 
 
 def test_a_step_of_qwen3_8b_with_lora_and_its_peak_memory(plan, flash_attention_2):
-    _, facts = plan(*on_its_shape("grpo_8b_lora"), GSM8K_PROMPTS, f"--mean-response-length={230_000 / 512}")
+    _, facts = plan(
+        *on_its_shape("grpo_8b_lora"), *as_measured("full"), GSM8K_PROMPTS, f"--mean-response-length={230_000 / 512}"
+    )
     phases = seconds(facts)
     unneeded = 8.0 / 2  # the measured step also computed old log-probs for the first of its two mini-batches
     assert facts["time"]["step_s"] == within_a_fifth(50 - unneeded)

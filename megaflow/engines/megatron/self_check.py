@@ -211,7 +211,7 @@ def _rope(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
 
 def _norm(dtype: torch.dtype, device: torch.device) -> list[Tensor]:
     inputs = _random(40, 1536).to(device, dtype), _random(1536).to(device, dtype)
-    with_residual = _with_gradients(lambda *own: torch.cat(norm.rms_norm_and_residual(*own, 1e-5)), *inputs)
+    with_residual = _with_gradients(lambda x, gain: torch.cat(norm.rms_norm_and_residual(x, gain, 1e-5)), *inputs)
     return _with_gradients(partial(norm.rms_norm, eps=1e-5), *inputs) + with_residual
 
 

@@ -34,6 +34,17 @@ class Copies(NamedTuple):
         return _AddUp.apply(copies, self)
 
 
+def make_copies(rows: Tensor, index: Copies) -> Tensor:
+    """On a GPU each row is read once, where a gather would read it for each copy."""
+    if not rows.is_cuda:
+        return rows.index_select(0, index.sources)
+    copies = rows.new_empty(len(index.sources), *rows.shape[1:])
+    width = rows.shape[1:].numel()
+    tile = KernelTile.of(width, _TILE_ELEMENTS)
+    _copy[tile.grid(len(rows), width)](rows.contiguous(), index.places, index.bounds, copies, len(rows), width, *tile)
+    return copies
+
+
 def sum_copies(copies: Tensor, index: Copies) -> Tensor:
     if not copies.is_cuda:
         return plain_sum_copies(copies, index)
@@ -53,7 +64,7 @@ class _Spread(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Copies) -> Tensor:
         ctx.index = index
-        return rows.index_select(0, index.sources)
+        return make_copies(rows, index)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -68,7 +79,31 @@ class _AddUp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.index_select(0, ctx.index.sources), None
+        return make_copies(gradient, ctx.index), None
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _copy(
+    originals: tl.tensor,
+    places: tl.tensor,
+    bounds: tl.tensor,
+    copies: tl.tensor,
+    rows: int,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    first = tl.load(bounds + row, row < rows, other=0)
+    count = tl.load(bounds + row + 1, row < rows, other=0) - first
+    most = tl.max(count)
+    values = tl.load(originals + row * WIDTH + column, (count > 0) & (column < WIDTH))
+    copy = 0
+    while copy < most:
+        place = tl.load(places + first + copy, copy < count, other=0)
+        tl.store(copies + place * WIDTH + column, values, (copy < count) & (column < WIDTH))
+        copy += 1
 
 
 @triton.jit(do_not_specialize=["rows"])
