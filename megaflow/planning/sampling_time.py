@@ -7,9 +7,9 @@ import numpy as np
 
 from megaflow.models.flops import Work
 from megaflow.planning.lengths import Lengths
-from megaflow.planning.model_time import BF16_BYTES, PassSize, layers_s
 from megaflow.preflight import rates
 from megaflow.preflight.holdings import cache_bytes_per_sequence
+from megaflow.preflight.layer_time import BF16_BYTES, PassSize, layers_s
 from megaflow.preflight.memory import Budget
 from megaflow.preflight.replicas import decode_traffic_s
 from megaflow.weights.layout import TrainLayout
