@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from megaflow.config.schema import Config
-from megaflow.engines.sglang.settings import requests_a_replica
+from megaflow.engines.sglang.settings import engine_work_bytes, requests_a_replica
 from megaflow.models.parts import LayerSpec
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.holdings import (
@@ -30,9 +30,6 @@ USABLE_SHARE = 0.85  # of a card while a Megatron role works, since the estimate
 _USABLE_SHARE_OF_ENGINES = 0.95  # SGLang's memory is mostly of a size that is set
 _PROCESS_BYTES = 3 * GIB // 2  # a CUDA context with its communicators
 _RESTING_ENGINE_BYTES = 3 * GIB // 2  # besides: the graphs and workspaces that SGLang does not release
-# What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
-_ENGINE_WORK_SHARE = 0.15
-_MOST_ENGINE_WORK_BYTES = 13 * GIB
 # Its graphs keep fp32 logits for each request. Under TP they also keep a rank's part, and two copies from gathering.
 _LOGITS_COPIES_UNDER_TP = 3.25
 _LOGITS_COPIES_IN_SAMPLING = 3  # under top-k or top-p, with the probabilities and their logarithms
@@ -84,7 +81,7 @@ class Budget(NamedTuple):
                 continue
             engines = self.of_engines(name)
             weights = engine_weights(engines.config, self.specs[name])
-            work = min(_ENGINE_WORK_SHARE * (self.card or 0), _MOST_ENGINE_WORK_BYTES)
+            work = engine_work_bytes(self.card or 0)
             replicas = engines.config.rollout.replicas_per_device
             if replicas > 1 and self.card:
                 work = max(work, replicas * engines._replica_at_work())

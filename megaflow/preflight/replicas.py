@@ -10,11 +10,14 @@ import numpy as np
 
 from megaflow.cluster.host_memory import host_memory
 from megaflow.config.keys import with_values
+from megaflow.config.schema import value_of
 from megaflow.models.flops import Work
 from megaflow.preflight import rates
 from megaflow.preflight.device import runs_on_gpus_here
+from megaflow.preflight.fitting import fitted
 from megaflow.preflight.holdings import cache_bytes_per_sequence, engine_weights, expert_parameters, item_size
 from megaflow.preflight.host_needs import fullest_node
+from megaflow.preflight.layer_time import LOGIT_BYTES
 from megaflow.preflight.memory import Budget
 
 _MOST_REPLICAS = 4
@@ -25,13 +28,15 @@ _CORES_A_REPLICA = 2  # one for its scheduler, and one for its worker and its de
 _OTHER_CORES = 2  # for each GPU: the trainer's rank, the driver and the rewards
 _CORES_A_GPU_ELSEWHERE = 8
 _CONTEXT_SHARE = 0.4  # of the longest sequence, which a token attends to if responses average half of their limit
-_LOGIT_BYTES = 4
 _PASSES_OVER_LOGITS = 2  # the head writes them, and the fused sampler reads them
 _PASSES_UNDER_TOP_K_OR_P = 12  # SGLang's own sampler scales them, and makes probabilities and log-probs of them
 
 
 def with_replicas_per_gpu(budget: Budget) -> Budget:
-    """Return the budget with `rollout.replicas_per_gpu` decided, unless it is set. Its layouts have to be valid."""
+    """Return the budget with `rollout.replicas_per_gpu` decided, unless it is set. Its layouts have to be valid.
+
+    The trainers are fitted anew to the memory that further replicas leave them.
+    """
     rollout = budget.config.rollout
     if "rollout" not in budget.roles or rollout.replicas_per_gpu is not None:
         return budget
@@ -42,7 +47,10 @@ def with_replicas_per_gpu(budget: Budget) -> Budget:
         more = _with_replicas(budget, replicas)
         seconds = _sampling_s(chosen)
         saved = seconds - _sampling_s(more)
-        if saved < max(_LEAST_SHARE_SAVED * seconds, _LEAST_SECONDS_SAVED) or not _has_room(more, chosen):
+        if saved < max(_LEAST_SHARE_SAVED * seconds, _LEAST_SECONDS_SAVED):
+            break
+        more = fitted(more)
+        if not _has_room(more, chosen) or _recomputed_layers(more) > _recomputed_layers(chosen):
             break
         chosen = more
     return chosen
@@ -62,7 +70,7 @@ def decode_traffic_s(budget: Budget, batches: np.ndarray, contexts: np.ndarray) 
     of_states = cache_bytes_per_sequence(config, spec, 0)
     cache = batches * (of_states + contexts * (cache_bytes_per_sequence(config, spec, 1) - of_states))
     is_cut = rollout.top_p < 1 or rollout.top_k > 0
-    logits = batches * spec.vocab * _LOGIT_BYTES * (_PASSES_UNDER_TOP_K_OR_P if is_cut else _PASSES_OVER_LOGITS)
+    logits = batches * spec.vocab * LOGIT_BYTES * (_PASSES_UNDER_TOP_K_OR_P if is_cut else _PASSES_OVER_LOGITS)
     layers_s = np.maximum(weights / rates.MEMORY_BYTES_A_SECOND, spec.layers * rates.DECODE_LAYER_S)
     return layers_s + (cache + logits) / rates.MEMORY_BYTES_A_SECOND
 
@@ -95,9 +103,16 @@ def _replicas_for_cores(budget: Budget) -> int:
 
 def _has_room(more: Budget, fewer: Budget) -> bool:
     """Say whether the cards and the host hold the further replica. A trainer that is too large anyway has no say."""
-    for phase, before in zip(more.phases(), fewer.phases(), strict=True):
-        if not more.fits(phase) and (phase.role == "rollout" or fewer.fits(before)):
+    for name in more.roles:
+        has_room = more.has_room(name) and all(map(more.fits, more.phases(name)))
+        if not has_room and (name == "rollout" or fewer.has_room(name)):
             return False
-    if more.has_small_cache():
+    if more.has_small_cache() or (fewer.has_room() and not more.has_room()):  # the latter has the sync too
         return False
     return not runs_on_gpus_here(more.config) or fullest_node(more).total <= host_memory()
+
+
+def _recomputed_layers(budget: Budget) -> int:
+    """Count those that the plan has chosen to recompute. Faster sampling is not bought with a slower update."""
+    keys = [key for key in budget.open_keys if key.endswith("recompute_num_layers")]
+    return sum(value_of(budget.config, key) or 0 for key in keys)

@@ -9,6 +9,7 @@ from megaflow.batch import Batch
 from megaflow.cluster.dispatch import Collect, Dispatch, remote
 from megaflow.cluster.shell import Place
 from megaflow.cluster.toolkit import export_toolkit
+from megaflow.engines.sglang.gate import GatePass
 from megaflow.engines.sglang.messages import Probe, Request, Response
 from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.roles.role import MeetingWorker
@@ -40,15 +41,18 @@ class RolloutWorker(MeetingWorker):
         from megaflow.engines.sglang.replica import Replica, ReplicaPlace
 
         place = self.place
-        size = settings.config.replica_size
+        config = settings.config
+        size = config.replica_size
         replica = replica_of(place, settings)
         node = place.first_rank % size // place.devices
         replica_place = ReplicaPlace(
             replica, node, size // place.devices, place.first_local, place.host, rendezvous[replica], place.threads
         )
-        if place.device_type == "cuda" and settings.config.replicas_per_device > 1:
-            replica_place = replica_place._replace(shared_gpu=f"rank {place.first_rank}")
-        self.engine = Replica(settings, replica_place._replace(gate=gate))
+        if gate:
+            first_rank = place.first_rank - place.first_rank % size
+            gate_pass = GatePass(gate, first_rank, config.replicas_per_device, config.gpu_memory_utilization)
+            replica_place = replica_place._replace(gate=gate_pass)
+        self.engine = Replica(settings, replica_place)
         self.leads = node == 0
 
     @remote(collect=Collect.REPLICAS)

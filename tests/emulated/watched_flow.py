@@ -24,9 +24,12 @@ def _write_down(run, name):
     folder.mkdir(parents=True)
 
     def save_parameters(role, target):
-        on_workers(
-            role, lambda worker: worker.engine.server.save_sharded_model(path=str(target), pattern=None, max_size=None)
-        )
+        def save(worker):
+            own = target / f"tier-{worker.place.tier}" if worker.place.tier else target
+            own.mkdir(exist_ok=True)
+            worker.engine.server.save_sharded_model(path=str(own), pattern=None, max_size=None)
+
+        on_workers(role, save)
 
     save_parameters(run.rollout, folder)
     trainers = {role.name: on_workers(role, _counters) for role in run.roles if role is not run.rollout}

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.engines.sglang.cuda import prepare_cuda
+from megaflow.engines.sglang.gate import share_of_card
 from megaflow.engines.sglang.graphs import prefill_sizes
 from megaflow.engines.sglang.settings import Sampling, sends_whole_tensors
 from tests.support.runs import tiny_setup
@@ -40,6 +41,14 @@ def test_prefill_graphs_end_at_what_a_replica_can_be_given_and_are_few_for_whole
     assert prefill_sizes(offered, small) == [4, 8, 16, 64, 128, 160]
     assert prefill_sizes(offered, replace(small, samples_ahead=True)) == offered[:-2]
     assert prefill_sizes(offered, replace(small, max_length=1000)) == [4, 8, 16, 64, 128, 256, 512]
+    assert prefill_sizes(offered, replace(small, max_requests=1, max_length=3)) == [4]
+
+
+@pytest.mark.parametrize(
+    ("utilization", "free", "share"), [(0.5, 78, 40), (0.5, 55, 40), (0.5, 45, 33), (0.5, 20, 10), (0.9, 78, 70.2)]
+)
+def test_what_stays_on_a_card_shrinks_sglangs_share_only_once_there_is_no_room_to_work(utilization, free, share):
+    assert share_of_card(utilization, free * 2**30, 80 * 2**30) == pytest.approx(share * 2**30)
 
 
 def test_sglang_waits_longer_than_the_driver(settings, monkeypatch):

@@ -10,7 +10,7 @@ def prefill_sizes(offered: list[int], settings: EngineSettings) -> list[int]:
     powers of two are enough: SGLang pads a pass to at most twice its size.
     """
     most_tokens = settings.requests_at_once * settings.max_length
-    sizes = [size for size in offered if size <= most_tokens]
+    sizes = [size for size in offered if size <= most_tokens] or offered[:1]
     if settings.samples_undisturbed:
         return [size for size in sizes if size.bit_count() == 1 or size == sizes[-1]]
     return sizes

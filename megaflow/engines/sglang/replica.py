@@ -1,6 +1,7 @@
 """One SGLang replica, or the part of one that is on this node."""
 
 import asyncio
+import json
 import os
 import pickle
 import tempfile
@@ -17,7 +18,7 @@ from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lon
 from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import, wait_before_unmapping
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
 from megaflow.engines.sglang.event_loop import RunningLoop
-from megaflow.engines.sglang.gate import wait_at_gate
+from megaflow.engines.sglang.gate import GatePass, wait_at_gate
 from megaflow.engines.sglang.graphs import capture_fewer_graphs
 from megaflow.engines.sglang.loader import Loader, encode_call
 from megaflow.engines.sglang.messages import Probe
@@ -49,7 +50,6 @@ from sglang.srt.managers import detokenizer_manager, io_struct, load_snapshot, s
 
 _AT_SYNC_VARIABLE = "MEGAFLOW_AT_SYNC"
 _GATE_VARIABLE = "MEGAFLOW_GATE"
-_SHARED_GPU_VARIABLE = "MEGAFLOW_SHARED_GPU"
 
 
 class ReplicaPlace(NamedTuple):
@@ -62,8 +62,7 @@ class ReplicaPlace(NamedTuple):
     host: str
     rendezvous: str
     threads: int
-    gate: str = ""  # where its schedulers wait before they load the model
-    shared_gpu: str = ""  # a name of its GPU, if other replicas are on that too
+    gate: GatePass | None = None  # where its schedulers wait before they load the model
 
 
 def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
@@ -71,8 +70,8 @@ def _run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
     loader = Loader()
     scheduler.Scheduler.megaflow_load = lambda self, call: loader.handle(self, call)
     sleep_while_paused()
-    if gate := os.environ[_GATE_VARIABLE]:
-        wait_at_gate(gate, os.environ[_SHARED_GPU_VARIABLE])
+    if gate := json.loads(os.environ[_GATE_VARIABLE]):
+        wait_at_gate(GatePass(*gate))
     if os.environ[_AT_SYNC_VARIABLE] == KEEP_CACHE:
         keep_versions_apart()
     if server_args.enable_return_routed_experts:
@@ -113,8 +112,7 @@ class Replica:
         self._is_paused = False  # by the driver
         self._stands_still = False  # the schedulers, for that or another reason
         os.environ[_AT_SYNC_VARIABLE] = settings.config.at_sync
-        os.environ[_GATE_VARIABLE] = place.gate
-        os.environ[_SHARED_GPU_VARIABLE] = place.shared_gpu
+        os.environ[_GATE_VARIABLE] = json.dumps(place.gate)
         os.environ.update(
             MEGAFLOW_FAMILY=settings.model.spec.family,
             MEGAFLOW_THREADS=str(place.threads),

@@ -24,6 +24,9 @@ _FP32_HEAD = "enable_fp32_lm_head"  # it changes only the type of the head's res
 _OVERRIDES = "json_model_override_args"
 _DP_SWITCHES = ("enable_dp_attention", "enable_dp_lm_head")  # verl's scripts turn them on beside their DP size
 _STATES_A_REQUEST = 4  # SGLang reserves three, and the fourth holds a prefix
+# What SGLang itself sets aside for activations and CUDA graphs, which grows with the card.
+_WORK_SHARE = 0.15
+_MOST_WORK_BYTES = 13 << 30
 _UNEVEN_SHARE = 1.25  # requests are dealt in whole groups, so a replica may get more than its share
 
 
@@ -184,6 +187,11 @@ def requests_a_replica(config: RolloutConfig, requests: int, replicas: int) -> i
     """Return the most of a batch's requests that one replica runs at a time. It has CUDA graphs for that many."""
     share = math.ceil(_UNEVEN_SHARE * requests / replicas / config.n) * config.n
     return min(share, requests, config.max_num_seqs)
+
+
+def engine_work_bytes(card: float) -> float:
+    """Return what SGLang needs while it samples, besides its weights and cache, on a card of so many bytes."""
+    return min(_WORK_SHARE * card, _MOST_WORK_BYTES)
 
 
 def extra_arguments(config: RolloutConfig) -> dict[str, Any]:
