@@ -7,10 +7,8 @@ operators show. An operator's bytes are those of the tensors that it reads and w
 """
 
 import argparse
-import json
 import os
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,8 +31,7 @@ from megaflow.engines.sglang.settings import EngineSettings, Sampling
 from megaflow.models.hub import Model
 from megaflow.roles.rollout_worker import RolloutWorker
 
-SHAPE = Path(__file__).parents[1] / "tests/planning/shapes/Qwen3-8B/config.json"
-CHANGES = {"num_hidden_layers": 28, "hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 16}
+SHAPE = Path(__file__).parents[1] / "tests/planning/shapes/Qwen3-1.7B"
 LONGEST = 1224
 REPORT: dict[str, Any] = {}  # in the scheduler
 
@@ -81,6 +78,7 @@ def watch(loader: Any, requests: int) -> None:
     runner = loader._runner
     REPORT["decode graphs"] = len(runner.decode_cuda_graph_runner.capture_bs)
     REPORT["prefill graphs"] = len(runner.prefill_cuda_graph_runner.capture_num_tokens)
+    REPORT["page size"] = runner.page_size
 
     def count_calls(owner: Any, method: str, part: str) -> None:
         original = getattr(owner, method)
@@ -95,6 +93,7 @@ def watch(loader: Any, requests: int) -> None:
 
         setattr(owner, method, call)
 
+    count_calls(runner.attn_backend, "init_forward_metadata", "page table")
     count_calls(runner.model.model, "forward", "layers")
     count_calls(runner.model.logits_processor, "forward", "head")
     count_calls(runner, "sample", "sampler")
@@ -121,14 +120,17 @@ def main() -> None:
     parser.add_argument("--requests", type=int, default=512)
     requests = parser.parse_args().requests
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(json.loads(SHAPE.read_text()) | CHANGES))
-        model = Model.find(folder, needs_weights=False)
-        report = measure(model, requests)
+    model = Model.find(str(SHAPE), needs_weights=False)
+    report = measure(model, requests)
 
     logits = requests * model.spec.vocab * 4
     print(f"graphs: {report['decode graphs']} for decoding, {report['prefill graphs']} for prefill")
     print(f"layers: {report['layers']['launches']} launches, {report['layers']['waits']} waits")
+    table = report["page table"]
+    print(f"page table: {table['launches']} launches, {table['waits']} waits, pages of {report['page size']} token(s)")
+    entry_bytes = torch.int32.itemsize / report["page size"]
+    cached_bytes = 2 * model.spec.key_value_size * torch.bfloat16.itemsize
+    print(f"  a layer reads {entry_bytes:g} bytes of it for each token, beside {cached_bytes:,} of the cache")
     for part in "head", "sampler":
         counts = report[part]
         print(

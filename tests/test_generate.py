@@ -41,7 +41,12 @@ def generate(shells, tiny):
         yield lambda *keys: main(["generate", f"model.path={tiny()}", "data.max_response_length=12", *keys])
 
 
-def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_columns_kept(generate, tiny, tmp_path):
+@pytest.mark.parametrize(
+    "two", ["trainer.n_gpus_per_node=2", pytest.param("rollout.replicas_per_gpu=2", marks=pytest.mark.slow)]
+)
+def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_columns_kept(
+    generate, tiny, tmp_path, two
+):
     table = pyarrow.table(
         {
             "id": pyarrow.array(range(7), pyarrow.int8()),
@@ -51,7 +56,7 @@ def test_greedy_responses_from_two_replicas_equal_transformers_with_order_and_co
     )
     pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
     files = [f"data.path={tmp_path / 'in.parquet'}", f"data.output_path={tmp_path / 'new/out.parquet'}"]
-    assert generate(*files, "rollout.temperature=0", "trainer.n_gpus_per_node=2") == 0
+    assert generate(*files, "rollout.temperature=0", two) == 0
     written = pyarrow.parquet.read_table(tmp_path / "new/out.parquet")
     assert written.drop_columns("responses").equals(table)
     assert [path.name for path in (tmp_path / "new").iterdir()] == ["out.parquet"]

@@ -10,7 +10,6 @@ import numpy as np
 
 from megaflow.cluster.host_memory import host_memory
 from megaflow.config.keys import with_values
-from megaflow.config.schema import value_of
 from megaflow.models.flops import Work
 from megaflow.preflight import rates
 from megaflow.preflight.device import runs_on_gpus_here
@@ -35,7 +34,8 @@ _PASSES_UNDER_TOP_K_OR_P = 12  # SGLang's own sampler scales them, and makes pro
 def with_replicas_per_gpu(budget: Budget) -> Budget:
     """Return the budget with `rollout.replicas_per_gpu` decided, unless it is set. Its layouts have to be valid.
 
-    The trainers are fitted anew to the memory that further replicas leave them.
+    The trainers are fitted anew to the memory that further replicas leave them. Where schedulers are the limit, the
+    update is a small part of a step, so a few more recomputed layers cost less than the sampling gains.
     """
     rollout = budget.config.rollout
     if "rollout" not in budget.roles or rollout.replicas_per_gpu is not None:
@@ -50,7 +50,7 @@ def with_replicas_per_gpu(budget: Budget) -> Budget:
         if saved < max(_LEAST_SHARE_SAVED * seconds, _LEAST_SECONDS_SAVED):
             break
         more = fitted(more)
-        if not _has_room(more, chosen) or _recomputed_layers(more) > _recomputed_layers(chosen):
+        if not _has_room(more, chosen):
             break
         chosen = more
     return chosen
@@ -110,9 +110,3 @@ def _has_room(more: Budget, fewer: Budget) -> bool:
     if more.has_small_cache() or (fewer.has_room() and not more.has_room()):  # the latter has the sync too
         return False
     return not runs_on_gpus_here(more.config) or fullest_node(more).total <= host_memory()
-
-
-def _recomputed_layers(budget: Budget) -> int:
-    """Count those that the plan has chosen to recompute. Faster sampling is not bought with a slower update."""
-    keys = [key for key in budget.open_keys if key.endswith("recompute_num_layers")]
-    return sum(value_of(budget.config, key) or 0 for key in keys)

@@ -54,6 +54,14 @@ def test_the_choice_leaves_every_phase_room_on_the_card(planned):
     assert any("rollout.replicas_per_gpu=1" in layout for layout in forced["layouts"])
 
 
+def test_the_trainer_is_fitted_to_what_the_replicas_leave(planned):
+    words = SMOL, "trainer.gpu_memory_gb=48", "actor.ppo_max_token_len_per_gpu=null"
+    chosen, one = planned(*words), planned(*words, "rollout.replicas_per_gpu=1")
+    assert per_gpu(chosen) == 2  # a third would leave sampling no margin
+    assert chosen["roles"]["actor"]["recomputed_layers"] > one["roles"]["actor"]["recomputed_layers"]
+    assert totals(chosen)["update"] <= 0.85 * 48 * GIB
+
+
 @pytest.mark.parametrize(("cores", "gib", "expected"), [(16, 128, 4), (6, 128, 2), (2, 128, 1), (16, 20, 2)])
 def test_the_choice_minds_this_hosts_cores_and_memory(planned, monkeypatch, cores, gib, expected):
     monkeypatch.setattr(replicas, "runs_on_gpus_here", lambda config: True)

@@ -55,5 +55,5 @@ def test_the_check_at_start_up_refuses_kernels_that_ignore_the_temperature(monke
     like = torch.empty(1, BLOCK + 9, device="cuda")
     sampler.check_draw(like)
     monkeypatch.setattr(sampler, "draw", lambda logits, heat, *rest: draw(logits, heat * 0 + 1, *rest))
-    with pytest.raises(RunError, match="the sampling kernel on .* draws other tokens or log-probs"):
+    with pytest.raises(RunError, match=r"the sampling kernel on .* draws other tokens or log-probs"):
         sampler.check_draw(like)

@@ -10,7 +10,11 @@ from safetensors.torch import load_file
 
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.roles.fleet import Fleet
+from tests.agents.support import write
 from tests.cluster.processes import wait_for
+from tests.judge.test_runs import judged
+from tests.replay.test_rows import R3
+from tests.replay.test_runs import AGENT
 from tests.rollout.test_sampling import oracle_log_probs, prompts
 from tests.rollout.test_sync import checksums, load_from_files, separate, update
 from tests.support import oracle
@@ -41,6 +45,33 @@ def test_one_replica_and_three_on_a_device_train_the_same_weights(shells, tiny, 
     assert together[-1]["perf/sync_bytes_received"] == 3 * alone[-1]["perf/sync_bytes_received"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", ["lora_with_routes", "agent", "judge", "resume"])
+def test_other_features_train_the_same_weights_with_two_replicas(shells, tiny, tmp_path, feature):
+    model = tiny("qwen3_moe") if feature == "lora_with_routes" else tiny()
+    keys = {
+        "lora_with_routes": ["model.lora.rank=4", R3, "global_profiler.steps=[1]", "rollout.profiler.enable=true"],
+        "agent": [
+            f"rollout.agent.function={write(tmp_path / 'agent.py', AGENT)}:solve",
+            "reward.custom_reward_function.path=null",
+            "data.max_response_length=64",
+        ],
+        "judge": judged(tiny("qwen2"), tmp_path, "judge.free_cache_engine=true", "rollout.free_cache_engine=true"),
+        "resume": [],
+    }[feature]
+    keys += ["actor.ppo_max_token_len_per_gpu=256", "trainer.total_training_steps=2"]
+    train(shells, model, tmp_path / "one", *keys)
+    if feature == "resume":
+        train(shells, model, tmp_path / "two", *keys, "trainer.stop_after_step=1")
+    with tiny_run(shells, model, tmp_path / "two", *keys, TWO) as run:
+        run.setup.flow(run)
+        assert [count > 0 for count in requests_by_replica(run)] == [True] * 2
+    start = load_file(model / "model.safetensors")
+    one, two = (load_file(tmp_path / name / "run/final/model.safetensors") for name in ("one", "two"))
+    assert not all(torch.equal(one[name], start[name]) for name in one)
+    torch.testing.assert_close(two, one, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -67,6 +98,7 @@ def test_every_replica_gets_the_weights_that_travel_to_its_device_once(shells, t
             assert metrics["perf/sync_bytes_received"] == len(synced) * model_bytes
 
 
+@pytest.mark.slow
 def test_the_next_replica_receives_for_its_device_while_the_first_is_replaced(shells, tiny, tmp_path):
     def sync_and_check(name):
         update(run)
