@@ -9,10 +9,8 @@ model:
 data:
   max_response_length: 4096
 
-# A token is little work for this model, so each GPU gets tens of thousands of them.
 actor:
   ppo_mini_batch_size: 128
-  ppo_max_token_len_per_gpu: 49152
   router_replay: {mode: R3}
   megatron:
     expert_model_parallel_size: 16

@@ -14,7 +14,9 @@ LOGIT_BYTES = 4
 
 def host_seconds(spec: ModelSpec) -> float:
     """Return the time that launching all layers' kernels takes, for one micro-batch, forward and backward."""
-    return spec.layers * (rates.EXPERTS_LAYER_S if spec.experts else rates.DENSE_LAYER_S)
+    delta_nets = sum(layer.mixer == "delta" for layer in spec.layer_specs)
+    layer_s = rates.EXPERTS_LAYER_S if spec.experts else rates.DENSE_LAYER_S
+    return spec.layers * layer_s + delta_nets * rates.DELTA_NET_S
 
 
 class PassSize(NamedTuple):

@@ -20,6 +20,7 @@ HOST_UPDATES_A_SECOND = 0.5e9  # parameters for each rank, with their copies the
 # The host's time for a layer's forward and backward pass, whatever the number of tokens.
 DENSE_LAYER_S = 0.003
 EXPERTS_LAYER_S = 0.007
+DELTA_NET_S = 0.009  # on top of either
 
 
 def sending_s(size: float, ranks: int, span: int, node_size: int) -> float:

@@ -57,6 +57,7 @@ def test_a_finished_run_is_not_passed_off_as_another(command, tiny, tmp_path):
     keys = sft_keys(model, tmp_path)
     assert command("train", *keys).status == 0
     moved = [f"model.path={shutil.copytree(model, tmp_path / 'moved')}", "trainer.logger=[console,file]"]
+    moved += ["actor.ppo_max_token_len_per_gpu=512", "actor.megatron={recompute_logits:false,optimizer_offload:true}"]
     for name in "train", "plan":
         status, text = command(name, *keys, *moved)
         assert status == 0 and "this run is finished" in text and "with the same contents" in text

@@ -20,6 +20,8 @@ FIRST_CHOICE = " or ".join(
         "(float32_equals and mixtral)",
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",
+        "adams_state",
+        "(float32_equals and block)",
         "repeated_tokens",
         "three_steps_on_the_host",
         "(full_determinism and qwen3_moe)",

@@ -18,7 +18,7 @@ from tests.lora.support import (
 from tests.support import oracle
 from tests.support.models import FAMILIES, OTHER_FAMILIES
 from tests.support.ranks import run_ranks
-from tests.training.harness import THREE_BATCHES, Case, assert_tensors_match
+from tests.training.harness import FIRST_LAYER_AGAIN, KEEPS_LOGITS, THREE_BATCHES, Case, assert_tensors_match
 
 RECOMPUTE = dict(recompute_granularity="full")
 OFFLOAD = dict(param_offload=True, grad_offload=True, optimizer_offload=True)
@@ -42,6 +42,7 @@ def cases():
             )
     yield Case("qwen2", tp=2, megatron=dict(sequence_parallel=False))
     yield Case("gemma3", cp=2)
+    yield Case("qwen3_next", transformer=FIRST_LAYER_AGAIN, megatron=KEEPS_LOGITS)
     yield pytest.param(Case("qwen2", tp=4), marks=pytest.mark.slow)
     yield pytest.param(Case("kimi_k2", tp=2, pp=2, vpp=2, ep=2), marks=pytest.mark.slow)
     yield pytest.param(Case("mixtral", tp=2, dp=2), marks=pytest.mark.slow)

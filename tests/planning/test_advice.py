@@ -4,12 +4,12 @@ import pytest
 
 from megaflow.config.load import load_config, read_settings
 from megaflow.weights.pipeline_layout import layers_by_chunk
-from tests.planning.test_plan import SHAPES, on_its_shape
+from tests.planning.test_plan import KEEPING, SHAPES, on_its_shape
 from tests.support.runs import megatron
 
 GIB = 2**30
-LONG = [*on_its_shape("grpo_32b"), "data.max_response_length=32768", "actor.ppo_max_token_len_per_gpu=34816"]
 OVERRIDE = "actor.megatron.override_transformer_config"
+LONG = [*on_its_shape("grpo_32b"), "data.max_response_length=32768", "actor.ppo_max_token_len_per_gpu=34816", KEEPING]
 OPTIMIZER = "actor.optim.override_optimizer_config"
 
 

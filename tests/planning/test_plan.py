@@ -13,6 +13,7 @@ from megaflow.config.recipe import recipe_names
 from tests.support.runs import megatron, on_workers, tiny_overrides, tiny_run
 
 SHAPES = Path(__file__).with_name("shapes")
+KEEPING = "actor.megatron.override_transformer_config.recompute_granularity=none"
 GPU_RECIPES = [
     "grpo_0.5b",
     "grpo_30b_a3b",
@@ -121,7 +122,7 @@ def test_all_faults_come_at_once_and_train_finds_the_same(plan, tiny, tmp_path, 
     [
         ("ppo_70b", [megatron("actor", tp=2), megatron("critic"), "rollout.tensor_model_parallel_size=1"], 2),
         ("grpo_30b_a3b", [megatron("actor", tp=3, pp=5)], 2),
-        ("ppo_8b", [megatron("actor", tp=2), "actor.ppo_max_token_len_per_gpu=32768"], 0),
+        ("ppo_8b", [megatron("actor", tp=2), "actor.ppo_max_token_len_per_gpu=32768", KEEPING], 0),
     ],
 )
 def test_suggested_layouts_fit_when_pasted(plan, recipe, mistakes, status):
@@ -152,7 +153,7 @@ def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
 
 def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
     def during_the_update(*words):
-        facts = plan(*on_its_shape("grpo_0.5b"), *words)[1]
+        facts = plan(*on_its_shape("grpo_0.5b"), "actor.ppo_max_token_len_per_gpu=8192", *words)[1]
         return next(phase for phase in facts["memory"]["phases"] if phase["phase"] == "update")["estimated_bytes"]
 
     alone = during_the_update("trainer.n_gpus_per_node=2", "placement.pools={actor:1,rollout:1}")

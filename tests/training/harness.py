@@ -21,6 +21,9 @@ from tests.support.ranks import run_ranks
 
 OPTIM = OptimConfig(lr=1e-3, betas=(0.8, 0.95), eps=1e-5, weight_decay=0.1, clip_grad=0.5)
 TEMPERATURE, ENTROPY_COEFF = 0.7, 0.05
+# As the plan may choose them.
+FIRST_LAYER_AGAIN = dict(recompute_granularity="full", recompute_method="block", recompute_num_layers=1)
+KEEPS_LOGITS = dict(recompute_logits=False)
 
 
 @dataclass(frozen=True)

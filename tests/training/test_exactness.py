@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.trees import episode_trees
 from tests.training.harness import (
+    FIRST_LAYER_AGAIN,
+    KEEPS_LOGITS,
     THREE_BATCHES,
     Case,
     assert_equals_oracle,
@@ -32,7 +34,13 @@ FEATURES = [
     Case("qwen2", pp=3, transformer=dict(num_layers_in_last_pipeline_stage=2)),
     Case("qwen3", tp=2, pp=2, transformer=dict(recompute_granularity="full")),
     Case("llama", transformer=dict(recompute_granularity="selective")),
+    Case("qwen3", tp=2, pp=2, transformer=FIRST_LAYER_AGAIN, megatron=KEEPS_LOGITS),
+    Case("qwen3_moe", pp=2, vpp=2, transformer=FIRST_LAYER_AGAIN, megatron=KEEPS_LOGITS),
+    Case("qwen3_moe", dp=2, ep=2, transformer=FIRST_LAYER_AGAIN),
+    Case("llama", transformer=dict(recompute_granularity="none")),
     Case("llama", dp=2, megatron=OFFLOAD),
+    Case("llama", megatron=dict(optimizer_offload=True)),
+    Case("llama", megatron=dict(param_offload=True)),
     Case("qwen2", megatron=OFFLOAD | dict(use_distributed_optimizer=False)),
     Case("qwen3_moe"),
     Case("qwen3_moe", dp=2, ep=2, megatron=OFFLOAD),

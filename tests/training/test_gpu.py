@@ -2,14 +2,21 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from unittest.mock import patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megaflow.engines.megatron.engine import Engine
 from megaflow.models.hub import Model
 from tests.support.ranks import run_ranks
 from tests.training.harness import (
+    FIRST_LAYER_AGAIN,
+    KEEPS_LOGITS,
     OPTIM,
     THREE_BATCHES,
     Case,
@@ -35,9 +42,14 @@ CASES = [
     Case("qwen3", tp=2, pp=2, dp=2),
     Case(cp=2),
 ]
+NORMS_AGAIN = dict(transformer_kwargs=dict(recompute_modules=["layernorm", "core_attn"]))
+RECOMPUTING = [
+    Case("qwen3", transformer=FIRST_LAYER_AGAIN, megatron=KEEPS_LOGITS | dict(optimizer_offload=True)),
+    Case("qwen3", transformer=dict(recompute_granularity="selective"), megatron=NORMS_AGAIN),
+]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + RECOMPUTING, ids=str)
 def test_float32_equals_transformers(tiny, case, monkeypatch):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # Transformer Engine would multiply in TF32
     assert_equals_oracle(train_engine(tiny(case.family), case, THREE_BATCHES), three_oracle_steps(tiny(case.family)))
@@ -133,6 +145,54 @@ def _rest_and_return(model, optim):
 @pytest.mark.parametrize(("optim", "expected"), [(OPTIM, [2, 0, 2, 0]), (None, [1, 0, 0, 0])], ids=["actor", "frozen"])
 def test_offloading_waits_once_for_each_part_and_copies_frozen_weights_out_once(tiny, optim, expected):
     assert run_ranks(1, _rest_and_return, Model.find(str(tiny())), optim) == [(expected, True)]
+
+
+class _Events(TorchDispatchMode):
+    """Lists what touches some memory, and on which stream, among the waits between streams and for the device."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self.tensors = tensors
+        self.seen = []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        watched = {tensor.untyped_storage().data_ptr() for tensor in self.tensors}
+        given = {each.untyped_storage().data_ptr() for each in tree_leaves(arguments) if torch.is_tensor(each)}
+        name = operator.overloadpacket.__name__
+        if name == "mm":
+            self.seen.append("product")
+        elif watched & given and not operator.is_view and name != "set_":
+            is_beside = torch.cuda.current_stream() != torch.cuda.default_stream()
+            self.seen.append("copy" if is_beside and options["non_blocking"] else "use")
+        return operator(*arguments, **options or {})
+
+
+def _events_of_a_return(model):
+    engine = Engine(model, Case(megatron=dict(optimizer_offload=True)).config, torch.bfloat16, OPTIM)
+    batch = ragged_batch(0, [(3, (2, 3))] * 4)
+    update = partial(engine.train, batch, loss_for(batch), Case(max_rows=2).limits, OPTIM.lr)
+    update()
+    events = _Events(engine.optimizer.state_tensors())
+    engine.reside(weights=False, state=False)
+    wait_stream = torch.cuda.Stream.wait_stream
+
+    def watched_wait(stream, other):
+        events.seen += ["wait"] * (stream == torch.cuda.default_stream())
+        wait_stream(stream, other)
+
+    with (
+        patch.object(torch.cuda.Stream, "wait_stream", watched_wait),
+        patch.object(torch.cuda, "synchronize", lambda *_: events.seen.append("wait")),
+        events,
+    ):
+        engine.reside(weights=True, state=True)
+        update()
+    return [event for event, _ in groupby(events.seen)]
+
+
+def test_adams_state_returns_beside_the_passes_and_is_waited_for_only_by_its_step(tiny):
+    [events] = run_ranks(1, _events_of_a_return, Model.find(str(tiny(num_hidden_layers=1))))
+    assert events == ["copy", "product"] * 4 + ["wait", "use"]
 
 
 def _weight_gradients(model, batch):
