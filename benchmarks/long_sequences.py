@@ -33,12 +33,12 @@ def at_cp(tp: int, cp: int, tokens: int) -> list[str]:
 
 def first_suggestion(model: str) -> list[str]:
     """Return a job of 32k responses with no layout of its own, and what `plan` suggests first."""
-    from megaflow.planning.layouts import layouts_that_fit
+    from megaflow.planning.facts import facts_of
     from megaflow.preflight.review import review
 
     words = job(model, 32768 + PROMPT_TOKENS, 4, "data={train_files:null,val_files:null}", "trainer.test_freq=-1")
     loaded = read_settings("grpo_0.5b", words)
-    overrides = layouts_that_fit(review(loaded.config, is_plan=True).budget, loaded.translation.given)[0].overrides
+    overrides = facts_of(review(loaded.config, is_plan=True), given=loaded.translation.given)["layouts"][0]
     print(f"{model}: {' '.join(overrides)}", flush=True)
     return words + overrides
 

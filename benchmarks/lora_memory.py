@@ -8,9 +8,10 @@ It is what stays on the card after two updates. Full training does not fit one c
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
-from long_sequences import measure
+from long_sequences import RECOMPUTE, measure
 from null_gpu_recipes import GIB, planned_ranks
 
+SETTING = [RECOMPUTE, "actor.megatron.recompute_logits=true", "actor.ppo_max_token_len_per_gpu=16384"]
 JOBS = {
     "Full training, on 4 cards": [
         "model.lora.rank=0",
@@ -27,7 +28,7 @@ def main() -> None:
     in_full = 0
     for name, words in JOBS.items():
         held = peak = 0
-        for rank, planned in planned_ranks("grpo_8b_lora", words):
+        for rank, planned in planned_ranks("grpo_8b_lora", [*SETTING, *words]):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 its_peak, resting = process.submit(measure, rank).result()
             held += resting * rank.layout.tp

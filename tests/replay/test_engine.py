@@ -18,6 +18,7 @@ from tests.support.ranks import run_ranks
 from tests.support.routes import experts_of, free_routes, score_on
 from tests.support.trees import episode_trees, read_tokens, tree_size
 from tests.training.harness import (
+    FIRST_LAYER_AGAIN,
     ENTROPY_COEFF,
     OPTIM,
     TEMPERATURE,
@@ -34,6 +35,7 @@ MOE_ONLY = dict(
     transformer=dict(recompute_granularity="selective"),
 )
 CASES = [Case("qwen3_moe", tp=2, pp=2, transformer=FULL), Case("deepseek_v3", dp=2, ep=2)]
+CASES += [Case("qwen3_moe", transformer=FIRST_LAYER_AGAIN)]
 SLOW_CASES = [
     Case("qwen3_moe"),
     Case("qwen3_moe", share=False),

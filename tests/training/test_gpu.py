@@ -157,13 +157,14 @@ class _Events(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         watched = {tensor.untyped_storage().data_ptr() for tensor in self.tensors}
-        given = {each.untyped_storage().data_ptr() for each in tree_leaves(arguments) if torch.is_tensor(each)}
+        tensors = [each for each in tree_leaves(arguments) if torch.is_tensor(each) and not each._is_zerotensor()]
+        given = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         name = operator.overloadpacket.__name__
         if name == "mm":
             self.seen.append("product")
         elif watched & given and not operator.is_view and name != "set_":
             is_beside = torch.cuda.current_stream() != torch.cuda.default_stream()
-            self.seen.append("copy" if is_beside and options["non_blocking"] else "use")
+            self.seen.append("copy" if is_beside and arguments[2:] == (True,) else "use")  # non_blocking
         return operator(*arguments, **options or {})
 
 

@@ -54,7 +54,10 @@ class TrainerConfig:
         read_by=["generate"],
     )
     gpu_memory_gb: float | None = key(
-        None, "The [plan](planning.md) assumes cards of this many GiB", above=0, unset="that of the GPUs here, or 80"
+        None,
+        "The plan checks and [fills](planning.md#what-the-plan-chooses) cards of this many GiB",
+        above=0,
+        unset="that of the GPUs here, or 80",
     )
     seed: int = key(
         0,
