@@ -22,6 +22,7 @@ _RECIPE = [
     "algorithm.adv_estimator=grpo",
     "data={train_batch_size:4,max_response_length:8}",
     "actor={ppo_max_token_len_per_gpu:256,optim:{lr:1e-4}}",
+    "actor.megatron={param_offload:true,grad_offload:true,optimizer_offload:true}",  # as a large model would need
     "actor.entropy_coeff=0.01",  # a gradient, even if all responses score the same
     "rollout={n:4,top_p:0.98,gpu_memory_utilization:0.7}",  # top_p needs a kernel that FlashInfer compiles
     "rollout.checkpoint_engine.update_weights_bucket_megabytes=4",  # several rounds

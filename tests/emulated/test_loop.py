@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.emulated.launcher import on_null_gpu
+from tests.flows.test_rl import OFFLOAD
 from tests.models.test_overrides import AS_IN_VERL
 from tests.support.runs import megatron, read_metrics, tiny_overrides, train, train_recipe, write_rows
 from tests.tracking.test_profiler import event_names
@@ -102,7 +103,7 @@ def assert_trained(rows, seen, algorithm):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(("algorithm", "ahead"), [("ppo", AHEAD), pytest.param("grpo", [], marks=pytest.mark.slow)])
 def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm, ahead):
-    """It begins on policy, and may resume with sampling ahead."""
+    """It begins on policy and with all memory on the card. It resumes with offloading, and may sample ahead."""
     model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
     seen = tmp_path / "seen"
     keys = [
@@ -115,6 +116,7 @@ def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorit
     assert_sglang_holds(model, seen / "start-0", tp=2)
     assert_every_matrix_moved(seen / "start-0", seen / "1")
 
+    keys += [f"{role}.megatron={OFFLOAD}" for role in ("actor", "critic")] + ["ref.megatron.param_offload=true"]
     rows = train_watched(model, tmp_path, *keys, *ahead)
     for rank in range(2):
         resumed = held_by_sglang(seen / "start-1", rank)
