@@ -8,7 +8,7 @@ GIB = 2**30
 OVERRIDE = "actor.megatron.override_transformer_config"
 TOKENS = "actor.ppo_max_token_len_per_gpu"
 LORA = on_its_shape("grpo_8b_lora")
-SMALL = on_its_shape("grpo_0.5b")
+SMALL = [*on_its_shape("grpo_0.5b"), "rollout.replicas_per_gpu=1"]
 LONG = [*on_its_shape("grpo_32b"), "data.max_response_length=32768"]
 
 

@@ -153,7 +153,8 @@ def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
 
 def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
     def during_the_update(*words):
-        facts = plan(*on_its_shape("grpo_0.5b"), "actor.ppo_max_token_len_per_gpu=8192", *words)[1]
+        own = "actor.ppo_max_token_len_per_gpu=8192", "rollout.replicas_per_gpu=1"
+        facts = plan(*on_its_shape("grpo_0.5b"), *own, *words)[1]
         return next(phase for phase in facts["memory"]["phases"] if phase["phase"] == "update")["estimated_bytes"]
 
     alone = during_the_update("trainer.n_gpus_per_node=2", "placement.pools={actor:1,rollout:1}")
