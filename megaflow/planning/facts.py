@@ -116,12 +116,12 @@ def _role(budget: Budget, name: str) -> Facts:
         facts["offloads"] = [part for key, part in _OFFLOADED.items() if keys.get(key)]
     elif isinstance(role, Engines | JudgeEngines):
         budget = budget.of_engines(name)
-        keys = budget.config.rollout
-        engines = RolloutLayout.of(keys, devices)
+        rollout = budget.config.rollout
+        engines = RolloutLayout.of(rollout, devices)
         across = {"DP": engines.dp, "EP": engines.ep} if engines.dp > 1 else {}
-        facts["layout"] = {"TP": engines.attention_tp} | across | {"replicas": keys.replicas_on(devices)}
-        if keys.replicas_per_device > 1:
-            facts["layout"]["replicas_per_gpu"] = keys.replicas_per_device
+        facts["layout"] = {"TP": engines.attention_tp} | across | {"replicas": rollout.replicas_on(devices)}
+        if rollout.replicas_per_device > 1:
+            facts["layout"]["replicas_per_gpu"] = rollout.replicas_per_device
         facts["estimated_cache_tokens"] = int(budget.cached_sequences() * budget.longest)
     return facts
 

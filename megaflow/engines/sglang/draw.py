@@ -47,7 +47,7 @@ def _philox(seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     """Return the first two words of Philox 4x32-10 for the counters (column, position, 0, 0), as Triton has it."""
     low = 2**32 - 1
     key = seeds.numpy().astype(np.uint64)[:, None]
-    first = np.arange(BLOCK, dtype=np.uint64)[None, :]
+    first: np.ndarray = np.arange(BLOCK, dtype=np.uint64)[None, :]
     second = positions.numpy().astype(np.uint64)[:, None]
     third = fourth = np.zeros_like(first)
     for round_ in range(10):

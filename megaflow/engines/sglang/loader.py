@@ -35,6 +35,7 @@ def encode_call(method: str, arguments: tuple[Any, ...], reply: Path) -> str:
 class Loader:
     def __init__(self) -> None:
         self._profiler = Profiler()
+        self._slices: Slices | None = None  # of its parameters, during a direct sync
 
     def handle(self, scheduler: Any, call: str) -> None:
         """SGLang reports only its first rank's outcome, so every rank raises any rank's error."""
