@@ -6,7 +6,8 @@ No engine runs. Replies are made up, so that only megaflow's own bookkeeping is 
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -14,13 +15,18 @@ import torch
 import transformers
 
 from megaflow.agents.chat import Chat
+from megaflow.agents.environment import play as play_environment
 from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.model import AgentModel
 from megaflow.agents.record import Ending, record_of
 from megaflow.agents.replies import ReplyReader
+from megaflow.agents.task import AgentTask, EpisodeLimit
+from megaflow.agents.tools.kinds import function_as_tool, function_tool
+from megaflow.agents.tools.loop import run_tool_loop
 from megaflow.algorithms.advantages import estimate_advantages
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
+from megaflow.config.schema.agent import MultiTurnConfig
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.data.balance import PackLimits, pack
 from megaflow.engines.sglang.messages import Request, Response
@@ -29,7 +35,17 @@ from megaflow.experience.streaming.window import StalenessWindow
 from megaflow.models.chat.renderer import Renderer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OPENING = [{"role": "user", "content": "Read the files."}]
+WORDS = "I will look at the next file now."
+CALL = '<tool_call>{"name":"read_file","arguments":{"number":7}}</tool_call>'  # the template writes it with spaces
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools|tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>{{ c.function|tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 type Work = Callable[[], object]
+type Agent = Callable[[int, AgentModel, Renderer], Awaitable[None]]
 
 
 def sampled(lengths: list[int]) -> Batch:
@@ -70,11 +86,53 @@ def advantages(rows: int) -> Work:
     return lambda: estimate_advantages(batch.join(TokenRewards(config)(batch)[0]), config)
 
 
-def episode(calls: int, branches: bool) -> Work:
+async def chatting(calls: int, model: AgentModel, renderer: Renderer, branches: bool = False) -> None:
+    messages = list(OPENING)
+    for call in range(calls):
+        shown = {"role": "user", "content": read_file(call)}
+        answer = await model.chat(messages)
+        if branches and call:  # the next call replaces the last message
+            messages[-1] = shown
+        else:
+            messages += [answer.message, shown]
+
+
+async def using_tools(calls: int, model: AgentModel, renderer: Renderer) -> None:
+    keys = MultiTurnConfig(max_assistant_turns=calls)
+    task = AgentTask(list(OPENING), "", {}, "", {}, seed=0)
+    with suppress(EpisodeLimit):
+        await run_tool_loop(keys, {"read_file": function_as_tool(function_tool(read_file))}, task, model)
+    assert len(model.episode.remarks.tool_runs) == calls - 1
+
+
+async def playing(calls: int, model: AgentModel, renderer: Renderer) -> None:
+    class Files:
+        def reset(self) -> None:
+            self.read = 0
+
+        def step(self, action: str) -> tuple[str, float, bool]:
+            self.read += 1
+            return read_file(self.read), 1.0, self.read == calls
+
+    await play_environment(Files, renderer, None, AgentTask(list(OPENING), "", {}, "", {}, seed=0), model)
+
+
+def read_file(number: int) -> str:
+    """Read a file.
+
+    Args:
+        number: Which one.
+    """
+    return f"File {number} has {number * 7} lines. " * 5
+
+
+def episode(agent: Agent, calls: int, written: str = WORDS, template: str | None = None) -> Work:
+    """The model says the same at every turn."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.chat_template = template or tokenizer.chat_template
     renderer = Renderer(tokenizer, {})
     reader = ReplyReader(renderer, renderer.endings.ids, None)
-    reply = np.array([*tokenizer.encode("I will look at the next file now."), tokenizer.eos_token_id], np.int32)
+    reply = np.array([*tokenizer.encode(written), tokenizer.eos_token_id], np.int32)
 
     async def generate(request: Request) -> Response:
         return Response(reply, np.zeros(len(reply), np.float32), False, 0, 0)
@@ -82,16 +140,9 @@ def episode(calls: int, branches: bool) -> Work:
     async def play() -> None:
         record = Episode(generate, Sampling(10**7), 0, EpisodeLimits(10**7))
         chat = Chat(record, renderer, reader, {}, False)
-        model = AgentModel(record, chat, "", "")
-        messages = [{"role": "user", "content": "Read the files."}]
-        for call in range(calls):
-            shown = {"role": "user", "content": f"File {call} has {call * 7} lines. " * 5}
-            answer = await model.chat(messages)
-            if branches and call:  # the next call replaces the last message
-                messages[-1] = shown
-            else:
-                messages += [answer.message, shown]
+        await agent(calls, AgentModel(record, chat, "", ""), renderer)
         await record.close()
+        assert len(record.calls) == calls
         record_of(record, chat.messages, Ending(), reader, tokenizer)
 
     return lambda: asyncio.run(play())
@@ -100,8 +151,10 @@ def episode(calls: int, branches: bool) -> Work:
 CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "packing long rows": (packing, 800),
     "the asynchronous window": (window, 200),
-    "an episode's branches": (partial(episode, branches=True), 100),
-    "an episode's turns": (partial(episode, branches=False), 50),
+    "an episode's branches": (partial(episode, partial(chatting, branches=True)), 100),
+    "an episode's turns": (partial(episode, chatting), 50),
+    "an episode's tool calls": (partial(episode, using_tools, written=CALL, template=WITH_TOOLS), 50),
+    "an episode's steps in an environment": (partial(episode, playing), 50),
     "GRPO's advantages": (advantages, 800),
 }
 

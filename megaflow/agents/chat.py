@@ -10,23 +10,25 @@ There are three cases, tried in this order for each earlier turn, the deepest fi
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from megaflow.agents.episode import Episode, ModelCall
 from megaflow.agents.replies import ReplyReader
-from megaflow.agents.requests import ChatRequest, template_gets_blocks
+from megaflow.agents.requests import ChatRequest, template_gets_blocks, unchanged_messages
 from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
-from megaflow.config.secrets import HIDDEN, without_secrets
+from megaflow.config.secrets import HIDDEN, known_secrets, without_secrets
 from megaflow.data.messages import read_messages
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message
+from megaflow.models.chat.growing import GrowingPrompt
 from megaflow.models.chat.renderer import Renderer
 
 _NO_NAME = "unknown"
 _KEPT_CONVERSATIONS = 8  # any of the latest calls may yet be taken back
+_ENDING = 256  # characters, by which a prompt is looked up
 
 
 class _Digest(NamedTuple):
@@ -53,6 +55,44 @@ class _PastTurn(NamedTuple):
     spellings: set[str]  # of its message, as an agent may hand it back
 
 
+class _PastTurns:
+    """An episode's turns, kept so that a conversation meets only those that it may go on from."""
+
+    def __init__(self) -> None:
+        self.by_number: dict[int, _PastTurn] = {}
+        self._prompt_lengths: dict[int, set[int]] = {}  # by the length of the history
+        self._numbers: dict[Hashable, list[int]] = {}  # by the history, and by where and how the prompt ends
+
+    def add(self, turn: _PastTurn, text: str | None) -> None:
+        number = turn.call.number
+        self.by_number[number] = turn
+        lengths = self._prompt_lengths.setdefault(turn.history.length, set())
+        self._numbers.setdefault(turn.history, []).append(number)
+        if text is not None:
+            lengths.add(len(text))
+            self._numbers.setdefault((turn.history.length, len(text), hash(text[-_ENDING:])), []).append(number)
+
+    def candidates(self, text: str, answered: _Digest) -> Iterator[_PastTurn]:
+        """Yield the turns whose prompt may begin a text, and those that had this history. The deepest come first."""
+        for depth in sorted(self._prompt_lengths, reverse=True):
+            numbers = set(self._numbers.get(answered, ())) if depth == answered.length else set()
+            for length in self._prompt_lengths[depth]:
+                if length < len(text):
+                    ending = text[max(length - _ENDING, 0) : length]
+                    numbers.update(self._numbers.get((depth, length, hash(ending)), ()))
+            turns = [self.by_number[number] for number in numbers if number in self.by_number]
+            yield from sorted(turns, key=lambda turn: (len(turn.written), turn.call.number), reverse=True)
+
+
+class _Read(NamedTuple):
+    """A request's messages in each of their forms, so that the next request need only add its own."""
+
+    asked: list[Message]
+    rendered: list[Message]
+    gists: list[str]
+    secrets: dict[str, str]  # that were known
+
+
 class Chat:
     def __init__(
         self, episode: Episode, renderer: Renderer, reader: ReplyReader, options: Mapping[str, Any], keeps: bool
@@ -63,7 +103,9 @@ class Chat:
         self._reader = reader
         self._options = options
         self._keeps_history = keeps
-        self._turns: list[_PastTurn] = []
+        self._turns = _PastTurns()
+        self._growing = GrowingPrompt(renderer, episode.remarks.notes)
+        self._read = _Read([], [], [], {})
         self._conversations: dict[int, list[Message]] = {}  # by the call's number, with its reply
 
     @property
@@ -78,10 +120,10 @@ class Chat:
             await asyncio.to_thread(template_gets_blocks, self._renderer.template_source)
 
     async def ask(self, request: ChatRequest) -> ChatReply:
-        await self.prepare_for(request)
-        conversation = self.as_rendered(request)
+        """Sample the next turn. The request's messages are kept, so the caller must not change them afterwards."""
+        conversation, gists = await self._conversation_of(request)
         settings = json.dumps([conversation.tools, conversation.options], default=str)
-        history = (settings, *map(_gist, conversation.messages))
+        history = (settings, *gists)
         text, ids = self._prompt(conversation, history)
         call = await self.episode.sample(ids, request.max_tokens, request.stop)
         reply = self._reader.read(call, self.episode.seed, request.stop, request.tools, request.takes_one_call)
@@ -92,7 +134,7 @@ class Chat:
         prompt = None if text is None else _Digest.of(text)
         spellings = {_gist(message), _gist(with_stop)}
         end = self._reader.end_of(call)
-        self._turns.append(_PastTurn(call, _Digest.of(history), prompt, written, reply.reasoning, end, spellings))
+        self._turns.add(_PastTurn(call, _Digest.of(history), prompt, written, reply.reasoning, end, spellings), text)
         self._conversations[call.number] = [*conversation.messages, message]
         if len(self._conversations) > _KEPT_CONVERSATIONS:
             del self._conversations[min(self._conversations)]
@@ -101,9 +143,9 @@ class Chat:
 
     def take_back(self, reply: ChatReply) -> None:
         """Forget a reply that has not reached the agent, so that it is not trained."""
-        turn = next((turn for turn in self._turns if turn.call.number == reply.number), None)
+        turn = self._turns.by_number.get(reply.number)
         if turn and self.episode.take_back(turn.call):
-            self._turns = [other for other in self._turns if other is not turn]
+            del self._turns.by_number[reply.number]
             self._conversations.pop(reply.number, None)
             self.episode.remarks.counts.subtract(reply.counts)
 
@@ -130,27 +172,41 @@ class Chat:
             self.note_secret()
         return Conversation(messages, tools, {**self._options, **request.template_variables}, set())
 
+    async def _conversation_of(self, request: ChatRequest) -> tuple[Conversation, list[str]]:
+        """Return what `as_rendered` does, and each message's gist. Only what the last request lacked is worked on."""
+        read = self._read
+        secrets = known_secrets()
+        kept = 0
+        if secrets == read.secrets:
+            kept = unchanged_messages(read.asked, request.messages)
+        rest = request._replace(messages=request.messages[kept:])
+        await self.prepare_for(rest)
+        new = self.as_rendered(rest)
+        messages = [*read.rendered[:kept], *new.messages]
+        gists = [*read.gists[:kept], *map(_gist, new.messages)]
+        self._read = _Read(request.messages, messages, gists, secrets)
+        return new.holding(messages), gists
+
     def note_secret(self) -> None:
         self.episode.remarks.notes.add(f"a message held the value of a secret, and the model gets {HIDDEN} for it")
 
     def _prompt(self, conversation: Conversation, history: tuple[str, ...]) -> tuple[str | None, np.ndarray]:
         """Return the template's text for a conversation, and the ids that the model is to get."""
-        turns = sorted(self._turns, key=lambda turn: (turn.history.length, len(turn.written)))[::-1]
-        answered = [index for index, message in enumerate(conversation.messages, 1) if message["role"] == "assistant"]
-        last_answer = max(answered, default=0)
+        messages = conversation.messages
+        last_answer = next((at for at in range(len(messages), 0, -1) if messages[at - 1]["role"] == "assistant"), 0)
+        answered = _Digest.of(history[:last_answer])
 
         def holds(turn: _PastTurn) -> bool:
-            is_last = turn.history.length == last_answer
-            return is_last and history[last_answer] in turn.spellings and turn.history.begins(history)
+            return turn.history == answered and history[last_answer] in turn.spellings
 
         try:
-            text = self._renderer.prompt(conversation).prompt
+            text = self._growing.text(conversation, settings=history[0])
         except UserError:  # a model can write what its template cannot, such as text beside a call
-            for turn in filter(holds, turns):
+            for turn in filter(holds, self._turns.candidates("", answered)):
                 if (ids := self._respelled(turn, conversation, None)) is not None:
                     return None, ids
             raise
-        for turn in turns:
+        for turn in self._turns.candidates(text, answered):
             if turn.prompt and text.startswith(turn.written, turn.prompt.length) and turn.prompt.begins(text):
                 return text, self._after(turn, text[turn.prompt.length + len(turn.written) :])
             if holds(turn) and (ids := self._respelled(turn, conversation, text)) is not None:
@@ -159,7 +215,7 @@ class Chat:
 
     def _respelled(self, turn: _PastTurn, conversation: Conversation, text: str | None) -> np.ndarray | None:
         """Return a turn's ids with the joint after them, or None if the template changes more than its spelling."""
-        joint = self._renderer.joint(conversation)
+        joint = self._growing.joint(conversation)
         if joint is None or turn.end not in ("", joint.end):
             return None
         if text is not None and turn.prompt and not self._keeps_history:

@@ -8,6 +8,7 @@
 """
 
 import asyncio
+import bisect
 import hashlib
 import math
 import time
@@ -49,6 +50,10 @@ class ModelCall:
     reward: float | None = None
     trained: np.ndarray | None = None  # for each sampled token, if not all are
     part: int = 0  # of the episode, where it has several scores
+    depth: int = field(init=False)  # the calls on its path, itself among them
+
+    def __post_init__(self) -> None:
+        self.depth = self.parent.depth + 1 if self.parent else 1
 
     @property
     def prompt(self) -> np.ndarray:
@@ -101,6 +106,7 @@ class Episode:
         self.sampling_seconds = 0.0
         self.remarks = Remarks()
         self.other_verdicts: list[dict[str, Any]] = []  # of its parts from 1 on
+        self._by_path: list[ModelCall] = []  # the same calls, so that those that begin alike are neighbours
         self._generate = generate
         self._limits = limits
         self._begun = 0
@@ -158,6 +164,7 @@ class Episode:
         if call not in self.calls or any(other.parent is call for other in self.calls):
             return False
         self.calls.remove(call)
+        self._by_path.remove(call)
         self.tokens -= call.cost
         answered: asyncio.Future[Response] = asyncio.Future()
         answered.set_result(call.response)
@@ -166,8 +173,10 @@ class Episode:
 
     def keep_only(self, kept: Collection[ModelCall]) -> None:
         """Strike the calls that the agent has left out of its result."""
+        kept = set(kept)
         self.tokens -= sum(call.cost for call in self.calls if call not in kept)
         self.calls = [call for call in self.calls if call in kept]
+        self._by_path = [call for call in self._by_path if call in kept]
 
     def score_apart(self, calls: Sequence[ModelCall], verdict: dict[str, Any]) -> None:
         """Give some calls a score of their own. They are then trained as another sample of the same prompt."""
@@ -204,8 +213,21 @@ class Episode:
         return [_row(chain, chain[0].part in trained_parts) for chain in chains]
 
     def _extended_by(self, prompt: np.ndarray) -> ModelCall | None:
-        longest_first = sorted(self.calls, key=lambda call: len(call.path))[::-1]
-        return next((call for call in longest_first if np.array_equal(prompt[: len(call.path)], call.path)), None)
+        """Return the longest call with which a prompt begins, and of several that are alike the latest."""
+        while place := self._place_of(prompt):
+            call = self._by_path[place - 1]
+            common = common_length(prompt, call.path)
+            if common == len(call.path):
+                return call
+            prompt = prompt[:common]  # a longer path that it begins with would have sorted between the two
+        return None
+
+    def _place_of(self, tokens: np.ndarray, number: float = math.inf) -> int:
+        """Return how many calls sort before these tokens."""
+        key = tokens.tobytes(), number
+        if self._by_path and _path_order(self._by_path[-1]) < key:  # as when a conversation goes on
+            return len(self._by_path)
+        return bisect.bisect(self._by_path, key, key=_path_order)
 
     async def _grant(self, prompt: int, given: int, max_tokens: int | None) -> int:
         """Return how many tokens a call may sample. It waits for open calls if they could take some of those."""
@@ -245,17 +267,27 @@ class Episode:
 
     def _record(self, call: ModelCall) -> None:
         self.tokens += call.cost
-        ancestor = call.parent
-        while ancestor:  # they share its memory, which would otherwise grow with the square of the turns
-            ancestor.path = call.path[: len(ancestor.path)]
+        # Ancestors share its memory, which would otherwise grow with the square of the turns. They are merged as a
+        # binary counter carries, so that the time does not either.
+        ancestor = call
+        for _ in range((call.depth & -call.depth) - 1):
+            assert ancestor.parent
             ancestor = ancestor.parent
-        self.calls.append(call)
-        self.calls.sort(key=lambda each: each.number)
+            ancestor.path = call.path[: len(ancestor.path)]
+        bisect.insort(self.calls, call, key=lambda each: each.number)
+        self._by_path.insert(self._place_of(call.path, call.number), call)
 
     def _computed_before(self, prompt: np.ndarray, parent: ModelCall | None) -> int:
         """Count the prompt's tokens that could come from the cache. A reply's last token was never computed."""
-        earlier = [parent] if parent else self.calls
-        return max((common_length(prompt[:-1], call.path[:-1]) for call in earlier), default=0)
+        if parent:
+            return len(parent.path) - 1
+        place = self._place_of(prompt)
+        neighbours = self._by_path[max(place - 1, 0) : place + 1]
+        return max((common_length(prompt[:-1], call.path[:-1]) for call in neighbours), default=0)
+
+
+def _path_order(call: ModelCall) -> tuple[bytes, float]:
+    return call.path.tobytes(), call.number
 
 
 def _row(chain: list[ModelCall], is_trained: bool) -> EpisodeRow:
@@ -265,14 +297,16 @@ def _row(chain: list[ModelCall], is_trained: bool) -> EpisodeRow:
     turns = np.full(len(response), GIVEN, np.int32)
     turn_rewards = np.zeros(len(response), np.float32)
     versions = np.zeros(len(response), np.int32)
-    for call in reversed(chain):
+    given_from = 0
+    for call in chain:
         sampled = slice(len(call.prompt) - start, len(call.path) - start)
         log_probs[sampled] = call.response.log_probs
         turns[sampled] = call.number
         if is_trained and call.trained is not None:
             turns[sampled][~call.trained] = GIVEN
             log_probs[sampled][~call.trained] = 0
-        versions[: sampled.start] = call.response.weights_version
+        versions[given_from : sampled.start] = call.response.weights_version
+        given_from = sampled.stop
         versions[sampled] = call.response.token_versions()
         turn_rewards[sampled.stop - 1] = call.reward or 0
     cached_tokens = sum(call.response.cached_tokens for call in chain)

@@ -8,8 +8,9 @@ from typing import Any
 
 from megaflow.agents.chat import Chat
 from megaflow.agents.episode import Episode
-from megaflow.agents.requests import ChatRequest
+from megaflow.agents.requests import ChatRequest, unchanged_messages
 from megaflow.agents.task import ChatReply
+from megaflow.models.chat.conversation import Message
 
 
 class AgentModel:
@@ -23,6 +24,7 @@ class AgentModel:
         self.episode = episode
         self.conversation = chat
         self._loop = asyncio.get_running_loop()
+        self._latest: tuple[list[Any], list[Message]] = [], []  # a call's messages: copied, and as they were read
 
     async def chat(
         self,
@@ -35,17 +37,22 @@ class AgentModel:
         if isinstance(messages, str):
             messages = [{"role": "user", "content": messages}]
         plain = [message.model_dump() if hasattr(message, "model_dump") else message for message in messages]
-        request = ChatRequest.of(copy.deepcopy(plain), list(tools or ()), stop, max_tokens)
+        copies, read = self._latest
+        kept = unchanged_messages(copies, plain)
+        copies = copies[:kept] + copy.deepcopy(plain[kept:])
+        request = ChatRequest.of(copies, list(tools or ()), stop, max_tokens, known=read[:kept])
+        self._latest = copies, request.messages
         return await self.on_episodes_loop(self.conversation.ask(request), self.conversation.take_back)
 
     def reward_turn(self, reward: float, reply: ChatReply | None = None) -> None:
         """Add a reward to a turn, by default the latest. It is part of the episode's score."""
         if not math.isfinite(reward):
             raise ValueError(f"a turn's reward should be a finite number, not {reward!r}")
-        calls = [call for call in self.episode.calls if reply is None or call.number == reply.number]
-        if not calls:
-            raise ValueError("there is no turn to reward yet")
-        calls[-1].reward = (calls[-1].reward or 0) + float(reward)
+        for call in reversed(self.episode.calls):
+            if reply is None or call.number == reply.number:
+                call.reward = (call.reward or 0) + float(reward)
+                return
+        raise ValueError("there is no turn to reward yet")
 
     async def on_episodes_loop[Result](
         self, work: Coroutine[Any, Any, Result], take_back: Callable[[Result], object]

@@ -9,7 +9,7 @@ from megaflow.agents.calls.harmony import HARMONY_TAG
 from megaflow.data.messages import TextBlocks, read_messages, read_tools
 from megaflow.errors import UserError
 from megaflow.models.chat import probes
-from megaflow.models.chat.conversation import REASONING_TAG, Conversation, Message
+from megaflow.models.chat.conversation import REASONING_TAG, Conversation, Message, common_length
 from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.markers import opened_reasoning
 
@@ -40,9 +40,13 @@ class ChatRequest(NamedTuple):
     thinking: Thinking = Thinking()
 
     @classmethod
-    def of(cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None) -> "ChatRequest":
+    def of(
+        cls, messages: Any, tools: Any = None, stop: Any = None, max_tokens: Any = None, known: Sequence[Message] = ()
+    ) -> "ChatRequest":
+        """Check a call's arguments. `known` are its first messages, if an earlier request has read those."""
         stops, max_tokens = checked_limits(stop, max_tokens)
-        return cls(read_messages("messages", messages, keeps_blocks=True), read_tools(tools), stops, max_tokens)
+        read = read_messages("messages", messages, keeps_blocks=True, known=known)
+        return cls(read, read_tools(tools), stops, max_tokens)
 
     @property
     def has_blocks(self) -> bool:
@@ -53,6 +57,14 @@ class ChatRequest(NamedTuple):
         messages = [_with_blocks_joined(message, renderer) for message in self.messages]
         variables = _variables(self.template_variables, self.thinking, renderer)
         return self._replace(messages=messages, template_variables=variables, thinking=Thinking())
+
+
+def unchanged_messages(earlier: list[Any], later: list[Any]) -> int:
+    """Return how many messages both lists begin with."""
+    try:
+        return common_length(earlier, later)
+    except (ValueError, RuntimeError):  # an array or a tensor inside one has no truth value
+        return 0
 
 
 def checked_limits(stop: Any, max_tokens: Any) -> tuple[list[str], int | None]:

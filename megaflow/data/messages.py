@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from megaflow.data.json_text import decoded, if_decodable
@@ -59,14 +60,17 @@ def text_or_messages(column: str, value: Any) -> str | list[Message]:
     return read_messages(column, [value] if isinstance(value, dict) else value)
 
 
-def read_messages(column: str, value: Any, keeps_blocks: bool = False) -> list[Message]:
-    """Read a list of messages. Their text parts are run together, or with `keeps_blocks` become `TextBlocks`."""
+def read_messages(column: str, value: Any, keeps_blocks: bool = False, known: Sequence[Message] = ()) -> list[Message]:
+    """Read a list of messages. Their text parts are run together, or with `keeps_blocks` become `TextBlocks`.
+
+    `known` are its first messages, if those have been read before.
+    """
     if not (isinstance(value, list) and value):
         raise UserError(f"column {column!r} should be text or a list of messages, not {value!r:.80}")
     if len(value) > MOST_MESSAGES:
         raise UserError(f"column {column!r} has {len(value):,} messages, over the limit of {MOST_MESSAGES:,}")
-    messages: list[Message] = []
-    for number, item in enumerate(value, 1):
+    messages = list(known)
+    for number, item in enumerate(value[len(known) :], len(known) + 1):
         try:
             messages.append(_message(item, keeps_blocks))
         except UserError as error:

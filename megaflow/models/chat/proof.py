@@ -68,11 +68,12 @@ def first_lost(pieces: Iterable[TextPiece], text: str) -> TextPiece | None:
 
 def shape_of(conversation: Conversation) -> int:
     """Return a hash of all that `marked` keeps of a conversation: which pieces it has, but not their words."""
-    messages = [
-        (message["role"], *message, bool(message["content"].strip()), *_calls_shape(message))
-        for message in conversation.messages
-    ]
-    return hash((*messages, len(conversation.tools), repr(conversation.options)))
+    return hash((*map(message_shape, conversation.messages), len(conversation.tools), repr(conversation.options)))
+
+
+def message_shape(message: Message) -> tuple[str | bool, ...]:
+    calls = [bool(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+    return message["role"], *message, bool(message["content"].strip()), *calls
 
 
 def marked(conversation: Conversation) -> Conversation:
@@ -98,10 +99,6 @@ def _marked_message(message: Message, index: int) -> Message:
         arguments = {mark(f"{index}k{number}"): mark(f"{index}a{number}")} if call["function"]["arguments"] else {}
         calls.append(call | {"function": {"name": mark(f"{index}f{number}"), "arguments": arguments}})
     return fields | {"tool_calls": calls} if calls else fields
-
-
-def _calls_shape(message: Message) -> list[bool]:
-    return [bool(call["function"]["arguments"]) for call in message.get("tool_calls", ())]
 
 
 def _renamed(tool: Mapping[str, Any], name: str) -> Mapping[str, Any]:

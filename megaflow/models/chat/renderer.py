@@ -52,6 +52,7 @@ class Renderer:
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], stop_tokens: Iterable[int] = ()) -> None:
         """Take the template's `arguments`, and the tokens that the model's files say end a response."""
         self.encoder = Encoder(tokenizer)
+        self.template_arguments = {name: value for name, value in arguments.items() if name != "chat_template"}
         self._template = ChatTemplate(tokenizer, arguments)
         self.dialect = Dialect(self._template)
         self._declared_stops = (tokenizer.eos_token_id, *stop_tokens)
