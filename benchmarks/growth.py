@@ -29,6 +29,7 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.agent import MultiTurnConfig
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.data.balance import PackLimits, pack
+from megaflow.data.sampler import Sampler
 from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.settings import Sampling
 from megaflow.experience.streaming.window import StalenessWindow
@@ -84,6 +85,11 @@ def advantages(rows: int) -> Work:
     batch = sampled(torch.randint(100, 4000, (rows,)).tolist())
     config = AlgorithmConfig("grpo")
     return lambda: estimate_advantages(batch.join(TokenRewards(config)(batch)[0]), config)
+
+
+def epoch(rows: int) -> Work:
+    sampler = Sampler(rows, batch_size=64, seed=0, shuffle=True)
+    return lambda: [sampler.draw() for _ in range(sampler.batches_per_epoch)]
 
 
 async def chatting(calls: int, model: AgentModel, renderer: Renderer, branches: bool = False) -> None:
@@ -156,6 +162,7 @@ CASES: dict[str, tuple[Callable[[int], Work], int]] = {
     "an episode's tool calls": (partial(episode, using_tools, written=CALL, template=WITH_TOOLS), 50),
     "an episode's steps in an environment": (partial(episode, playing), 50),
     "GRPO's advantages": (advantages, 800),
+    "an epoch's order of rows": (epoch, 100_000),
 }
 
 

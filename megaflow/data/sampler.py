@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -37,5 +38,10 @@ class Sampler:
     def draw(self) -> list[int]:
         epoch, index = divmod(self.drawn, self.batches_per_epoch)
         self.drawn += 1
-        order = np.random.default_rng([self.seed, epoch]).permutation(self.rows) if self.shuffle else range(self.rows)
+        order = _shuffled(self.rows, self.seed, epoch) if self.shuffle else range(self.rows)
         return [int(row) for row in order[index * self.batch_size : (index + 1) * self.batch_size]]
+
+
+@lru_cache(maxsize=2)  # a flow may draw from a second data set beside its prompts
+def _shuffled(rows: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.default_rng([seed, epoch]).permutation(rows)

@@ -1,5 +1,6 @@
 """The sampler, and the dealing of rows to replicas and micro-batches."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -89,6 +90,16 @@ def test_rows_that_all_share_a_prefix_are_dealt_evenly(replicas):
 def test_a_sequence_over_the_budget_is_refused():
     with pytest.raises(ValueError, match="over the budget of 30"):
         pack(batch_of([(20, [11])]), PackLimits(30))
+
+
+def test_the_rows_are_shuffled_once_an_epoch_and_as_older_checkpoints_expect(monkeypatch):
+    expected = [row for epoch in (0, 1) for row in np.random.default_rng([7, epoch]).permutation(1000).tolist()]
+    seeds = []
+    generator = np.random.default_rng
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: seeds.append(seed) or generator(seed))
+    sampler = Sampler(rows=1000, batch_size=10, seed=7, shuffle=True)
+    assert [row for _ in range(200) for row in sampler.draw()] == expected
+    assert len(seeds) == 2
 
 
 def test_each_epoch_is_a_new_order_without_repeats():
