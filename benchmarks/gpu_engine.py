@@ -1,4 +1,4 @@
-"""The training engine on one GPU, beside transformers with SDPA: `launch/gpu.sh 'engine-*'`.
+"""The training engine on one GPU, beside transformers with SDPA, without Liger and with it: `launch/gpu.sh 'engine-*'`.
 
 A step is forward, backward, clipping and AdamW, on a random model in bf16. megaflow also keeps fp32 gradients and
 master weights, and transformers makes logits for the responses only.
@@ -8,17 +8,17 @@ Tokens are counted as if every row had its prompt; MFU counts only the FLOPs tha
 import argparse
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from itertools import zip_longest
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import rivals
 import torch
 import transformers
-from passes import Ours, Transformers, Work
+from passes import Liger, Ours, Transformers, Work
 
 from megaflow.data.balance import PackLimits
 from megaflow.models.flops import forward_flops
@@ -65,6 +65,7 @@ MODELS: dict[str, dict[str, Any]] = {
     },
 }
 SMALL_SIZES = {"num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 128, "head_dim": 16, "vocab_size": 256}
+SMALL_SIZES |= {"moe_intermediate_size": 64}
 MAX_TOKENS = 16384
 # transformers may run out of memory, and stops there. So the longest rows come last.
 WORK = {
@@ -75,6 +76,8 @@ WORK = {
 }
 SMALL_WORK = {"no shared prompts": Work(2, 4, 1, 6), "shared prompts": Work(1, 8, 3, 4)}
 WARM_UP_STEPS = 2
+OURS, PLAIN, LIGER = "megaflow", "transformers", "liger"
+FAILED = "has failed"
 
 
 class Result(NamedTuple):
@@ -84,6 +87,9 @@ class Result(NamedTuple):
     peak_bytes: int
 
 
+type Outcome = Result | str  # or why there is none
+
+
 def save_random_model(folder: Path, shape: dict[str, Any]) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
@@ -91,13 +97,20 @@ def save_random_model(folder: Path, shape: dict[str, Any]) -> None:
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
 
 
-def measure(folder: Path, side: str, works: list[Work], vocab: int, steps: int) -> list[Result]:
+def trainer_of(side: str, folder: Path) -> Ours | Transformers:
+    if side == OURS:
+        return Ours(folder, torch.bfloat16, PackLimits(MAX_TOKENS))
+    if side == LIGER:
+        sys.path.insert(0, str(rivals.installed(rivals.LIGER)))
+        return Liger(folder, torch.bfloat16, MAX_TOKENS)
+    # Twice the tokens would not leave room for its logits.
+    return Transformers(folder, torch.bfloat16, MAX_TOKENS // 2, full_logits=False)
+
+
+def measure(side: str, folder: Path, works: list[Work], vocab: int, steps: int, results: Connection) -> None:
+    """Send a result for each piece of work, until one runs out of memory."""
     on_gpu = torch.cuda.is_available()
-    if side == "megaflow":
-        trainer = Ours(folder, torch.bfloat16, PackLimits(MAX_TOKENS))
-    else:  # twice the tokens would not leave room for its logits
-        trainer = Transformers(folder, torch.bfloat16, MAX_TOKENS // 2, full_logits=False)
-    results = []
+    trainer = trainer_of(side, folder)
     for work in works:
         batch = work.batch(vocab)
         if on_gpu:
@@ -109,31 +122,57 @@ def measure(folder: Path, side: str, works: list[Work], vocab: int, steps: int) 
                 loss = trainer.backward(batch)
                 norm = trainer.update()
             except torch.OutOfMemoryError:
-                if side == "megaflow":
-                    raise
-                return results
+                results.send("ran out of memory")
+                return
             if on_gpu:
                 torch.cuda.synchronize()
             times.append(time.perf_counter() - began)
         peak_bytes = torch.cuda.max_memory_allocated() if on_gpu else 0
-        results.append(Result(loss, norm, statistics.median(times[WARM_UP_STEPS:]), peak_bytes))
+        results.send(Result(loss, norm, statistics.median(times[WARM_UP_STEPS:]), peak_bytes))
+
+
+def results_of(side: str, folder: Path, works: list[Work], vocab: int, steps: int, seconds: float) -> list[Outcome]:
+    """Measure a side in a process of its own, which is killed after so many seconds."""
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=measure, args=(side, folder, works, vocab, steps, sender))
+    process.start()
+    sender.close()
+    deadline = time.monotonic() + seconds
+    results: list[Outcome] = []
+    try:
+        while len(results) < len(works):
+            if not receiver.poll(max(deadline - time.monotonic(), 0)):
+                outcome = f"ran out of time after {seconds:g} s"
+            else:
+                outcome = receiver.recv()
+            if isinstance(outcome, str):
+                return results + [outcome] * (len(works) - len(results))
+            results.append(outcome)
+        process.join(10)  # so that it can clean up
+    except EOFError:
+        return results + [FAILED] * (len(works) - len(results))
+    finally:
+        process.kill()
+        process.join()
     return results
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(function, *arguments).result()
-
-
-def report(name: str, spec: ModelSpec, work: Work, ours: Result, theirs: Result | None, peak_rate: float) -> None:
-    sides = [("megaflow", ours, work.samples)]
-    if theirs is None:
-        print(f"{name}: transformers ran out of memory")
-    elif abs(ours.loss / theirs.loss - 1) <= 0.002 and abs(ours.norm / theirs.norm - 1) <= 0.05:
-        print(f"{name}: megaflow is {theirs.seconds / ours.seconds:.2f} times as fast")
-        sides.append(("transformers", theirs, 1))
-    else:
-        raise SystemExit(f"{name}: the two disagree on the loss or the gradient's norm: {ours}, {theirs}")
+def report(name: str, spec: ModelSpec, work: Work, outcomes: dict[str, Outcome], peak_rate: float) -> None:
+    ours = outcomes[OURS]
+    if isinstance(ours, str):
+        raise SystemExit(f"{name}: {OURS} {ours}")
+    sides = [(OURS, ours, work.samples)]
+    for side, theirs in outcomes.items():
+        if side == OURS:
+            continue
+        if isinstance(theirs, str):
+            print(f"{name}: {side} {theirs}")
+        elif abs(ours.loss - theirs.loss) <= 0.002 * theirs.loss and abs(ours.norm - theirs.norm) <= 0.05 * theirs.norm:
+            print(f"{name}: {OURS} is {theirs.seconds / ours.seconds:.2f} times as fast as {side}")
+            sides.append((side, theirs, 1))
+        else:
+            raise SystemExit(f"{name}: {side} disagrees on the loss or the gradient's norm: {ours}, {theirs}")
     rows = work.prompts * work.samples
     tokens = rows * (work.prompt_tokens + work.response_tokens)
     for side, result, sharing in sides:
@@ -147,15 +186,33 @@ def report(name: str, spec: ModelSpec, work: Work, ours: Result, theirs: Result 
         )
 
 
+def liger_obstacle() -> str | None:
+    if not torch.cuda.is_available():
+        return "Liger needs a GPU"
+    try:
+        rivals.installed(rivals.LIGER)
+    except rivals.NotInstalled as error:
+        return str(error)
+    return None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--beside", nargs="+", choices=[PLAIN, LIGER], help="default: both, if Liger can run")
+    parser.add_argument("--side-seconds", type=float, default=400, help="a side's limit for a model (default: 400)")
     parser.add_argument("--steps", type=int, default=5, help="timed steps, after two of warm-up")
     parser.add_argument("--peak-tflops", type=float, default=989, help="the card's dense bf16 rate (default: H100 SXM)")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the script itself, also on a CPU")
     arguments = parser.parse_args()
     if not (torch.cuda.is_available() or arguments.small):
         parser.error("there is no GPU here; --small tries the script on a CPU")
+    others = list(arguments.beside or [PLAIN, LIGER])
+    if LIGER in others and (obstacle := liger_obstacle()):
+        if arguments.beside:
+            parser.error(obstacle)
+        print(f"{LIGER} is left out: {obstacle}")
+        others.remove(LIGER)
     works = SMALL_WORK if arguments.small else WORK
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}", flush=True)
@@ -164,12 +221,13 @@ def main() -> None:
             save_random_model(Path(folder), MODELS[model] | (SMALL_SIZES if arguments.small else {}))
             torch.cuda.empty_cache()
             spec = Model.find(folder).spec
-            ours, theirs = (
-                in_new_process(measure, Path(folder), side, list(works.values()), spec.vocab, arguments.steps)
-                for side in ("megaflow", "transformers")
-            )
-        for (name, work), our_result, their_result in zip_longest(works.items(), ours, theirs):
-            report(f"{model}, {name}", spec, work, our_result, their_result, arguments.peak_tflops * 1e12)
+            job = Path(folder), list(works.values()), spec.vocab, arguments.steps, arguments.side_seconds
+            results = {side: results_of(side, *job) for side in (OURS, *others)}
+        for place, (name, work) in enumerate(works.items()):
+            outcomes = {side: each[place] for side, each in results.items()}
+            report(f"{model}, {name}", spec, work, outcomes, arguments.peak_tflops * 1e12)
+        if any(FAILED in each for each in results.values()):  # only now, so that the other sides' figures are shown
+            raise SystemExit(f"{model}: a side {FAILED}; its traceback is above")
 
 
 if __name__ == "__main__":

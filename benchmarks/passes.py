@@ -68,14 +68,33 @@ class Transformers:
         ids = torch.cat([batch["prompts"].padded(), batch["responses"].padded()], 1).to(self._model.device, torch.long)
         trained, total = batch["responses"].lengths[0], 0.0
         for rows in ids.split(max(self._max_tokens // ids.shape[1], 1)):
-            logits = self._model(rows, use_cache=False, logits_to_keep=0 if self._full_logits else trained + 1).logits
-            chosen = logits[:, -trained - 1 : -1].float().flatten(0, 1)
-            loss = torch.nn.functional.cross_entropy(chosen, rows[:, -trained:].flatten(), reduction="sum")
-            (loss := loss / len(batch["responses"].values)).backward()
-            total += loss.item()
-        return total
+            loss = self._summed_loss(rows, trained) / len(batch["responses"].values)
+            loss.backward()
+            total += loss.detach()
+        return float(total)
+
+    def _summed_loss(self, rows: torch.Tensor, trained: int) -> torch.Tensor:
+        logits = self._model(rows, use_cache=False, logits_to_keep=0 if self._full_logits else trained + 1).logits
+        chosen = logits[:, -trained - 1 : -1].float().flatten(0, 1)
+        return torch.nn.functional.cross_entropy(chosen, rows[:, -trained:].flatten(), reduction="sum")
 
     def update(self) -> float:
         norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
         self._optimizer.step()
         return float(norm)
+
+
+class Liger(Transformers):
+    """The same with Liger's layers and its fused head, which makes no logits. `liger_kernel` has to be on the path."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, max_tokens: int) -> None:
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss, _apply_liger_kernel_to_instance
+
+        super().__init__(folder, dtype, max_tokens, full_logits=False)
+        _apply_liger_kernel_to_instance(model=self._model)
+        self._head = LigerFusedLinearCrossEntropyLoss(reduction="sum")
+
+    def _summed_loss(self, rows: torch.Tensor, trained: int) -> torch.Tensor:
+        hidden = self._model.model(rows, use_cache=False).last_hidden_state
+        chosen = hidden[:, -trained - 1 : -1].flatten(0, 1)
+        return self._head(self._model.lm_head.weight, chosen, rows[:, -trained:].flatten())

@@ -57,14 +57,17 @@ def small_model(family: str, folder: Path, **changes: Any) -> Path:
     return folder
 
 
-def random_model(name: str, is_small: bool, folder: Path) -> Path:
-    """Save random weights in a released model's shape, from a process that then leaves the card."""
+def random_model(name: str, is_small: bool, folder: Path, stop_ids: int | None = None) -> Path:
+    """Save random weights in a released model's shape, from a process that then leaves the card.
+
+    It ends a response at any of `stop_ids` ids, by default so many that the lengths are about GSM8K's.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(_save_random_model, name, is_small, folder).result()
+        process.submit(_save_random_model, name, is_small, folder, stop_ids or _STOP_IDS[name]).result()
     return folder
 
 
-def _save_random_model(name: str, is_small: bool, folder: Path) -> None:
+def _save_random_model(name: str, is_small: bool, folder: Path, stop_ids: int) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(quickstart_model())
     shape = REAL_SHAPES[name] | (_SMALL_SHAPE if is_small else {})
     # It has no padding token, whose embedding would be zero and so inflate the gradient's norm.
@@ -72,18 +75,19 @@ def _save_random_model(name: str, is_small: bool, folder: Path) -> None:
     torch.manual_seed(0)
     with torch.device("cpu" if is_small else "cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    stop_ids = range(_FIRST_STOP_ID, _FIRST_STOP_ID + _STOP_IDS[name])
-    model.generation_config.eos_token_id = [tokenizer.eos_token_id, *stop_ids]
+    model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(_FIRST_STOP_ID, _FIRST_STOP_ID + stop_ids)]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
-def word_problems(path: Path, count: int = 1024) -> Path:
+def word_problems(path: Path, count: int = 1024, extra_info: dict[str, int] | None = None) -> Path:
     """Write prompts that are about as long as GSM8K's."""
     generator = random.Random(0)
     with path.open("w") as file:
         for _ in range(count):
             problem = _PROBLEM.format(*(generator.randrange(2, 100) for _ in range(4)))
             row = {"prompt": [{"role": "user", "content": problem}], "reward_model": {"ground_truth": "0"}}
+            if extra_info:
+                row["extra_info"] = extra_info
             print(json.dumps(row | {"data_source": "pencils"}), file=file)
     return path

@@ -22,16 +22,16 @@ from tests.support.models import FAMILIES, OTHER_FAMILIES
 
 ACCURACY = "val-core/addition/acc/mean@1"
 _LEAST_GAIN = 0.4  # in accuracy; on an H100 the quickstart gained 0.66
-_WARM_UP_STEPS = 2  # the second still has the first offload of Adam's state
-_PHASES = {
+WARM_UP_STEPS = 2  # the second still has the first offload of Adam's state
+PHASES = {
     "gen": "sampling",
     "old_log_prob": "old log-probs",
     "update_actor": "update",
     "update_weights": "sync",
     "offload": "offloading",
 }
-_REWARDS = ROOT / "gpu_box/rewards.py"
-_ANY_REWARD = ["reward={scorer:null,truncated_score:null}", f"reward.custom_reward_function.path='{_REWARDS}'"]
+REWARDS = ROOT / "gpu_box/rewards.py"
+_ANY_REWARD = ["reward={scorer:null,truncated_score:null}", f"reward.custom_reward_function.path='{REWARDS}'"]
 _ANY_REWARD += ["reward.custom_reward_function.name=checksum", "data.val_files=null"]
 _SMALL = [
     "data={train_batch_size:1,max_response_length:3}",
@@ -167,7 +167,7 @@ def check(loop: Loop, run_folder: Path) -> None:
     gap = max(row.get("training/rollout_logprob_gap") or 0 for row in steps)
     print(f"{FINDING}{len(steps)} step(s), with a log-prob gap of at most {gap:.3g}")
     if loop.is_timed:
-        for row in steps[_WARM_UP_STEPS:] or steps:
+        for row in steps[WARM_UP_STEPS:] or steps:
             print(FINDING + _timing(row))
     accuracies = [row[ACCURACY] for row in rows if ACCURACY in row]
     if accuracies:
@@ -178,7 +178,7 @@ def check(loop: Loop, run_folder: Path) -> None:
 
 
 def _timing(row: dict[str, Any]) -> str:
-    phases = [f"{words} {row[f'timing_s/{name}']:.2f}" for name, words in _PHASES.items() if f"timing_s/{name}" in row]
+    phases = [f"{words} {row[f'timing_s/{name}']:.2f}" for name, words in PHASES.items() if f"timing_s/{name}" in row]
     return (
         f"step {row['step']}: {row['timing_s/step']:.1f} s ({', '.join(phases)}); "
         f"{row['perf/response_tokens']:,.0f} sampled tokens; MFU {row.get('perf/mfu/actor', math.nan):.1%}; "

@@ -1,4 +1,4 @@
-"""Pack the project, its environment and the quickstart's model, for a machine without a network.
+"""Pack the project, its environment, the quickstart's model, verl and Liger, for a machine without a network.
 
 Copy the folder there, and run `bash FOLDER/unpack.sh TARGET`. That machine needs Python 3.12.
 """
@@ -21,6 +21,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from benchmarks import rivals
 from gpu_box import ROOT
 from gpu_box.fatbins import keep_kernels_for
 from gpu_box.unpack import MANIFEST, lock_digest
@@ -129,6 +130,14 @@ def _project_files() -> list[str]:
     return [name for name in listed.stdout.split("\0") if (ROOT / name).is_file()]
 
 
+def _rivals_folders() -> list[str]:
+    try:
+        return [str(rivals.installed(pins).relative_to(ROOT)) for pins in (rivals.LIGER, rivals.VERL)]
+    except rivals.NotInstalled:
+        print("verl and Liger could not be downloaded, so the box cannot compare megaflow with them.", file=sys.stderr)
+        return []
+
+
 def _add_model(archive: tarfile.TarFile, snapshot: Path, scratch: Path) -> None:
     """Add the model in the layout of the Hub's cache, so that recipes find it by its name."""
     cached = f".venv/hub/{snapshot.parents[1].name}"
@@ -164,7 +173,7 @@ def pack(output: Path, listing: str, architecture: int | None, compression: str,
         if not shutil.which(program):
             raise UserError(f"packing with these options needs the program {program}")
     from_box = packages_on_the_box(listing)
-    project = _project_files()
+    project = _project_files() + _rivals_folders()
 
     from gpu_box.inputs import quickstart_model  # takes seconds, which a refusal should not
 

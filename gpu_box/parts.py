@@ -9,6 +9,7 @@ from gpu_box.loops import all_loops
 from gpu_box.schedule import Part
 
 ENGINE_MODELS = ("dense", "8b", "moe")
+VERL_WORKLOADS = ("short", "long", "135m", "agent")
 _GPU_MARK = re.compile(r"^(@|pytestmark = .*)pytest\.mark\.gpu\b", re.MULTILINE)
 
 
@@ -33,8 +34,15 @@ def all_parts(is_small: bool) -> list[Part]:
         command = [sys.executable, "benchmarks/gpu_engine.py", f"--models={model}", *size]
         if is_small:
             command.append("--steps=1")
-        about = f"The training engine's speed beside transformers, on the model `{model}`"
-        parts.append(Part(f"engine-{model}", about, command, True, r"^.*(?:as fast|tokens/s|out of memory).*"))
+        about = f"The training engine's speed beside transformers and Liger, on the model `{model}`"
+        parts.append(Part(f"engine-{model}", about, command, True, r"^.*(?:as fast|tokens/s|ran out of|left out).*"))
+    for workload in VERL_WORKLOADS:
+        command = [sys.executable, "benchmarks/versus_verl.py", workload, *size]
+        if is_small:
+            command.append("--steps=1")
+        parts.append(
+            Part(f"verl-{workload}", f"A step's seconds beside verl's, on the work `{workload}`", command, True)
+        )
     command = [sys.executable, "benchmarks/gpu_rates.py", *size]
     parts.append(Part("rates", "The card's rates for products and copies", command, True, r"^.*/s$"))
     return parts

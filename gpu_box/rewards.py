@@ -4,7 +4,7 @@ import zlib
 from typing import Any
 
 
-def checksum(data_source: str, solution_str: str, ground_truth: str) -> float:
+def checksum(data_source: str, solution_str: str, ground_truth: str, extra_info: Any = None) -> float:
     return zlib.crc32(solution_str.encode(errors="replace")) / 2**32
 
 

@@ -23,7 +23,7 @@ def test_the_command_lists_its_parts_by_priority_with_only_the_benchmarks_alone(
     rows = [line.split() for line in printed.splitlines()]
     kinds = dict.fromkeys((name.partition("-")[0], sharing) for name, sharing, *_ in rows)
     shared = [(kind, "shared") for kind in ("tests", "quickstart", "resume", "judge", "family", "soak")]
-    assert list(kinds) == [*shared, ("step", "alone"), ("engine", "alone"), ("rates", "alone")]
+    assert list(kinds) == [*shared, *((kind, "alone") for kind in ("step", "engine", "verl", "rates"))]
     names = [row[0] for row in rows]
     assert {name.removeprefix("family-") for name in names if name.startswith("family-")} == set(FAMILIES)
     assert names == [part.name for part in all_parts(is_small=True)] and len(set(names)) == len(names)

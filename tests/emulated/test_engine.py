@@ -72,10 +72,11 @@ def test_every_triton_kernel_compiles_for_an_h100_and_launches():
 
 
 @pytest.mark.slow
-def test_the_engines_benchmark_agrees_with_transformers():
-    """It stops if the two differ in the loss or the gradient's norm."""
-    printed = on_null_gpu("python", "benchmarks/gpu_engine.py", "--small", "--steps=1")
-    assert printed.count("times as fast") == 6
+@pytest.mark.timeout(1800)
+def test_the_engines_benchmark_agrees_with_transformers_and_liger():
+    """It stops if the sides differ in the loss or the gradient's norm. Liger is downloaded once."""
+    printed = on_null_gpu("python", "benchmarks/gpu_engine.py", "--small", "--steps=1", timeout=1700)
+    assert printed.count("times as fast as transformers") == printed.count("times as fast as liger") == 6
 
 
 def downloaded_extra(extra, *companions):

@@ -13,6 +13,8 @@ ALWAYS = {
     "sglang.kernels.jit.utils.compile.loader": "sglang_kernels.skip_sglang_builds",
     "flashinfer.jit.core": "sglang_kernels.skip_flashinfer_builds",
     "flash_attn.cute.interface": "flash_attention_kernels.install",
+    "liger_kernel.backends.dispatch": "liger_kernels.take_triton",
+    "liger_kernel.ops.fused_linear_scaled_cross_entropy": "liger_kernels.take_plain_head",
     "transformer_engine.common": "transformer_engine_kernels.replace_extension",
 }
 WHEN_COMPUTING = {

@@ -1,6 +1,7 @@
 """Runs Triton kernels in Triton's interpreter, on the device's memory. Other packages' kernels do nothing."""
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import math
@@ -13,7 +14,7 @@ import torch
 from . import graphs, sglang_equivalents, sglang_kernels
 from .device import current_stream, driver, host_alias
 
-_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "sglang.", "tests.")
+_COMPUTED_PACKAGES = ("megaflow.", "megatron.", "transformer_engine.", "fla.", "liger_kernel.", "sglang.", "tests.")
 _lock = threading.Lock()  # the interpreter patches `triton.language` for the whole process while it runs
 
 
@@ -49,6 +50,8 @@ def _interpret(kernel, grid, args, kwargs):
 def _on_host(argument):
     if isinstance(argument, tuple):
         return tuple(map(_on_host, argument))
+    if isinstance(argument, float):
+        return _Float(argument)
     if not isinstance(argument, torch.Tensor):
         return argument
     if argument.is_cuda:
@@ -70,6 +73,14 @@ class _LoopCounter(int):
         return int(self)
 
 
+class _Float(float):
+    """In a compiled kernel such an argument is a tensor, which Liger casts to fp32."""
+
+    def to(self, dtype):
+        assert dtype.is_fp32()
+        return self
+
+
 @contextlib.contextmanager
 def _interpreting(jit_function):
     """Lets a kernel call other jitted functions, such as `tl.sum`, and leaves Triton fit to compile afterwards."""
@@ -83,7 +94,7 @@ def _interpreting(jit_function):
             patched_modules[function.__module__] = patch_language(function)
             if function.__module__.startswith("fla."):
                 function.__globals__["range"] = lambda *bounds: map(_LoopCounter, range(*bounds))
-            if function.__module__.startswith("sglang."):
+            if function.__module__.startswith(("sglang.", "liger_kernel.")):
                 _follow_the_language(function.__globals__)
         return interpreter._LangPatchScope()
 
@@ -105,7 +116,9 @@ def _follow_the_language(names):
     import triton.language as tl
 
     for name, value in names.items():
-        if inspect.isfunction(value) and tl.core.is_builtin(value) and hasattr(tl, value.__name__):
+        if not inspect.isfunction(value) or not hasattr(tl, value.__name__):
+            continue
+        if tl.core.is_builtin(value) or value.__module__.endswith(".libdevice"):  # the interpreter has no libdevice
             names[name] = functools.partial(lambda own, *args: getattr(tl, own)(*args), value.__name__)
 
 
@@ -131,6 +144,7 @@ def _interpreter():
     binary = builder.binary_op
     unary = builder.unary_op
     dot = builder.create_dot
+    atomic = builder.create_atomic_rmw
 
     def widen(handle):
         if handle.dtype.scalar != tl.bfloat16:
@@ -153,6 +167,18 @@ def _interpreter():
 
         return apply
 
+    def atomic_with_bf16(self, operation, pointers, values, mask, *order):
+        if values.dtype.scalar != tl.bfloat16:
+            return atomic(self, operation, pointers, values, mask, *order)
+        assert operation.name == "FADD"
+        before = numpy.zeros_like(values.data)
+        for lane in zip(*mask.data.nonzero(), strict=True):  # one by one, since lanes may share an address
+            cell = ctypes.c_uint16.from_address(int(pointers.data[lane]))
+            before[lane] = cell.value
+            terms = numpy.array([cell.value, values.data[lane]], numpy.uint16)
+            cell.value = narrow(widen(interpreter.TensorHandle(terms, tl.bfloat16)).data.sum(keepdims=True)).data[0]
+        return interpreter.TensorHandle(before, tl.bfloat16)
+
     # The interpreter goes through a grid one program at a time, and these two spare it a quarter of its work.
     interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
         sanitize_overflow=False, allowed_dot_input_precisions=("tf32", "tf32x3", "ieee", "bf16x3")
@@ -164,5 +190,6 @@ def _interpreter():
     builder.binary_op = in_fp32(binary)
     builder.unary_op = in_fp32(unary)
     builder.create_dot = lambda self, left, right, *others: dot(self, widen(left), widen(right), *others)
+    builder.create_atomic_rmw = atomic_with_bf16
     builder.get_bf16 = lambda self, value: narrow(numpy.array([value]))
     return interpreter
