@@ -4,6 +4,8 @@ No engine runs. Replies are made up, so that only megaflow's own bookkeeping is 
 """
 
 import asyncio
+import gc
+import statistics
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -166,21 +168,26 @@ CASES: dict[str, tuple[Callable[[int], Work], int]] = {
 }
 
 
-def cpu_seconds(work: Work) -> float:
-    times = []
-    for _ in range(3):
+def cpu_seconds(small: Work, large: Work) -> list[float]:
+    """Return the median time of each. The machine's speed drifts, so they take turns, and for about equally long."""
+
+    def timed(work: Work, repeats: int) -> float:
         began = time.process_time()
-        work()
-        times.append(time.process_time() - began)
-    return min(times)
+        for _ in range(repeats):
+            work()
+        return (time.process_time() - began) / repeats
+
+    rounds = [(timed(small, 10), timed(large, 1)) for _ in range(3)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    gc.freeze()  # as the driver does after its imports
     for name, (make, size) in CASES.items():
         if all(word in name for word in sys.argv[1:]):
-            small, large = (cpu_seconds(make(each)) for each in (size, 10 * size))
+            small, large = cpu_seconds(make(size), make(10 * size))
             print(f"{name}: {small:.3f} s at {size}, {large:.3f} s at {10 * size}: {large / small:.0f} times")
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megaflow.batch import Batch
-from megaflow.data.prefixes import common_length, prefix_tree, sharing_keys
+from megaflow.data.prefixes import prefix_tree, shared_length, sharing_keys
 from megaflow.data.routes import ROUTES
 
 # A shared token is computed once, but attention copies its key and value for each row that reads it. With grouped
@@ -109,7 +109,7 @@ def _units(batch: Batch, share: bool) -> list[Unit]:
     units = []
     for branch in prefix_tree([inputs[rows[0]] for rows in members], share):
         rows = members[branch.row]
-        within = common_length(inputs[rows[0]], inputs[rows[1]]) if share and len(rows) == 2 else 0
+        within = shared_length(inputs[rows[0]], inputs[rows[1]]) if share and len(rows) == 2 else 0
         tokens = sum(prompts[row] + responses[row] for row in rows) - within
         alone = tokens + COPY_COST * within
         after_previous = alone - (1 - COPY_COST) * branch.shared

@@ -1,5 +1,8 @@
 """The sampler, and the dealing of rows to replicas and micro-batches."""
 
+import itertools
+import operator
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 
 from megaflow.batch import Batch, Ragged
 from megaflow.data.balance import PackLimits, balance, pack
+from megaflow.data.prefixes import model_inputs, prefix_tree, sharing_keys
 from megaflow.data.sampler import Sampler
 from tests.support.trees import episode_trees, read_tokens, tree_size
 
@@ -90,6 +94,23 @@ def test_rows_that_all_share_a_prefix_are_dealt_evenly(replicas):
 def test_a_sequence_over_the_budget_is_refused():
     with pytest.raises(ValueError, match="over the budget of 30"):
         pack(batch_of([(20, [11])]), PackLimits(30))
+
+
+_PLACES = st.sampled_from([0, 1, 511, 512, 513, 2047, 2048, 2049, 8192, 9000])
+
+
+@given(st.lists(st.tuples(_PLACES, _PLACES, st.integers(0, 2), _PLACES), min_size=1, max_size=12))
+def test_long_rows_that_part_anywhere_come_in_the_order_of_their_tokens(shapes):
+    rows = [[token if place == changed else 1 for place in range(length)] for length, changed, token, _ in shapes]
+    prompts = [row[:cut] for row, (*_, cut) in zip(rows, shapes, strict=True)]
+    responses = [[*row[len(prompt) :], 7] for row, prompt in zip(rows, prompts, strict=True)]
+    batch = Batch(prompts=Ragged.of(prompts, torch.int32), responses=Ragged.of(responses, torch.int32))
+    order = sorted(range(len(rows)), key=rows.__getitem__)
+    shared = [0]
+    for before, row in itertools.pairwise(order):
+        shared.append(len(list(itertools.takewhile(bool, map(operator.eq, rows[before], rows[row])))))
+    assert prefix_tree(sharing_keys(batch)) == list(zip(order, shared, strict=True))
+    assert [tokens.tolist() for tokens in model_inputs(batch)] == rows
 
 
 def test_the_rows_are_shuffled_once_an_epoch_and_as_older_checkpoints_expect(monkeypatch):
