@@ -207,7 +207,7 @@ class Budget(NamedTuple):
         trains_on_gpu = is_trained and config.trainer.device == "cuda"
         chunk = min(tokens, _GPU_TRAINING_HEAD_CHUNK_TOKENS if trains_on_gpu else _HEAD_CHUNK_TOKENS)
         keeps_logits = is_trained and role.keys(config).megatron.keeps_logits
-        head = vocab * (tokens if keeps_logits else chunk) * 4  # its logits are in fp32
+        head: float = vocab * (tokens if keeps_logits else chunk) * 4  # its logits are in fp32
         trains_weights = is_trained and spec.lora is None
         if is_trained:  # their gradient, and the zeros that stand for the weight's
             head += vocab * (chunk + spec.hidden * trains_weights) * size

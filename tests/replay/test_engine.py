@@ -18,8 +18,8 @@ from tests.support.ranks import run_ranks
 from tests.support.routes import experts_of, free_routes, score_on
 from tests.support.trees import episode_trees, read_tokens, tree_size
 from tests.training.harness import (
-    FIRST_LAYER_AGAIN,
     ENTROPY_COEFF,
+    FIRST_LAYER_AGAIN,
     OPTIM,
     TEMPERATURE,
     Case,
