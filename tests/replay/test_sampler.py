@@ -110,14 +110,14 @@ def _forget_the_argument(worker):
 
 
 def test_an_engine_that_returns_no_experts_is_found_at_the_start(shells, tiny, tmp_path, monkeypatch):
-    start = Fleet.start
+    launch = Fleet._launch
 
-    def start_without_routes(fleet):
+    def launch_without_routes(fleet, replicas):
         fleet._group.wait_until_up()
         on_workers(SimpleNamespace(group=fleet._group), _forget_the_argument)
-        start(fleet)
+        return launch(fleet, replicas)
 
-    monkeypatch.setattr(Fleet, "start", start_without_routes)
+    monkeypatch.setattr(Fleet, "_launch", launch_without_routes)
     with pytest.raises(RunError, match=r"routing replay needs .* and SGLang returned 0"):
         with tiny_run(shells, tiny("qwen3_moe"), tmp_path, R3):
             pytest.fail("the run has started")
