@@ -235,6 +235,7 @@ class Budget(NamedTuple):
         # The gradient of one layer's experts, before it is added to the fp32 one.
         experts: float = 3 * spec.hidden * spec.expert_ffn * spec.experts // layout.ep * size * trains_weights
         experts += 2 * spec.experts_per_token * share * tokens * size * bool(spec.experts)  # the tokens on their way
+        mlp_gradient = 2 * spec.ffn / layout.tp * tokens * size * is_trained  # on the last stage, the head needs more
         needs = []
         stages = zip(holdings(config, role, spec, world), layout.stage_layers(spec.layers) or (), strict=True)
         for stage, (held, layers) in enumerate(stages):
@@ -242,8 +243,10 @@ class Budget(NamedTuple):
             recomputed = megatron.override_transformer_config.recomputed_layers(layers, layout.vpp)
             of_stage = recomputed * between + (layers - recomputed) * sum(kept) / len(kept)
             activations = max(kept) + experts + in_flight * of_stage
-            is_last = stage == layout.pp - 1
-            needs.append((sum(held) + teachers_heads * is_last, activations + head * is_last))
+            if stage == layout.pp - 1:
+                needs.append((sum(held) + teachers_heads, activations + head))
+            else:  # the schedule keeps each output that it has sent on
+                needs.append((sum(held), activations + in_flight * between + mlp_gradient))
         return max(needs, key=sum)
 
     def _teachers_heads(self, role: FrozenModel) -> int:

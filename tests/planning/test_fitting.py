@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.planning.test_plan import KEEPING, on_its_shape
+from megaflow.config.load import load_config
+from megaflow.preflight.review import review
+from tests.planning.test_plan import KEEPING, SHAPES, on_its_shape
 
 GIB = 2**30
 OVERRIDE = "actor.megatron.override_transformer_config"
@@ -72,3 +74,13 @@ def test_a_cpu_takes_the_plain_values_unless_a_sequence_needs_more(plan):
     on_cpu = [*SMALL, "trainer={device:cpu,n_gpus_per_node:1}"]
     assert choices(plan(*on_cpu)[1]) == (16384, 0, True, [])
     assert choices(plan(*on_cpu, "data={max_prompt_length:512,max_response_length:20000}")[1])[0] == 20736
+
+
+def test_the_first_of_many_stages_is_planned_as_the_null_gpu_counted_it():
+    """`benchmarks/long_sequences.py` played this rank. Each of its 16 micro-batches in flight keeps its output."""
+    words = [f"model.path={SHAPES / 'Qwen3-32B'}", "data={train_files:null,val_files:null,max_response_length:32768}"]
+    words += ["data.max_prompt_length=512", "trainer={nnodes:4,n_gpus_per_node:8,test_freq:-1}", f"{TOKENS}=33280"]
+    words += ["actor.megatron.pipeline_model_parallel_size=16", "rollout.tensor_model_parallel_size=4"]
+    words += ["actor.megatron.recompute_logits=true", f"{OVERRIDE}.recompute_granularity=full"]
+    found = review(load_config("grpo_0.5b", words), is_plan=True)
+    assert found.budget.peak_tensors(found.roles["actor"]) / GIB == pytest.approx(67.5, rel=0.03)
