@@ -101,7 +101,7 @@ def assert_trained(rows, seen, algorithm):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("algorithm", "ahead"), [("ppo", AHEAD), pytest.param("grpo", [], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("algorithm", "ahead"), [("grpo", []), pytest.param("ppo", AHEAD, marks=pytest.mark.slow)])
 def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm, ahead):
     """It begins on policy and with all memory on the card. It resumes with offloading, and may sample ahead."""
     model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
