@@ -77,6 +77,11 @@ class Model:
             spec = read_spec(folder, head, changes)
             storage = kept_storage(folder, spec)
             model = cls(folder, spec, checkpoint, pad_token, hub_name=hub_name, storage=storage, config_changes=changes)
+            if hub_name and needs_weights and not checkpoint and not model.has_weights:
+                raise UserError(
+                    "the Hub supplied no weights in safetensors. If it cannot be reached from here, run "
+                    f"`hf download {name}` where it can. If it has none, save the model with transformers"
+                )
             if not checkpoint and (needs_weights or model.has_weights):
                 stored = model._stored_tensors()
                 model = replace(model, storage=Storage.of(stored, spec).as_published(spec))

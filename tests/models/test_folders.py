@@ -238,3 +238,17 @@ for trust in False, True:
     environment |= dict(HF_HOME=str(tmp_path / "home"), HF_ENDPOINT=address, NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     assert printed.splitlines() == ["TokenizersBackend False", "Own True"]
+
+
+def test_a_cached_config_without_weights_says_to_download_them(tiny, tmp_path, monkeypatch):
+    """`plan` on a login node fetches only the config, and the job's nodes may have no network."""
+    commit = "0" * 40
+    repository = tmp_path / "models--someone--tiny"
+    shutil.copytree(tiny(), repository / "snapshots" / commit, ignore=shutil.ignore_patterns("*.safetensors"))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert not Model.find("someone/tiny", needs_weights=False).has_weights
+    with pytest.raises(UserError, match="hf download someone/tiny"):
+        Model.find("someone/tiny")
