@@ -24,7 +24,7 @@ def make_model(folder: Path) -> None:
     from transformers import Qwen3Config
 
     from megaflow.models.spec import ModelSpec
-    from megaflow.weights.writing import write_shards
+    from megaflow.weights.export import write_shards
 
     config = Qwen3Config(
         hidden_size=2048, intermediate_size=6144, num_hidden_layers=28, num_attention_heads=16, num_key_value_heads=8

@@ -25,11 +25,13 @@ from triton.runtime.jit import JITFunction
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang import replica, sampler
+from megaflow.engines.sglang.arguments import sampling_parameters
 from megaflow.engines.sglang.draw import BLOCK
 from megaflow.engines.sglang.loader import Loader
-from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.inference.worker import RolloutWorker
 from megaflow.models.hub import Model
-from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.sampling.messages import Sampling
+from megaflow.sampling.settings import EngineSettings
 
 SHAPE = Path(__file__).parents[1] / "tests/planning/shapes/Qwen3-1.7B"
 LONGEST = 1224
@@ -107,7 +109,7 @@ def measure(model: Model, requests: int) -> dict[str, Any]:
     try:
         engine.in_schedulers("use_graphs", False)
         engine.in_schedulers("watch", requests)
-        parameters = settings.sampling_parameters(Sampling(8)) | {"ignore_eos": True}
+        parameters = sampling_parameters(settings, Sampling(8)) | {"ignore_eos": True}
         engine.server.generate(input_ids=[[1, 2]] * requests, sampling_params=parameters, return_logprob=True)
         return engine.in_schedulers("report")
     finally:

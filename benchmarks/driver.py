@@ -16,8 +16,8 @@ from megaflow.algorithms.advantages import estimate_advantages
 from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
-from megaflow.data.balance import balance
-from megaflow.tracking.summary import summary
+from megaflow.packing.balance import balance
+from megaflow.tracking.metrics import summary
 
 SHARDS, TOKENS, SAMPLES = 128, 8192, 8
 

@@ -21,7 +21,7 @@ import ray
 from megaflow.cluster.session import ray_session
 from megaflow.config.load import load_config
 from megaflow.offline.evaluate import Evaluation
-from megaflow.rewards.scorers import last_number
+from megaflow.rewards.answers.scorers import last_number
 
 # The peak of the command's own process. Its workers hold one chunk at a time.
 COMMAND = (

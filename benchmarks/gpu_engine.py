@@ -20,10 +20,10 @@ import torch
 import transformers
 from passes import Liger, Ours, Transformers, Work
 
-from megaflow.data.balance import PackLimits
 from megaflow.models.flops import forward_flops
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
+from megaflow.packing.balance import PackLimits
 
 MODELS: dict[str, dict[str, Any]] = {
     # Qwen2.5-1.5B.

@@ -18,10 +18,10 @@ import transformers
 
 from megaflow.agents.chat import Chat
 from megaflow.agents.environment import play as play_environment
-from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.model import AgentModel
-from megaflow.agents.record import Ending, record_of
+from megaflow.agents.recorder import EpisodeLimits, Recorder
 from megaflow.agents.replies import ReplyReader
+from megaflow.agents.runner import Ending, record_of
 from megaflow.agents.task import AgentTask, EpisodeLimit
 from megaflow.agents.tools.kinds import function_as_tool, function_tool
 from megaflow.agents.tools.loop import run_tool_loop
@@ -30,12 +30,11 @@ from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.agent import MultiTurnConfig
 from megaflow.config.schema.algorithm import AlgorithmConfig
-from megaflow.data.balance import PackLimits, pack
-from megaflow.data.sampler import Sampler
-from megaflow.engines.sglang.messages import Request, Response
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.data.order import EpochOrder
 from megaflow.experience.streaming.window import StalenessWindow
 from megaflow.models.chat.renderer import Renderer
+from megaflow.packing.balance import PackLimits, pack
+from megaflow.sampling.messages import Request, Response, Sampling
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPENING = [{"role": "user", "content": "Read the files."}]
@@ -90,7 +89,7 @@ def advantages(rows: int) -> Work:
 
 
 def epoch(rows: int) -> Work:
-    sampler = Sampler(rows, batch_size=64, seed=0, shuffle=True)
+    sampler = EpochOrder(rows, batch_size=64, seed=0, shuffle=True)
     return lambda: [sampler.draw() for _ in range(sampler.batches_per_epoch)]
 
 
@@ -146,7 +145,7 @@ def episode(agent: Agent, calls: int, written: str = WORDS, template: str | None
         return Response(reply, np.zeros(len(reply), np.float32), False, 0, 0)
 
     async def play() -> None:
-        record = Episode(generate, Sampling(10**7), 0, EpisodeLimits(10**7))
+        record = Recorder(generate, Sampling(10**7), 0, EpisodeLimits(10**7))
         chat = Chat(record, renderer, reader, {}, False)
         await agent(calls, AgentModel(record, chat, "", ""), renderer)
         await record.close()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.prompts import load_prompts
-from megaflow.imports import import_for_good
+from megaflow.imports import import_without_gc
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     arguments = parser.parse_args()
-    import_for_good("transformers.models.auto.tokenization_auto")  # as `megaflow train` does
+    import_without_gc("transformers.models.auto.tokenization_auto")  # as `megaflow train` does
     tokenizer = load_tokenizer(Model.find(arguments.model, needs_weights=False), "--model", False)
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         for number in range(arguments.rows):

@@ -15,7 +15,7 @@ from null_gpu_recipes import GIB, SHAPES, Rank, planned_ranks, with_loss
 
 from megaflow.batch import Batch, Ragged
 from megaflow.config.load import read_settings
-from megaflow.data.balance import PackLimits
+from megaflow.packing.balance import PackLimits
 
 PROMPT_TOKENS = 512
 RECOMPUTE = "actor.megatron.override_transformer_config.recompute_granularity=full"

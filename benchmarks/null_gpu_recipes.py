@@ -26,10 +26,10 @@ from megaflow.algorithms.losses import policy_loss, value_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.load import load_config
 from megaflow.config.schema import Config
-from megaflow.data.balance import PackLimits, balance, pack
 from megaflow.models.flops import Work, pair_cost, training_passes
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
+from megaflow.packing.balance import PackLimits, balance, pack
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.weights.layout import TrainLayout
 

@@ -13,8 +13,8 @@ from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.megatron import OptimConfig, TrainedMegatronConfig
-from megaflow.data.balance import PackLimits
 from megaflow.models.hub import Model
+from megaflow.packing.balance import PackLimits
 
 
 class Work(NamedTuple):

@@ -15,7 +15,7 @@ import torch
 from gpu_engine import MODELS, save_random_model
 from passes import Ours, Work
 
-from megaflow.data.balance import PackLimits
+from megaflow.packing.balance import PackLimits
 
 SAVES = 3
 

@@ -20,8 +20,8 @@ from null_gpu_recipes import GIB, Rank, forward_flops_of, planned_ranks, ragged_
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megaflow.data.balance import PackLimits
 from megaflow.models.flops import Work, training_passes
+from megaflow.packing.balance import PackLimits
 from megaflow.roles.actor_critic import old_pass_share
 
 aten = torch.ops.aten

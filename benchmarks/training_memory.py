@@ -19,8 +19,8 @@ import torch
 import transformers
 from passes import Ours, Transformers, Work
 
-from megaflow.cpu.process import use_cores
-from megaflow.data.balance import PackLimits
+from megaflow.engines.cores import use_cores
+from megaflow.packing.balance import PackLimits
 
 UNLIMITED = 1 << 20
 

@@ -13,7 +13,7 @@ import transformers
 
 from megaflow.config.load import load_config
 from megaflow.models.hub import find_folder
-from tests.emulated.test_families import _DENSE, SHAPES
+from tests.emulated.support import DENSE, SHAPES
 from tests.support.models import save_tiny_model
 
 _QWEN3 = {"model_type": "qwen3", "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
@@ -53,7 +53,7 @@ def quickstart_model() -> Path:
 def small_model(family: str, folder: Path, **changes: Any) -> Path:
     """Save a random model of two layers, in sizes that SGLang's GPU kernels take."""
     shape: Any = SHAPES[family]
-    save_tiny_model(folder, family, **_DENSE | shape | changes)
+    save_tiny_model(folder, family, **DENSE | shape | changes)
     return folder
 
 

@@ -11,6 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+TEMPERATURE = "temperature"  # a column: each row's log-probs are those of its logits divided by this
+ROUTES = "routed_experts"  # a column: the experts that each token went to, as `data.routes` describes
+
 
 def moved(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Copy a tensor to a device. A plain copy to a GPU would wait for all the work that is queued there."""
@@ -106,6 +109,39 @@ class Batch:
             raise KeyError(f"the batch has no column {name!r}, only {', '.join(self.columns)}")
         return self.columns[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.columns.get(name, default)
+
+    def listed(self, name: str, default: Any) -> list[Any]:
+        """Return a column's values as a list. If there is no such column, each row gets the default."""
+        column = self.get(name, [default] * len(self))
+        return column if isinstance(column, list) else column.tolist()
+
+    @property
+    def has_agents(self) -> bool:
+        """Say whether the rows are agents' trajectories, of which several may make up one episode."""
+        return "episode" in self
+
+    @property
+    def is_scored(self) -> bool:
+        """Say whether the rows have a reward's results."""
+        return "verdict" in self
+
+    @property
+    def has_responses(self) -> bool:
+        """Say whether the rows have been answered, by a model or in the data."""
+        return "responses" in self
+
+    @property
+    def is_sampled(self) -> bool:
+        """Say whether the rows have their sampler's log-probs."""
+        return "rollout_log_probs" in self
+
+    @property
+    def has_routes(self) -> bool:
+        """Say whether the rows have experts to replay."""
+        return ROUTES in self
+
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the columns as arrays. Unpickling a tensor from a process with Megatron would import Megatron."""
         return {name: _as_arrays(column) for name, column in self.columns.items()}
@@ -124,6 +160,10 @@ class Batch:
     def only(self, *names: str) -> Batch:
         return Batch(**{name: self[name] for name in names})
 
+    def only_present(self, *names: str) -> Batch:
+        """Return those of these columns that the batch has."""
+        return Batch(**{name: column for name, column in self.columns.items() if name in names})
+
     def without(self, *names: str) -> Batch:
         return Batch(**{name: column for name, column in self.columns.items() if name not in names})
 
@@ -140,13 +180,24 @@ class Batch:
     def rows_by(self, name: str) -> list[list[int]]:
         """Return the rows with each value of a column, in the order in which the values first appear."""
         found: dict[Any, list[int]] = {}
-        for row, value in enumerate(self[name].tolist()):
+        for row, value in enumerate(self.only(name).listed(name, None)):
             found.setdefault(value, []).append(row)
         return list(found.values())
 
     def by_episode(self) -> Batch:
         """Return the first row of each episode, so that each counts once. Without agents, every row is an episode."""
-        return self.select(rows[0] for rows in self.rows_by("episode")) if "episode" in self else self
+        return self.select(rows[0] for rows in self.rows_by("episode")) if self.has_agents else self
+
+    def rows_by_episode(self) -> list[list[int]]:
+        return self.rows_by("episode") if self.has_agents else [[row] for row in range(len(self))]
+
+    def rows_by_group(self) -> list[list[int]]:
+        """Return the rows that answer each prompt. If the batch does not say, each row stands alone."""
+        return Batch(group=self.get("group", torch.arange(len(self)))).rows_by("group")
+
+    def episode_ids(self) -> list[int]:
+        """Return a number for each row, which only the rows of one episode share."""
+        return self["episode"].tolist() if self.has_agents else list(range(len(self)))
 
     def split(self, parts: Sequence[Sequence[int]]) -> list[Batch]:
         """Return a batch for each list of rows. Each owns its storage, so it pickles at its own size."""
@@ -157,6 +208,10 @@ class Batch:
         """Return each row `times` times over, with the original's index in `group` and the copy's in `sample`."""
         group = torch.arange(len(self)).repeat_interleave(times)
         return self.select(group.tolist()).join(group=group, sample=torch.arange(times).repeat(len(self)))
+
+    def at_temperature(self, temperature: float) -> Batch:
+        """Return the batch with the temperature at which models compute its log-probs. Written text has 1."""
+        return self.join(temperature=torch.full((len(self),), float(temperature)))
 
     def to(self, device: torch.device | str) -> Batch:
         return Batch(**{name: _on_device(column, device) for name, column in self.columns.items()})

@@ -6,13 +6,19 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def changed_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set the variables. Afterwards, the whole environment is as it was, whatever the block did to it."""
-    before = dict(os.environ)
-    os.environ.update(variables)
+def changed_environment(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set the variables, or unset those that are None. Afterwards these are as they were, and no others are touched."""
+    before = {name: os.environ.get(name) for name in variables}
+    _assign(variables)
     try:
         yield
     finally:
-        for name in set(os.environ) - set(before):
-            del os.environ[name]
-        os.environ.update(before)
+        _assign(before)
+
+
+def _assign(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

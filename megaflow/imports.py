@@ -5,8 +5,8 @@ import importlib
 import sys
 
 
-def import_for_good(*modules: str) -> None:
-    """These make up to a million objects that stay. Searching them for garbage again and again would take seconds."""
+def import_without_gc(*modules: str) -> None:
+    """Import modules with the garbage collector off, and keep their million objects out of its later searches."""
     if missing := [module for module in modules if module not in sys.modules]:
         gc.disable()
         try:

@@ -17,26 +17,8 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
-# Tests here are `quick`, unless they ask for Ray or are marked otherwise.
-QUICK = "algorithms config data planning/test_plan.py rewards surface tracking weights test_batch.py".split()
-QUICK += ["asynchrony/test_window.py", "asynchrony/test_keys.py", "replay/test_rows.py", "planning/test_advice.py"]
-QUICK += ["planning/test_replicas.py"]
-QUICK += ["lora/test_keys.py", "distillation/test_plan.py", "judge/test_choices.py", "test_manual.py"]
-QUICK += (
-    "agents/test_tokens.py checkpoint/test_store.py flows/test_setup.py test_internals.py test_structure.py".split()
-)
-# These start interpreters, or work at the size of a cluster or of a limit.
-TAKES_SECONDS = re.compile("test_allocator|1024_ranks|exactly_once|interruption_anywhere|limit_on_size|the_first_save")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    places = [Path(__file__).parent / name for name in QUICK]
-    for item in items:
-        is_heavy = "ray_cluster" in item.fixturenames or any(map(item.get_closest_marker, ("slow", "gpu")))
-        is_heavy = is_heavy or TAKES_SECONDS.search(item.nodeid)
-        if not is_heavy and any(map(item.path.is_relative_to, places)):
-            item.add_marker("quick")
     # A loop on the null GPU takes over 10 GB, so those go before the warm workers of other tests fill the memory.
     emulated = Path(__file__).parent / "emulated"
     items.sort(key=lambda item: not item.path.is_relative_to(emulated) or "ray_cluster" in item.fixturenames)

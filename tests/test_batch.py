@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from megaflow.batch import Batch, Ragged
 
+pytestmark = pytest.mark.quick
+
 
 def batch_of(rows):
     return Batch(tokens=Ragged.of(rows), number=torch.arange(len(rows)), name=[str(row) for row in rows])

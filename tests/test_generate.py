@@ -145,7 +145,7 @@ def test_two_runs_cannot_share_a_journal(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_mistake_is_refused_before_ray_starts(tiny, tmp_path, capsys, monkeypatch, keys, cause):
-    monkeypatch.setattr("megaflow.offline.generate.ray_session", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("megaflow.run.cluster.ray_session", lambda: pytest.fail("Ray was started"))
     files = [f"data.path={write_rows(tmp_path / 'in.jsonl', PROMPTS)}", f"data.output_path={tmp_path / 'out.jsonl'}"]
     assert main(["generate", f"model.path={tiny()}", "data.max_response_length=12", *files, *keys]) == 2
     assert cause in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]

@@ -12,8 +12,10 @@ from torch.distributed.distributed_c10d import ProcessGroup
 
 import megaflow
 
+pytestmark = pytest.mark.quick
+
 PACKAGE = Path(megaflow.__file__).parent
-OF_THE_STANDARD_LIBRARY = {"_exit", "_replace", "_asdict", "_fields", "_current_frames"}
+OF_THE_STANDARD_LIBRARY = {"_exit", "_replace", "_asdict", "_fields", "_field_defaults", "_current_frames"}
 # Where each name is defined. The source is read, since importing an engine takes half a minute.
 DEFINED_IN = {
     "megatron": {
@@ -76,8 +78,6 @@ def test_the_installed_pytorch_has_each_private_name():
         "_foreach_mul_",
         "_efficientzerotensor",
         "_dynamo.config.disable",
-        "ops.mkldnn._linear_pointwise",
-        "ops.mkldnn._reorder_linear_weight",
         "distributed.ProcessGroupNCCL._start_coalescing",
         "distributed.ProcessGroupNCCL._end_coalescing",
     ]

@@ -22,6 +22,7 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+@pytest.mark.quick
 def test_every_link_leads_somewhere():
     broken = []
     for page in PAGES:
@@ -33,6 +34,7 @@ def test_every_link_leads_somewhere():
     assert not broken
 
 
+@pytest.mark.quick
 def test_every_key_that_a_task_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in KEYS if "." in key})
     text = " ".join(page.read_text() for page in WALKED)

@@ -19,7 +19,7 @@ from megaflow.models.chat import probes
 from megaflow.models.chat.conversation import Conversation, Message
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.chat.template import TEMPLATE_KEY
-from megaflow.rewards.markers import opened_reasoning, split_leading_reasoning
+from megaflow.rewards.answers.markers import opened_reasoning, split_leading_reasoning
 
 type Tools = Sequence[Mapping[str, Any]]
 

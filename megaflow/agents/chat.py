@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megaflow.agents.episode import Episode, ModelCall
+from megaflow.agents.recorder import ModelCall, Recorder
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.requests import ChatRequest, template_gets_blocks, unchanged_messages
 from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
 from megaflow.config.secrets import HIDDEN, known_secrets, without_secrets
-from megaflow.data.messages import read_messages
+from megaflow.data.read.messages import read_messages
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message
 from megaflow.models.chat.growing import GrowingPrompt
@@ -95,7 +95,7 @@ class _Read(NamedTuple):
 
 class Chat:
     def __init__(
-        self, episode: Episode, renderer: Renderer, reader: ReplyReader, options: Mapping[str, Any], keeps: bool
+        self, episode: Recorder, renderer: Renderer, reader: ReplyReader, options: Mapping[str, Any], keeps: bool
     ) -> None:
         """Take the row's `options` for the template. If it `keeps`, turns go on though the template rewrites them."""
         self.episode = episode

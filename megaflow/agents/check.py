@@ -12,8 +12,8 @@ from megaflow.agents.loops import AgentLoops, AgentSetup
 from megaflow.agents.tools.loop import tools_for
 from megaflow.config.schema import Config
 from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP
-from megaflow.data.columns import Columns, as_turns
 from megaflow.data.prompts import Prompt, Prompts
+from megaflow.data.read.columns import Columns, as_turns
 from megaflow.errors import UserError, refuse
 from megaflow.forked import in_child
 from megaflow.models.chat import probes

@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from megaflow.agents.chat import Chat
-from megaflow.agents.episode import Episode
+from megaflow.agents.recorder import Recorder
 from megaflow.agents.requests import ChatRequest, unchanged_messages
 from megaflow.agents.task import ChatReply
 from megaflow.models.chat.conversation import Message
@@ -18,7 +18,7 @@ class AgentModel:
 
     name = "megaflow"  # the endpoint answers to any name
 
-    def __init__(self, episode: Episode, chat: Chat, base_url: str, api_key: str) -> None:
+    def __init__(self, episode: Recorder, chat: Chat, base_url: str, api_key: str) -> None:
         self.base_url = base_url
         self.api_key = api_key
         self.episode = episode

@@ -11,13 +11,13 @@ import numpy as np
 from megaflow.agents.call_formats import CallFormat, find_call_format, split_turn
 from megaflow.agents.calls.harmony import HARMONY_TAG, has_analysis
 from megaflow.agents.calls.syntax import ParsedTurn
-from megaflow.agents.episode import ModelCall
+from megaflow.agents.recorder import ModelCall
 from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
-from megaflow.engines.sglang.messages import seed_of
 from megaflow.models.chat.conversation import REASONING, REASONING_TAG
 from megaflow.models.chat.encoder import any_of
 from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import is_reasoning_tag, opened_reasoning, split_reasoning
+from megaflow.rewards.answers.markers import is_reasoning_tag, opened_reasoning, split_reasoning
+from megaflow.sampling.messages import seed_of
 
 _PROMPTS_LAST_TOKENS = 32
 _CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only

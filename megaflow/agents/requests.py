@@ -6,12 +6,12 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from megaflow.agents.calls.harmony import HARMONY_TAG
-from megaflow.data.messages import TextBlocks, read_messages, read_tools
+from megaflow.data.read.messages import TextBlocks, read_messages, read_tools
 from megaflow.errors import UserError
 from megaflow.models.chat import probes
 from megaflow.models.chat.conversation import REASONING_TAG, Conversation, Message, common_length
 from megaflow.models.chat.renderer import Renderer
-from megaflow.rewards.markers import opened_reasoning
+from megaflow.rewards.answers.markers import opened_reasoning
 
 _MOST_STOP_STRINGS = 32
 _LONGEST_STOP_STRING = 1000

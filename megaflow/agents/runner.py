@@ -10,35 +10,104 @@ import errno
 import math
 import secrets
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.error import URLError
 
-from megaflow.agents.blocking import BlockWatch
+import numpy as np
+
 from megaflow.agents.chat import Chat
-from megaflow.agents.endpoint.server import Admission, Endpoint
-from megaflow.agents.episode import Episode, EpisodeLimits
+from megaflow.agents.endpoint.admission import Admission
+from megaflow.agents.endpoint.server import Endpoint
 from megaflow.agents.loops import Agent, AgentLoops, AgentSetup
-from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode
+from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode, Outcome
 from megaflow.agents.model import AgentModel
-from megaflow.agents.record import Ending, record_of
+from megaflow.agents.recorder import EpisodeLimits, Recorder
+from megaflow.agents.replies import ReplyReader
 from megaflow.agents.task import AgentTask, EpisodeLimit
-from megaflow.agents.threads import users_traceback
+from megaflow.agents.threads import BlockWatch, users_traceback
 from megaflow.agents.tools.loop import tools_for
 from megaflow.algorithms.failures import AGENT, POLICY, UNFINISHED
-from megaflow.config.secrets import scrubbed
-from megaflow.data.columns import Columns
-from megaflow.engines.sglang.event_loop import RunningLoop
-from megaflow.engines.sglang.messages import Request, Response
+from megaflow.config.secrets import scrubbed, without_secrets
+from megaflow.data.read.columns import Columns
+from megaflow.episode import AgentRecord, Trajectory
 from megaflow.errors import InfrastructureError, PolicyError, is_timeout
-from megaflow.rewards.verdicts import Failure, to_verdict
+from megaflow.futures import RunningLoop
+from megaflow.models.chat.conversation import Message
+from megaflow.packing.prefixes import common_length
+from megaflow.rewards.verdicts import Failure, Verdict, in_json_types, to_verdict
+from megaflow.sampling.messages import Request, Response
 
+_BRANCH = "\n\n[branch]\n"
 type Generate = Callable[[int, Request], Awaitable[Response]]  # for the episode of that number
 
 
 _LONG_BLOCK_S = 1.0
 _BLOCKED_SHARE = 0.1  # of an episode's time, from which on the block and not the episode is to blame for a timeout
+
+
+class Ending(NamedTuple):
+    """How an agent has ended."""
+
+    verdict: Verdict | None = None  # its own
+    failure: str | None = None  # of the kinds in `algorithms.failures`
+    reason: str | None = None  # of a failure that the user should hear of
+
+
+def record_of(
+    episode: Recorder, messages: Sequence[Message], ending: Ending, reader: ReplyReader, tokenizer: Any
+) -> AgentRecord:
+    """Describe an episode. The `messages` are those of its last call."""
+    calls = [call for call in episode.calls if not call.part]
+    remarks = episode.remarks
+    turn_rewards = [call.reward for call in calls if call.reward is not None]
+    words = [reader.own_words(call) for call in calls]
+    for_reward = {
+        "num_turns": remarks.counts.pop("num_turns", 0) or 2 * len(calls),  # as in verl, with the prompt as a turn
+        "tool_rewards": remarks.tool_rewards,
+        "turn_scores": turn_rewards,
+        "messages": list(messages),
+    }
+    rows = episode.rows()
+    own_rows = [row for row in rows if not row.part]
+    record: AgentRecord = {
+        "verdict": ending.verdict,
+        "failure": ending.failure,
+        "turn_rewards": turn_rewards,  # a loop's extra fields can replace those in extra_info, but not these
+        "own_words": "\n".join(words),
+        "last_words": words[-1],
+        "text": _text(own_rows, tokenizer),
+        "last_row": max(range(len(own_rows)), key=lambda place: own_rows[place].last_call),
+        "extra_info": in_json_types(for_reward | remarks.extra_fields),
+        "tokens": episode.tokens,
+        "counts": dict(remarks.counts),
+        "metrics": remarks.metrics,
+        "parts": [
+            {"verdict": verdict, "text": _text([row for row in rows if row.part == part], tokenizer)}
+            for part, verdict in enumerate(episode.other_verdicts, 1)
+        ],
+        "sampling_seconds": episode.sampling_seconds,
+        "tool_seconds": remarks.tool_seconds,
+        "reusable_tokens": sum(call.reusable_tokens for call in calls),
+        "reused_tokens": sum(min(call.response.cached_tokens, call.reusable_tokens) for call in calls),
+    }
+    return without_secrets(record)
+
+
+def _text(rows: list[Trajectory], tokenizer: Any) -> str:
+    return _BRANCH.join(tokenizer.batch_decode(_new_tokens(rows), skip_special_tokens=True))
+
+
+def _new_tokens(rows: list[Trajectory]) -> list[list[int]]:
+    """Return each row from where it parts with the row before it. The first starts after its prompt."""
+    shown = []
+    before = rows[0].prompt
+    for row in rows:
+        start = common_length(before, row.prompt)
+        shown.append([*row.prompt[start:].tolist(), *row.response.tolist()])
+        before = np.concatenate([row.prompt, row.response])
+    return shown
 
 
 class _LeftOut(Exception):
@@ -64,8 +133,8 @@ class EpisodeRunner:
         self.loop.run_until_complete(self._loops.reader.prepare_for([t.schema for t in self._loops.tools.values()]))
         self._blocks = BlockWatch(self._users_loop, min(_LONG_BLOCK_S, _BLOCKED_SHARE * keys.agent.timeout_s))
         self._watching = self.loop.submit(self._blocks.watch())
-        self._endpoint = Endpoint()
-        self.base_url: str = self.loop.run_until_complete(self._endpoint.start(host))
+        self._endpoint = Endpoint(log=partial(print, flush=True))
+        self.base_url = f"http://{self.loop.run_until_complete(self._endpoint.start(host))}/v1"
 
     async def give_up(self, numbers: list[int]) -> None:
         """End these episodes as failed, whether they are running or waiting."""
@@ -81,7 +150,7 @@ class EpisodeRunner:
             if when and not deadline.expired():
                 deadline.reschedule(when + seconds)
 
-    async def run(self, assignment: Assignment) -> FinishedEpisode | FailedEpisode:
+    async def run(self, assignment: Assignment) -> Outcome:
         self._wanted.add(assignment.number)
         async with self._room:
             try:
@@ -89,6 +158,8 @@ class EpisodeRunner:
             except _LeftOut as failure:
                 return FailedEpisode(assignment.number, scrubbed(str(failure)))
             except Exception:
+                if assignment.number not in self._wanted:
+                    return FailedEpisode(assignment.number, GIVEN_UP)
                 return FailedEpisode(assignment.number, scrubbed(traceback.format_exc().strip()))
             finally:
                 self._wanted.discard(assignment.number)
@@ -103,7 +174,7 @@ class EpisodeRunner:
             tool.schema for tool in tools_for(task.extra_info, loops.tools).values()
         ]
         generate = partial(self._generate, assignment.number)
-        episode = Episode(generate, assignment.sampling, assignment.seed, self._limits)
+        episode = Recorder(generate, assignment.sampling, assignment.seed, self._limits, assignment.prompt)
         chat = Chat(episode, loops.renderer, loops.reader, row.options, self._keys.keep_reasoning)
         agent = loops.agent_for(task.row)
         ending = Ending()
@@ -124,14 +195,14 @@ class EpisodeRunner:
             assignment.number, episode.rows(), episode.is_truncated, record, remarks.notes, remarks.tool_runs, reason
         )
 
-    async def _ending(self, number: int, agent: Agent, task: AgentTask, episode: Episode, chat: Chat) -> Ending:
+    async def _ending(self, number: int, agent: Agent, task: AgentTask, episode: Recorder, chat: Chat) -> Ending:
         """Run the agent. A failure counts against the model unless it is known that the model cannot have caused it."""
         api_key = f"sk-{secrets.token_hex(24)}"
         admission = Admission(chat)
         model = AgentModel(episode, chat, self.base_url, api_key)
         deadline = asyncio.timeout(self._keys.timeout_s)
         blocked_before = self._blocks.seconds
-        self._endpoint.admitted[api_key] = admission
+        self._endpoint.served[api_key] = admission
         try:
             async with deadline:
                 self._deadlines[number] = deadline
@@ -156,7 +227,7 @@ class EpisodeRunner:
             return Ending(failure=AGENT, reason=reason)
         finally:
             self._deadlines.pop(number, None)
-            del self._endpoint.admitted[api_key]
+            del self._endpoint.served[api_key]
 
     def _overdue(self, blocked_s: float) -> Ending:
         limit = f"rollout.agent.timeout_s={self._keys.timeout_s:g}"

@@ -12,13 +12,31 @@ from torch import Tensor
 from megaflow.algorithms.correction import correct
 from megaflow.algorithms.episodes import SampledTokens
 from megaflow.algorithms.failures import FAILURE, score_below
-from megaflow.algorithms.groups import Groups
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.errors import RunError
 from megaflow.user_code import choose
 
 type Estimator = Callable[[Batch, AlgorithmConfig], Batch]
+
+
+class Groups:
+    """Each result has, for every row, the value of its group. Fully masked responses are no part of a group."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._index = batch["group"].unique(return_inverse=True)[1]
+        self._is_counted = batch["response_mask"].sum() > 0
+        self.scores: Tensor = batch["rewards"].sum().double()  # in double, equal scores have exactly their own mean
+        self.size = self.sum(torch.ones_like(self.scores))
+        self.centred = self.scores - self.sum(self.scores) / self.size.clamp(min=1)
+        self.deviation = (self.sum(self.centred.square()) / (self.size - 1).clamp(min=1)).sqrt()
+
+    def sum(self, values: Tensor) -> Tensor:
+        return torch.zeros_like(values).index_add(0, self._index, values * self._is_counted)[self._index]
+
+    def max(self, values: Tensor) -> Tensor:
+        counted = torch.where(self._is_counted, values, -torch.inf)
+        return torch.full_like(values, -torch.inf).scatter_reduce(0, self._index, counted, "amax")[self._index]
 
 
 def grpo(batch: Batch, config: AlgorithmConfig) -> Batch:
@@ -75,7 +93,7 @@ def optimal_token_baseline(batch: Batch, config: AlgorithmConfig) -> Batch:
     # This is the squared norm of a log-prob's gradient with respect to the logits.
     sizes = (1 - 2 * batch["old_log_probs"].values.double().exp() + batch["sum_pi_squared"].values).clamp(min=0)
     corrected, _ = correct(batch, config.rollout_correction)
-    if corrected and "importance_weights" in corrected:
+    if corrected and config.rollout_correction.rollout_is:
         sizes = sizes * corrected["importance_weights"].values.square()
 
     trained = Ragged(returns[mask.values], mask.sum().long().tolist())
@@ -155,7 +173,7 @@ def estimator_of(config: AlgorithmConfig) -> Estimator:
 
 def estimate_advantages(batch: Batch, config: AlgorithmConfig) -> Batch:
     """Run the config's estimator. It gets an episode as one response, which is all that the episode sampled."""
-    if "episode" in batch:
+    if batch.has_agents:
         episodes = SampledTokens(batch)
         estimate = episodes.in_rows(estimator_of(config)(episodes.as_responses(), config))
     else:
@@ -192,9 +210,9 @@ def _reward_part(batch: Batch, name: str, weight: float) -> Tensor:
     """
     sign = math.copysign(1, weight)
     values: list[float | None] = []
-    for row, verdict in enumerate(batch["verdict"]):
+    for verdict, is_cut_off in zip(batch["verdict"], batch.listed("truncated", False), strict=True):
         value = verdict.get(name)
-        if FAILURE in verdict or (value is None and "truncated" in batch and batch["truncated"][row]):
+        if FAILURE in verdict or (value is None and is_cut_off):
             values.append(None)
         elif isinstance(value, int | float) and math.isfinite(value):
             values.append(value)

@@ -20,7 +20,7 @@ class SampledTokens:
         for number, rows in enumerate(episodes):
             episode_of_row[rows] = number
         # A flow may have kept only some of the columns. Then the rows' own order has to do.
-        turns = batch["turns"].values if "turns" in batch else torch.where(mask.values, 0, -1)
+        turns = batch.get("turns", mask.like(torch.where(mask.values, 0, -1))).values
         places = (turns >= 0).nonzero()[:, 0]
         places = places[turns[places].argsort(stable=True)]
         episode_of_token, order = mask.spread(episode_of_row)[places].sort(stable=True)
@@ -56,6 +56,11 @@ class SampledTokens:
     def trained_by_row(self) -> Tensor:
         """Return, for each row, how many tokens its episode trains."""
         return self.gather(self._mask).sum()[self._episode_of_row]
+
+
+def as_responses(batch: Batch) -> Batch:
+    """Return a row for each episode, whose response is all that the episode sampled."""
+    return SampledTokens(batch).as_responses() if batch.has_agents else batch
 
 
 def loss_by_episode(rows: Batch, loss: Callable[..., Shares], aggregate: Aggregation) -> Shares:

@@ -1,6 +1,7 @@
 """The ways in which a response can fail to get a score, and the score that it then has. See `docs/failures.md`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 FAILURE = "reward_failure"  # in the verdict of a response that got no score: one of the next six
@@ -12,6 +13,13 @@ AGENT = "agent"  # it has raised an exception, or has run out of time
 UNFINISHED = "unfinished"  # a limit has ended the episode before its agent could score it
 
 _MARGIN = 0.1  # of the scores' range
+
+
+@dataclass(eq=False)
+class FailureBudget:
+    """The responses over which a share of failures is counted: a batch, or as many groups as would make one."""
+
+    responses: int
 
 
 def failure_counts(kinds: Mapping[Any, int]) -> dict[str, int]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megaflow.algorithms.episodes import SampledTokens
+from megaflow.algorithms.episodes import SampledTokens, as_responses
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 
@@ -34,14 +34,15 @@ def token_scores(batch: Batch) -> Tensor:
 
     Of an episode's score, each turn's reward is on that turn's last token, and the rest is on the episode's.
     """
-    if "token_scores" in batch:
-        return batch["token_scores"].values
-    if "episode" not in batch:
+    if placed := batch.get("token_scores"):
+        return placed.values
+    if not batch.has_agents:
         return _on_last_tokens(batch["score"], batch["response_mask"])
     sampled = SampledTokens(batch)
     episodes = sampled.as_responses()
     mask: Ragged = episodes["response_mask"]
-    by_turn = mask.like(episodes["turn_rewards"].values * mask.values if "turn_rewards" in batch else mask.values * 0.0)
+    turn_rewards = episodes.get("turn_rewards", mask.like(torch.zeros(len(mask.values))))
+    by_turn = mask.like(turn_rewards.values * mask.values)
     return sampled.scatter(mask.like(by_turn.values + _on_last_tokens(episodes["score"] - by_turn.sum(), mask))).values
 
 
@@ -79,9 +80,7 @@ class TokenRewards:
 
         kl = kl_estimate(batch["old_log_probs"].values, batch["ref_log_probs"].values, self.config.kl_penalty)
         kl = torch.where(mask.values, kl, 0)
-        by_response = batch.join(kl=mask.like(kl))
-        if "episode" in batch:
-            by_response = SampledTokens(by_response).as_responses()
+        by_response = as_responses(batch.join(kl=mask.like(kl)))
         mean_kl = float((by_response["kl"].sum() / by_response["response_mask"].sum().clamp(min=1)).mean())
         rewards = rewards - self.coefficient * kl
         metrics = {"actor/reward_kl_penalty": mean_kl, "actor/reward_kl_penalty_coeff": self.coefficient}

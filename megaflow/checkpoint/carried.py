@@ -20,10 +20,15 @@ def save_carried(folder: Path, batch: Batch) -> None:
             tensors |= {name: column.values, name + _LENGTHS: torch.tensor(column.lengths)}
         else:
             tensors[name] = torch.as_tensor(column)
-    if _RECORDS in batch:
+    if batch.has_agents:
         tensors[_RECORDS] = torch.frombuffer(bytearray(json.dumps(batch[_RECORDS]).encode()), dtype=torch.uint8)
     # safetensors' own writer would report a full disk with an error that is not an OSError.
     (folder / CARRIED).write_bytes(save({name: tensor.clone() for name, tensor in tensors.items()}))
+
+
+def is_of_stream(carried: Batch) -> bool:
+    """Say whether these are the groups of an asynchronous run. If not, they are the next step's whole batch."""
+    return "token_versions" in carried
 
 
 def load_carried(folder: Path) -> Batch | None:

@@ -6,8 +6,8 @@ import math
 import sys
 from contextlib import redirect_stdout
 
-from megaflow.cli.words import add_words, load_words
-from megaflow.imports import import_for_good
+from megaflow.cli.recipe import add_words, load_words
+from megaflow.imports import import_without_gc
 from megaflow.tracking.console import say
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = load_words(arguments, "eval")
-    import_for_good("megaflow.offline.evaluate")
+    import_without_gc("megaflow.offline.evaluate")
 
     from megaflow.offline.evaluate import Evaluation
 

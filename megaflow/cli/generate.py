@@ -2,7 +2,7 @@
 
 import argparse
 
-from megaflow.cli.words import add_words, load_words
+from megaflow.cli.recipe import add_words, load_words
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

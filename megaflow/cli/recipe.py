@@ -1,11 +1,11 @@
-"""The `[RECIPE] [key=value ...]` that most commands take."""
+"""Parse the `[RECIPE] [key=value ...]` that most commands take."""
 
 import argparse
 import os
 from typing import TYPE_CHECKING
 
 from megaflow.config.schema import Config
-from megaflow.errors import UserError
+from megaflow.errors import UserError, refuse
 
 if TYPE_CHECKING:
     from megaflow.config.load import Loaded
@@ -46,3 +46,26 @@ def read_words(arguments: argparse.Namespace) -> "Loaded":
             raise UserError(f"give either the recipe {overrides[0]} or --config_path, not both")
         recipe, *overrides = overrides
     return read_settings(recipe, overrides)
+
+
+def add_words(parser: argparse.ArgumentParser) -> None:
+    add_recipe(parser)
+    parser.add_argument("--overwrite", action="store_true", help="replace data.output_path, once the new one is whole")
+
+
+def load_words(arguments: argparse.Namespace, command: str) -> Config:
+    """Read the config. A recipe may be one for training, but an override must be one that the command reads."""
+    from megaflow.config.keys import VERL_PREFIX, keys_read_by
+    from megaflow.config.verl.translate import is_foreign, todays_name
+
+    config = read_config(arguments)
+    keys = keys_read_by(command)
+    overrides = [word for word in arguments.words if "=" in word and not os.path.isfile(word)]
+    names = [todays_name(text.lstrip("+").partition("=")[0].removeprefix(VERL_PREFIX)) for text in overrides]
+    refuse(
+        f"{name} has no effect on megaflow {command}"
+        for name in names
+        if not is_foreign(name)
+        and not any(f"{name}.".startswith(f"{key}.") or key.startswith(f"{name}.") for key in keys)
+    )
+    return config

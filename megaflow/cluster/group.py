@@ -3,20 +3,41 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar
 
 import ray
 
 from megaflow.batch import Batch
-from megaflow.cluster.dispatch import Collect, Dispatch
 from megaflow.cluster.pools import Node, Pool
 from megaflow.cluster.shell import Place, Shell
 from megaflow.cluster.watch import Member, watch
 from megaflow.config.schema.trainer import TrainerConfig
-from megaflow.data.balance import balance
-from megaflow.imports import import_for_good
-from megaflow.weights.rendezvous import CALL_TIMEOUT_VARIABLE
+from megaflow.imports import import_without_gc
+from megaflow.packing.balance import balance
+from megaflow.weights.link import CALL_TIMEOUT_VARIABLE
+
+
+class Dispatch(Enum):
+    ALL = auto()  # every worker gets the same arguments
+    SPLIT = auto()  # the first argument's rows are balanced over the replicas, and copied within each
+
+
+class Collect(Enum):
+    WORKERS = auto()  # a list, by worker
+    REPLICAS = auto()  # a list, by replica, each from the worker that holds its outputs
+    ROWS = auto()  # the replicas' batches as one, in the order of the input's rows
+
+
+def remote[Method: Callable[..., Any]](
+    dispatch: Dispatch = Dispatch.ALL, collect: Collect = Collect.WORKERS
+) -> Callable[[Method], Method]:
+    def declare(method: Method) -> Method:
+        vars(method).update(dispatch=dispatch, collect=collect)
+        return method
+
+    return declare
 
 
 class Worker:
@@ -26,7 +47,7 @@ class Worker:
 
     def __init__(self, place: Place) -> None:
         self.place = place
-        import_for_good(*self.modules)
+        import_without_gc(*self.modules)
 
 
 @dataclass(frozen=True)
@@ -139,6 +160,10 @@ class WorkerGroup:
 
     def members_of(self, replica: int) -> list[Member]:
         return [self.members[worker] for worker in self._workers_of(replica)]
+
+    def actor_of(self, replica: int) -> Any:
+        """Return the Ray actor that speaks for a replica, for other workers to call."""
+        return self._shells[self.replicas.output_workers[replica]]
 
     def call(self, method: Any, *arguments: Any, replica: int | None = None) -> Call:
         """Start a method of the worker class, declared with `@remote`, on every worker or on those of one `replica`."""

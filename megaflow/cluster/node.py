@@ -16,9 +16,12 @@ from typing import IO, Any
 
 import psutil
 
-from megaflow.cluster.ray_logs import grant_requests
+from megaflow.config.secrets import scrubbed
 from megaflow.errors import RunError
 
+_REQUEST = ".megaflow-request"
+_MOST_BYTES = 4 << 20  # of each file's end
+_OF_RAY = "raylet.*", "gcs_server.*", "*agent*.log", "*agent*.err", "python-core-*.log", "debug_state*.txt"
 # Ray refuses to start with AMD's variables, which Slurm sets beside CUDA_VISIBLE_DEVICES by default.
 OTHER_GPU_VARIABLES = ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 # A Unix socket's path has at most 107 bytes, of which Ray takes about 65 and our folder's name 12.
@@ -32,6 +35,41 @@ _DEFAULT_VARIABLES = {
     "RAY_worker_niceness": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "3600000",  # it inspects every process, for a dashboard that our nodes do not have
 }
+
+
+def request_copy(logs: Path, job: str, target: Path) -> None:
+    """Ask for a node's Ray logs to be copied to the run folder, since Ray's own folder goes away with the node.
+
+    A run withdraws its request when it ends well. After a failure the driver has each node grant it. If the driver or
+    the node's Ray has died, the keeper of a node of our own does so as it ends.
+    """
+    (logs / f"{job}{_REQUEST}").write_bytes(os.fsencode(target))
+
+
+def withdraw_request(logs: Path, job: str) -> None:
+    (logs / f"{job}{_REQUEST}").unlink(missing_ok=True)
+
+
+def grant_requests(logs: Path, job: str = "*") -> None:
+    """Copy what Ray has written since each request. The output of other jobs' workers is theirs, and stays."""
+    for request in logs.glob(f"{job}{_REQUEST}"):
+        with suppress(OSError):  # the run has failed already, perhaps of a full disk
+            target = Path(os.fsdecode(request.read_bytes()))
+            since = request.stat().st_mtime
+            request.unlink()
+            target.mkdir(parents=True, exist_ok=True)
+            for pattern in *_OF_RAY, f"worker-*-{request.name.removesuffix(_REQUEST)}-*":
+                for log in logs.glob(pattern):
+                    is_of_node = not log.name.startswith("python-core-")
+                    if log.stat().st_size and (is_of_node or log.stat().st_mtime >= since):
+                        _copy_end(log, target / log.name)
+
+
+def _copy_end(source: Path, target: Path) -> None:
+    with source.open("rb") as log:
+        log.seek(max(source.stat().st_size - _MOST_BYTES, 0))
+        text = log.read().decode(errors="replace")
+    target.write_text(scrubbed(text), encoding="utf-8")
 
 
 def member_environment(token: str) -> dict[str, str]:

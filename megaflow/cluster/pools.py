@@ -14,18 +14,69 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import ray
-from ray.util.placement_group import placement_group_table, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from megaflow.cluster.node import grant_requests, request_copy, withdraw_request
 from megaflow.cluster.on_node import Inspector, describe, sees, with_rays_logs
-from megaflow.cluster.ray_logs import grant_requests, request_copy, withdraw_request
-from megaflow.cluster.reservation import Bundle, node_name, reserve
 from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.errors import RunError, UserError
+from megaflow.internals.ray import free_resources
 from megaflow.tracking.compiling import CompileReporter
 
+type Bundle = dict[str, Any]
+
+_WAIT_S = 120
+_WAIT_IF_TOO_SMALL_S = 10
 _ANSWER_DEADLINE_S = 300
 _LOGS_DEADLINE_S = 15
+
+
+class NoRoom(RunError):
+    """The cluster does not have the devices, or not free."""
+
+
+def reserve(bundles: list[Bundle], timeout_s: float | None) -> Any:
+    """Return a placement group. Without a timeout, only devices that other jobs hold are worth a long wait."""
+    wait_s = timeout_s or (_WAIT_IF_TOO_SMALL_S if _is_too_small(bundles) else _WAIT_S)
+    group = placement_group(bundles, strategy="SPREAD")
+    for _ in range(max(round(wait_s), 1)):  # by the second, since Ray takes no signal while it waits
+        if group.wait(1):
+            return group
+    remove_placement_group(group)
+    free = free_resources()
+    present = [
+        f"{node_name(node)} has {_amounts(node['Resources'])}, with {_amounts(free.get(node['NodeID'], {}))} free"
+        for node in _alive()
+    ]
+    raise NoRoom(
+        f"Ray could not place the pools in {wait_s:g} s. They need, each on one node: "
+        f"{'; '.join(map(_amounts, bundles))}.\n  " + "\n  ".join(present) + "\nChange trainer.nnodes, "
+        "trainer.n_gpus_per_node or placement.pools, or wait longer with placement.timeout_s."
+    )
+
+
+def node_name(node: dict[str, Any]) -> str:
+    name = node["NodeName"]
+    address = node["NodeManagerAddress"]
+    return str(address) if name in ("", address) else f"{name} ({address})"
+
+
+def _is_too_small(bundles: list[Bundle]) -> bool:
+    (resource,) = bundles[0]
+    needed = [bundle[resource] for bundle in bundles]
+    present = [node["Resources"].get(resource, 0) for node in _alive()]
+    return sum(needed) > sum(present) or any(
+        sum(other >= size for other in needed) > sum(amount // size for amount in present) for size in set(needed)
+    )
+
+
+def _alive() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _amounts(resources: dict[str, Any]) -> str:
+    return " and ".join(f"{resources[name]:g} {name}" for name in ("GPU", "CPU") if name in resources) or "nothing"
 
 
 class Residence(IntEnum):

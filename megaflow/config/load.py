@@ -2,11 +2,15 @@
 
 import dataclasses
 import operator
+import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -19,7 +23,6 @@ from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, 
 from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
 from megaflow.config.schema import Config
 from megaflow.config.secrets import learn_secrets
-from megaflow.config.spelling import as_typed
 from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate
 from megaflow.errors import UserError, refuse
 
@@ -27,13 +30,42 @@ setup_globals()  # Hydra's resolvers, such as ${now:}, also without a recipe
 OmegaConf.register_new_resolver("recipes", lambda: str(RECIPES), replace=True)
 
 
+type Overrides = Sequence[str] | Mapping[str, Any]  # `key=value` as on the command line, or values by their keys
+type Recipe = str | os.PathLike[str] | None
+
+
+def as_typed(settings: Iterable[tuple[str, Any]], source: str) -> Iterator[tuple[str, Any]]:
+    """Yield the settings, with each number or boolean under a key for text replaced by its spelling in `source`."""
+    for key, value in settings:
+        if type(value) in (int, float, bool) and _holds_text(key):
+            name = re.escape(key.rpartition(".")[2])
+            spellings = re.findall(rf"""\b{name}["']?\s*[:=]\s*([\w.:+-]+)""", source)
+            value = next((spelling for spelling in reversed(spellings) if _reads_as(spelling, value)), value)
+        yield key, value
+
+
+def _holds_text(key: str) -> bool:
+    if key not in KEYS or KEYS[key].is_mapping:
+        return False
+    return KEYS[key].type is str or str in get_args(KEYS[key].type) or key.endswith(("_files", "path"))
+
+
+def _reads_as(spelling: str, number: float) -> bool:
+    """YAML alone knows octal numbers, and Python alone one such as 1e5."""
+    try:
+        return yaml.safe_load(spelling) == number or float(spelling) == number
+    except (ValueError, yaml.YAMLError):
+        return False
+
+
 class Loaded(NamedTuple):
     config: Config  # with the default in place of each faulty value
     faults: list[str]
     translation: Translation
+    overridden: frozenset[str] = frozenset()  # the keys that the overrides set to something other than null
 
 
-def load_config(recipe: str | None = None, overrides: Sequence[str] = ()) -> Config:
+def load_config(recipe: Recipe = None, overrides: Overrides = ()) -> Config:
     """`recipe` is the name of a shipped recipe or a YAML file's path. All faults are reported together."""
     return accepted(read_settings(recipe, overrides))
 
@@ -45,21 +77,20 @@ def accepted(loaded: Loaded) -> Config:
     return loaded.config
 
 
-def read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
+def read_settings(recipe: Recipe, overrides: Overrides | None) -> Loaded:
+    if not isinstance(recipe, str | os.PathLike | None):
+        raise UserError(f"the recipe should be a name or a path, not a {type(recipe).__name__}; keys come after it")
+    if isinstance(overrides, str) or not isinstance(overrides, Sequence | Mapping | None):
+        raise UserError(f"the config should be a dict of keys, such as {{'model.path': ...}}, not {overrides!r:.60}")
     with limited_effort(f"the recipe {recipe}" if recipe else "the config"):
-        return _read_settings(recipe, overrides)
+        return _read_settings(recipe, overrides or ())
 
 
-def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
-    path = None if recipe is None else find_recipe(recipe)
-    choices = [text for text in overrides if chooses_from_group(text, path)]
+def _read_settings(recipe: Recipe, overrides: Overrides) -> Loaded:
+    path = None if recipe is None else find_recipe(os.fspath(recipe))
+    choices, overriding, faults = _read_overrides(overrides, path)
     settings = list(as_typed(flatten("", compose_recipe(path, choices)), recipe_text(path))) if path else []
-    faults = []
-    for text in (text for text in overrides if text not in choices):
-        try:
-            settings += as_typed(flatten(*_parse(text)), text)
-        except UserError as error:
-            faults.append(str(error))
+    settings += overriding
 
     learn_secrets(dict(settings))  # a fault's message may quote a value
     tree = _defaults()
@@ -104,7 +135,42 @@ def _read_settings(recipe: str | None, overrides: Sequence[str]) -> Loaded:
     translation.remarks += [f"{problem}, so it is passed over" for problem in unread_of_profiler]
     learn_secrets(values)
     config = Config(interpolations=environment_interpolations(tree, values))
-    return Loaded(with_values(config, values), faults + translation.faults, translation)
+    overridden = frozenset(key for key, value in renamed(overriding, Translation()) if value is not None)
+    return Loaded(with_values(config, values), faults + translation.faults, translation, overridden)
+
+
+def _read_overrides(overrides: Overrides, recipe: Path | None) -> tuple[list[str], list[tuple[str, Any]], list[str]]:
+    """Return the choices among Hydra's config groups, the other settings, and the faults of those left unread."""
+    choices = []
+    settings: list[tuple[str, Any]] = []
+    faults = []
+    for entry in overrides:
+        try:
+            text = f"{entry}={overrides[entry]}" if isinstance(overrides, Mapping) else str(entry)
+            if chooses_from_group(text, recipe):
+                choices.append(text)
+            elif isinstance(overrides, Mapping):
+                settings += flatten(str(entry).lstrip("+"), _plain(overrides[entry], entry))
+            else:
+                settings += as_typed(flatten(*_parse(text)), text)
+        except UserError as error:
+            faults.append(str(error))
+    return choices, settings, faults
+
+
+def _plain(value: Any, key: str) -> Any:
+    """Return a Python value as YAML would have it."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_plain(item, key) for item in value]
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers
+        return value.tolist()
+    if not isinstance(value, str | int | float | None):
+        raise UserError(f"{key} should be text, a number, a list or a dict, not a {type(value).__name__}")
+    return value
 
 
 def _parse(text: str) -> tuple[str, Any]:

@@ -1,5 +1,8 @@
 """Find a recipe, and compose it with its defaults list."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -7,6 +10,7 @@ from typing import Any
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -23,6 +27,7 @@ VERL_BASES = {
     "sft_trainer_engine": VERL_SFT_FLOW,
 }
 _MAX_RECIPE_BYTES = 1 << 20
+_USING_HYDRA = threading.Lock()
 
 
 def recipe_names() -> list[str]:
@@ -56,6 +61,19 @@ def recipe_text(path: Path) -> str:
     return "\n".join([*texts, path.read_text(encoding="utf-8")])
 
 
+@contextmanager
+def _own_hydra(folder: Path) -> Iterator[None]:
+    """Hydra has one state for the whole process, which the calling program or another thread may be using."""
+    with _USING_HYDRA:
+        callers = GlobalHydra.instance().hydra
+        GlobalHydra.instance().clear()
+        try:
+            with initialize_config_dir(str(folder), version_base="1.3"):
+                yield
+        finally:
+            GlobalHydra.instance().hydra = callers
+
+
 def compose_recipe(path: Path, choices: list[str]) -> Any:
     try:
         content = OmegaConf.load(path)
@@ -71,8 +89,8 @@ def compose_recipe(path: Path, choices: list[str]) -> Any:
         if "defaults" in content and "_self_" not in content.defaults:
             content.defaults.append("_self_")
         # Hydra finds files by the suffix .yaml alone, so the recipe goes in through its store.
-        ConfigStore.instance().store("_recipe_", content)
-        with initialize_config_dir(str(path.parent), version_base="1.3"):
+        with _own_hydra(path.parent):
+            ConfigStore.instance().store("_recipe_", content)
             composed = compose("_recipe_", ["hydra.searchpath=[pkg://megaflow.configs]", *choices])
         return OmegaConf.to_container(composed)
     except RecursionError:

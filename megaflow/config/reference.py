@@ -10,7 +10,6 @@ _HEADER = """\
 
 Generated from the schema by `python -m megaflow.config.reference > docs/keys.md`.
 [Configuration](configuration.md) says how to set them, and the [glossary](glossary.md) explains the words.
-A key that is true or false is described by what happens when it is true.
 Where a default is another key, this one follows it.
 """
 
@@ -48,7 +47,7 @@ def _default(name: str, key: Key) -> str:
 
 def _meaning(key: Key) -> str:
     choices = ", ".join(f"`{choice}`" for choice in key.rules.get("among", ()))
-    return f"{key.rules['doc']}." + (f" The choices are {choices}." if choices else "")
+    return f"{key.rules['doc']}." + (f" Choices: {choices}." if choices else "")
 
 
 if __name__ == "__main__":

@@ -6,15 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.columns import INSTRUCTION, Columns, Content
 from megaflow.data.files import Row
-from megaflow.data.json_text import decoded
-from megaflow.data.messages import is_missing
-from megaflow.data.names import with_known_names
+from megaflow.data.read.cells import decoded
+from megaflow.data.read.columns import INSTRUCTION, TRUTH_COLUMNS, Columns, Content, with_known_names
+from megaflow.data.read.messages import is_missing
 from megaflow.errors import UserError
 
 _ABSENT = object()
-_LABEL = "label"  # slime's name for the ground truth
 
 
 def prompt_of(row: Row, config: DataConfig) -> Content:
@@ -48,9 +46,9 @@ def read_reward_columns(row: Columns) -> None:
     """Mark the columns that a reward gets as read."""
     config = row.config
     truth = config.ground_truth_key or config.reward_model_key
-    if _takes_label(row.values, config):
-        truth = _LABEL
-        row.notes.add(f"the column {_LABEL!r} is the ground truth, since there is no {config.reward_model_key!r}")
+    if plain := _plain_truth_column(row.values, config):
+        truth = plain
+        row.notes.add(f"the column {plain!r} is the ground truth, since there is no {config.reward_model_key!r}")
     for name in config.data_source_key or config.reward_fn_key, truth, _extra_info_column(row.values):
         row.get(name)
 
@@ -93,8 +91,8 @@ def truth_of(row: Row, config: DataConfig) -> Any:
 def _truth_as_written(row: Row, config: DataConfig) -> Any:
     if config.ground_truth_key:
         return _required(row, config.ground_truth_key, "name the ground truth's column with data.ground_truth_key")
-    if _takes_label(row.columns, config):
-        return row.columns[_LABEL]
+    if plain := _plain_truth_column(row.columns, config):
+        return row.columns[plain]
     name = config.reward_model_key
     if name == DataConfig.reward_model_key:
         holder = row.columns.get(name)
@@ -144,9 +142,13 @@ def _known(row: Row, config: DataConfig) -> Row:
     return Row(row.origin, with_known_names(row.columns, config))
 
 
-def _takes_label(columns: dict[str, Any], config: DataConfig) -> bool:
+def _plain_truth_column(columns: dict[str, Any], config: DataConfig) -> str | None:
+    """Return the column that is itself the ground truth, if no key names one and the row lacks verl's struct."""
     is_named = config.ground_truth_key or config.reward_model_key != DataConfig.reward_model_key
-    return _LABEL in columns and not is_named and is_missing(columns.get(config.reward_model_key))
+    if is_named or not is_missing(columns.get(config.reward_model_key)):
+        return None
+    present = [name for name in TRUTH_COLUMNS if name in columns]
+    return min(present, key=lambda name: is_missing(columns[name]), default=None)  # a table may fill either in a row
 
 
 def _extra_info_column(columns: dict[str, Any]) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.csv_files import read_csv
-from megaflow.data.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
-from megaflow.data.json_files import read_json
-from megaflow.data.limits import MOST_ARRAY_BYTES
-from megaflow.data.reasoning_gym import generated_rows, names_task, tasks_among
-from megaflow.data.sources import RowSource, find_sources
+from megaflow.data.read.csv_files import read_csv
+from megaflow.data.read.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
+from megaflow.data.read.json_files import read_json
+from megaflow.data.read.limits import MOST_ARRAY_BYTES
+from megaflow.data.read.reasoning_gym import generated_rows, names_task, tasks_among
+from megaflow.data.read.sources import RowSource, find_sources
 from megaflow.errors import UserError
 
 
@@ -106,7 +106,7 @@ def _read(key: str, source: RowSource, config: DataConfig, has_truths: bool) -> 
 def _read_tables(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:
     import pyarrow
 
-    from megaflow.data.tables import read_tables
+    from megaflow.data.read.tables import read_tables
 
     try:
         yield from read_tables(source.name, source.files)

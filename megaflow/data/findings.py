@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from megaflow.data.columns import Columns
+from megaflow.data.read.columns import Columns
 
 _MOST_SHOWN = 20
 

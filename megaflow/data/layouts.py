@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.columns import INSTRUCTION, Columns, Content, as_turns
-from megaflow.data.messages import as_boolean
+from megaflow.data.read.columns import INSTRUCTION, Columns, Content, as_turns
+from megaflow.data.read.messages import as_boolean
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Message, Text, common_length
 from megaflow.models.chat.renderer import SHORTENED_NOTE, Renderer

@@ -13,10 +13,10 @@ import pyarrow.parquet
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import read_rows
-from megaflow.data.formats import TABLE_FORMATS, format_of
-from megaflow.data.reasoning_gym import tasks_among
-from megaflow.data.sources import find_sources
-from megaflow.data.tables import LIST_TYPES, table_schema
+from megaflow.data.read.formats import TABLE_FORMATS, format_of
+from megaflow.data.read.reasoning_gym import tasks_among
+from megaflow.data.read.sources import find_sources
+from megaflow.data.read.tables import LIST_TYPES, table_schema
 from megaflow.errors import RunError, UserError
 
 _ROWS_A_GROUP = 4096

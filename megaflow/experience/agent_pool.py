@@ -1,4 +1,4 @@
-"""The agents' workers: a thread deals episodes to them, and carries their requests to the replicas.
+"""The agents' workers: a thread deals episodes to them, and collects those that have ended.
 
 - An episode stays on one worker and on one replica, whose cache holds its earlier turns.
 - An episode's future is done as soon as it has ended and has no open request, whatever the others do.
@@ -8,9 +8,9 @@
 
 import itertools
 import math
-import queue
 import threading
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -20,32 +20,27 @@ from typing import Any
 import ray
 
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import Assignment, Event, FailedEpisode, FinishedEpisode, ModelRequest, Orders
+from megaflow.agents.messages import Assignment, FailedEpisode, Instructions, Outcome, Report
 from megaflow.agents.worker import AgentWorker
-from megaflow.engines.sglang.messages import Response
 from megaflow.errors import RunError, ray_reason
-from megaflow.rewards.worker import Surroundings
-from megaflow.roles.futures import settle
-from megaflow.roles.role import when_done
+from megaflow.futures import settle
+from megaflow.rewards.service.worker import DriverEnvironment
 from megaflow.roles.rollout import Rollout
+from megaflow.sampling.direct import Caller
+from megaflow.sampling.messages import MOST_LOSSES
 from megaflow.tracking.console import notice
-
-type Outcome = FinishedEpisode | FailedEpisode
 
 _CPUS_A_WORKER = 4
 _MOST_WORKERS = 8
-_MOST_LOSSES = 2  # of workers under one episode, which after that is more likely their cause
 _START_DEADLINE_S = 900
 _GRACE_S = 30  # for a worker to report an episode that is over its time
-_POLL_S = 0.1
+_POLL_S = 0.03
 
 
 @dataclass
 class _OpenEpisode:
-    assignment: Assignment  # with the number that its caller gave it
-    replica: int
+    assignment: Assignment
     future: Future[Outcome] = field(default_factory=Future)
-    requests: list[Future[Response]] = field(default_factory=list)
     losses: int = 0
 
 
@@ -59,8 +54,8 @@ class _WorkerHandle:
     def __init__(self, index: int, workers: int, setup: AgentSetup, rollout: Rollout) -> None:
         settings = rollout.deployment.worker_settings
         self.log = settings.logs / f"agent-{index}.log"
-        self.episodes: dict[int, _OpenEpisode] = {}  # by the pool's own numbers
-        self._start_arguments = setup, Surroundings.of_driver(settings.environment), self.log, workers
+        self.episodes: dict[int, _OpenEpisode] = {}  # by their numbers
+        self._start_arguments = setup, DriverEnvironment.of_driver(settings.environment), self.log, workers
         self._silence_s = setup.config.rollout.agent.timeout_s + _GRACE_S
         self._actor: Any = None
         self.start()
@@ -70,9 +65,11 @@ class _WorkerHandle:
         self.kill()
         self.unsent: list[int] = []
         self.given_up: list[int] = []
-        self.answered: queue.SimpleQueue[tuple[int, Response | None]] = queue.SimpleQueue()
+        self.name = uuid.uuid4().hex  # by which the replicas know it
+        self.reissued_requests = 0
+        self._replicas: dict[int, Any] = {}  # that it has been told of
         self._actor = ray.remote(AgentWorker).options(num_cpus=0, scheduling_strategy="SPREAD").remote()
-        self._started = self._actor.start.remote(*self._start_arguments)
+        self._started = self._actor.start.remote(*self._start_arguments, Caller(self.name, self._actor))
         self.in_flight: Any = self._started
         self._sent = time.monotonic()
 
@@ -84,25 +81,28 @@ class _WorkerHandle:
         if fault:
             raise RunError(f"an agent worker could not start: {fault}\nIts log is {self.log}")
 
-    def send(self, paused_s: float) -> None:
-        assignments = [self.episodes[number].assignment._replace(number=number) for number in self.unsent]
-        responses = dict(self.answered.get() for _ in range(self.answered.qsize()))
-        self.in_flight = self._actor.exchange.remote(Orders(assignments, responses, self.given_up, paused_s))
+    def send(self, paused_s: float, replicas: dict[int, Any]) -> None:
+        assignments = [self.episodes[number].assignment for number in self.unsent]
+        instructions = Instructions(
+            assignments, self.given_up, paused_s, None if replicas == self._replicas else replicas
+        )
+        self.in_flight = self._actor.exchange.remote(instructions)
+        self._replicas = replicas
         self._sent = time.monotonic()
         self.unsent = []
         self.given_up = []
 
-    def receive(self) -> list[Event]:
+    def receive(self) -> Report | None:
         """Return what the worker has answered, if it has."""
         is_starting = self.in_flight is self._started
         is_late = time.monotonic() - self._sent > (_START_DEADLINE_S if is_starting else self._silence_s)
         if not is_late and not ray.wait([self.in_flight], timeout=0)[0]:
-            return []
+            return None
         answer = self.in_flight
         self.in_flight = None
         if is_starting:
             self.wait_until_up()
-            return []
+            return None
         try:
             return ray.get(answer, timeout=_POLL_S if is_late else None)
         except ray.exceptions.GetTimeoutError:
@@ -160,7 +160,8 @@ class AgentPool:
                 workers = _dealt(len(group), on_worker, among)
                 for assignment, replica, index in zip(group, replicas, workers, strict=True):
                     number = next(self._numbers)
-                    episode = self._workers[index].episodes[number] = _OpenEpisode(assignment, replica)
+                    episode = _OpenEpisode(assignment._replace(number=number, replica=replica))
+                    self._workers[index].episodes[number] = episode
                     self._workers[index].unsent.append(number)
                     episode.future.add_done_callback(partial(self._on_done, self._workers[index], number))
                     futures.append(episode.future)
@@ -178,19 +179,18 @@ class AgentPool:
         if future.cancelled():
             with self._changed:
                 worker.given_up.append(number)
-                for request in worker.episodes[number].requests if number in worker.episodes else ():
-                    request.cancel()
 
     def _serve(self) -> None:
         try:
             while busy := self._send():
-                ray.wait([worker.in_flight for worker in busy], timeout=_POLL_S)
+                ray.wait([worker.in_flight for worker in busy], num_returns=len(busy), timeout=_POLL_S)
                 self._rollout.generator.check()
                 if self._rollout.pool.is_closed:
                     raise RunError("the run ended before its episodes did")
                 for worker in busy:
                     try:
-                        self._act_on(worker, worker.receive())
+                        if report := worker.receive():
+                            self._take(worker, report)
                     except _WorkerLost as loss:
                         self._replace(worker, str(loss))
         except BaseException as error:
@@ -198,51 +198,41 @@ class AgentPool:
 
     def _send(self) -> list[_WorkerHandle]:
         """Wait for episodes, and return the workers that have some, each with an exchange in flight."""
+        generator = self._rollout.generator
         with self._changed:
-            self._changed.wait_for(lambda: self._failure or any(worker.episodes for worker in self._workers))
+            generator.watch(self.open_episodes > 0 and not self._failure)
+            self._changed.wait_for(lambda: self._failure or any(each.unsent for each in self._workers), _POLL_S)
+            self._changed.wait_for(lambda: self._failure or self.open_episodes)
             busy = [worker for worker in self._workers if worker.episodes and not self._failure]
             for worker in busy:
                 if worker.in_flight is None:
-                    worker.send(self._rollout.generator.paused.seconds)
+                    worker.send(generator.paused.seconds, generator.actors())
             return busy
 
-    def _act_on(self, worker: _WorkerHandle, events: list[Event]) -> None:
-        """Send each replica its requests at once, so that it computes a prompt that several of them have only once."""
-        asked = [(worker.episodes[event.episode], event) for event in events if isinstance(event, ModelRequest)]
-        for replica in {episode.replica for episode, _ in asked}:
-            own = [(episode, event) for episode, event in asked if episode.replica == replica]
-            requests = [event.request._replace(episode=event.episode) for _, event in own]
-            futures = self._rollout.generator.submit([[request] for request in requests], replica)
-            for (episode, event), future in zip(own, futures, strict=True):
-                episode.requests = [*(request for request in episode.requests if not request.done()), future]
-                future.add_done_callback(partial(_answer, worker.answered, event.ticket))
-                if episode.future.cancelled():
-                    future.cancel()
-        for outcome in events:
-            if not isinstance(outcome, ModelRequest):
-                self._end(worker, outcome)
+    def _take(self, worker: _WorkerHandle, report: Report) -> None:
+        if report.failure:
+            raise RunError(report.failure)
+        self._rollout.generator.reissued_requests += report.reissued_requests - worker.reissued_requests
+        worker.reissued_requests = report.reissued_requests
+        for outcome in report.outcomes:
+            self._end(worker, outcome)
 
     def _end(self, worker: _WorkerHandle, outcome: Outcome) -> None:
         with self._changed:
             episode = worker.episodes.pop(outcome.number)
-            self._on_replica[episode.replica] -= 1
-        outcome = outcome._replace(number=episode.assignment.number)
-        if all(request.done() for request in episode.requests):
-            settle(episode.future, outcome)
-        else:  # its worker was lost
-            when_done(lambda *_: None, *episode.requests).add_done_callback(lambda _: settle(episode.future, outcome))
+            self._on_replica[episode.assignment.replica] -= 1
+        settle(episode.future, outcome)
 
     def _replace(self, worker: _WorkerHandle, cause: str) -> None:
         with self._changed:
+            self._rollout.generator.dismiss(worker.name)
             worker.start()
             failed = []
             for number, episode in worker.episodes.items():
                 episode.losses += 1
-                may_repeat = self._rollout.settings.samples_ahead and episode.losses <= _MOST_LOSSES
+                may_repeat = self._rollout.settings.samples_ahead and episode.losses <= MOST_LOSSES
                 if may_repeat and not episode.future.cancelled():
                     worker.unsent.append(number)
-                    for request in episode.requests:
-                        request.cancel()
                 else:
                     failed.append(number)
             if worker.unsent:
@@ -256,6 +246,7 @@ class AgentPool:
             self._failure = self._failure or error
             episodes = [episode for worker in self._workers for episode in worker.episodes.values()]
             self._changed.notify()
+        self._rollout.generator.watch(False)
         for episode in episodes:
             settle(episode.future, self._failure)
 
@@ -269,10 +260,3 @@ def _dealt(episodes: int, loads: Counter[int], among: int) -> list[int]:
         loads[place] += len(part)
         places += [place] * len(part)
     return places
-
-
-def _answer(answered: queue.SimpleQueue[tuple[int, Response | None]], ticket: int, future: Future[Response]) -> None:
-    if future.cancelled():
-        answered.put((ticket, None))
-    elif future.exception() is None:  # the generator's failure ends every episode
-        answered.put((ticket, future.result()))

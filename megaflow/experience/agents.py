@@ -5,124 +5,185 @@
 - When a batch is done, no request of it is open, so the weights may change.
 """
 
-import queue
+import itertools
+import threading
+from collections import Counter
 from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import torch
+
 from megaflow.agents.loops import AgentSetup
-from megaflow.agents.messages import FinishedEpisode
+from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode, Outcome
+from megaflow.agents.task import AgentTask
+from megaflow.algorithms.failures import AGENT, FailureBudget
 from megaflow.batch import Batch
-from megaflow.engines.sglang.settings import Sampling
-from megaflow.experience.agent_failures import EpisodeFailures, ToolFailures
-from megaflow.experience.agent_pool import AgentPool, Outcome
-from megaflow.experience.episode_rows import assignments_of, rows_of, with_task_seeds
-from megaflow.rewards.scoring import Cohort
-from megaflow.roles.futures import gathered, then
-from megaflow.roles.generation import LOOK_EVERY_S
-from megaflow.roles.rollout import Rollout
+from megaflow.config.schema.rollout import RolloutConfig
+from megaflow.data.read.columns import as_turns
+from megaflow.episode import Episode, Task, agent_episodes
+from megaflow.errors import RunError
+from megaflow.experience.agent_pool import AgentPool
+from megaflow.roles.rollout import Player, Rollout
+from megaflow.sampling.messages import Sampling, seed_of
 from megaflow.tracking.console import notice
 
+_FEWEST_JUDGED_CALLS = 8  # one failed call of one says little about a tool
+_BLAME = "Where the model is at fault, raise megaflow.errors.PolicyError, which never stops a run"
 
-class Agents:
-    """Plays an episode for each row. It takes the place of the rollout wherever a run samples."""
+
+class EpisodeFailures:
+    """The failures among one batch's episodes, which may end in any order."""
+
+    def __init__(self, keys: RolloutConfig, episodes: int, log: Path) -> None:
+        self._share = keys.agent.max_failure_share
+        self._episodes = episodes
+        self._log = log
+        self._count = 0
+        self._firsts: dict[bool, str] = {}  # by whether the episode is left out
+
+    def add(self, outcome: Outcome, origin: str) -> None:
+        if not outcome.reason or outcome.reason == GIVEN_UP:
+            return
+        self._count += 1
+        is_left_out = isinstance(outcome, FailedEpisode)
+        if is_left_out not in self._firsts:
+            first = self._firsts[is_left_out] = f"{origin}:\n{outcome.reason}"
+            fate = "is left out" if is_left_out else "ranks last"
+            notice(f"an episode failed, and {fate}. All are in logs such as {self._log}. It was of {first}")
+
+    @property
+    def are_too_many(self) -> bool:
+        return self._count == self._episodes > 0 or self._count > self._share * self._episodes
+
+    def require_few(self) -> None:
+        if not self.are_too_many:
+            return
+        limit = "" if self._count == self._episodes else f", over rollout.agent.max_failure_share={self._share:g}"
+        advice = f" {_BLAME}." if False in self._firsts else ""
+        raise RunError(
+            f"{self._count} of {self._episodes} episodes failed{limit}.{advice} All are in logs such as {self._log}. "
+            f"The first was of {next(iter(self._firsts.values()))}"
+        )
+
+
+class ToolFailures:
+    """Each tool's failed calls. A tool is judged once a batch's worth of episodes has made enough calls of it."""
+
+    def __init__(self, keys: RolloutConfig, log: Path) -> None:
+        self._share = keys.multi_turn.max_tool_failure_share
+        self._log = log
+        self._lock = threading.Lock()
+        self._episodes = 0
+        self._calls: Counter[str] = Counter()
+        self._failures: Counter[str] = Counter()
+        self._latest: dict[str, str] = {}
+
+    def add(self, episode: FinishedEpisode, origin: str) -> None:
+        with self._lock:
+            for name, failure in episode.tool_runs:
+                self._calls[name] += 1
+                if failure is None:
+                    continue
+                self._failures[name] += 1
+                if name not in self._latest:
+                    notice(f"the tool {name} failed in an episode of {origin}, and the model was told so:\n{failure}")
+                self._latest[name] = failure
+
+    def require_few(self, ended: int, batch_size: int) -> None:
+        """Take note that so many more episodes have `ended`, and judge the tools if that makes up a batch."""
+        with self._lock:
+            self._episodes += ended
+            if self._episodes < batch_size:
+                return
+            self._episodes = 0
+            for name in [name for name, calls in self._calls.items() if calls >= _FEWEST_JUDGED_CALLS]:
+                calls = self._calls.pop(name)
+                failures = self._failures.pop(name, 0)
+                if failures > self._share * calls:
+                    raise RunError(
+                        f"the tool {name} failed in {failures} of {calls} calls, over "
+                        f"rollout.multi_turn.max_tool_failure_share={self._share:g}. {_BLAME}; for a tool that you "
+                        "cannot change, raise that share. "
+                        f"All are in logs such as {self._log}. The latest was:\n{self._latest[name]}"
+                    )
+
+
+def failed_episodes(played: Batch, asked: int) -> int:
+    """Count the episodes that were left out, and those whose agent failed and that rank last."""
+    records = [record for record in played.by_episode()["episode_record"] if not record.get("part")]
+    return asked - len(records) + sum(record["failure"] == AGENT for record in records)
+
+
+class Agents(Player[Outcome]):
+    """Plays each task with the config's agents, in a pool of workers."""
+
+    has_agents = True
 
     def __init__(self, setup: AgentSetup, rollout: Rollout) -> None:
-        self._setup = setup
-        self._rollout = rollout
-        self._keys = setup.config.rollout.agent
-        self._noticed: set[str] = set()
-        self._failures: WeakKeyDictionary[Cohort, EpisodeFailures] = WeakKeyDictionary()
+        self.rollout = rollout
         self.pool = AgentPool(setup, rollout)
-        self._tool_failures = ToolFailures(setup.config.rollout, self.pool.first_log)
-        self._has_tokenizer = rollout.use_tokenizer(setup.tokenizer)
+        self._keys = setup.config.rollout
+        self._noticed: set[str] = set()
+        self._failures: WeakKeyDictionary[FailureBudget, EpisodeFailures] = WeakKeyDictionary()
+        self._tool_failures = ToolFailures(self._keys, self.pool.first_log)
 
     @property
     def has_room(self) -> bool:
-        """Say whether a group that begins now would be played at once."""
-        return self.pool.open_episodes < self._keys.max_concurrent
-
-    def wait_until_up(self) -> None:
-        self._has_tokenizer.result()
-        self.pool.wait_until_up()
+        return self.pool.open_episodes < self._keys.agent.max_concurrent
 
     def close(self) -> None:
         """End the workers, and with them the endpoint. Every run calls this, also one that failed."""
         self.pool.close()
 
-    def generate(self, batch: Batch, sampling: Sampling, occasion: object, phase: str = "gen") -> Future[Batch]:
-        """Return the rows of each episode that is not left out. `sampling.max_tokens` is an episode's budget."""
-        batch = self._with_seeds(batch, occasion)
-        assignments = assignments_of(batch, sampling)
-        version_columns = self._rollout.version_check()
+    def with_seeds(self, prompts: Batch, seed_key: object) -> Batch:
+        """Add the seed of each prompt's environment. Rows that are played again, as for ReMax, keep theirs."""
+        prompts.only("raw_prompt", "data_source", "ground_truth", "extra_info", "columns")  # which a flow must keep
+        seeds = [seed_of(self.rollout.settings.seed, seed_key, row) % 2**31 for row in prompts["row"].tolist()]
+        task_seeds = prompts.get("task_seed", torch.tensor(seeds, dtype=torch.long))
+        return super().with_seeds(prompts, seed_key).join(task_seed=task_seeds)
 
-        def play() -> Batch:
-            groups = [[assignments[row] for row in rows] for rows in batch.rows_by("row")]
-            futures = self.pool.play(groups, len(batch))
-            try:
-                finished = self._wait_for(batch, futures)
-            finally:
-                for future in futures:
-                    future.cancel()
-            versions = [int(row.versions.min()) for episode in finished for row in episode.rows]
-            return rows_of(batch, finished).join(version_columns(versions))
+    def begin(self, tasks: list[Task], sampling: Sampling, budget: FailureBudget) -> list[Future[Outcome]]:
+        failures = self._failures.setdefault(budget, EpisodeFailures(self._keys, budget.responses, self.pool.first_log))
+        groups = itertools.groupby(tasks, lambda task: task.group)
+        futures = self.pool.play(
+            [[_assignment(task, sampling) for task in group] for _, group in groups], budget.responses
+        )
 
-        return self._rollout.serve(phase, play)
-
-    def begin_group(self, group: Batch, sampling: Sampling, occasion: object, cohort: Cohort) -> Future[Batch]:
-        """Play as `generate` does, but whenever the engines run, and with the step of each token's weights."""
-        group = self._with_seeds(group, occasion)
-        failures = self._failures.setdefault(cohort, self._new_failures(cohort.responses))
-
-        def rows(outcomes: list[Outcome]) -> Batch:
-            for outcome in outcomes:
-                self._take_note(outcome, group, failures)
-            failures.require_few()
-            self._tool_failures.require_few(len(outcomes), cohort.responses)
-            finished = _finished(outcomes)
-            versions = [row.versions for episode in finished for row in episode.rows]
-            return rows_of(group, finished).join(self._rollout.token_version_columns(versions))
-
-        return then(gathered(self.pool.play([assignments_of(group, sampling)], cohort.responses)), rows)
-
-    def _with_seeds(self, batch: Batch, occasion: object) -> Batch:
-        return with_task_seeds(self._rollout.with_seeds(batch, occasion), self._rollout.settings.seed, occasion)
-
-    def _wait_for(self, batch: Batch, futures: list[Future[Outcome]]) -> list[FinishedEpisode]:
-        """Wait for a batch's episodes. As soon as too many have failed, the others are given up."""
-        ended: queue.SimpleQueue[Future[Outcome]] = queue.SimpleQueue()
-        for future in futures:
-            future.add_done_callback(ended.put)
-        outcomes: list[Outcome] = []
-        failures = self._new_failures(len(batch))
-        is_giving_up = False
-        while len(outcomes) < len(futures):
-            try:
-                outcome = ended.get(timeout=LOOK_EVERY_S).result()
-            except queue.Empty:
-                self._rollout.generator.require_a_replica()
-                continue
-            outcomes.append(outcome)
-            self._take_note(outcome, batch, failures)
-            if failures.are_too_many and not is_giving_up:
-                is_giving_up = True
+        def count_failures(task: Task, future: Future[Outcome]) -> None:
+            if future.cancelled() or future.exception():
+                return
+            were_too_many = failures.are_too_many
+            failures.add(future.result(), task.origin)
+            if failures.are_too_many and not were_too_many:
                 self.pool.give_up(futures)
-        failures.require_few()
-        self._tool_failures.require_few(len(batch), len(batch))
-        return _finished(outcomes)
 
-    def _new_failures(self, episodes: int) -> EpisodeFailures:
-        return EpisodeFailures(self._setup.config.rollout, episodes, self.pool.first_log)
+        for task, future in zip(tasks, futures, strict=True):
+            future.add_done_callback(partial(count_failures, task))
+        return futures
 
-    def _take_note(self, outcome: Outcome, batch: Batch, failures: EpisodeFailures) -> None:
-        origin = batch["origin"][outcome.number]
-        failures.add(outcome, origin)
-        if isinstance(outcome, FinishedEpisode):
-            self._tool_failures.add(outcome, origin)
-            for note in sorted(outcome.notes - self._noticed):
-                self._noticed.add(note)
-                notice(note)
+    def episodes(self, task: Task, outcome: Outcome) -> list[Episode]:
+        if not isinstance(outcome, FinishedEpisode):
+            return [Episode(task, [])]
+        self._tool_failures.add(outcome, task.origin)
+        for note in sorted(outcome.notes - self._noticed):
+            self._noticed.add(note)
+            notice(note)
+        return agent_episodes(task, outcome.rows, outcome.is_truncated, outcome.record)
+
+    def end(self, episodes: list[Episode], budget: FailureBudget) -> None:
+        self._failures[budget].require_few()
+        self._tool_failures.require_few(sum(not episode.part for episode in episodes), budget.responses)
 
 
-def _finished(outcomes: list[Outcome]) -> list[FinishedEpisode]:
-    finished = [outcome for outcome in outcomes if isinstance(outcome, FinishedEpisode)]
-    return sorted(finished, key=lambda episode: episode.number)
+def _assignment(task: Task, sampling: Sampling) -> Assignment:
+    for_agent = AgentTask(
+        messages=[dict(message) for message in as_turns(task.raw_prompt, "user")],
+        ground_truth=task.ground_truth,
+        extra_info=task.extra_info,
+        data_source=task.data_source,
+        row=task.columns,
+        seed=task.task_seed,
+    )
+    return Assignment(task.number, for_agent, task.prompt, sampling, task.seed)

@@ -1,4 +1,4 @@
-"""The feed of a run that trains on saved rollouts. It also takes the place of the rollout, which is not started."""
+"""Train on saved rollouts, with no sampler started."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 
 import pyarrow
 
-from megaflow.batch import Batch, Ragged
+from megaflow.batch import ROUTES, Batch, Ragged
+from megaflow.cluster.role import Metrics
 from megaflow.config.schema.roles import REPLAY_SAMPLER
 from megaflow.data.batch_files import read_batch
-from megaflow.data.routes import ROUTES
+from megaflow.episode import upgraded
 from megaflow.errors import UserError
+from megaflow.experience.feed import Sampled, Source
+from megaflow.experience.rows import RowStream
+from megaflow.futures import finished
 from megaflow.roles.actor_critic import Actor
-from megaflow.roles.role import Metrics, finished
 from megaflow.tracking.rollouts import COMPUTED_COLUMNS, rollout_file
 
 _BY_TOKEN = "responses", "response_mask", "rollout_log_probs"
@@ -33,39 +36,23 @@ class NoSampler:
         raise UserError("trainer.rollouts_from starts no sampler, but this flow samples more than was saved")
 
 
-class SavedFeed:
+class SavedRollouts(Source):
     """Each step gets the batch that was saved for the step of its number, with its saved scores."""
 
-    def __init__(self, actor: Actor) -> None:
-        assert actor.config.trainer.rollouts_from
-        self._folder = Path(actor.config.trainer.rollouts_from).expanduser()
-        self._actor = actor
+    def __init__(self, rows: RowStream, actor: Actor) -> None:
+        super().__init__(rows, actor)
+        assert self.config.trainer.rollouts_from
+        self._folder = Path(self.config.trainer.rollouts_from).expanduser()
         self._calls: Counter[int] = Counter()  # by step
 
-    def sample(self, prompts: Batch, step: int) -> tuple[Batch, None]:
-        """Return the saved responses, whatever the prompts. Those of the present weights have their gap measured."""
-        actor = self._actor
+    def sample(self, prompts: Batch, step: int) -> Sampled:
+        """Return the saved responses, whatever the prompts."""
         self._calls[step] += 1
         batch = self._read(rollout_file(self._folder, step, self._calls[step]), step)
-        if actor.config.actor.router_replay.mode != REPLAY_SAMPLER:
+        if self.config.actor.router_replay.mode != REPLAY_SAMPLER:
             batch = batch.without(ROUTES)
-        actor.note_sampling(actor.version)
-        is_fresh = batch["weights_version"] >= actor.update_steps[-1]
-        if is_fresh.any():
-            actor.expect_log_probs(batch if is_fresh.all() else batch.where(is_fresh))
+        self.actor.note_sampling(self.actor.version)
         return batch, None
-
-    def take_reports(self) -> list[Future[Metrics]]:
-        return []
-
-    def carried(self) -> None:
-        """Nothing is sampled ahead."""
-
-    def restore(self, checkpoint: Path, step: int) -> None:
-        """What the checkpoint had sampled ahead is among the saved rollouts, under the step that trained on it."""
-
-    def close(self) -> None:
-        """Nothing runs in the background."""
 
     def _read(self, path: Path, step: int) -> Batch:
         try:
@@ -76,11 +63,11 @@ class SavedFeed:
             raise UserError(f"cannot read the saved rollouts in {path}: {error}") from None
         for fault in self._faults(batch):
             raise UserError(f"cannot train on the saved rollouts in {path}: {fault}")
-        return batch.without("status", *COMPUTED_COLUMNS)
+        return upgraded(batch.without("status", *COMPUTED_COLUMNS), self.config.rollout.temperature)
 
     def _faults(self, batch: Batch) -> Iterator[str]:
         """Only the first fault is looked at, so each check may rely on those before it."""
-        if missing := [name for name in _NEEDED if name not in batch]:
+        if missing := [name for name in _NEEDED if name not in batch.columns]:
             yield f"it lacks the column(s) {', '.join(missing)}"
         if not len(batch):
             yield "it has no rows"
@@ -90,7 +77,7 @@ class SavedFeed:
         for name in _BY_TOKEN:
             if batch[name].lengths != batch["responses"].lengths:
                 yield f"its column {name} should have a value for each token of the response"
-        vocab = self._actor.model.spec.vocab
+        vocab = self.actor.model.spec.vocab
         for ids in batch["prompts"].values, batch["responses"].values:
             if ids.is_floating_point() or ((ids < 0) | (ids >= vocab)).any():
                 yield f"it has token ids that are not among the {vocab} of model.path"

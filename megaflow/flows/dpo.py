@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from megaflow.algorithms.supervised import dpo_loss
-from megaflow.extend import ACTOR, REFERENCE, Batch, Run, flow
+from megaflow.extend import ACTOR, REFERENCE, Batch, Run, dpo_loss, flow
 
 
 @flow([ACTOR, REFERENCE], "pairs")

@@ -3,11 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from megaflow.algorithms.aggregation import Shares
-from megaflow.algorithms.supervised import kto_loss, log_ratios
-from megaflow.config.schema import Config
-from megaflow.data.examples import mismatched
-from megaflow.extend import ACTOR, REFERENCE, Batch, Run, flow
+from megaflow.extend import ACTOR, REFERENCE, Batch, Config, Run, Shares, flow, kto_loss, log_ratios, mismatched
 
 
 def faults(config: Config) -> Iterator[str]:

@@ -5,11 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from megaflow.algorithms.failures import FAILURE
-from megaflow.algorithms.supervised import likelihood_loss
-from megaflow.config.schema import Config
-from megaflow.data.routes import ROUTES
-from megaflow.extend import ACTOR, ROLLOUT, Run, flow, sample
+from megaflow.extend import ACTOR, FAILURE, ROLLOUT, ROUTES, Config, Run, flow, likelihood_loss, sample
 
 _TRAINED_COLUMNS = "prompts", "responses", "response_mask", "group", "episode", "origin", "columns", ROUTES
 
@@ -36,7 +32,7 @@ def rest(run: Run) -> None:
         for index, threshold in enumerate(keys.thresholds if batch else ()):
             least, passes = passing(batch.by_episode()["score"], threshold, keys.threshold_kind)
             passed = batch.where(torch.isin(batch["score"], batch.by_episode()["score"][passes]))
-            passed = passed.only(*(name for name in _TRAINED_COLUMNS if name in passed))
+            passed = passed.only_present(*_TRAINED_COLUMNS).at_temperature(1)
             run.log({f"rest/threshold_{index}": least, f"rest/passed_{index}": int(passes.sum()) / len(passes)})
             run.log(run.actor.train(passed, likelihood_loss, run.step) if passed else None)
         run.log(run.rollout.load_weights(run.actor))

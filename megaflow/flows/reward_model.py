@@ -3,8 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from megaflow.algorithms.supervised import bradley_terry_loss
-from megaflow.extend import ACTOR, Run, flow
+from megaflow.extend import ACTOR, Run, bradley_terry_loss, flow
 
 
 @flow([replace(ACTOR, head="value")], "pairs")

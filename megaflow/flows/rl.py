@@ -6,25 +6,26 @@ from statistics import fmean
 
 import torch
 
-from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS, estimator_of
-from megaflow.algorithms.surrogates import surrogate_of
-from megaflow.config.schema import Config
-from megaflow.engines.sglang.settings import Sampling
-from megaflow.errors import UserError
 from megaflow.extend import (
     ACTOR,
+    COMPARE_WITHIN_GROUPS,
     CRITIC,
     REFERENCE,
     ROLLOUT,
     Batch,
+    Config,
+    RoleSpec,
     Run,
+    Sampling,
     TokenRewards,
+    UserError,
     estimate_advantages,
+    estimator_of,
     flow,
     sample,
+    surrogate_of,
+    when_done,
 )
-from megaflow.roles.role import when_done
-from megaflow.roles.specs import RoleSpec
 
 
 def estimator(config: Config) -> str | None:

@@ -6,9 +6,23 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from megaflow.config.schema import Config
-from megaflow.config.schema.algorithm import AlgorithmConfig, SafeRLHFConfig
-from megaflow.extend import CRITIC, Batch, Ragged, Run, TokenRewards, estimate_advantages, flow, sample
+import torch
+
+from megaflow.extend import (
+    CRITIC,
+    FAILURE,
+    INFRASTRUCTURE,
+    AlgorithmConfig,
+    Batch,
+    Config,
+    Ragged,
+    Run,
+    SafeRLHFConfig,
+    TokenRewards,
+    estimate_advantages,
+    flow,
+    sample,
+)
 from megaflow.flows import rl
 
 COST_CRITIC = replace(CRITIC, name="cost_critic", why="the cost has values of its own")
@@ -74,11 +88,10 @@ def safe_rlhf(run: Run) -> None:
 
 def without_unknown_costs(batch: Batch, costs: Batch) -> tuple[Batch, float]:
     """Leave out the responses that the cost has left out, and return the mean cost of the others."""
-    if "response_mask" in costs:
-        mask: Ragged = batch["response_mask"]
-        batch = batch.join(response_mask=mask.like(mask.values & costs["response_mask"].values))
-        costs = costs.where(costs["response_mask"].sum() > 0)
-    return batch, float(costs.by_episode()["score"].mean())
+    is_known = torch.tensor([verdict.get(FAILURE) != INFRASTRUCTURE for verdict in costs["verdict"]])
+    mask: Ragged = batch["response_mask"]
+    batch = batch.join(response_mask=mask.like(mask.values & mask.spread(is_known)))
+    return batch, float(costs.where(is_known).by_episode()["score"].mean())
 
 
 class Multiplier:

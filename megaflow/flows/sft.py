@@ -1,7 +1,6 @@
 """Supervised fine-tuning."""
 
-from megaflow.algorithms.supervised import likelihood_loss
-from megaflow.extend import ACTOR, Run, flow
+from megaflow.extend import ACTOR, Run, flow, likelihood_loss
 
 
 @flow([ACTOR], "conversations")

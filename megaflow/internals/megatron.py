@@ -15,12 +15,6 @@ def keep_random_state_on_cpu() -> None:
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
 
 
-def replace_linear_forward(linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]) -> None:
-    from megatron.core.tensor_parallel import layers
-
-    layers._linear_forward = lambda inputs, weight, bias, output_dtype: linear(inputs, weight, bias)
-
-
 def supply_weight_gradient_kernel(kernel: Callable[[Tensor, Tensor, Tensor], None]) -> None:
     """Let Megatron add weights' gradients straight into fp32 with this kernel, unless it has apex's."""
     from megatron.core.tensor_parallel import layers

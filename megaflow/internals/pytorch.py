@@ -43,14 +43,6 @@ def disable_compiler() -> None:
     torch._dynamo.config.disable = True
 
 
-def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-
-
-def in_onednn_layout(weight: Tensor, usual_rows: int) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight, usual_rows)
-
-
 def world_backend(device: torch.device) -> Any:
     """Return the gloo or NCCL backend behind the default process group."""
     assert dist.group.WORLD is not None

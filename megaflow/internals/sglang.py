@@ -6,7 +6,6 @@ from typing import Any
 # The targets of hooks, below `sglang.srt`.
 BIND_THREADS = "distributed.bootstrap._bind_threads_if_cpu"
 INITIALIZE_THREADS = "distributed.bootstrap._init_cpu_threads_env"
-COMPUTE_HEAD = "layers.logits_processor.LogitsProcessor._compute_lm_head"
 PREPARE_PROCESSES = "entrypoints.engine._set_envs_and_config"
 
 

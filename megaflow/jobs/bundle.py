@@ -12,7 +12,7 @@ from megaflow.config.keys import KEYS, with_values
 from megaflow.config.recipe import RECIPES
 from megaflow.config.saved import to_yaml
 from megaflow.config.schema import Config
-from megaflow.data.reasoning_gym import names_task
+from megaflow.data.read.reasoning_gym import names_task
 from megaflow.errors import UserError
 
 RECIPE = "recipe.yaml"

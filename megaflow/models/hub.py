@@ -11,12 +11,17 @@ import torch
 from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.configs import parse_config
-from megaflow.models.files.quantized import dequantized
-from megaflow.models.files.reading import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, list_tensors, weight_files
+from megaflow.models.configs import changed_config, parse_config
+from megaflow.models.files.reading import (
+    ADAPTER_CONFIG,
+    INDEX_FILE,
+    SINGLE_FILE,
+    dequantized,
+    list_tensors,
+    weight_files,
+)
 from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
 from megaflow.models.files.tiles import Tiled
-from megaflow.models.overrides import changed_config
 from megaflow.models.spec import Head, ModelSpec, Weight
 
 # Beside a checkpoint's config, where there is something to keep: what an export needs of the original files.

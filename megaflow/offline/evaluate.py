@@ -19,10 +19,9 @@ from megaflow.errors import UserError, refuse
 from megaflow.models.chat.encoder import check_text
 from megaflow.models.chat.renderer import Renderer
 from megaflow.rewards.load import load_reward
-from megaflow.rewards.pool import RewardPool
 from megaflow.rewards.ranking import Ranking
-from megaflow.rewards.requests import Asked, ManagerRow, request_for
-from megaflow.rewards.scoring import Scoring
+from megaflow.rewards.service.pool import RewardPool
+from megaflow.rewards.service.scoring import Asked, ManagerRow, Scoring, request_for
 from megaflow.rewards.tally import Tally
 from megaflow.rewards.verdicts import Call, Verdict
 from megaflow.tracking.console import Progress, notice
@@ -75,12 +74,12 @@ class Evaluation:
 
     def run(self) -> dict[str, float]:
         tallies: dict[str, Tally] = defaultdict(Tally)
-        with ray_session() as environment, ExitStack() as stack:
+        with ray_session(), ExitStack() as stack:
             if self._models:
-                stack.enter_context(self._models.started(environment))
+                stack.enter_context(self._models.started())
             if judge := self._models and self._models.judge:
                 self._reward = self._reward.with_judge(judge.address, judge.tokenizer)
-            pool = stack.enter_context(closing(RewardPool(self._reward, self._tokenizer, environment)))
+            pool = stack.enter_context(closing(RewardPool(self._reward, self._tokenizer, {})))
             scoring = Scoring(self._reward, pool, self._responses)
             progress = Progress("scored", self._rows)
 

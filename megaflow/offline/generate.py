@@ -1,52 +1,95 @@
 """`megaflow generate`: SGLang replicas over a file of prompts."""
 
+import bisect
+import json
 import math
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow
 import torch
 
 from megaflow.agents.check import agent_faults
 from megaflow.agents.loops import AgentSetup
-from megaflow.cluster.group import WorkerSettings
-from megaflow.cluster.pools import Pools
-from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.algorithms.failures import AGENT, POLICY
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
+from megaflow.config.schema.roles import ModelConfig
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.data.fields import response_column
 from megaflow.data.journal import Journal, journal_folder
 from megaflow.data.output import Output
 from megaflow.data.prompts import Prompts, load_prompts
-from megaflow.engines.sglang.refusals import engine_faults
-from megaflow.engines.sglang.settings import EngineSettings, Sampling, require_readable
+from megaflow.episode import Episode
 from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
+from megaflow.experience.feed import training_sampling
 from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
+from megaflow.models.files.reading import ADAPTER_CONFIG, weight_files
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
-from megaflow.offline.episodes import EPISODES_COLUMN, episode_columns, play_rows
-from megaflow.offline.readable_model import ReadableModel, readable_model
+from megaflow.offline.convert.conversion import convert
+from megaflow.offline.convert.sources import find_role
 from megaflow.preflight.agents import context_of, load_agents
+from megaflow.preflight.cluster_plan import ClusterPlan
 from megaflow.preflight.decisions import max_logprob_gap
 from megaflow.preflight.device import card_bytes, choose_device, choose_dtype
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.replicas import with_replicas_per_gpu
 from megaflow.preflight.placement import Placement
-from megaflow.preflight.replicas import with_replicas_per_gpu
-from megaflow.roles.role import Deployment
-from megaflow.roles.rollout import Rollout
+from megaflow.preflight.sglang_arguments import engine_faults
+from megaflow.roles.rollout import Generation, Player
 from megaflow.roles.specs import ROLLOUT
+from megaflow.run.cluster import Cluster
+from megaflow.sampling.settings import EngineSettings, require_readable
+from megaflow.scoring.rule import transcripts_of
 from megaflow.tracking.console import Progress, notice, say
+
+_TRAINED_WEIGHTS = "*.distcp", "*.pt", "*.safetensors"
+EPISODES_COLUMN = "episodes"
 
 # Each block of requests ends with a few long responses running alone, so a block fills the replicas several times.
 _FILLS_A_BLOCK = 8
 _ROLES = {"rollout": ROLLOUT}
+
+
+class ReadableModel(NamedTuple):
+    model: Model
+    files: list[Path]  # of the weights that were named, by which a resumed command knows them again
+
+
+@contextmanager
+def readable_model(keys: ModelConfig, scratch: Path) -> Iterator[ReadableModel]:
+    """A checkpoint is converted into a folder under `scratch`, which lasts as long as the block."""
+    assert keys.path
+    changes = keys.override_config
+    named = Path(keys.path).expanduser().absolute()
+    role = find_role(named, say) if _may_be_checkpoint(named) else None
+    if role is None or not _may_be_checkpoint(role):  # a finished run means its `final/`
+        model = Model.find(str(role or keys.path), config_changes=changes)
+        yield ReadableModel(model, weight_files(model.folder))
+        return
+    scratch.mkdir(exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="model-", dir=scratch, ignore_cleanup_errors=True) as folder:
+            converted = Path(folder, "converted")
+            convert(str(role), converted)
+            files = sorted(file for pattern in _TRAINED_WEIGHTS for file in role.rglob(pattern))
+            yield ReadableModel(Model.find(str(converted), config_changes=changes), files)
+    finally:
+        with suppress(OSError):  # it stays if responses are in it
+            scratch.rmdir()
+
+
+def _may_be_checkpoint(path: Path) -> bool:
+    is_model = (path / "config.json").exists() or (path / ADAPTER_CONFIG).exists()
+    return path.is_dir() and not is_model and any(path.iterdir())
 
 
 def generate(config: Config, overwrite: bool = False) -> None:
@@ -56,9 +99,12 @@ def generate(config: Config, overwrite: bool = False) -> None:
     refuse(_faults(config))
     device = choose_device(config)
     placement = Placement.of(config, _ROLES, torch.cuda.device_count() if device == "cuda" else 0)
+    dtype = choose_dtype(config, device)
+    gap = max_logprob_gap(config, getattr(torch, dtype))
+    config = with_values(config, {"trainer.device": device, "model.dtype": dtype, "trainer.max_logprob_gap": gap})
     output = Output(config.data, dict.fromkeys(_added_columns(config), pyarrow.list_(pyarrow.string())), overwrite)
     with readable_model(config.model, journal_folder(output.path)) as readable:
-        _generate(with_values(config, {"trainer.device": device}), readable, placement, output)
+        _generate(config, readable, placement, output)
 
 
 def _generate(config: Config, readable: ReadableModel, placement: Placement, output: Output) -> None:
@@ -80,28 +126,45 @@ def _generate(config: Config, readable: ReadableModel, placement: Placement, out
     settings = EngineSettings(
         model=model,
         config=_decided_rollout(config, placement, model, len(prompts), max_length),
-        dtype=getattr(torch, choose_dtype(config, device)),
+        dtype=getattr(torch, config.model.dtype),
         device_type=device,
         max_length=max_length,
         max_requests=len(prompts) * config.rollout.n,
         stop_tokens=stop_tokens(model, tokenizer),
         seed=config.trainer.seed,
         reads_weights=True,
+        takes_stop_strings=has_agents,
     )
     depends_on = _what_samples_depend_on(config, readable.files, prompts)
     with closing(Journal(output.path, len(prompts), depends_on)) as journal:
         if done := len(prompts) - len(journal.missing()):
             say(f"resuming with {done} of {len(prompts)} rows done, from {journal.folder}")
         if done < len(prompts):
-            with _rollout(config, replace(settings, first_step=done), placement, journal.folder / "logs") as rollout:
+            replicas = settings.config.replicas_on(placement.size("rollout"))
+            say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
+            plan = ClusterPlan(
+                config=config,
+                placement=placement,
+                roles=_ROLES,
+                models={"rollout": model},
+                tokenizers={"actor": tokenizer},
+                engine=replace(settings, first_step=done),
+                logs=journal.folder.absolute() / "logs",
+            )
+            with Cluster(plan) as cluster:
+                rollout = cluster.roles["rollout"]
                 if agents:
                     with closing(Agents(agents, rollout)) as players:
-                        play_rows(config, players, prompts, journal)
+                        players.pool.wait_until_up()
+                        _sample(config, players, prompts, tokenizer, journal)
                 else:
                     _sample(config, rollout, prompts, tokenizer, journal)
 
         def sampled(row: int) -> dict[str, list[str]]:
-            return episode_columns(column, journal.responses(row)) if agents else {column: journal.responses(row)}
+            texts = journal.responses(row)
+            if agents:
+                return {column: [json.loads(episode)["response"] for episode in texts], EPISODES_COLUMN: texts}
+            return {column: texts}
 
         output.write(prompts.row(row).columns | sampled(row) for row in range(len(prompts)))
         journal.remove()
@@ -113,7 +176,6 @@ def _decided_rollout(config: Config, placement: Placement, model: Model, prompts
     values = {
         "rollout.free_cache_engine": False,
         "rollout.enable_rollout_routing_replay": False,
-        "model.dtype": choose_dtype(config, config.trainer.device),
         "data.train_batch_size": prompts,
         "data.gen_batch_size": None,
         "algorithm.max_staleness": 0,
@@ -127,46 +189,64 @@ def _added_columns(config: Config) -> list[str]:
     return [response_column(config.data), *([EPISODES_COLUMN] if config.rollout.has_agents else [])]
 
 
-def _sample(config: Config, rollout: Rollout, prompts: Prompts, tokenizer: Any, journal: Journal) -> None:
-    how = config.rollout
+def _sample(config: Config, player: Player, prompts: Prompts, tokenizer: Any, journal: Journal) -> None:
+    """Sample the rows that the journal lacks, and add them as they end.
+
+    Agents' rows wait for their block's end, where too many failures of episodes or of a tool stop the command.
+    """
+    keys = config.rollout
     missing = journal.missing()
-    sampling = Sampling(config.data.max_response_length, how.temperature, how.top_p, how.top_k)
-    block = math.ceil(_FILLS_A_BLOCK * how.max_num_seqs * rollout.settings.replicas / how.n)
+    if player.has_agents:
+        block = math.ceil(keys.agent.max_concurrent / keys.n)
+    else:
+        block = math.ceil(_FILLS_A_BLOCK * keys.max_num_seqs * player.rollout.settings.replicas / keys.n)
     progress = Progress("generated", len(prompts), len(prompts) - len(missing))
     cut_off = 0
     for first in range(0, len(missing), block):
-        batch = prompts.batch(missing[first : first + block].tolist()).only("prompts", "row").repeat(how.n)
-        samples = list(zip(batch["row"].tolist(), batch["sample"].tolist(), strict=True))
-        unfinished: dict[int, dict[int, str]] = defaultdict(dict)
-        for positions, piece in rollout.generate(batch, sampling, "generate").arrivals():
-            texts = tokenizer.batch_decode(piece["responses"].tolist(), skip_special_tokens=True)
-            finished = {}
-            for position, text in zip(positions, texts, strict=True):
-                row, sample = samples[position]
-                unfinished[row][sample] = text
-                if len(unfinished[row]) == how.n:
-                    finished[row] = [text for _, text in sorted(unfinished.pop(row).items())]
-            journal.add(finished)
-            progress.add(len(finished))
-            cut_off += int(piece["truncated"].sum())
+        rows = missing[first : first + block].tolist()
+        generation = player.generate(prompts.batch(rows).repeat(keys.n), training_sampling(config), "generate")
+        if player.has_agents:
+            generation.result()
+        for groups in _whole_groups(generation, keys.n):
+            journal.add({rows[group[0].task.group]: _texts(group, player.has_agents, tokenizer) for group in groups})
+            progress.add(len(groups))
+            cut_off += sum(each.is_truncated and not each.record for group in groups for each in group)
     if cut_off:
-        notice(f"{cut_off} of {len(missing) * how.n} responses ran into data.max_response_length={sampling.max_tokens}")
+        limit = f"data.max_response_length={config.data.max_response_length}"
+        notice(f"{cut_off} of {len(missing) * keys.n} responses ran into {limit}")
 
 
-@contextmanager
-def _rollout(config: Config, settings: EngineSettings, placement: Placement, logs: Path) -> Iterator[Rollout]:
-    device = settings.device_type
-    replicas = settings.config.replicas_on(placement.size("rollout"))
-    say(f"starting {replicas} SGLang replica(s) on {'GPUs' if device == 'cuda' else 'the CPU'}")
-    with ray_session() as environment, closing(Pools(placement.pools, device, config.placement.timeout_s)) as pools:
-        if not is_embedded():
-            pools.require_model(settings.model.folder)
-        worker_settings = WorkerSettings(device, environment, logs.absolute(), config.trainer.call_timeout_s)
-        rollout = Rollout(Deployment(pools, placement.pool_of_role, worker_settings, settings.dtype), settings)
-        rollout.started.result()
-        rollout.check_paths(max_logprob_gap(config, settings.dtype))
-        yield rollout
-        rollout.stop().result()
+def _whole_groups(generation: Generation, size: int) -> Iterator[list[list[Episode]]]:
+    """Yield the groups whose episodes have all ended, a few at a time."""
+    unfinished: dict[int, list[Episode]] = defaultdict(list)
+    for arrived in generation.arrivals():
+        whole = []
+        for episode in filter(lambda episode: not episode.part, arrived):
+            group = unfinished[episode.task.group]
+            bisect.insort(group, episode, key=lambda episode: episode.task.number)
+            if len(group) == size:
+                whole.append(unfinished.pop(episode.task.group))
+        yield whole
+
+
+def _texts(group: list[Episode], has_agents: bool, tokenizer: Any) -> list[str]:
+    return list(map(_as_json, group)) if has_agents else transcripts_of(group, tokenizer)
+
+
+def _as_json(episode: Episode) -> str:
+    """Describe an agent's episode. Its `response` is the model's own words, so that `eval` scores those."""
+    record = episode.record
+    if record is None:
+        return json.dumps({"response": "", "failed": True})
+    has_failed = record["failure"] in (AGENT, POLICY)
+    facts = {
+        "response": "" if has_failed else record["own_words"],
+        "text": record["text"],
+        "returned": (record["verdict"] or {}).get("score"),
+        "truncated": episode.is_truncated,
+        "failed": has_failed,
+    }
+    return json.dumps(record["extra_info"] | facts)
 
 
 def _faults(config: Config) -> Iterator[str]:

@@ -10,9 +10,9 @@ from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.models.spec import ModelSpec
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
-from megaflow.preflight.fitting import TOKEN_MULTIPLE
-from megaflow.preflight.layer_time import least_tokens
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.fitting import TOKEN_MULTIPLE
+from megaflow.preflight.memory.rates import least_tokens
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 from megaflow.weights.layout import TrainLayout, context_parallel_sizes
 

@@ -15,10 +15,9 @@ from typing import Literal, NamedTuple
 import psutil
 from packaging.requirements import Requirement
 
-from megaflow.cluster.compilers import require_c_compiler
 from megaflow.cluster.host_memory import host_memory
 from megaflow.cluster.network import address_on
-from megaflow.cluster.toolkit import export_toolkit
+from megaflow.cluster.toolkit import export_toolkit, require_c_compiler
 from megaflow.errors import UserError
 from megaflow.tracking.gpus import Survey, survey_gpus
 

@@ -8,18 +8,23 @@ import numpy as np
 
 from megaflow.agents.check import AgentFindings
 from megaflow.data.prompts import Prompts
-from megaflow.engines.sglang.settings import sends_whole_tensors
-from megaflow.planning.layouts import faster_layout, layouts_that_fit
+from megaflow.planning.layouts import faster_layout, layouts_that_fit, pace_of
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
-from megaflow.planning.pace import pace_of
 from megaflow.planning.step_time import step_time
 from megaflow.planning.trial import try_rewards
-from megaflow.preflight.holdings import checkpoint_bytes, holdings, item_size, parameter_count, trained_parameters
-from megaflow.preflight.host_needs import fullest_node
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.holdings import (
+    checkpoint_bytes,
+    holdings,
+    item_size,
+    parameter_count,
+    trained_parameters,
+)
+from megaflow.preflight.memory.host_needs import fullest_node
 from megaflow.preflight.review import Review
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
+from megaflow.sampling.settings import sends_whole_tensors
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 from megaflow.weights.plan import Plan
 
@@ -240,7 +245,7 @@ def _data(review: Review) -> Facts:
     assert review.inputs
     train = review.inputs.train
     first = review.inputs.train.batch([0])
-    tokens = first["prompts"].tolist()[0] + (first["responses"].tolist()[0] if "responses" in first else [])
+    tokens = first["prompts"].tolist()[0] + (first["responses"].tolist()[0] if first.has_responses else [])
     percentiles = np.percentile(train.lengths, [0, 50, 90, 99, 100], method="higher").tolist()
     return {
         "rows": len(train),

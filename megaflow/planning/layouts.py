@@ -1,21 +1,47 @@
 """Suggest layouts that fit: first the smallest change to the user's own, and then the fastest."""
 
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from megaflow.config.keys import SOURCES, with_values
 from megaflow.planning.candidates import Candidate, Values, candidates
 from megaflow.planning.lengths import Lengths
-from megaflow.planning.pace import pace_of
-from megaflow.preflight.fitting import fitted, unfitted
-from megaflow.preflight.host_needs import fullest_node
-from megaflow.preflight.memory import USABLE_SHARE, Budget
+from megaflow.preflight.memory.budget import USABLE_SHARE, Budget
+from megaflow.preflight.memory.fitting import fitted, unfitted
+from megaflow.preflight.memory.host_needs import fullest_node
+from megaflow.preflight.memory.rates import host_seconds, token_s
 from megaflow.preflight.placement import Placement
 from megaflow.roles.specs import ACTOR, Engines, FrozenModel, ScoringModel, TrainedModel
+from megaflow.weights.layout import TrainLayout
 
 _SHOWN = 3
 _LARGE_NODE_BYTES = 2e12  # of host memory
+
+
+class Pace(NamedTuple):
+    """Estimates for one full micro-batch on one rank."""
+
+    tokens: int  # of the micro-batch, which the rank shares with its TP group
+    host_s: float
+    gpu_s: float
+
+    @property
+    def slowdown(self) -> float:
+        """Return the factor by which the host stretches the GPU's time."""
+        return max(self.host_s / self.gpu_s, 1)
+
+
+def pace_of(budget: Budget, role: TrainedModel) -> Pace:
+    config = budget.config
+    spec = budget.specs[role.name]
+    keys = role.keys(config)
+    layout = TrainLayout.of(role.megatron(config), budget.placement.size(role.name))
+    rows = math.ceil(budget.rows(keys.ppo_mini_batch_size) / layout.dp)
+    rows = min(rows, keys.ppo_micro_batch_size_per_gpu or rows)
+    tokens = min(role.max_tokens(config), math.ceil(rows * budget.longest / layout.cp))
+    return Pace(tokens, host_seconds(spec) / layout.pp, tokens * token_s(spec, layout) / layout.pp)
 
 
 class Suggestion(NamedTuple):

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from megaflow.models.flops import training_passes
 from megaflow.models.spec import ModelSpec
 from megaflow.planning.lengths import Lengths
-from megaflow.preflight import rates
-from megaflow.preflight.holdings import trained_parameters
-from megaflow.preflight.layer_time import BF16_BYTES, LOGIT_BYTES, PassSize, host_seconds, layers_s
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory import rates
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.holdings import trained_parameters
+from megaflow.preflight.memory.rates import BF16_BYTES, LOGIT_BYTES, PassSize, host_seconds, layers_s
 from megaflow.roles.specs import FrozenModel, TrainedModel
 from megaflow.weights.layout import TrainLayout
 

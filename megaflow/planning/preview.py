@@ -17,8 +17,7 @@ from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.flow import load_flow
-from megaflow.preflight.lora import with_adapters
-from megaflow.preflight.models import with_pad_token
+from megaflow.preflight.models import with_adapters, with_pad_token
 from megaflow.roles.specs import FrozenModel, TrainedModel
 
 _CONTEXT_TOKENS = 8  # a tokenizer may decode a token differently at the start of a text

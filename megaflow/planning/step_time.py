@@ -1,16 +1,67 @@
-"""Put the estimates of a step's phases together. Rewards, judges, tools, validation and saving are left out."""
+"""Estimate a step's time on H100s. Rewards, judges, tools, validation and saving are left out."""
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
+import numpy as np
+
+from megaflow.models.flops import Work
 from megaflow.planning.lengths import Lengths
 from megaflow.planning.model_time import Setting, Workload
-from megaflow.planning.sampling_time import sampling_time
-from megaflow.preflight import rates
-from megaflow.preflight.holdings import engine_weights, holdings
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory import rates
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.holdings import cache_bytes_per_sequence, engine_weights, holdings
+from megaflow.preflight.memory.rates import BF16_BYTES, PassSize, layers_s
+from megaflow.preflight.memory.replicas import decode_traffic_s
 from megaflow.roles.actor_critic import old_pass_share
 from megaflow.roles.specs import FrozenModel, TrainedModel
+from megaflow.weights.layout import TrainLayout
+
+
+class SamplingTime(NamedTuple):
+    seconds: float
+    scheduler_bound_s: float  # the part of them in which the GPU waits for SGLang's scheduler
+
+
+def sampling_time(budget: Budget, lengths: Lengths) -> SamplingTime:
+    """Follow one scheduler through its even share of the step: the prompts, and then one pass for each position."""
+    config = budget.config
+    rollout = config.rollout
+    schedulers = rollout.replicas_on(budget.placement.size("rollout")) * rollout.data_parallel_size
+    requests = math.ceil(config.data.train_batch_size * lengths.responses_a_prompt / schedulers)
+    cached = budget.cache() / cache_bytes_per_sequence(config, budget.specs["rollout"], lengths.context + 1)
+    at_once = max(min(requests, rollout.max_num_seqs / rollout.data_parallel_size, cached), 1)
+
+    # While requests wait, each that ends is replaced, and the batch stays full. Then it dwindles.
+    full_passes = (requests - at_once) * lengths.response / at_once
+    running = at_once * lengths.still_running
+    repeats = np.r_[full_passes, lengths.spacing * np.minimum(running, 1)]  # the last may be reached by no response
+    batches = np.r_[at_once, np.maximum(running, 1)]
+    contexts = np.r_[lengths.context, lengths.prompt + lengths.positions]
+
+    turns = rollout.replicas_per_device  # the GPU runs a pass of each of its replicas, one after another
+    computing_s = batches * _computing_s(budget, Work(tokens=1, trained=1))
+    gpu_s = turns * (decode_traffic_s(budget, batches, contexts) + computing_s)
+    scheduler_s = batches * rates.SCHEDULER_S_A_TOKEN  # it prepares one pass while the GPU runs another
+    prompts = requests / lengths.responses_a_prompt
+    prefill = Work(prompts * lengths.prompt, prompts * lengths.prompt**2 / 2)
+    seconds = turns * _computing_s(budget, prefill) + repeats @ np.maximum(gpu_s, scheduler_s)
+    return SamplingTime(float(seconds), float(repeats @ np.where(scheduler_s > gpu_s, scheduler_s, 0)))
+
+
+def _computing_s(budget: Budget, work: Work) -> float:
+    """Return the time of a forward pass's arithmetic and exchanges, on one rank."""
+    rollout = budget.config.rollout
+    spec = budget.specs["rollout"]
+    tp = rollout.tensor_model_parallel_size
+    node_size = max(budget.placement.pools[budget.placement.pool_of_role["rollout"]])
+    size = PassSize.of(spec, work)
+    forward_s, _ = layers_s(spec, TrainLayout(tp, tp=tp), size)
+    head_s = size.head / (tp * rates.PRODUCT_FLOPS)
+    exchanged = 4 * spec.hidden * BF16_BYTES * spec.layers * work.tokens * rollout.data_parallel_size
+    exchanges_s = rates.sending_s(exchanged, rollout.replica_size, rollout.replica_size, node_size)
+    return forward_s + head_s + exchanges_s
 
 
 class TimedPhase(NamedTuple):

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from megaflow.planning.facts import Facts
-from megaflow.preflight.memory import USABLE_SHARE
+from megaflow.preflight.memory.budget import USABLE_SHARE
 from megaflow.tracking.console import duration
 
 _FREE = f"{1 - USABLE_SHARE:.0%} of a card free"

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import sys
 import time
 import traceback
@@ -16,8 +15,8 @@ from megaflow.config.keys import with_values
 from megaflow.config.load import load_config
 from megaflow.environment import changed_environment
 from megaflow.errors import RunError
+from megaflow.inference.worker import RolloutWorker
 from megaflow.preflight.setup import prepare
-from megaflow.roles.rollout_worker import RolloutWorker
 from megaflow.run.launch import open_run
 from megaflow.run.loop import Run
 
@@ -73,8 +72,8 @@ def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
     folder.mkdir(exist_ok=True)
     with (folder / "driver.log").open("w", buffering=1, errors="backslashreplace") as log:
         output = _Echo(log, sys.stderr)
-        with redirect_stdout(output), redirect_stderr(output), changed_environment({}):
-            os.environ.pop("RAY_ADDRESS", None)  # the question is about this node, not a cluster that it may be in
+        # The question is about this node, and not about a cluster that it may be in.
+        with redirect_stdout(output), redirect_stderr(output), changed_environment({"RAY_ADDRESS": None}):
             try:
                 _train(observed, overrides)
             except Exception as error:

@@ -8,14 +8,14 @@ from typing import Any
 
 from megaflow.algorithms.failures import POLICY
 from megaflow.config.schema.data import DataConfig
-from megaflow.data.columns import as_turns
 from megaflow.data.prompts import Prompt, Prompts
+from megaflow.data.read.columns import as_turns
 from megaflow.forked import in_child
 from megaflow.preflight.review import Review
-from megaflow.rewards.caller import Caller
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.slime import ResponseTokens
-from megaflow.rewards.requests import Asked, ManagerRow, request_for
+from megaflow.rewards.service.caller import Caller
+from megaflow.rewards.service.scoring import Asked, ManagerRow, request_for
 from megaflow.rewards.verdicts import Call, Failure, WholeBatch
 
 _ROWS = 3

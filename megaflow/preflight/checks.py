@@ -5,30 +5,86 @@ from importlib.util import find_spec
 
 from megaflow.agents.check import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
+from megaflow.algorithms.correction import correction_faults
 from megaflow.config.role_keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
-from megaflow.engines.sglang.refusals import engine_faults
+from megaflow.config.schema.algorithm import REINFORCE, AlgorithmConfig
+from megaflow.data.order import curriculum_of, source_weights
+from megaflow.errors import UserError
 from megaflow.preflight.flow import BUILT_IN, Flow
 from megaflow.preflight.inputs import rule_weight
-from megaflow.preflight.lora import lora_notes
-from megaflow.preflight.order import order_faults
-from megaflow.preflight.policy_loss import policy_loss_faults, policy_loss_notes
+from megaflow.preflight.models import lora_notes
 from megaflow.preflight.replay import replay_faults, replay_notices
+from megaflow.preflight.sglang_arguments import engine_faults
 from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
 
+_CORRECTION = "algorithm.rollout_correction"
 NO_TRAINING_DATA = "data.train_files is not set: give a Parquet, JSONL or JSON file"
 _MOST_RESPONSES = 1 << 22
 
 
+def order_faults(config: Config, flow: Flow) -> Iterator[str]:
+    for read in source_weights, curriculum_of:
+        try:
+            read(config.data)
+        except UserError as error:
+            yield str(error)
+    if config.data.curriculum and flow.data != "prompts":
+        yield f"data.curriculum goes by the scores of responses, and flow={config.flow} samples none"
+
+
+def policy_loss_faults(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    correction = algorithm.rollout_correction
+    loss_mode = config.actor.policy_loss.loss_mode
+    yield from correction_faults(correction)
+    if algorithm.adv_estimator == "gdpo":
+        yield from _gdpo_faults(algorithm)
+    if correction.loss_type == REINFORCE and loss_mode not in ("vanilla", "gpg"):
+        yield f"{_CORRECTION}.loss_type={REINFORCE} and actor.policy_loss.loss_mode={loss_mode} are two losses"
+    distillation = config.distillation.distillation_loss
+    distils_by_policy_loss = config.distillation.enabled and distillation.use_policy_gradient
+    is_weighted = correction.rollout_is and not correction.bypass_mode
+    is_stale_and_unweighted = algorithm.allowed_staleness and not is_weighted
+    if distils_by_policy_loss and distillation.policy_loss_mode == "gpg" and is_stale_and_unweighted:
+        yield f"distilling by gpg while sampling ahead needs {_CORRECTION}.rollout_is, without bypass_mode"
+    if not _has_no_ratio(config):
+        return
+    if algorithm.allowed_staleness and not correction.rollout_is:
+        yield f"the REINFORCE loss has no ratio to the sampler, so sampling ahead needs {_CORRECTION}.rollout_is"
+    if distils_by_policy_loss and correction.bypass_mode and correction.rollout_is:
+        yield f"in bypass mode, {_CORRECTION}.rollout_is would weigh distillation's policy gradient twice"
+
+
+def policy_loss_notes(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    correction = algorithm.rollout_correction
+    if correction.bypass_mode and correction.rollout_is and not _has_no_ratio(config):
+        yield f"in bypass mode the loss has its own ratio to the sampler, so {_CORRECTION}.rollout_is is only measured"
+    reward = config.reward
+    changes_score = reward.truncated_score is not None or reward.reward_kwargs or reward.reward_model.enable
+    changes_score = changes_score or config.rollout.has_agents
+    if algorithm.adv_estimator == "gdpo" and changes_score and "score" not in (algorithm.gdpo_reward_keys or ()):
+        yield "gdpo_reward_keys lacks `score`, so any penalty, reward model or reward for a turn has no effect on gdpo"
+
+
+def _has_no_ratio(config: Config) -> bool:
+    return config.actor.policy_loss.loss_mode == "gpg" or config.algorithm.rollout_correction.loss_type == REINFORCE
+
+
+def _gdpo_faults(algorithm: AlgorithmConfig) -> Iterator[str]:
+    names = algorithm.gdpo_reward_keys
+    if not names:
+        yield "algorithm.adv_estimator=gdpo needs algorithm.gdpo_reward_keys, the names of the reward's parts"
+    elif algorithm.gdpo_reward_weights and len(algorithm.gdpo_reward_weights) != len(names):
+        yield f"algorithm.gdpo_reward_weights should have one weight for each of {', '.join(names)}"
+    if algorithm.use_kl_in_reward:
+        yield "gdpo reads the reward's parts, which algorithm.use_kl_in_reward leaves alone; use actor.use_kl_loss"
+
+
 def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
     """Yield the faults that any flow would have. A flow's own are in its file."""
-    yield from _role_key_faults(config, roles)
-    for spec in roles.values():
-        if isinstance(spec, FrozenModel) and spec.section != "critic" and not spec.path(config):
-            yield f"{spec.own_path_key} is not set: give a Hugging Face name or folder"
-        if isinstance(spec, TrainedModel):
-            yield from _trained_faults(config, spec)
-            yield from _moment_faults(config, spec)
+    yield from model_faults(config, roles)
     yield from replay_faults(config, flow, roles)
     if not config.data.train_files:
         yield NO_TRAINING_DATA
@@ -38,7 +94,7 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
         yield "trainer.resume_mode=resume_path and trainer.resume_from_path go together"
     if config.trainer.val_only and not config.data.val_files:
         yield "trainer.val_only needs data.val_files"
-    yield from _variable_faults(config.trainer.env_vars)
+    yield from variable_faults(config.trainer.env_vars)
     yield from order_faults(config, flow)
     if config.trainer.best_metric and not config.data.val_files:
         yield "trainer.best_metric is a validation metric, so it needs data.val_files"
@@ -56,7 +112,18 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
         yield from policy_loss_faults(config)
 
 
-def _variable_faults(variables: Mapping[str, object]) -> Iterator[str]:
+def model_faults(config: Config, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+    """Yield the faults in the keys of the Megatron roles."""
+    yield from _role_key_faults(config, roles)
+    for spec in roles.values():
+        if isinstance(spec, FrozenModel) and spec.section != "critic" and not spec.path(config):
+            yield f"{spec.own_path_key} is not set: give a Hugging Face name or folder"
+        if isinstance(spec, TrainedModel):
+            yield from _trained_faults(config, spec)
+            yield from _moment_faults(config, spec)
+
+
+def variable_faults(variables: Mapping[str, object]) -> Iterator[str]:
     for name, value in variables.items():
         if not name.isidentifier() or not isinstance(value, str | int | float | None) or "\0" in str(value):
             yield f"trainer.env_vars.{name} should be a variable's name, with text or a number as its value"
@@ -71,9 +138,7 @@ def _moment_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
     if set(options.moment_types) == {"fp32"}:
         return
     setting = f"{spec.key_prefix}.optim.override_optimizer_config has moments in {' and '.join(options.moment_types)}"
-    if not set(options.moment_types) <= {"fp32", "bf16"}:
-        yield f"{setting}, but they can only be fp32 or bf16"
-    elif options.share_on_host:
+    if options.share_on_host:
         yield f"{setting}, but with optimizer_cpu_offload they are always fp32"
     elif config.trainer.device == "cpu" or find_spec("transformer_engine") is None:
         yield f"{setting}, which needs GPUs and Transformer Engine"

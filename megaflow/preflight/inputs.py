@@ -8,7 +8,7 @@ from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.roles import ScoreConfig
 from megaflow.data.examples import ClassifierInput, Examples, load_examples
 from megaflow.data.files import RowLimit
-from megaflow.data.mix import source_weights, weight_faults
+from megaflow.data.order import source_weights, weight_faults
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.errors import UserError, refuse
 from megaflow.models.chat.renderer import Renderer
@@ -18,6 +18,7 @@ from megaflow.preflight.flow import Flow
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.load import load_reward
 from megaflow.tracking.console import notice
+from megaflow.user_code import UserFile
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,12 @@ def rule_weight(keys: ScoreConfig) -> float:
     return float(bool(is_named)) if keys.reward_model.rule_weight is None else keys.reward_model.rule_weight
 
 
-def load_rules(config: Config, flow: Flow) -> dict[str, RewardFunction]:
-    return {section: load_reward(config, section) for section in flow.scores if rule_weight(getattr(config, section))}
+def load_rules(config: Config, flow: Flow, reward: UserFile | None = None) -> dict[str, RewardFunction]:
+    """Return the rule of each section that has one. A given `reward` is the function of the section of that name."""
+    sections = [section for section in flow.scores if rule_weight(getattr(config, section))]
+    if reward and "reward" not in sections:
+        raise UserError(f"a reward function is given, but this run of flow={config.flow} would not call it")
+    return {section: load_reward(config, section, reward if section == "reward" else None) for section in sections}
 
 
 def load_inputs(

@@ -9,12 +9,12 @@ import torch
 
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
-from megaflow.engines.sglang.refusals import engine_faults
-from megaflow.engines.sglang.settings import EngineSettings, require_readable
 from megaflow.errors import UserError
 from megaflow.models.hub import Model, find_folder
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.preflight.sglang_arguments import engine_faults
 from megaflow.rewards.function import JUDGE_ADDRESS, RewardFunction
+from megaflow.sampling.settings import EngineSettings, require_readable
 
 _KEY = "judge.model_path"
 

@@ -8,11 +8,11 @@ from typing import Any
 from megaflow.config.schema import BUILT_IN_ROLES, Config
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.config.schema.rollout import KEEP_CACHE, RolloutConfig
-from megaflow.engines.sglang.settings import sends_whole_tensors
 from megaflow.errors import UserError, refuse
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.transformer_options import option_faults
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec
+from megaflow.sampling.settings import sends_whole_tensors
 from megaflow.weights.layout import RolloutLayout, TrainLayout
 
 _MAX_DEVICES = 1 << 16

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from megaflow.config.schema import Config
-from megaflow.config.schema.profiler import SNAPSHOT, TRACE, ProfilerConfig
+from megaflow.config.schema.trainer import SNAPSHOT, TRACE, ProfilerConfig
 from megaflow.preflight.placement import Placement
 from megaflow.roles.specs import Engines, FrozenModel, RoleSpec
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import NO_REPLAY, REPLAY_OLD_POLICY, REPLAY_SAMPLER
-from megaflow.engines.sglang.settings import extra_arguments
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.flow import Flow
 from megaflow.roles.specs import RoleSpec
+from megaflow.sampling.settings import extra_arguments
 
 _MODE = "actor.router_replay.mode"
 # Words in the names of SGLang's arguments, and why its routes would then not be those of the tokens.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,28 +23,33 @@ from megaflow.preflight.agents import context_of, load_agents, training_limits
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
-from megaflow.preflight.distillation import distillation_faults, distillation_notes, teacher_model_faults
-from megaflow.preflight.end_tokens import differing_ends, end_notes
-from megaflow.preflight.fitting import fitted, with_open_keys
+from megaflow.preflight.distillation import (
+    differing_ends,
+    distillation_faults,
+    distillation_notes,
+    end_notes,
+    teacher_model_faults,
+)
 from megaflow.preflight.flow import Flow, load_flow
-from megaflow.preflight.host_needs import fullest_node, host_findings
 from megaflow.preflight.idle_keys import idle_keys
 from megaflow.preflight.inputs import Inputs, load_inputs, load_rules
 from megaflow.preflight.judge import judge_faults, with_verls_judge
 from megaflow.preflight.lengths import length_faults, sequence_faults, tokens_held_whole
-from megaflow.preflight.memory import Budget, memory_findings
+from megaflow.preflight.memory.budget import Budget, memory_findings
+from megaflow.preflight.memory.fitting import fitted, with_open_keys
+from megaflow.preflight.memory.host_needs import fullest_node, host_findings
+from megaflow.preflight.memory.replicas import with_replicas_per_gpu
 from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes, with_pad_token
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.profiling import profiling_notes
 from megaflow.preflight.replay import replay_model_faults
-from megaflow.preflight.replicas import with_replicas_per_gpu
 from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.modules import scorer_notes
 from megaflow.roles.specs import RoleSpec
 from megaflow.roles.teachers import EndTokens
 from megaflow.tracking.outlets import outlet_faults
-from megaflow.user_code import choose, forget_user_files
+from megaflow.user_code import UserFile, choose, forget_user_files
 
 
 @dataclass
@@ -74,12 +78,6 @@ class Review:
     def specs(self) -> dict[str, ModelSpec]:
         return {role: model.spec for role, model in self.models.items()}
 
-    @property
-    def model_folders(self) -> set[Path]:
-        """Return the folders from which the roles read their models and starting adapters."""
-        adapters = [model.spec.lora.folder for model in self.models.values() if model.spec.lora]
-        return {model.folder for model in self.models.values()} | set(filter(None, adapters))
-
     @contextmanager
     def collecting(self) -> Iterator[None]:
         try:
@@ -88,10 +86,11 @@ class Review:
             self.faults += error.faults
 
 
-def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) -> Review:
+def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False, reward: UserFile | None = None) -> Review:
     """Read and check a config's inputs.
 
     A plan needs no GPU, weights, tokenizer or data. A run does not read large files once it has found a fault.
+    A `reward` stands in for the file of `reward.custom_reward_function.path`.
     """
     forget_user_files()
     config = with_verls_judge(config)
@@ -111,7 +110,7 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False) ->
     with found.collecting():
         found.faults += distillation_faults(config, flow)
     with found.collecting():
-        found.rules = load_rules(config, flow)
+        found.rules = load_rules(config, flow, reward)
         for rule in found.rules.values():
             found.notes += scorer_notes([rule.source, rule.manager_source])
         found.faults += judge_faults(config, found.rules) if flow.scores else ()

@@ -2,24 +2,31 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+from megaflow.checkpoint.store import Checkpoint
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import REPLAY_SAMPLER
-from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.errors import refuse
 from megaflow.models.tokenizer import stop_tokens
+from megaflow.preflight.cluster_plan import ClusterPlan
 from megaflow.preflight.flow import Flow
-from megaflow.preflight.host_needs import HostNeed, needs_by_pool
 from megaflow.preflight.identity import Identity, identity_of, named_files
 from megaflow.preflight.inputs import Inputs
-from megaflow.preflight.memory import Budget
+from megaflow.preflight.memory.budget import Budget
+from megaflow.preflight.memory.host_needs import HostNeed, needs_by_pool
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.review import Review, review
 from megaflow.preflight.user_files import FoundFile
+from megaflow.sampling.settings import EngineSettings
 from megaflow.tracking.console import notice
+from megaflow.tracking.folder import RunFolder
+
+if TYPE_CHECKING:  # it imports Ray
+    from megaflow.rewards.load import GivenFunction
 
 
 @dataclass(kw_only=True)
@@ -67,13 +74,33 @@ class Setup(Review):
             stop_tokens=stop_tokens(self.models["actor"], self.tokenizer),
             seed=config.trainer.seed,
             samples_ahead=config.algorithm.max_staleness > 0,
+            takes_stop_strings=config.rollout.has_agents,
+        )
+
+    def cluster_plan(self, folder: RunFolder, resumed: Checkpoint | None) -> ClusterPlan:
+        return ClusterPlan(
+            config=self.config,
+            placement=self.placement,
+            roles=self.roles,
+            models=self.models,
+            tokenizers=self.tokenizers,
+            engine=self.engine if "rollout" in self.roles else None,
+            variables=self.config.trainer.env_vars,
+            host_needs=self.host_needs,
+            logs=folder.logs,
+            run_folder=folder.path,
+            resumed=resumed,
         )
 
 
-def prepare(config: Config, faults: Iterable[str] = (), notes: Iterable[str] = ()) -> Setup:
+def prepare(
+    config: Config, faults: Iterable[str] = (), notes: Iterable[str] = (), reward: "GivenFunction | None" = None
+) -> Setup:
     """Check a config, or refuse it. The `faults` and `notes` are those of reading it."""
     files = named_files(config)  # before the data is read, which leaves time for an edit that the run would not have
-    found = review(config, faults)
+    if reward:
+        files.append(FoundFile("reward.custom_reward_function.path", Path(f"{reward.name}.py"), reward.record(), True))
+    found = review(config, faults, reward=reward)
     refuse(found.faults)
     for line in *notes, *found.notes:
         notice(line)

@@ -2,22 +2,25 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from megaflow.config.schema import Config
-from megaflow.config.schema.reward import RewardConfig, RewardFunctionConfig
+from megaflow.config.schema.reward import GIVEN_FUNCTION, RewardConfig, RewardFunctionConfig
 from megaflow.config.secrets import learn_constants
 from megaflow.errors import UserError
+from megaflow.rewards.answers.scorers import SCORERS, Unparsed, scorer_of
 from megaflow.rewards.judge import JudgeClient
-from megaflow.rewards.overlong import overlong_penalty
 from megaflow.rewards.peers.modules import supply_peers_modules
 from megaflow.rewards.peers.slime import as_verls_function, second_of_slimes_parameters
-from megaflow.rewards.scorers import SCORERS, Unparsed, scorer_of
 from megaflow.rewards.verdicts import Verdict
 from megaflow.user_code import UserFile
 
+_BUFFER = "overlong_buffer_cfg"
+_BUFFER_DEFAULTS: dict[str, Any] = {"enable": True, "len": None, "penalty_factor": 1.0, "log": False}
 if TYPE_CHECKING:  # workers import no torch
     from megaflow.data.prompts import Prompt
 
@@ -31,17 +34,59 @@ JUDGE_ADDRESS = "reward_router_address"
 _JUDGES_TOKENIZER = "reward_model_tokenizer"
 
 
+@dataclass(frozen=True)
+class OverlongPenalty:
+    max_length: int
+    buffer: int
+    factor: float
+    is_logged: bool
+
+    def apply(self, verdict: Verdict, length: int) -> None:
+        penalty = self.factor * max(length - (self.max_length - self.buffer), 0) / self.buffer
+        verdict["score"] -= penalty
+        if self.is_logged:
+            verdict.update(overlong_reward=0.0 - penalty, overlong=penalty > 0)
+
+
+def overlong_penalty(key: str, arguments: dict[str, Any], max_response_length: int) -> OverlongPenalty | None:
+    """Read the penalty from `arguments`, which are the value of `key`."""
+    given = arguments.get(_BUFFER) or {"enable": False}
+    if set(arguments) - {"max_resp_len", _BUFFER} or not isinstance(given, dict) or set(given) - set(_BUFFER_DEFAULTS):
+        raise UserError(
+            f"{key}={arguments}: without a manager of your own, it takes only max_resp_len and "
+            f"{_BUFFER}.{{{','.join(_BUFFER_DEFAULTS)}}}. A function's are custom_reward_function.reward_kwargs"
+        )
+    is_on, buffer, factor, is_logged = (_BUFFER_DEFAULTS | given).values()
+    max_length = arguments.get("max_resp_len") or max_response_length
+    if not isinstance(is_on, bool) or not isinstance(is_logged, bool):
+        raise UserError(f"{key}.{_BUFFER}.enable and log should be true or false")
+    if not is_on:
+        return None
+    if type(max_length) is not int:
+        raise UserError(f"{key}.max_resp_len={max_length} should be a number of tokens")
+    if type(buffer) is not int or not 0 < buffer <= max_length:
+        raise UserError(f"{key}.{_BUFFER}.len={buffer} should be from 1 to the longest response's {max_length} tokens")
+    if type(factor) not in (int, float) or not 0 <= factor < math.inf:
+        raise UserError(f"{key}.{_BUFFER}.penalty_factor={factor} should be a number, at least 0")
+    return OverlongPenalty(max_length, buffer, factor, is_logged)
+
+
 class RewardFunction:
     """A reward's settings and files. Make one with `load_reward`, which also runs and checks the user's code."""
 
-    def __init__(self, whole: Config, section: str = "reward") -> None:
+    def __init__(self, whole: Config, section: str = "reward", source: UserFile | None = None) -> None:
+        """A `source` stands in for the file of the section's `custom_reward_function.path`."""
         self.whole = whole
         self.section = section
         self.config: RewardConfig = getattr(whole, section)
         self._check_keys()
         custom = self.config.custom_reward_function
         manager = self.config.reward_manager
-        self.source = UserFile(f"{section}.custom_reward_function.path", custom.path, "reward") if custom.path else None
+        self.source = source
+        if custom.path == GIVEN_FUNCTION and source is None:
+            raise UserError("this run's reward was a function given to megaflow.train: give it again, or name a file")
+        if custom.path and source is None:
+            self.source = UserFile(f"{section}.custom_reward_function.path", custom.path, "reward")
         path = manager.module.path
         self.manager_source = UserFile(f"{section}.reward_manager.module.path", path, "reward") if path else None
         self.takes_whole_batch = bool(path) or manager.name == "batch"
@@ -193,7 +238,7 @@ class RewardFunction:
         if ground_truth is None:
             raise ValueError(
                 f"the scorer {name} needs a 'ground_truth' in the column {self.whole.data.reward_model_key!r}, "
-                "a column 'label', or the column that data.ground_truth_key names"
+                "a column 'label' or 'ground_truth', or the column that data.ground_truth_key names"
             )
         return name
 

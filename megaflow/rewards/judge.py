@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from megaflow.errors import InfrastructureError
-from megaflow.rewards.markers import split_leading_reasoning
+from megaflow.rewards.answers.markers import split_leading_reasoning
 
 type Question = str | Sequence[Mapping[str, Any]]
 

@@ -1,1 +1,1 @@
-"""What a flow calls: the actor, critic, reference, rollout and reward. Calls to models return futures."""
+"""The models as a flow calls them: the actor, critic, reference, teachers and rollout. Calls return futures."""

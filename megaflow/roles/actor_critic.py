@@ -13,19 +13,20 @@ import torch
 from megaflow.algorithms.advantages import TOKEN_BASELINE
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.correction import correct, with_current_correction
-from megaflow.algorithms.distillation import with_distillation
 from megaflow.algorithms.gap import gap_shares, old_policy_gap
 from megaflow.algorithms.losses import (
     is_zero_without_advantage,
     policy_loss,
     rows_with_advantage,
     value_loss,
+    with_distillation,
     with_supervised_term,
 )
 from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.surrogates import gpg, surrogate_of
-from megaflow.batch import Batch, Ragged
+from megaflow.batch import ROUTES, TEMPERATURE, Batch, Ragged
 from megaflow.cluster.pools import Residence
+from megaflow.cluster.role import Metrics
 from megaflow.config.schema import Config
 from megaflow.config.schema.algorithm import REINFORCE
 from megaflow.config.schema.roles import (
@@ -36,13 +37,12 @@ from megaflow.config.schema.roles import (
     CriticConfig,
     PolicyLossConfig,
 )
-from megaflow.data.routes import ROUTES
 from megaflow.errors import RunError, UserError
-from megaflow.roles.base_model import BaseOfActor
-from megaflow.roles.megatron import TOKEN_COLUMNS, MegatronRole, TrainedRole, added_shares
-from megaflow.roles.role import Metrics, finished, when_done
+from megaflow.futures import finished, when_done
+from megaflow.roles.megatron import TOKEN_COLUMNS, BaseOfActor, MegatronRole, TrainedRole
 from megaflow.roles.teachers import Teachers
 from megaflow.tracking.console import notice
+from megaflow.trainer.client import added_shares
 
 _CHECKED_ROWS = 8
 _SAMPLED_COLUMNS = "prompts", "responses", "rollout_log_probs"
@@ -97,8 +97,8 @@ class Actor(TrainedRole):
 
     def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
         """Update on any loss. Rows that were not sampled have no routes to replay, and need none."""
-        if self._replay_mode != NO_REPLAY and ROUTES not in batch:
-            if any(name in batch for name in _MARKS_OF_SAMPLING):
+        if self._replay_mode != NO_REPLAY and not batch.has_routes:
+            if batch.only_present(*_MARKS_OF_SAMPLING):
                 self._require_routes(batch)
             elif not self._has_trained_without_routes:
                 notice(f"`train` has got rows without the column {ROUTES}, so the routers choose their experts")
@@ -117,12 +117,14 @@ class Actor(TrainedRole):
     def update(self, batch: Batch, step: int, examples: Batch | None = None, weight: float = 0) -> Future[Metrics]:
         """Update on the policy loss, plus `weight` times the likelihood loss of `examples`, one for each prompt."""
         correction = self.config.algorithm.rollout_correction
-        if "old_log_probs" not in batch:
+        temperature = self._temperature(batch)
+        lacks_old = "old_log_probs" not in batch
+        if lacks_old:
             self._require_recent(batch)
         # The weights that sampled are gone, so the sampler's log-probs are the only record of the old policy.
-        has_lost_old_policy = self._is_outdated(batch) and "old_log_probs" not in batch and not correction.is_on
-        needs_routes = self._replay_mode == REPLAY_OLD_POLICY and ROUTES not in batch
-        needs_old = "old_log_probs" not in batch and (needs_routes or not has_lost_old_policy)
+        has_lost_old_policy = self._is_outdated(batch) and lacks_old and not correction.is_on
+        needs_routes = self._replay_mode == REPLAY_OLD_POLICY and not batch.has_routes
+        needs_old = lacks_old and (needs_routes or not has_lost_old_policy)
         is_needed_by_all = _all_rows_need_old_policy(self.config, self._own, self._replay_mode)
         batch = self._with_needed_log_probs(batch, needs_old=needs_old and is_needed_by_all)
         if self._replay_mode != NO_REPLAY:
@@ -152,9 +154,9 @@ class Actor(TrainedRole):
                 return mini_batches
             # Groups whose episodes have all failed leave fewer mini-batches than the examples make.
             parts = zip(mini_batches, self._mini_batches(examples, loss, seed), strict=False)
-            return [_with_examples(*sampled, supervised, weight) for sampled, (supervised, _) in parts]
+            return [_with_examples(*sampled, temperature, given, weight) for sampled, (given, _) in parts]
 
-        return self._optimize(self._over_epochs(of_epoch, step), step, self.name, correction_metrics)
+        return self._optimize(batch, self._over_epochs(of_epoch, step), step, self.name, correction_metrics)
 
     def note_sampling(self, version: int) -> None:
         """Take note of the version that has just sampled. No batch is newer, whichever columns a flow drops."""
@@ -195,10 +197,10 @@ class Actor(TrainedRole):
         return super().take_reports()
 
     def _optimize(
-        self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
+        self, batch: Batch, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
     ) -> Future[Metrics]:
         self._measure_gap()
-        return super()._optimize(mini_batches, step, prefix, known)
+        return super()._optimize(batch, mini_batches, step, prefix, known)
 
     def _measure_gap(self) -> None:
         """Where no pass has measured it along the way, a few of the samples get one of their own."""
@@ -217,20 +219,19 @@ class Actor(TrainedRole):
 
     def _is_outdated(self, batch: Batch) -> bool:
         """Say whether the actor has been updated since it sampled the batch, in this step or an earlier one."""
-        if "rollout_log_probs" not in batch:
+        if not batch.is_sampled:
             return False
         return (
             self._newest_sampled_version < self.version or self._step_of_oldest_weights(batch) < self.update_steps[-1]
         )
 
     def _step_of_oldest_weights(self, batch: Batch) -> int:
-        if "weights_version" in batch:
-            return int(batch["weights_version"].min())
-        return self.update_steps[self._newest_sampled_version]
+        of_latest_sampling = self.update_steps[self._newest_sampled_version]
+        return min(batch.listed("weights_version", of_latest_sampling), default=of_latest_sampling)
 
     def _require_recent(self, batch: Batch) -> None:
         allowed = self.config.algorithm.allowed_staleness
-        is_sampled = "weights_version" in batch or "rollout_log_probs" in batch
+        is_sampled = batch.only_present("weights_version", "rollout_log_probs")
         if is_sampled and (staleness := self.staleness(batch)) > allowed:
             raise RunError(
                 f"step {self.step}: the responses are {staleness} step(s) old, where {allowed} are allowed. "
@@ -238,7 +239,7 @@ class Actor(TrainedRole):
             )
 
     def _require_routes(self, batch: Batch) -> None:
-        if batch and ROUTES not in batch:
+        if batch and not batch.has_routes:
             source = "`sample`" if self._replay_mode == REPLAY_SAMPLER else "`old_log_probs`"
             raise RunError(
                 f"step {self.step}: actor.router_replay.mode={self._replay_mode} trains on the experts in the column "
@@ -261,8 +262,8 @@ class Actor(TrainedRole):
         """Add `old_log_probs` to the updates after the first, in one pass. The first is its own old policy."""
         if not mini_batches:
             return []
-        read = *TOKEN_COLUMNS, "rollout_log_probs", ROUTES
-        parts = [rows.only(*(name for name in read if name in rows)) for rows, _ in mini_batches]
+        read = *TOKEN_COLUMNS, "rollout_log_probs", TEMPERATURE, ROUTES
+        parts = [rows.only_present(*read) for rows, _ in mini_batches]
         old = self._old_log_prob_pass(Batch.concatenate(parts), records_routes=False).result()
         bounds = itertools.pairwise(itertools.accumulate(map(len, parts), initial=0))
         columns = old.split([range(start, end) for start, end in bounds])
@@ -337,7 +338,9 @@ def _shares(batch: Batch, other: Batch, names: tuple[str, ...]) -> bool:
     return all(batch.columns.get(name) is other[name] for name in names)
 
 
-def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -> tuple[Batch, Loss]:
+def _with_examples(
+    sampled: Batch, loss: Loss, temperature: float, examples: Batch, weight: float
+) -> tuple[Batch, Loss]:
     """Join sampled rows with supervised ones.
 
     Both kinds of row go through one backward pass. The examples get zeros in the columns that they lack.
@@ -348,9 +351,10 @@ def _with_examples(sampled: Batch, loss: Loss, examples: Batch, weight: float) -
         for name, column in sampled.without(ROUTES).columns.items()
         if isinstance(column, Ragged)
     }
-    if ROUTES in sampled:  # the examples have none, so the routers choose for them
+    if sampled.has_routes:  # the examples have none, so the routers choose for them
         zeros[ROUTES] = Ragged(sampled[ROUTES].values[:0], [0] * len(examples))
     supervised = Batch(**zeros).join(examples.only("prompts", "responses", "response_mask", "group"))
     rows = Batch.concatenate([sampled.only(*supervised.columns), supervised])
-    rows = rows.join(is_supervised=torch.arange(len(rows)) >= len(sampled))
+    is_supervised = torch.arange(len(rows)) >= len(sampled)
+    rows = rows.join(is_supervised=is_supervised, temperature=torch.where(is_supervised, 1.0, temperature))
     return rows, partial(with_supervised_term, loss=loss, coefficient=weight, aggregate=Aggregation.over(mask))

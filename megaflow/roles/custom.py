@@ -5,7 +5,7 @@ from typing import Any
 
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
-from megaflow.roles.role import Deployment, Role
+from megaflow.cluster.role import Deployment, Role
 from megaflow.roles.specs import Workers
 
 

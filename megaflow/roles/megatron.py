@@ -1,38 +1,37 @@
-"""The Megatron roles: frozen models and trained ones."""
+"""Trainers as a flow calls them: frozen models that give columns of a batch, and trained ones that update on it."""
 
 import math
 import random
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from torch import Tensor
 
 from megaflow.algorithms.aggregation import Aggregation, Loss, Shares
 from megaflow.algorithms.episodes import SampledTokens, loss_by_episode
 from megaflow.algorithms.gap import GAP_METRICS
 from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.schedule import learning_rate
-from megaflow.batch import Batch
-from megaflow.cluster.group import Replicas
+from megaflow.batch import ROUTES, TEMPERATURE, Batch
 from megaflow.cluster.pools import Residence
+from megaflow.cluster.role import Deployment, Metrics
 from megaflow.config.schema import Config
 from megaflow.config.schema.megatron import TrainedConfig
 from megaflow.config.schema.roles import NO_REPLAY
-from megaflow.data.balance import PackLimits
-from megaflow.data.routes import ROUTES, RouteFormat, routes_fault
 from megaflow.errors import RunError, UserError
-from megaflow.models.flops import Work, pair_cost, training_passes
+from megaflow.models.flops import Work, training_passes
 from megaflow.models.hub import Model
-from megaflow.roles.role import Deployment, Metrics, Role
+from megaflow.packing.balance import PackLimits
+from megaflow.packing.routes import RouteFormat, routes_fault
 from megaflow.roles.specs import FrozenModel, TrainedModel
-from megaflow.roles.trainer_worker import TrainerWorker
-from megaflow.tracking.profiler import ProfileOrder
-from megaflow.weights.layout import TrainLayout
+from megaflow.trainer.client import Trainer, TrainerSettings, added_shares
+from megaflow.trainer.worker import TrainerWorker
 
 TOKEN_COLUMNS = ("prompts", "responses", "response_mask")
 COMPUTED_TOKENS = "perf/computed_tokens"
@@ -46,39 +45,28 @@ _WHY_SKIPPED = (
 type RowChoice = Callable[[Batch], list[int]]
 
 
-class MegatronRole(Role):
+class MegatronRole(Trainer):
     def __init__(
         self, spec: FrozenModel, deployment: Deployment, config: Config, model: Model, teachers: Sequence[Model] = ()
     ) -> None:
-        super().__init__(spec.name, TrainerWorker, deployment)
         self.config = config
-        self.model = model
+        self.step = 0
         self.max_tokens = spec.max_tokens(config)
         self._replay_mode = spec.replay_mode(config)
-        megatron = spec.megatron(config)
-        optim = spec.keys(config).optim if isinstance(spec, TrainedModel) else None
-        self.layout = layout = TrainLayout.of(megatron, self.pool.size)
-        replica_of_rank = [layout.replica_of(rank) for rank in range(layout.world)]
-        self.group.replicas = Replicas(
-            replica_of_rank, layout.output_ranks(), config.model.share_prompts, pair_cost(model.spec)
+        self._samples = "rollout" in deployment.pool_of_role or bool(config.trainer.rollouts_from)
+        settings = TrainerSettings(
+            model=model,
+            megatron=spec.megatron(config),
+            limits=self._limits(self.max_tokens),
+            limits_key=spec.budget_key,
+            optim=spec.keys(config).optim if isinstance(spec, TrainedModel) else None,
+            replays_routes=self._replay_mode != NO_REPLAY,
+            teachers=teachers,
         )
+        super().__init__(spec.name, deployment, settings)
 
-        def start() -> None:
-            self.group.wait_until_up()
-            url = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
-            arguments = url, layout.world, model, megatron, deployment.dtype, optim, self._replay_mode != NO_REPLAY
-            self.group.call(TrainerWorker.start, *arguments, teachers).result()
-
-        self.started = self.submit("start", Residence.ALL, start)
-
-    def reside(self, residence: Residence) -> None:
-        self.group.call(TrainerWorker.reside, residence >= Residence.WEIGHTS, residence is Residence.ALL).result()
-
-    def begin_profile(self, order: ProfileOrder) -> Future[Any]:
-        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.begin_profile, order).result())
-
-    def end_profile(self) -> Future[Any]:
-        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.end_profile).result())
+    def begin_step(self, step: int) -> None:
+        self.step = step
 
     def log_probs(self, batch: Batch) -> Future[Batch]:
         """Return each response token's log-prob as `<role>_log_probs`. Sampled tokens get the rollout's temperature."""
@@ -89,7 +77,7 @@ class MegatronRole(Role):
         """Return `<name>_log_probs`, as a frozen role of that name would that has this model without its adapters."""
 
         def column() -> Batch:
-            arguments = batch.only(*TOKEN_COLUMNS), self._limits(self.max_tokens), self._temperature(batch)
+            arguments = batch.only(*TOKEN_COLUMNS), self.limits, self._temperature(batch)
             outputs = self.group.call(TrainerWorker.infer_with_base, *arguments).result()
             return Batch(**{f"{name}_log_probs": outputs["log_probs"]})
 
@@ -97,10 +85,8 @@ class MegatronRole(Role):
 
     def read_out(self, batch: Batch, readout: Readout, temperature: float) -> Future[Batch]:
         """Return the outputs of a teacher's head, at a temperature that the caller chooses."""
-        arguments = batch.only(*TOKEN_COLUMNS), self._limits(self.max_tokens), temperature, False, readout
-        return self.submit(
-            self.name, Residence.WEIGHTS, lambda: self.group.call(TrainerWorker.infer, *arguments).result()
-        )
+        infer = partial(self.infer, batch.only(*TOKEN_COLUMNS), self.limits, temperature, readout=readout)
+        return self.submit(self.name, Residence.WEIGHTS, infer)
 
     def values(self, batch: Batch) -> Future[Batch]:
         self._require_head("value", "values")
@@ -116,25 +102,33 @@ class MegatronRole(Role):
     def _infer(
         self, batch: Batch, max_tokens: int, records_routes: bool = False, readout: Readout = USUAL_READOUT
     ) -> Batch:
-        limits = self._limits(max_tokens)
         rows = batch.only(*TOKEN_COLUMNS, *readout.inputs).join(self._routes_of(batch))
-        return self.group.call(
-            TrainerWorker.infer, rows, limits, self._temperature(batch), records_routes, readout
-        ).result()
+        return self.infer(rows, self._limits(max_tokens), self._temperature(batch), records_routes, readout)
 
     def _limits(self, max_tokens: int) -> PackLimits:
         return PackLimits(max_tokens, share_prompts=self.config.model.share_prompts)
 
     def _routes_of(self, batch: Batch) -> Batch | None:
         """Return the batch's routes if this role replays them. Any other role's routers choose for themselves."""
-        if self._replay_mode == NO_REPLAY or ROUTES not in batch:
+        if self._replay_mode == NO_REPLAY or not batch.has_routes:
             return None
         if fault := routes_fault(batch, RouteFormat.of(self.model.spec)):
             raise RunError(f"step {self.step}: the {self.name} cannot replay the column {ROUTES}: {fault}")
         return batch.only(ROUTES)
 
     def _temperature(self, batch: Batch) -> float:
-        return self.config.rollout.temperature if "rollout_log_probs" in batch else 1.0
+        """Return the temperature of the rows' log-probs: their own, that of their sampling, or else 1."""
+        if TEMPERATURE in batch:
+            return _one_temperature(batch[TEMPERATURE])
+        of_sampling = self.config.rollout.temperature
+        if batch.is_sampled:
+            return of_sampling
+        if self._samples and of_sampling != 1 and self.model.spec.head == "language":
+            raise UserError(
+                f"the {self.name} cannot tell whether these rows were sampled at rollout.temperature={of_sampling:g}. "
+                f"Keep their column rollout_log_probs, or give them a column {TEMPERATURE}, such as one of ones"
+            )
+        return 1.0
 
 
 class TrainedRole(MegatronRole):
@@ -148,28 +142,6 @@ class TrainedRole(MegatronRole):
         self._reports: list[Future[Metrics]] = []
         self._skips_in_a_row = 0
         self._has_learned = False
-        # The optimizer's steps that the driver knows to be whole, with those of the checkpoint that it resumed.
-        self.optimizer_updates = 0
-        self.has_failed_call = False
-
-    @property
-    def version(self) -> int:
-        """Return the number of calls so far that update the weights, whether or not they have run yet."""
-        return len(self.update_steps) - 1
-
-    def submit[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
-        def watched() -> Result:
-            try:
-                return work()
-            except RunError:
-                self.has_failed_call = True
-                raise
-
-        return super().submit(phase, need, watched)
-
-    def updates_on_ranks(self) -> Future[list[int]]:
-        """Ask each rank how many steps its optimizer has begun, once the calls that are queued by now have run."""
-        return self.pool.queue.submit(lambda: self.group.call(TrainerWorker.optimizer_updates).result())
 
     def take_reports(self) -> list[Future[Metrics]]:
         """Hand over the work since the last call, so that the run sees its failures even if the flow does not look."""
@@ -190,45 +162,9 @@ class TrainedRole(MegatronRole):
         if self._skips_in_a_row and not self._has_learned:
             raise RunError(f"the {self.name} skipped all of its updates, {_WHY_SKIPPED}")
 
-    def export(self, target: Path, adapter: Path | None = None) -> Future[Any]:
-        """Write the model in Hugging Face format, with any adapters merged. `adapter` gets those in PEFT's format."""
-
-        def export() -> None:
-            self._require_finite_weights()
-            if adapter and self.model.spec.lora:  # first, since the model's folder marks a run as finished
-                self.group.call(TrainerWorker.export_adapter, adapter).result()
-            self.group.call(TrainerWorker.export, target).result()
-
-        return self.submit("export", Residence.WEIGHTS, export)
-
-    def begin_save(self, folder: Path) -> Future[Any]:
-        """Start saving.
-
-        The future is done once the state is copied to the host. The ranks write it while they go on.
-        """
-
-        def copy_state() -> None:
-            self._require_finite_weights()
-            self.group.call(TrainerWorker.begin_save, folder).result()
-
-        return self.submit("save_checkpoint", Residence.ALL, copy_state)
-
-    def check_save(self) -> None:
-        self.group.call(TrainerWorker.check_save).result()
-
-    def finish_save(self, is_needless: Callable[[], bool]) -> None:
-        self.group.call(TrainerWorker.finish_save).wait(is_needless)
-
-    def resume_optimizer(self) -> Future[Any]:
-        def resume() -> None:
-            self.group.call(TrainerWorker.resume_optimizer).result()
-            self.optimizer_updates = self.group.call(TrainerWorker.optimizer_updates).result()[0]
-
-        return self.submit("start", Residence.ALL, resume)
-
     def train(self, batch: Batch, loss: Callable[..., Shares], step: int, prefix: str = "train") -> Future[Metrics]:
         """Make one update for each mini-batch, on `loss(rows, aggregate=...)`."""
-        return self._optimize(self._over_epochs(partial(self._mini_batches, batch, loss), step), step, prefix)
+        return self._optimize(batch, self._over_epochs(partial(self._mini_batches, batch, loss), step), step, prefix)
 
     def evaluate(self, batch: Batch, loss: Callable[..., Shares]) -> Future[Metrics]:
         """Return what `train` would report if the batch were one mini-batch, with nothing updated."""
@@ -282,7 +218,7 @@ class TrainedRole(MegatronRole):
         Only the rows that are `computed` are returned, but the divisors are those of all.
         """
         aggregate = self._aggregation(rows)
-        if "episode" in rows:
+        if rows.has_agents:
             mask = rows["response_mask"]
             rows = rows.join(episode_lengths=mask.like(mask.spread(SampledTokens(rows).trained_by_row())))
             episodes = len(rows["episode"][mask.sum() > 0].unique())
@@ -294,13 +230,13 @@ class TrainedRole(MegatronRole):
         return rows, partial(loss, aggregate=aggregate)
 
     def _optimize(
-        self, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
+        self, batch: Batch, mini_batches: list[tuple[Batch, Loss]], step: int, prefix: str, known: Metrics | None = None
     ) -> Future[Metrics]:
-        """Queue the updates. Their metrics come with those that are `known` already."""
+        """Queue the updates on a batch. Their metrics come with those that are `known` already."""
         keys = self._own
         assert self.config.trainer.total_training_steps
-        share_prompts = self.config.model.share_prompts
-        limits = PackLimits(self.max_tokens, keys.ppo_micro_batch_size_per_gpu, share_prompts)
+        limits = replace(self.limits, max_rows=keys.ppo_micro_batch_size_per_gpu)
+        of_head = self._temperature(batch), self._readout(batch)
         lr = learning_rate(keys.optim, step, self.config.trainer.total_training_steps)
 
         def update() -> Metrics:
@@ -309,7 +245,6 @@ class TrainedRole(MegatronRole):
             done: list[Work] = []
             began = time.perf_counter()
             for rows, loss in mini_batches:
-                of_head = self._temperature(rows), self._readout(rows)
                 replicas = self.group.call(TrainerWorker.train, rows, loss, limits, lr, *of_head).result()
                 shares, gradient_norms, works = zip(*replicas, strict=True)
                 done += works
@@ -324,9 +259,13 @@ class TrainedRole(MegatronRole):
             progress = {"grad_norm": fmean(norms), "lr": lr, "skipped_updates": skipped}
             return _prefixed(prefix, means | usage | progress) | (known or {})
 
-        self.update_steps.append(self.step)
+        self._count_update()
         self._reports.append(self.submit(f"update_{self.name}", Residence.ALL, update))
         return self._reports[-1]
+
+    def _count_update(self) -> None:
+        super()._count_update()
+        self.update_steps.append(self.step)
 
     def _count_skips(self, gradient_norm: float, step: int) -> None:
         if math.isfinite(gradient_norm):
@@ -339,10 +278,6 @@ class TrainedRole(MegatronRole):
             raise RunError(
                 f"step {step}: the {self.name} skipped {self._skips_in_a_row} updates in a row, {_WHY_SKIPPED}"
             )
-
-    def _require_finite_weights(self) -> None:
-        if not all(self.group.call(TrainerWorker.has_finite_weights).result()):
-            raise RunError(f"some of the {self.name}'s weights are not finite, so they are neither saved nor exported")
 
     def _usage(self, work: Work, seconds: float) -> Metrics:
         """Return the fullest device's memory, the MFU of the updates that did this work, and the actor's tokens."""
@@ -357,11 +292,11 @@ class TrainedRole(MegatronRole):
         return usage
 
 
-def added_shares(shares: Iterable[Mapping[str, float]]) -> Mapping[str, float]:
-    totals: Counter[str] = Counter()
-    for share in shares:
-        totals.update(share)
-    return totals
+def _one_temperature(column: Any) -> float:
+    values = set(column.tolist()) if isinstance(column, Tensor) and column.dim() == 1 else set()
+    if len(values) != 1 or not min(values) > 0:
+        raise UserError(f"the column {TEMPERATURE} should be a tensor that has one positive number for all rows")
+    return float(values.pop())
 
 
 def _apart_from_training(name: str) -> str:
@@ -370,3 +305,15 @@ def _apart_from_training(name: str) -> str:
 
 def _prefixed(prefix: str, metrics: Mapping[str, Any]) -> Metrics:
     return {name if "/" in name else f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+
+
+class BaseOfActor:
+    """It has no workers and no memory of its own. Its passes are queued on the actor's."""
+
+    name = "ref"
+
+    def __init__(self, actor: MegatronRole) -> None:
+        self._actor = actor
+
+    def log_probs(self, batch: Batch) -> Future[Batch]:
+        return self._actor.base_log_probs(batch, self.name)

@@ -1,21 +1,29 @@
 """A frozen sequence classifier that scores responses."""
 
+import math
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from megaflow.batch import Batch
 from megaflow.cluster.pools import Residence
+from megaflow.cluster.role import Deployment
 from megaflow.config.schema import Config
-from megaflow.data.columns import Columns
 from megaflow.data.examples import Reply, for_classifier, replies_batch, with_one_prompt
+from megaflow.data.read.columns import Columns
+from megaflow.episode import Task
 from megaflow.errors import RunError, UserError
 from megaflow.models.chat.conversation import Conversation, Passage
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.roles.megatron import MegatronRole
-from megaflow.roles.role import Deployment
 from megaflow.roles.specs import ScoringModel
+
+
+class ModelScore(NamedTuple):
+    origin: str  # of the prompt
+    score: float
+    lost_its_start: bool  # to fit the model's context
 
 
 def scored_text(renderer: Renderer, prompt: Any, row: Columns, response: str) -> Passage:
@@ -35,43 +43,39 @@ class Classifier(MegatronRole):
     ) -> None:
         super().__init__(spec, deployment, config, model)
         self._data = config.data
-        self._actor_tokenizer: Any = tokenizers.get("actor")  # `eval` has texts, and no actor
         self._renderer = Renderer(tokenizers[spec.name], {})  # the template's arguments are for the actor's
         self._longest = min(self.max_tokens * self.layout.cp - 1, model.spec.max_length)
 
-    def score(self, source: Batch | Future[Batch], phase: str) -> Future[Batch]:
-        """Return each response's `text`, its `score`, and whether the conversation `lost_its_start` to fit."""
+    def score(self, conversations: Future[list[tuple[Task, str]]], phase: str) -> Future[list[ModelScore]]:
+        """Score each task's prompt with the response beside it, in the pool's next turn."""
+        return self.submit(phase, Residence.WEIGHTS, lambda: self.score_now(conversations.result()))
 
-        def score() -> Batch:
-            batch = source.result() if isinstance(source, Future) else source
-            texts = self._actor_tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
-            has_episodes = "own_words" in batch
-            return self.score_texts(batch, batch["own_words"] if has_episodes else texts).join(text=texts)
-
-        return self.submit(phase, Residence.WEIGHTS, score)
-
-    def score_texts(self, batch: Batch, texts: list[str]) -> Batch:
+    def score_now(self, conversations: list[tuple[Task, str]]) -> list[ModelScore]:
         """Score at once. The caller sees to it that the weights are on the devices."""
-        rows, is_cut = self._tokenize(batch, texts)
-        scores = self._infer(rows, self.max_tokens)["predictions"].sum()
-        if not scores.isfinite().all():
-            raise RunError(f"the {self.name}'s score for {batch.where(~scores.isfinite())['origin'][0]} is not finite")
-        return Batch(score=scores, text=texts, lost_its_start=is_cut)
-
-    def _tokenize(self, batch: Batch, texts: list[str]) -> tuple[Batch, list[bool]]:
-        rendered = []
-        columns = batch["columns"] if "columns" in batch else [{}] * len(batch)
-        for origin, prompt, values, text in zip(batch["origin"], batch["raw_prompt"], columns, texts, strict=True):
-            try:
-                rendered.append(scored_text(self._renderer, prompt, Columns(values, self._data), text))
-            except UserError as error:
-                raise UserError(f"{origin}, for the {self.name}: {error}") from None
+        if not conversations:
+            return []
+        origins = [task.origin for task, _ in conversations]
+        rendered = [self._render(task, response) for task, response in conversations]
         wholes = [tokens.ids for tokens in self._renderer.encoder.tokenize(rendered)]
+        scores = self._infer(self._batch_of(wholes, origins), self.max_tokens)["predictions"].sum().tolist()
+        for origin, score in zip(origins, scores, strict=True):
+            if not math.isfinite(score):
+                raise RunError(f"the {self.name}'s score for {origin} is not finite")
+        return list(map(ModelScore, origins, scores, [len(ids) > self._longest for ids in wholes]))
+
+    def _render(self, task: Task, response: str) -> Passage:
+        try:
+            return scored_text(self._renderer, task.raw_prompt, Columns(task.columns, self._data), response)
+        except UserError as error:
+            raise UserError(f"{task.origin}, for the {self.name}: {error}") from None
+
+    def _batch_of(self, wholes: list[Any], origins: list[str]) -> Batch:
+        """Return the sequences as rows, in which the responses to one prompt share its tokens."""
         sequences = [for_classifier(ids[-self._longest :], self.model.pad_token) for ids in wholes]
         replies: dict[int, Reply] = {}
-        for rows in batch.rows_by("row"):
+        for rows in Batch(origin=origins).rows_by("origin"):
             shared = with_one_prompt([sequences[row] for row in rows])
             if not len(shared[0].prompt):  # cut at different places
                 shared = [with_one_prompt([sequences[row]])[0] for row in rows]
             replies |= zip(rows, shared, strict=True)
-        return replies_batch([replies[row] for row in range(len(batch))]), [len(ids) > self._longest for ids in wholes]
+        return replies_batch([replies[row] for row in range(len(sequences))])

@@ -16,8 +16,8 @@ from megaflow.config.schema.distillation import EXACT_REVERSE, TOP_K
 from megaflow.data.fields import text_in_column
 from megaflow.data.files import Row
 from megaflow.errors import UserError
+from megaflow.futures import when_done
 from megaflow.roles.megatron import MegatronRole
-from megaflow.roles.role import when_done
 
 
 class EndTokens(NamedTuple):
@@ -31,7 +31,7 @@ def teacher_of_each(batch: Batch, config: Config) -> list[int]:
     if len(names) == 1:
         return [0] * len(batch)
     column = config.distillation.teacher_key
-    origins = batch["origin"] if "origin" in batch else ["a row"] * len(batch)
+    origins = batch.listed("origin", "a row")
     if "teacher_key" in batch:
         return teacher_indices(batch["teacher_key"], origins, config)
     if "columns" not in batch:

@@ -1,28 +1,27 @@
-"""Bring a run up on Ray, run its flow, and take it down again."""
+"""Open a run in its folder and on its cluster, run its flow, and restart it after a failure."""
 
+import errno
 import itertools
+import json
+import os
 import signal
 import tempfile
-import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from megaflow.cluster.group import WorkerSettings
-from megaflow.cluster.pools import Pools
-from megaflow.cluster.reservation import NoRoom
-from megaflow.cluster.session import is_embedded, ray_session
+from megaflow.atomic import write_atomically
+from megaflow.checkpoint.store import Store
+from megaflow.cluster.pools import NoRoom
+from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.config.secrets import scrubbed
-from megaflow.engines.sglang.settings import nccl_environment
-from megaflow.errors import RunError, UserError, refuse
-from megaflow.preflight.host_needs import HostNeed, host_findings
+from megaflow.errors import RunError, UserError
 from megaflow.preflight.setup import Setup
-from megaflow.roles.role import Deployment
-from megaflow.run.disk import full_disk_fault
+from megaflow.run.cluster import Cluster
 from megaflow.run.loop import Run
-from megaflow.run.restart import can_requeue, continued, last_checkpoint, record_run, recorded_run
 from megaflow.run.resume import NothingToDo, begin_start
 from megaflow.run.signals import StopRequest
 from megaflow.run.starts import record_start
@@ -30,22 +29,108 @@ from megaflow.run.val_only import for_validation_alone
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder
 
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_PROBE_BYTES = 1 << 20
+# A file that lasts from one allocation of a Slurm job to the next.
+_RECORD_VARIABLE = "MEGAFLOW_JOB_RECORD"
+# They may hold the time, as the quickstart's do.
+_NAMING_KEYS = "project_name", "experiment_name", "default_local_dir"
 
-def train(setup: Setup, stop: StopRequest | None = None) -> bool:
-    """Run the flow, with its restarts. Return whether it was cut short at the request, and can be resumed."""
+
+def full_disk_fault(error: Exception, run_folder: Path) -> str | None:
+    """Return a message that names the disk, if the run folder's has no room."""
+    reason = _failed_probe(run_folder)
+    is_of_export = ".final.partial" in str(error) or ".adapter.partial" in str(error)
+    if reason is None and is_of_export:  # a failed export has freed its room again
+        reason = next((os.strerror(code) for code in _NO_ROOM if os.strerror(code) in str(error)), None)
+    if reason is None:
+        return None
+    folder = run_folder.resolve()
+    mount = next(path for path in (folder, *folder.parents) if path.is_mount())
+    return (
+        f"the disk at {mount}, which holds {run_folder}, is full ({reason}). "
+        "Make room there and run the command again; trainer.max_actor_ckpt_to_keep limits the checkpoints"
+    )
+
+
+def _failed_probe(folder: Path) -> str | None:
+    """Return why a write fails for want of room, if it does.
+
+    A quota does not show in the disk's free space, so this tries a write.
+    """
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(_PROBE_BYTES))
+            probe.flush()
+            os.fsync(probe.fileno())
+    except OSError as error:
+        return error.strerror if error.errno in _NO_ROOM else None
+    return None
+
+
+def can_requeue() -> bool:
+    return bool(os.environ.get(_RECORD_VARIABLE))
+
+
+def record_run(config: Config, restarts: int) -> None:
+    if record := os.environ.get(_RECORD_VARIABLE):
+        names = {f"trainer.{key}": getattr(config.trainer, key) for key in _NAMING_KEYS}
+        try:
+            write_atomically(Path(record), json.dumps({"names": names, "restarts": restarts}))
+        except OSError as error:
+            raise UserError(
+                f"cannot write {record} ({error.strerror}), by which a requeued job finds its run; "
+                "give the job a working directory that it can write to, with sbatch --chdir"
+            ) from None
+
+
+def recorded_run(setup: Setup) -> tuple[Setup | None, int]:
+    """Return the run that an earlier allocation of this job began, and the restarts that it has used."""
+    record = os.environ.get(_RECORD_VARIABLE)
+    if not record or not os.path.exists(record):
+        return None, 0
+    facts = json.loads(Path(record).read_bytes())
+    return replace(setup, config=with_values(setup.config, facts["names"])), facts["restarts"]
+
+
+def continued(setup: Setup) -> Setup:
+    """Whatever the mode, the first start left only this run's checkpoints in the folder. Without one, start over."""
+    mode = "resume_path" if setup.config.trainer.resume_mode == "resume_path" else "disable"
+    mode = "auto" if last_checkpoint(setup.config) else mode
+    return replace(setup, config=with_values(setup.config, {"trainer.resume_mode": mode}))
+
+
+def last_checkpoint(config: Config) -> Path | None:
+    folder = Path(config.trainer.default_local_dir).expanduser().absolute()
+    checkpoint = Store(folder).latest()[0] if folder.is_dir() else None
+    return checkpoint.folder if checkpoint else None
+
+
+class Outcome(NamedTuple):
+    folder: Path
+    is_cut_short: bool = False  # at a stop request, with a checkpoint from which it can be resumed
+
+
+def train(setup: Setup, stop: StopRequest | None = None) -> Outcome:
+    """Run the flow to its end, or until it is asked to stop."""
     if setup.config.trainer.val_only:
         with open_run(setup) as validating:
             setup.flow(validating)
-        return False
+        return Outcome(validating.folder.path)
     requeued, used = recorded_run(setup)
-    stop = stop or StopRequest()
     setup = requeued or setup
+    is_cut_short = _train_with_restarts(setup, stop or StopRequest(), bool(requeued), used)
+    return Outcome(Path(setup.config.trainer.default_local_dir).expanduser().absolute(), is_cut_short)
+
+
+def _train_with_restarts(setup: Setup, stop: StopRequest, is_requeued: bool, used: int) -> bool:
+    """Return whether the run was cut short. A requeued job has `used` some of its restarts already."""
     config = setup.config
     has_started = False
     for restarts in itertools.count(used):
         run = None
         try:
-            with open_run(setup, stop, bool(requeued or restarts), restarts) as run:
+            with open_run(setup, stop, is_requeued or restarts > 0, restarts) as run:
                 has_started = True
                 stop.can_wait_for_step = run.can_wait_for_step
                 setup.flow(run)
@@ -98,57 +183,13 @@ def open_run(
         devices = sum(map(sum, placement.pools.values()))
         unit = "GPU(s)" if trainer.device == "cuda" else "CPU rank(s)"
         say(f"starting {', '.join(pool_of_role)} on {devices} {unit}; the run folder is {folder.path}")
-        with (
-            ray_session() as environment,
-            closing(Pools(placement.pools, trainer.device, config.placement.timeout_s)) as pools,
-            pools.keeping_rays_logs(folder.logs / "ray" / time.strftime("%Y-%m-%d_%H-%M-%S")),
-        ):
-            if not is_embedded():
-                _require_shared_folders(setup, folder, pools)
-                _require_host_memory(setup, pools)
-            if "rollout" in pool_of_role and pool_of_role["actor"] != pool_of_role["rollout"]:
-                environment = environment | nccl_environment(config.rollout)
-            environment = _users_variables(config) | environment
-            worker_settings = WorkerSettings(trainer.device, environment, folder.logs, trainer.call_timeout_s)
-            deployment = Deployment(pools, pool_of_role, worker_settings, setup.dtype)
-            with closing(Run(setup, folder, deployment, start, should_stop)) as run:
-                try:
-                    yield run
-                    run.finish()
-                except (Exception, SystemExit):
-                    run.save_after_failure()
-                    raise
-
-
-def _users_variables(config: Config) -> dict[str, str]:
-    variables = {name: value for name, value in config.trainer.env_vars.items() if value is not None}
-    return {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in variables.items()}
-
-
-def _require_host_memory(setup: Setup, pools: Pools) -> None:
-    needs: dict[tuple[str, int], list[HostNeed]] = defaultdict(list)
-    for pool, pool_needs in setup.host_needs.items():
-        for node, need in zip(pools[pool].nodes, pool_needs, strict=True):
-            needs[node.name, node.memory].append(need)
-    findings = [
-        host_findings(setup.config, HostNeed.of_all(parts), memory, f"the node {name}")
-        for (name, memory), parts in needs.items()
-    ]
-    # The nodes are mostly alike, so one line stands for all.
-    refuse([fault for faults, _ in findings for fault in faults][:1])
-    for warning in [warning for _, warnings in findings for warning in warnings][:1]:
-        notice(warning)
-
-
-def _require_shared_folders(setup: Setup, folder: RunFolder, pools: Pools) -> None:
-    """Check that every node sees the folders. It takes a new file, as a node may have its own folder of that name."""
-    if "working_dir_files" in folder.path.parts:
-        notice("the run folder is inside the Ray job's temporary folder; set an absolute trainer.default_local_dir")
-    with tempfile.NamedTemporaryFile(prefix=".probe-", dir=folder.path) as probe:
-        if nodes := pools.nodes_without(Path(probe.name)):
-            raise UserError(
-                f"the run folder {folder.path} cannot be seen from {', '.join(nodes)}; "
-                "set trainer.default_local_dir to a path on a file system that every node shares"
-            )
-    for model in setup.model_folders:
-        pools.require_model(model)
+        with ExitStack() as stack:
+            # Not entered, since that would wait for the models, and the scorers and agents start beside them.
+            cluster = stack.push(Cluster(setup.cluster_plan(folder, start.checkpoint)))
+            run = stack.enter_context(closing(Run(setup, folder, cluster, start, should_stop)))
+            try:
+                yield run
+                run.finish()
+            except (Exception, SystemExit):
+                run.save_after_failure()
+                raise

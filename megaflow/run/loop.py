@@ -18,35 +18,34 @@ import torch
 from megaflow.algorithms.gap import GAP_METRICS, LOGPROB_GAP
 from megaflow.batch import Batch
 from megaflow.checkpoint.store import AUTOMATIC, Checkpoint, Store
+from megaflow.cluster.role import Metrics, Role
 from megaflow.config.secrets import scrubbed
-from megaflow.data.sampler import Sampler
+from megaflow.data.order import EpochOrder
 from megaflow.errors import RunError, UserError
-from megaflow.experience.agents import Agents
+from megaflow.experience.batches import WholeBatches
 from megaflow.experience.feed import Feed
 from megaflow.experience.rows import RowStream
-from megaflow.experience.saved import SavedFeed
-from megaflow.experience.streaming.feed import StreamingFeed
+from megaflow.experience.saved import SavedRollouts
+from megaflow.experience.streaming.source import GroupStream
+from megaflow.futures import results
 from megaflow.preflight.identity import TRAIN_FILES
 from megaflow.preflight.saved_rollouts import last_saved_step
 from megaflow.preflight.setup import Setup
 from megaflow.roles.actor_critic import Actor, Critic
-from megaflow.roles.base_model import BaseOfActor
-from megaflow.roles.megatron import COMPUTED_TOKENS, MegatronRole, TrainedRole
-from megaflow.roles.reward import Reward
-from megaflow.roles.role import Deployment, Metrics, Role, results
-from megaflow.roles.rollout import Rollout
+from megaflow.roles.megatron import COMPUTED_TOKENS, BaseOfActor, MegatronRole, TrainedRole
+from megaflow.roles.rollout import Player, Rollout
+from megaflow.run.cluster import Cluster
 from megaflow.run.profiling import Profiling
-from megaflow.run.rescue import updates_on_ranks
 from megaflow.run.resume import Start, retention
 from megaflow.run.roles import AGENTS, start_roles
-from megaflow.run.saving import Save
+from megaflow.run.saving import Save, updates_on_ranks
 from megaflow.run.signals import warn_before_time_runs_out
 from megaflow.run.starts import IDENTITY
 from megaflow.run.validation import Validator, validate
+from megaflow.scoring.scorer import Scorer
 from megaflow.tracking.console import duration, notice, say
 from megaflow.tracking.folder import RunFolder, for_json, logged_rows
-from megaflow.tracking.metrics import verdict_metrics
-from megaflow.tracking.summary import speed, summary
+from megaflow.tracking.metrics import speed, summary, verdict_metrics
 from megaflow.tracking.symptoms import gap_fault
 from megaflow.tracking.tracker import Tracker
 
@@ -67,7 +66,7 @@ class Run:
         self,
         setup: Setup,
         folder: RunFolder,
-        deployment: Deployment,
+        cluster: Cluster,
         start: Start,
         should_stop: Callable[[], bool],
     ) -> None:
@@ -80,7 +79,8 @@ class Run:
         self.total_steps = setup.config.trainer.total_training_steps
         self.state: dict[str, Any] = {}  # the flow's own, as JSON values: it is saved and restored with each checkpoint
         self.is_stopped = False
-        self._pools = deployment.pools
+        self._cluster = cluster
+        self._pools = cluster.deployment.pools
         self._should_stop = should_stop
         self._closing = ExitStack()
         self._rows = RowStream(setup.inputs.train, setup.identity.data[TRAIN_FILES], self.config)
@@ -98,7 +98,7 @@ class Run:
         began = time.perf_counter()
         try:
             self.tracker = Tracker(self.config, folder, setup.tokenizer, self._closing)
-            self._by_name = start_roles(setup, deployment, start.checkpoint, self._closing)
+            self._by_name = start_roles(setup, cluster, self._closing)
         except BaseException:
             self.close()
             raise
@@ -110,7 +110,7 @@ class Run:
         self._profiling = Profiling(setup, folder.path, self._by_name)
         self._feed = self._new_feed() if "rollout" in self._by_name else None
         if self._feed:
-            self._closing.callback(self._feed.close)
+            self._closing.callback(self._feed.source.close)
         if start.checkpoint:
             self._restore(start.checkpoint, start.keeps_samples)
         say(f"ready in {duration(time.perf_counter() - began)}")
@@ -126,16 +126,16 @@ class Run:
         return self["rollout"]
 
     @property
-    def sampler(self) -> Rollout | Agents:
+    def sampler(self) -> Player:
         """Return what samples the data's rows: the config's agents if it has any, and else the rollout itself."""
         return self._by_name.get(AGENTS) or self.rollout
 
     @property
-    def reward(self) -> Reward:
+    def reward(self) -> Scorer:
         return self["reward"]
 
     @property
-    def feed(self) -> Feed | StreamingFeed | SavedFeed:
+    def feed(self) -> Feed:
         if self._feed is None:
             raise UserError(f"flow={self.config.flow} samples responses, so it needs ROLLOUT among its roles")
         return self._feed
@@ -156,7 +156,7 @@ class Run:
             return
         while self.step < self.total_steps and not self.is_stopped:
             self._begin_step()
-            yield self._feed.prompts_for(self.step) if isinstance(self._feed, StreamingFeed) else self.draw()
+            yield self._feed.source.prompts_for(self.step) if self._feed else self.draw()
             self._end_step(is_last=self.step == self.total_steps)
         self._conclude()
 
@@ -174,8 +174,8 @@ class Run:
         if examples is None:
             return None
         data = self.config.data
-        sampler = Sampler(len(examples), data.train_batch_size, self.config.trainer.seed, data.shuffle, self.step - 1)
-        return examples.batch(sampler.draw())
+        order = EpochOrder(len(examples), data.train_batch_size, self.config.trainer.seed, data.shuffle, self.step - 1)
+        return examples.batch(order.draw()).at_temperature(1)
 
     def log(self, *parts: Mapping[str, float] | Future[Metrics] | Batch | None) -> None:
         """Add to this step's metrics, waiting for those still being computed. A batch adds its summary."""
@@ -183,7 +183,7 @@ class Run:
         for part in parts:
             if isinstance(part, Batch):
                 self._metrics |= summary(part, self.setup.metrics)
-                if "verdict" in part:
+                if part.is_scored:
                     self.tracker.training_samples(self.step, part)
             else:
                 self._metrics |= part.result() if isinstance(part, Future) else part or {}
@@ -204,8 +204,8 @@ class Run:
             self._conclude()
         self._finish_saving()
         if self._feed:
-            self._feed.close()
-        results([role.stop() for role in self.roles])
+            self._feed.source.close()
+        self._cluster.stop()
 
     def save_after_failure(self) -> None:
         """Keep what has been trained since the last checkpoint, if the trainer can still do that. This never raises."""
@@ -218,7 +218,7 @@ class Run:
             if self._is_saved(end.step):
                 return
             if self._feed:
-                self._feed.close()
+                self._feed.source.close()
             updates = updates_on_ranks(self._trained, self._longest_step_s)
             if updates is None:
                 return
@@ -232,12 +232,14 @@ class Run:
         with self._closing:
             self._abandon_save(at_once=isinstance(sys.exception(), KeyboardInterrupt))
 
-    def _new_feed(self) -> Feed | StreamingFeed | SavedFeed:
+    def _new_feed(self) -> Feed:
         if self.config.trainer.rollouts_from:
-            return SavedFeed(self.actor)
+            return Feed(SavedRollouts(self._rows, self.actor), None)
         if self.config.algorithm.max_staleness:
-            return StreamingFeed(self._rows, self.actor, self.rollout, self.sampler, self.reward)
-        return Feed(self._rows, self.actor, self.rollout, self.sampler, lambda source: self.reward.score(source))
+            return Feed(GroupStream(self._rows, self.actor, self.sampler, self.reward), self.rollout)
+        return Feed(
+            WholeBatches(self._rows, self.actor, self.sampler, lambda rows: self.reward.score(rows)), self.rollout
+        )
 
     def _begin_step(self) -> None:
         self.step += 1
@@ -245,7 +247,8 @@ class Run:
         self._seed_driver()
         self._pools.timings.clear()
         for role in self.roles:
-            role.begin_step(self.step)
+            if isinstance(role, MegatronRole | Rollout):
+                role.begin_step(self.step)
         self._profiling.begin_step(self.step)
         self._step_began = time.monotonic()
 
@@ -303,7 +306,7 @@ class Run:
 
     def _export(self) -> None:
         self.actor.require_progress()
-        self.actor.export(self.folder.final, self.folder.adapter).result()
+        self.actor.write_model(self.folder.final, self.folder.adapter).result()
 
     def _progress(self) -> Metrics:
         devices = sum(map(sum, self.setup.placement.pools.values()))
@@ -342,7 +345,7 @@ class Run:
         began = time.perf_counter()
         if saves:
             assert self._last_end
-            self._save(self._last_end, self._feed.carried() if self._feed else None, is_automatic)
+            self._save(self._last_end, self._feed.source.carried() if self._feed else None, is_automatic)
         is_stopping = saves and stops() and not is_last
         if is_stopping or is_last or failure:
             self._finish_saving()
@@ -417,7 +420,7 @@ class Run:
         if self.folder.final.exists():
             return
         folder = self.folder.path / "rescued" / time.strftime("%Y-%m-%d_%H-%M-%S")
-        self.actor.export(folder / "model", folder / "adapter").result()
+        self.actor.write_model(folder / "model", folder / "adapter").result()
         what = f"step {end.step}" if is_whole else f"step {end.step} with what step {end.step + 1} had done to them"
         notice(f"the weights of {what} are in {folder / 'model'}. That is no checkpoint, but it can be a model.path")
 

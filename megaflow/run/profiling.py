@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from megaflow.futures import results
 from megaflow.preflight.profiling import profiled_roles
 from megaflow.preflight.setup import Setup
-from megaflow.roles.role import results
 from megaflow.tracking.console import say
 from megaflow.tracking.profiler import ProfileOrder
 

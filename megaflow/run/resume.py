@@ -27,6 +27,7 @@ from megaflow.preflight.identity import (
     named_files,
     weights_hash,
 )
+from megaflow.preflight.models import folders_of
 from megaflow.preflight.review import Review
 from megaflow.preflight.saved_rollouts import require_saved_steps
 from megaflow.preflight.setup import Setup
@@ -108,7 +109,7 @@ def _choose_start(review: Review, now: Identity, verified: bool) -> Start:
     elif trainer.resume_mode == "auto" and folder.is_dir():
         start = _start_in_used_folder(review, now, verified)
     for path in _replaceable(review):
-        if any(model.resolve().is_relative_to(path.resolve()) for model in review.model_folders):
+        if any(model.resolve().is_relative_to(path.resolve()) for model in folders_of(review.models)):
             raise UserError(f"this run reads its model from {path} and would replace it; set trainer.default_local_dir")
     if start.checkpoint:
         _check_resume(review, now, start)
@@ -219,7 +220,7 @@ def _decides_result(change: Change, before: Identity, now: Identity) -> bool:
     key = change.subject
     if change.is_move or _OF_MEMORY.match(key) or (key.startswith(_BOOKKEEPING) and key not in _NOT_BOOKKEEPING):
         return False
-    # A config alone does not tell a number that the user has since left out from an earlier release's default.
+    # A config alone does not tell a number that the user has since left out from a default.
     return before.is_complete or now.keys.get(key) is not None or type(before.keys.get(key)) not in (int, float)
 
 

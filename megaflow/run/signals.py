@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +24,13 @@ class StopRequest:
 
     def __call__(self) -> bool:
         return self.signal is not None
+
+    def pass_on(self) -> None:
+        """Raise as the signal would have. The run is saved by now, but it is not finished."""
+        if self.signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.signal:
+            raise SystemExit(128 + self.signal)  # a shell's status for that signal
 
     def receive(self, number: int, frame: FrameType | None) -> None:
         """Handle a signal.
@@ -56,7 +64,11 @@ def warn_before_time_runs_out(longest_step_s: float, longest_save_s: float = 0) 
 
 @contextmanager
 def stop_requests() -> Iterator[StopRequest]:
+    """Handle the signals for the length of the block. Only the main thread can, so any other leaves them alone."""
     request = StopRequest()
+    if threading.current_thread() is not threading.main_thread():
+        yield request
+        return
     before = {number: signal.signal(number, request.receive) for number in _SIGNALS}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)  # a launcher holds the warning back until now
     try:

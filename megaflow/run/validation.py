@@ -7,14 +7,14 @@ from typing import Any
 
 from megaflow.algorithms.failures import AGENT, ERROR, FAILURE, failure_counts
 from megaflow.batch import Batch
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.cluster.role import Metrics
 from megaflow.preflight.setup import Setup
 from megaflow.rewards.ranking import Ranking
 from megaflow.rewards.tally import Tally
 from megaflow.rewards.verdicts import Verdict
-from megaflow.roles.role import Metrics
 from megaflow.run.roles import AGENTS
-from megaflow.tracking.episodes import episode_fields, turn_metrics
+from megaflow.sampling.messages import Sampling
+from megaflow.tracking.metrics import episode_fields, turn_metrics
 
 type Validator = Callable[[Batch], Mapping[str, float] | Future[Metrics]]
 

@@ -6,7 +6,6 @@ from functools import cache
 import psutil
 import torch
 
-from megaflow.cpu.products import linear
 from megaflow.tracking.gpus import peak_flops, survey_gpus
 
 _GIB = 2**30
@@ -33,6 +32,6 @@ def peak_rate(device: torch.device) -> float | None:
     times = []
     for _ in range(4):
         began = time.perf_counter()
-        linear(matrix, matrix)
+        torch.mm(matrix, matrix)
         times.append(time.perf_counter() - began)
     return 2 * len(matrix) ** 3 / min(times)

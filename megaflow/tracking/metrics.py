@@ -1,7 +1,8 @@
-"""Summaries of a batch, under verl's metric names."""
+"""The metrics of a step's batch, under verl's names, with those of agents and the user's own."""
 
 import numbers
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -9,8 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megaflow.algorithms.episodes import as_responses
 from megaflow.algorithms.failures import FAILURE, failure_counts
-from megaflow.batch import Batch
+from megaflow.batch import Batch, Ragged
+from megaflow.errors import RunError
+
+_SHOWN_INFO = "messages", "num_turns", "turn_scores", "tool_rewards"
+_COUNTED = "tool_errors", "tool_timeouts", "bad_calls", "cut_tool_replies", "refused_requests", "undelivered_replies"
 
 
 def batch_metrics(batch: Batch) -> dict[str, float]:
@@ -23,13 +29,12 @@ def batch_metrics(batch: Batch) -> dict[str, float]:
     }
     spreads |= {
         f"critic/{name}": _trained(batch[name].values, mask)
-        for name in ("advantages", "returns", "values")
-        if name in batch
+        for name in batch.only_present("advantages", "returns", "values").columns
     }
     metrics = {f"{name}/{kind}": value for name, values in spreads.items() for kind, value in spread_of(values).items()}
     metrics["response_length/clip_ratio"] = float(batch["truncated"].float().mean())
     metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(mask)
-    if "values" in batch:
+    if "critic/values" in spreads:
         returns = spreads["critic/returns"]
         values = spreads["critic/values"]
         metrics["critic/vf_explained_var"] = float(1 - (returns - values).var() / (returns.var() + 1e-5))
@@ -43,7 +48,7 @@ def _trained(values: Tensor, mask: Tensor) -> Tensor:
 def _signal_metrics(batch: Batch, prefix: str = "train") -> dict[str, float]:
     """Return the share of the groups whose responses all score the same. One response alone is no such group."""
     scores = batch["score"].tolist()
-    groups = [rows for rows in batch.rows_by("group") if len(rows) > 1] if "group" in batch else []
+    groups = [rows for rows in batch.rows_by_group() if len(rows) > 1]
     are_flat = [len({scores[row] for row in rows}) == 1 for rows in groups]
     return {f"{prefix}/no_signal_ratio": fmean(are_flat)} if are_flat else {}
 
@@ -51,9 +56,9 @@ def _signal_metrics(batch: Batch, prefix: str = "train") -> dict[str, float]:
 def _source_metrics(batch: Batch) -> dict[str, float]:
     """Return the main figures of each data source in the batch."""
     rows_of = defaultdict(list)
-    for row, source in enumerate(batch.columns.get("data_source", ())):  # type: ignore[arg-type]
+    for row, source in enumerate(batch.get("data_source", ())):
         rows_of[source].append(row)
-    read = batch.only(*(name for name in ("score", "verdict", "group") if name in batch))
+    read = batch.only_present("score", "verdict", "group")
     metrics: dict[str, float] = {}
     for source, rows in rows_of.items():
         own = read.select(rows)
@@ -87,3 +92,91 @@ def _means(verdicts: list[dict[str, Any]]) -> dict[str, float]:
             if isinstance(value, numbers.Real | np.bool_):
                 values[name].append(float(value))
     return {name: fmean(found) for name, found in values.items()}
+
+
+def episode_metrics(batch: Batch) -> dict[str, float]:
+    if not batch.get("episode_record"):
+        return {}
+    samples = batch.by_episode()
+    episodes = samples.select(row for row, record in enumerate(samples["episode_record"]) if "part" not in record)
+    records = episodes["episode_record"]
+    metrics = turn_metrics(episodes, "") | _spreads(
+        {
+            "response_length": [record["tokens"] for record in records],  # as in verl, with what the tools said
+            "tool_call_counts": [record["counts"].get("tool_calls", 0) for record in records],
+            "timing_s/agent_loop/generate_sequences": [record["sampling_seconds"] for record in records],
+            "timing_s/agent_loop/tool_calls": [record["tool_seconds"] for record in records],
+        }
+    )
+    metrics |= {f"agent/{name}": sum(record["counts"].get(name, 0) for record in records) for name in _COUNTED}
+    metrics |= _spreads(_loops_own(records))
+    metrics["agent/rows_per_episode"] = len(batch) / len(episodes)
+    metrics["perf/total_num_tokens"] = len(batch["prompts"].values) + len(batch["responses"].values)
+    if reusable := sum(record["reusable_tokens"] for record in records):
+        metrics["agent/cache_hit_ratio"] = sum(record["reused_tokens"] for record in records) / reusable
+    return metrics
+
+
+def turn_metrics(episodes: Batch, prefix: str) -> dict[str, float]:
+    turns = [record["extra_info"]["num_turns"] for record in episodes["episode_record"]]
+    return _spreads({f"{prefix}num_turns": turns})
+
+
+def episode_fields(episodes: Batch) -> dict[str, list[Any]]:
+    """Return the further fields of saved samples, each with a value for every row."""
+    infos = [record["extra_info"] for record in episodes.get("episode_record", ())]
+    return {name: [info[name] for info in infos] for name in _SHOWN_INFO if infos}
+
+
+def _loops_own(records: list[dict[str, Any]]) -> dict[str, list[float]]:
+    """Return each metric that verl loops have reported, with the values of the episodes that have it."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in record["metrics"].items():
+            prefix = "timing_s/agent_loop" if name == "compute_score" else "agent_loop"
+            values.setdefault(f"{prefix}/{name}", []).append(value)
+    return values
+
+
+def _spreads(columns: dict[str, list[float]]) -> dict[str, float]:
+    spreads = {name: spread_of(torch.tensor(values)) for name, values in columns.items()}
+    return {f"{name}/{kind}": value for name, spread in spreads.items() for kind, value in spread.items()}
+
+
+def summary(batch: Batch, functions: Iterable[Callable[[Batch], Mapping[str, float]]]) -> dict[str, float]:
+    if batch.is_scored:
+        responses = as_responses(batch)
+        rewards = responses.get("rewards", Ragged(responses["score"], [1] * len(responses)))
+        metrics = batch_metrics(responses.join(rewards=rewards)) | episode_metrics(batch)
+        metrics["perf/response_tokens"] = len(responses["responses"].values)
+    else:
+        metrics = {
+            "perf/total_num_tokens": len(batch["prompts"].values) + len(batch["responses"].values),
+            "train/tokens": int(batch["response_mask"].values.sum()),
+        }
+    for function in functions:
+        result = function(batch)
+        try:
+            metrics |= {str(name): float(value) for name, value in result.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise RunError(f"a function in algorithm.metrics returned {result!r:.80}, not a dict of numbers") from None
+    return metrics
+
+
+def speed(timings: Mapping[str, float], metrics: Mapping[str, float], devices: int) -> dict[str, float]:
+    """Return a step's timings and throughput.
+
+    As in verl, generation is counted by the responses' tokens, and all else by those and the prompts'.
+    """
+    tokens = metrics.get("perf/total_num_tokens", 0)
+    counts = dict.fromkeys(("ref", "values", "update_critic", "update_actor"), tokens)
+    counts["gen"] = metrics.get("perf/response_tokens", 0)
+    return (
+        {f"timing_s/{phase}": taken for phase, taken in timings.items()}
+        | {
+            f"timing_per_token_ms/{phase}": 1000 * timings[phase] / n
+            for phase, n in counts.items()
+            if n and phase in timings
+        }
+        | {"perf/time_per_step": timings["step"], "perf/throughput": tokens / timings["step"] / devices}
+    )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from megaflow.config.schema.profiler import SNAPSHOT
+from megaflow.config.schema.trainer import SNAPSHOT
 from megaflow.internals.pytorch import dump_memory_snapshot, record_memory_history
 
 

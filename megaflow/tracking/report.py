@@ -1,22 +1,37 @@
 """One run or several, live or finished, as one HTML page that loads nothing else."""
 
+import io
+import json
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
+import matplotlib
+import yaml
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from megaflow.config.keys import SOURCES
+from megaflow.config.saved import saved_values
 from megaflow.errors import UserError
-from megaflow.tracking import charts
 from megaflow.tracking.console import duration, printable
-from megaflow.tracking.folder import validation_files
-from megaflow.tracking.logged import LoggedRun, read_runs
+from megaflow.tracking.folder import CONFIG_FILE, METRICS_FILE, logged_rows, resumed_steps, validation_files
 
+COLOURS = (
+    "#2f6fb7 #e08a1e #3d9a6b #c4494f #8565b8 #8a6a52 #d16fb0 #4aa8b8 #a3a53a #7f7f7f #9cc3ea #f3c98b #1f3a4d #a8d8b9"
+).split()
+_MOST_POINTS = 400
+_CURVES_SIZE = 4.2, 2.3
+
+type Rows = Sequence[Mapping[str, Any]]
 _PARTS = "Parts of the reward"
 _BY_SOURCE = "Reward by data source"
 _FAILED_CALLS = "Failed calls of the reward"
@@ -47,15 +62,129 @@ _CURVES = {
 }
 _SAMPLES = 12
 _CHARACTERS = 40_000
-_MOST_METRICS = len(charts.COLOURS)  # under one title
+_MOST_METRICS = len(COLOURS)  # under one title
 _RESUME_COLOUR = "#59636e"
 _NOT_SET = "(not in its config)"
 
 
+class Line(NamedTuple):
+    rows: Rows
+    metric: str
+    colour: str
+
+
+def _line_chart(
+    each: Sequence[Line], resumes: Sequence[tuple[int, str]] = (), size: tuple[float, float] = _CURVES_SIZE
+) -> Any:
+    """`resumes` has the steps after which a dotted line goes, each with its colour."""
+    axes = _axes(size)
+    for rows, metric, colour in each:
+        steps, values = _thinned([(row["step"], row[metric]) for row in rows if row.get(metric) is not None])
+        axes.plot(steps, values, color=colour, linewidth=1.5, marker="o" if len(steps) < 30 else "", markersize=3)
+    for step, colour in resumes:
+        axes.axvline(step + 0.5, color=colour, linewidth=1, linestyle=":", gid="resume")
+    return axes
+
+
+def _stacked_bars(rows: Rows, names: Sequence[str]) -> Any:
+    axes = _axes((9, 2.6))
+    layers = [_thinned([(row["step"], row.get(name) or 0) for row in rows]) for name in names]
+    steps = layers[0][0]
+    floor = [0.0] * len(layers[0][0])
+    width = 0.8 if len(steps) < 2 else (steps[-1] - steps[0]) / (len(steps) - 1) * (0.8 if len(steps) < 60 else 1)
+    for index, (_, values) in enumerate(layers):
+        axes.bar(steps, values, width, floor, color=COLOURS[index % len(COLOURS)])
+        floor = [below + value for below, value in zip(floor, values, strict=True)]
+    axes.set_ylabel("seconds")
+    return axes
+
+
+def _as_svg(axes: Any) -> str:
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "megaflow"}):
+        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _axes(size: tuple[float, float]) -> Any:
+    axes = Figure(size, layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    axes.set(xlabel="step", axisbelow=True)
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.grid(axis="y", color="#e6e6e6")
+    return axes
+
+
+def _thinned(points: list[tuple[int, float]]) -> tuple[list[float], list[float]]:
+    """Average a long run's steps in equal runs."""
+    size = -(-len(points) // _MOST_POINTS) or 1
+    runs = [points[first : first + size] for first in range(0, len(points), size)]
+    steps, values = ([sum(point[axis] for point in run) / len(run) for run in runs] for axis in (0, 1))
+    return steps, values
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    name: str
+    folder: Path
+    rows: list[dict[str, Any]]
+    resumed_after: list[int]  # the steps of the checkpoints that it went on from
+    config_text: str
+
+    @cached_property
+    def metric_names(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self.rows for name, value in row.items() if value is not None))
+
+    @cached_property
+    def timed_rows(self) -> list[dict[str, Any]]:
+        return [row for row in self.rows if row.get("timing_s/step")]
+
+    def latest(self) -> dict[str, float]:
+        return {name: value for row in self.rows for name, value in row.items() if value is not None}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the values of the saved config, by their dotted keys."""
+        try:
+            return saved_values(self.config_text)
+        except yaml.YAMLError:
+            raise UserError(f"{self.folder / CONFIG_FILE} is not the YAML that megaflow wrote; mend it") from None
+
+    def samples(self, name: str) -> list[dict[str, Any]]:
+        path = self.folder / "samples" / f"{name}.jsonl"
+        # Split at line feeds alone: model text may hold other line separators. A live run's last line may be partial.
+        lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+        try:
+            records = [json.loads(line) for line in lines]
+            if all(isinstance(record, dict) and "step" in record for record in records):
+                return records
+        except ValueError:
+            pass
+        raise UserError(f"{path} has a line that megaflow did not write; mend or remove it")
+
+
+def read_runs(folders: Sequence[Path]) -> list[LoggedRun]:
+    """Read each folder once, however often it is named. A run is called by the part of its path that is its own."""
+    for folder in folders:
+        if not (folder / METRICS_FILE).is_file():
+            has_started = (folder / CONFIG_FILE).exists()
+            reason = "has logged no step yet" if has_started else f"is not a run folder: it has no {METRICS_FILE}"
+            raise UserError(f"{folder} {reason}")
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    common = os.path.commonpath([path.parent for path in paths]) if len(paths) > 1 else paths[0].parent.parent
+    return [_read_run(os.path.relpath(path, common), path) for path in paths]
+
+
+def _read_run(name: str, folder: Path) -> LoggedRun:
+    config = folder / CONFIG_FILE
+    text = config.read_text(encoding="utf-8") if config.exists() else ""
+    return LoggedRun(name, folder, logged_rows(folder), resumed_steps(folder), text)
+
+
 def report(*folders: Path) -> str:
     runs = read_runs(folders)
-    if len(runs) > len(charts.COLOURS):
-        raise UserError(f"a report compares at most {len(charts.COLOURS)} runs, and these are {len(runs)}")
+    if len(runs) > len(COLOURS):
+        raise UserError(f"a report compares at most {len(COLOURS)} runs, and these are {len(runs)}")
     latest = [run.latest() for run in runs]
     phases = _phase_names(runs)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
@@ -114,9 +243,9 @@ def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
     for title, metrics in _metrics_by_title([run]):
         shown = metrics[:_MOST_METRICS]
         for together in [[metric] for metric in shown] if title == _PARTS else [shown]:
-            legend = list(zip(together, charts.COLOURS, strict=False))
-            lines = [charts.Line(run.rows, metric, colour) for metric, colour in legend]
-            yield {"title": title, "legend": legend, "svg": charts.svg(charts.lines(lines, resumes))}
+            legend = list(zip(together, COLOURS, strict=False))
+            lines = [Line(run.rows, metric, colour) for metric, colour in legend]
+            yield {"title": title, "legend": legend, "svg": _as_svg(_line_chart(lines, resumes))}
 
 
 def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
@@ -124,16 +253,16 @@ def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
     for title, metrics in *_metrics_by_title(runs), ("Seconds a step", ["timing_s/step"]):
         for metric in metrics[:_MOST_METRICS]:
             shown = [(run, colour) for run, colour in _coloured(runs) if metric in run.metric_names]
-            lines = [charts.Line(run.rows, metric, colour) for run, colour in shown]
+            lines = [Line(run.rows, metric, colour) for run, colour in shown]
             resumes = [(step, colour) for run, colour in shown for step in run.resumed_after]
             legend = [(run.name, colour) for run, colour in shown]
             if shown:
-                svg = charts.svg(charts.lines(lines, resumes))
+                svg = _as_svg(_line_chart(lines, resumes))
                 yield {"title": title, "metric": metric, "legend": legend, "svg": svg}
 
 
 def _coloured(runs: Sequence[LoggedRun]) -> Iterator[tuple[LoggedRun, str]]:
-    return zip(runs, charts.COLOURS, strict=False)
+    return zip(runs, COLOURS, strict=False)
 
 
 def _phase_names(runs: Sequence[LoggedRun]) -> list[str]:
@@ -150,11 +279,11 @@ def _phases(run: LoggedRun, phases: list[str]) -> dict[str, Any] | None:
         return None
     means = {name: fmean(row.get(name) or 0 for row in steps) for name in phases}
     legend = [
-        (f"{name.removeprefix('timing_s/')} {means[name]:.2f} s", charts.COLOURS[index % len(charts.COLOURS)])
+        (f"{name.removeprefix('timing_s/')} {means[name]:.2f} s", COLOURS[index % len(COLOURS)])
         for index, name in enumerate(phases)
         if name in run.metric_names
     ]
-    return {"legend": legend, "svg": charts.svg(charts.stack(steps, phases))}
+    return {"legend": legend, "svg": _as_svg(_stacked_bars(steps, phases))}
 
 
 def _validations(run: LoggedRun) -> Iterator[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Saved rollouts: each batch that a run has sampled, with its ids, log-probs, scores and advantages.
+"""What a run keeps of its responses: a few records for people to read, and whole batches to train on again.
 
 A file holds what `sample` returned, so that a flow can be given it again. What the flow computed from it is there only
 to be read.
@@ -9,11 +9,14 @@ from collections import Counter
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from megaflow.algorithms.failures import AGENT, ERROR, FAILURE, INFRASTRUCTURE, POLICY, TIMEOUT
 from megaflow.batch import Batch
 from megaflow.data.batch_files import write_batch
+from megaflow.tracking.metrics import episode_fields
 from megaflow.tracking.step_files import ROLLOUT_DIR, StepFiles
 
 COMPUTED_COLUMNS = "old_log_probs", "ref_log_probs", "values", "rewards", "advantages", "returns"
@@ -25,6 +28,7 @@ _STATUS_OF_FAILURE = {
     AGENT: "agent_error",
 }
 _SAMPLED_LATER = "greedy_score"  # ReMax's baseline, which takes a sampler too
+_KEPT_SAMPLES = 16
 
 
 def rollout_file(folder: Path, step: int, call: int = 1) -> Path:
@@ -39,7 +43,7 @@ def saved_steps(folder: Path) -> list[int]:
 def statuses(batch: Batch) -> list[str]:
     """Say how each response ended: `completed`, `truncated`, or the kind of its failure."""
     failures = [_STATUS_OF_FAILURE.get(verdict.get(FAILURE)) for verdict in batch["verdict"]]
-    are_cut_off = batch["truncated"].tolist() if "truncated" in batch else [False] * len(batch)
+    are_cut_off = batch.listed("truncated", False)
     return [
         failure or ("truncated" if is_cut_off else "completed")
         for failure, is_cut_off in zip(failures, are_cut_off, strict=True)
@@ -69,7 +73,7 @@ class RolloutWriter:
         """Write the batch that has these very responses, with what the flow has computed for them."""
         for index, unwritten in enumerate(self._unwritten):
             if unwritten.sampled["responses"] is logged.columns.get("responses"):
-                results = logged.only(*(name for name in (*COMPUTED_COLUMNS, _SAMPLED_LATER) if name in logged))
+                results = logged.only_present(*COMPUTED_COLUMNS, _SAMPLED_LATER)
                 self._write(self._unwritten.pop(index), results)
                 return
 
@@ -82,8 +86,52 @@ class RolloutWriter:
         has_scores = scores is not None and scores.done() and not scores.cancelled() and not scores.exception()
         batch = unwritten.sampled.join(scores if has_scores else None, results)
         path = unwritten.path
-        if "verdict" in batch:
+        if batch.is_scored:
             batch = batch.join(status=statuses(batch))
         else:  # it can be read, but no run can train on it
             path = path.with_suffix(".unscored.parquet")
         self._files.write(ROLLOUT_DIR, path.name, partial(write_batch, batch=batch))
+
+
+def few_groups(batch: Batch) -> Batch:
+    """Return about 16 responses, in at least two groups: from the one whose scores differ most to the flattest."""
+    episodes = batch.rows_by_episode()
+    firsts = batch.by_episode()
+    groups = firsts.rows_by_group()
+    scores = firsts["score"].tolist()
+    groups.sort(key=lambda group: min(scores[each] for each in group) - max(scores[each] for each in group))
+    wanted = max(_KEPT_SAMPLES // max(map(len, groups), default=1), 2)
+    places = np.linspace(0, len(groups) - 1, min(wanted, len(groups))).round()
+    chosen = [groups[int(place)] for place in places]
+    return batch.select(row for group in chosen for episode in group[:_KEPT_SAMPLES] for row in episodes[episode])
+
+
+def training_records(step: int, batch: Batch, tokenizer: Any) -> list[dict[str, Any]]:
+    episodes = batch.by_episode()
+    # A reward may return values under these names, and then its own stay.
+    facts: dict[str, list[Any]] = {"status": statuses(episodes)}
+    facts |= {name: episodes.listed(name, None) for name in episodes.only_present("data_source", "group").columns}
+    if "advantages" in batch:
+        facts["advantage"] = _mean_advantages(batch)
+    texts = {
+        "question": episodes["question"],
+        "input": tokenizer.batch_decode(episodes["prompts"].tolist(), skip_special_tokens=True),
+        "output": episodes["text"],
+        "gts": episodes["ground_truth"],
+    } | episode_fields(episodes)
+    return [
+        _row_of(facts, row) | verdict | {"step": step} | _row_of(texts, row)
+        for row, verdict in enumerate(episodes["verdict"])
+    ]
+
+
+def _mean_advantages(batch: Batch) -> list[float]:
+    """Return each episode's mean over its trained tokens."""
+    mask = batch["response_mask"]
+    totals = mask.like(batch["advantages"].values * mask.values).sum()
+    counts = mask.sum()
+    return [float(totals[rows].sum() / counts[rows].sum().clamp(min=1)) for rows in batch.rows_by_episode()]
+
+
+def _row_of(columns: dict[str, list[Any]], row: int) -> dict[str, Any]:
+    return {name: column[row] for name, column in columns.items()}

@@ -12,8 +12,7 @@ from megaflow.errors import RunError, UserError
 from megaflow.tracking.console import Console, notice
 from megaflow.tracking.folder import RunFolder, for_json, write_samples
 from megaflow.tracking.outlets import OUTLETS, Outlet
-from megaflow.tracking.rollouts import RolloutWriter
-from megaflow.tracking.samples import few_groups, training_records
+from megaflow.tracking.rollouts import RolloutWriter, few_groups, training_records
 from megaflow.tracking.step_files import ROLLOUT_DIR, VALIDATION_DIR, StepFiles
 from megaflow.tracking.symptoms import Symptoms
 

@@ -13,10 +13,9 @@ from megaflow.models.hub import Model
 from megaflow.models.lora.modules import factor_shapes
 from megaflow.models.lora.peft_files import ADAPTER_WEIGHTS, as_stored, peft_config, peft_keys
 from megaflow.models.spec import ModelSpec
-from megaflow.weights.export import write_companions
+from megaflow.weights.export import write_companions, write_files
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.link import Link, wait
-from megaflow.weights.writing import write_files
 
 
 def trained_tensors(spec: ModelSpec) -> Iterator[tuple[str, tuple[int, ...], int]]:

@@ -1,22 +1,56 @@
-"""Point-to-point messages among a set of ranks, over NCCL or gloo."""
+"""Point-to-point messages among ranks, over NCCL or gloo, and where they meet. No port is chosen before it is bound."""
 
 import os
+import socket
+import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megaflow.internals.pytorch import end_nccl_group, start_nccl_group, world_backend
-from megaflow.weights.rendezvous import join, peer_timeout
 
+CALL_TIMEOUT_VARIABLE = "MEGAFLOW_CALL_TIMEOUT_S"
 _PROBE_TIMEOUT = timedelta(minutes=10)
 # Ranks that differ in these fail or hang in their first NCCL operation.
 _SHARED_SETTINGS = ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE", "NCCL_ALGO", "NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS")
+
+
+def peer_timeout() -> timedelta:
+    """Ranks wait longer than the driver, which can tell the one that hangs from those that wait for it."""
+    return timedelta(seconds=float(os.environ.get(CALL_TIMEOUT_VARIABLE, 3600)), minutes=5)
+
+
+class Rendezvous:
+    """Open while this object lives. Others pass its `url` to `join`."""
+
+    def __init__(self, host: str) -> None:
+        if host == "127.0.0.1":  # all on one machine. A TCP store would ask a DNS server for its clients' names.
+            self._folder = tempfile.TemporaryDirectory()
+            self.url = f"file://{self._folder.name}/store"
+            return
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=4096)
+        port = listener.getsockname()[1]
+        timeout = peer_timeout()
+        self._store = dist.TCPStore(host, port, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+        self.url = f"tcp://[{host}]:{port}" if family == socket.AF_INET6 else f"tcp://{host}:{port}"
+
+
+def join(url: str) -> dist.Store:
+    parts = urlsplit(url)
+    if parts.scheme == "file":
+        store = dist.FileStore(url.removeprefix("file://"), -1)
+        store.set_timeout(peer_timeout())  # NCCL waits on the store for a late rank, in each group's first collective
+        return store
+    assert parts.hostname and parts.port
+    return dist.TCPStore(parts.hostname, parts.port, timeout=peer_timeout())
 
 
 class Link:

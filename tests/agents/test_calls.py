@@ -9,7 +9,7 @@ import pytest
 from megaflow.agents.call_formats import find_call_format
 from megaflow.errors import UserError
 from tests.agents.support import END, Talk
-from tests.data.test_rendering import source_of
+from tests.data.support import source_of
 from tests.support.chat import call, said
 
 _RAW = "{{ v if v is string else v|tojson }}"

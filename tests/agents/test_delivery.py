@@ -12,9 +12,7 @@ import httpx
 import openai
 import pytest
 
-from tests.agents.support import END, Player, write
-from tests.agents.test_endpoint import WAITING_AGENT, episode
-from tests.agents.test_tokens import ASKING
+from tests.agents.support import ASKING, END, WAITING_AGENT, Player, episode, write
 from tests.support.chat import said
 
 OTHER = [said("user", "Where?")]

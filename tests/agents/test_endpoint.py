@@ -1,31 +1,14 @@
 """The endpoint, as OpenAI's and Anthropic's own clients see it."""
 
-import sys
-from contextlib import contextmanager
-
 import anthropic
 import httpx
 import openai
 import pytest
 
 from megaflow.agents.endpoint.server import MOST_BODY_BYTES
-from tests.agents.support import END, HERMES, Player, hermes, write
-from tests.agents.test_tokens import ASKING, TOOLS
+from tests.agents.support import ASKING, END, HERMES, TOOLS, WAITING_AGENT, Player, episode, hermes, write
 from tests.support.chat import said
 
-# It blocks its event loop while the test plays the harness, as an agent that waits for a process would.
-WAITING_AGENT = """
-    import queue
-
-    GIVEN = queue.Queue()
-    RESULTS = queue.Queue()
-
-    async def agent(task, model):
-        GIVEN.put({"base_url": model.base_url, "api_key": model.api_key})
-        if isinstance(result := RESULTS.get(timeout=60), Exception):
-            raise result
-        return result
-"""
 THINKS = HERMES.replace("{{ m.content }}", "{{ '<think>' + m.thinking + '</think>' if m.thinking }}{{ m.content }}")
 CALLING = f"<think>Hm.</think>Wait.{hermes('tide', port='Oslo')}{END}"
 
@@ -34,21 +17,6 @@ CALLING = f"<think>Hm.</think>Wait.{hermes('tide', port='Oslo')}{END}"
 def player(tmp_path):
     path = write(tmp_path / "waits.py", WAITING_AGENT)
     return Player(f"rollout.agent.function={path}:agent", template=THINKS, context=400)
-
-
-@contextmanager
-def episode(player, *replies):
-    """Yields the clients' arguments. Afterwards the episode is `player.outcome`."""
-    module = sys.modules["megaflow_agent_waits"]
-    outcome = player.begin(*replies)
-    try:
-        yield module.GIVEN.get(timeout=60) | {"max_retries": 0}
-        module.RESULTS.put(1.0)
-    except Exception as error:
-        module.RESULTS.put(error)
-        raise
-    finally:
-        player.outcome = outcome.result(60)
 
 
 @pytest.mark.parametrize("streams", [False, True])

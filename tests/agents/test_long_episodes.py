@@ -6,17 +6,15 @@ import random
 import numpy as np
 import pytest
 
-from megaflow.agents.episode import Episode, EpisodeLimits
 from megaflow.agents.model import AgentModel
+from megaflow.agents.recorder import EpisodeLimits, Recorder
 from megaflow.config import secrets
-from megaflow.engines.sglang.messages import Response
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import UserError
 from megaflow.models.chat.growing import FAR_REACHING_NOTE, GrowingPrompt
 from megaflow.models.chat.renderer import Renderer
-from tests.agents.support import END, HERMES, Talk
-from tests.agents.test_tokens import ASKING, REAL, TOOLS, answer, by_transformers
-from tests.data.test_rendering import CASES, conversation, source_of
+from megaflow.sampling.messages import Response, Sampling
+from tests.agents.support import ASKING, END, HERMES, REAL, TOOLS, Talk, answer, by_transformers
+from tests.data.support import CASES, conversation, source_of
 from tests.support.chat import OPENING, byte_tokenizer, call, said
 
 ROOM = {"budget": 10**6, "limits": EpisodeLimits(10**6)}
@@ -142,7 +140,7 @@ def test_a_call_extends_the_longest_earlier_one_and_counts_what_any_has_computed
         return Response(reply, np.zeros(len(reply), np.float32), False, 0, 0)
 
     async def play():
-        episode = Episode(generate, Sampling(10**6), 0, EpisodeLimits(10**6))
+        episode = Recorder(generate, Sampling(10**6), 0, EpisodeLimits(10**6))
         paths = {}
         for _ in range(150):
             prompt = chance.choice([[], *paths.values()])[: chance.choice([3, 99, 99])] + tokens(2)

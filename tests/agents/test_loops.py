@@ -7,68 +7,7 @@ import pytest
 
 from megaflow.agents.messages import FailedEpisode
 from megaflow.errors import UserError
-from tests.agents.support import END, Player, hermes, write
-
-FUNCTIONS = '''
-    import sys, threading, time
-    from verl.tools.function_tool import function_tool
-
-    CALLS = []
-    ALL_HERE = threading.Barrier(80, timeout=60)
-
-    @function_tool
-    def act(how: str):
-        """Do something.
-
-        Args:
-            how: In what way.
-        """
-        CALLS.append(how)
-        if how == "meet":
-            ALL_HERE.wait()
-        if how == "exit":
-            sys.exit(3)
-        if how == "hang":
-            time.sleep(5)
-        return {"long": "é" * 15 + "x" * 15, "dict": {"n": len(CALLS)}, "paid": ("ok", 0.5, {}), "meet": "met"}[how]
-'''
-CLASSES = """
-    from verl.tools.base_tool import BaseTool
-    from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
-    from verl.utils.rollout_trace import rollout_trace_op
-
-    class Check(BaseTool):
-        def __init__(self, config: dict, tool_schema: OpenAIFunctionToolSchema):
-            super().__init__(config, tool_schema)
-            self.truths = {}
-
-        async def create(self, instance_id=None, **kwargs):
-            instance_id, response = await super().create()
-            self.truths[instance_id] = kwargs["create_kwargs"]["truth"]
-            return instance_id, response
-
-        @rollout_trace_op
-        async def execute(self, instance_id, parameters, **kwargs):
-            fields = kwargs["agent_data"].extra_fields
-            fields["tries"] = fields.get("tries", 0) + 1
-            is_right = str(parameters["answer"]) == self.truths[instance_id]
-            return ToolResponse(text=f"{is_right} {len(self.truths)}"), self.config["pay"] * is_right, {}
-
-        async def release(self, instance_id, **kwargs):
-            del self.truths[instance_id]
-"""
-TOOL_YAML = """
-    tools:
-      - class_name: my_checks.Check
-        config: {type: native, pay: 2}
-        tool_schema:
-          type: function
-          function:
-            name: check
-            description: Check an answer.
-            parameters: {type: object, properties: {answer: {type: string}}, required: [answer]}
-"""
-DONE = f"Done.{END}"
+from tests.agents.support import CLASSES, DONE, END, FUNCTIONS, TOOL_YAML, Player, hermes, observations, write
 
 
 def with_functions(tmp_path, *keys):
@@ -78,10 +17,6 @@ def with_functions(tmp_path, *keys):
 
 def with_agent(tmp_path, source, *keys, kind="function"):
     return Player(f"rollout.agent.{kind}={write(tmp_path / 'agent.py', source)}:agent", *keys)
-
-
-def observations(episode):
-    return [m["content"] for m in episode.record["extra_info"]["messages"][1:] if m["role"] != "assistant"]
 
 
 @pytest.mark.parametrize(

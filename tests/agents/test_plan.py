@@ -1,33 +1,11 @@
 """What `plan` says of agents, and what it refuses."""
 
-import json
-
 import pytest
 
-from megaflow.cli import main
-from tests.agents.support import HERMES, write
-from tests.agents.test_runs import TOOL
-from tests.support.chat import TEMPLATES, said, save_chat_model
+from tests.agents.support import HERMES
+from tests.support.chat import TEMPLATES
 
 TOOLS = "rollout.multi_turn.function_tool_path=tools.py"
-
-
-@pytest.fixture
-def plan(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    write(tmp_path / "tools.py", TOOL)
-    write(
-        tmp_path / "agent.py", "async def solve(task, model): ...\ndef lone(task): ...\nclass Half:\n def reset(): ..."
-    )
-
-    def facts(*keys, template=HERMES, **columns):
-        row = {"prompt": [said("user", "Go.")], "data_source": "openai/gsm8k", "reward_model": {"ground_truth": "7"}}
-        write(tmp_path / "rows.jsonl", json.dumps(row) + "\n" + json.dumps(row | columns) + "\n")
-        model = save_chat_model(tmp_path / "model", template)
-        main(["plan", "--json", f"model.path={model}", "data={train_files:rows.jsonl,train_batch_size:1}", *keys])
-        return json.loads(capsys.readouterr().out)
-
-    return facts
 
 
 def test_the_plan_shows_the_agents_and_the_prompt_with_its_tools(plan):

@@ -9,10 +9,8 @@ import httpx
 import openai.types.chat.completion_create_params as openais
 import pytest
 
-from tests.agents.support import END, HERMES, Player, hermes, write
-from tests.agents.test_endpoint import WAITING_AGENT, episode
-from tests.agents.test_tokens import ASKING, TOOLS
-from tests.data.test_rendering import source_of
+from tests.agents.support import ASKING, END, HERMES, TOOLS, WAITING_AGENT, Player, episode, hermes, write
+from tests.data.support import source_of
 from tests.support.chat import said
 
 OPENAI, ANTHROPIC = "/chat/completions", "/messages"

@@ -6,34 +6,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import ray
 import torch
 import transformers
+from ray import cloudpickle
 
 from megaflow.cli import main
 from megaflow.data.batch_files import read_batch
 from megaflow.errors import RunError
 from megaflow.extend import sample
-from tests.agents.support import END, HERMES, hermes, write
+from megaflow.sampling.messages import Sampling
+from tests.agents.support import GAP, NO_REWARD, ROOM, SCORE, TOOL, data, write
+from tests.flows.support import assert_same_model
 from tests.support import oracle
-from tests.support.chat import said, save_chat_model
 from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_run, train
 
-GAP = "training/rollout_logprob_gap"
-SCORE = "critic/score/mean"
-NO_REWARD = "reward.custom_reward_function.path=null"
-ROOM = "data.max_response_length=160", "actor.ppo_max_token_len_per_gpu=512", "trainer.total_training_steps=2"
-TOOL = '''
-    from verl.tools.function_tool import function_tool
-
-    @function_tool
-    def look(key: str):
-        """Look.
-
-        Args:
-            key: A key.
-        """
-        return "7", 0.5
-'''
 # It branches, edits its history and retries, and its score depends on all that it has been told.
 BRANCHING = """
     import zlib
@@ -53,36 +40,59 @@ BRANCHING = """
 """
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """A model of single bytes that has learned to call `look`, and then to answer with a digit of its own choice."""
-    folder = save_chat_model(tmp_path_factory.mktemp("caller"), HERMES, has_weights=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    student = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    start = f"<|go|>tools\nlook:Look.:key;{END}\n<|go|>user\n"
-    rest = f"{END}\n<|go|>assistant\n{hermes('look', key='k')}{END}\n<|go|>tool\n7{END}\n<|go|>assistant\nIt is "
-    rows = torch.tensor([tokenizer.encode(f"{start}{n}?{rest}{d}{END}") for n in range(1, 5) for d in (5, 7)])
-    optimizer = torch.optim.Adam(student.parameters(), lr=5e-3)
-    for _ in range(250):
-        optimizer.zero_grad()
-        student(rows, labels=rows).loss.backward()
-        optimizer.step()
-    student.save_pretrained(folder)
-    return folder
-
-
-def data(folder):
-    rows = [{"prompt": [said("user", f"{n}?")], "reward_model": {"ground_truth": "7"}} for n in range(1, 5)]
-    path = write(folder / "questions.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    return f"data.train_files={path}", f"data.val_files={path}"
-
-
 def agent(folder, source=BRANCHING):
     return f"rollout.agent.function={write(folder / 'agent.py', source)}:solve", "rollout.agent.max_failure_share=0.25"
 
 
 def samples(folder, name):
     return [json.loads(line) for line in (folder / f"run/samples/{name}.jsonl").read_text().splitlines()]
+
+
+def test_a_single_turn_agent_trains_as_a_run_without_agents(shells, model, tmp_path):
+    source = """
+        async def solve(task, model):
+            await model.chat(task.messages)
+    """
+    keys = [*data(tmp_path), "data.val_files=null", "rollout.temperature=3", "trainer.total_training_steps=2"]
+    plain = train(shells, model, tmp_path / "plain", *keys)
+    played = train(shells, model, tmp_path / "played", *keys, *agent(tmp_path, source))
+    for name in SCORE, "perf/response_tokens", "actor/grad_norm":
+        assert [step[name] for step in played] == pytest.approx([step[name] for step in plain], rel=1e-5)
+    assert all(step["actor/grad_norm"] > 0 for step in plain) and "num_turns/mean" in played[0]
+    assert_same_model(tmp_path / "played/run/final", oracle.load(tmp_path / "plain/run/final"))
+
+
+def test_the_bytes_through_the_driver_do_not_grow_with_an_episodes_turns(shells, model, tmp_path, monkeypatch):
+    source = """
+        async def solve(task, model):
+            turns = task.ground_truth
+            messages = list(task.messages)
+            for _ in range(turns):  # however many they are, the conversation has the same length in the end
+                messages.append({"role": "user", "content": "x" * (384 // turns - 22)})
+                messages.append((await model.chat(messages, max_tokens=1)).message)
+            return 1
+    """
+    received = []
+    get = ray.get
+
+    def counting_get(references, **options):
+        value = get(references, **options)
+        values = value if isinstance(references, list) else [value]
+        # Empty polls come by the clock. Whatever holds tokens holds an array.
+        received.extend(len(each) for each in map(cloudpickle.dumps, values) if b"numpy" in each)
+        return value
+
+    keys = *data(tmp_path), NO_REWARD, *agent(tmp_path, source), "data.max_response_length=440", ROOM[1]
+    sizes = {}
+    with tiny_run(shells, model, tmp_path, *keys, "rollout.temperature=0.1") as run:
+        monkeypatch.setattr(ray, "get", counting_get)
+        prompts = run.draw().repeat(1)
+        for turns in 2, 12:
+            received.clear()
+            batch = run.sampler.generate(prompts.join(ground_truth=[turns] * 4), Sampling(440, 0.1), 0).result()
+            assert batch["response_mask"].sum().tolist() == [turns] * 4
+            sizes[turns] = sum(received)
+    assert 0 < sizes[12] < 2 * sizes[2]  # with each turn's prompt, it would be over four times as many
 
 
 def test_the_tool_loop_trains_and_a_built_in_scorer_reads_only_the_models_words(shells, model, tmp_path):
@@ -276,6 +286,18 @@ def test_agents_that_fail_stop_the_run_before_it_trains(shells, model, tmp_path,
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_a_rewards_errors_count_among_its_own_calls_and_not_among_all_episodes(shells, model, tmp_path):
+    source = """
+        async def solve(task, model):
+            await model.chat(task.messages, max_tokens=2)
+            return None if task.messages[0]["content"] == "1?" else 1
+    """
+    reward = write(tmp_path / "mine.py", "def compute_score(**row): raise KeyError('mine')")
+    keys = f"reward.custom_reward_function.path={reward}", "reward.max_error_share=0.5", "data.val_files=null"
+    with pytest.raises(RunError, match="failed on 4 of 4 responses"):
+        train(shells, model, tmp_path, *data(tmp_path), *ROOM, *agent(tmp_path, source), *keys)
+
+
 FAILING_TOOL = """
     import os, subprocess
     from megaflow.extend import function_tool
@@ -335,10 +357,14 @@ def test_planted_keys_appear_in_no_file_and_not_on_the_console(shells, model, tm
 def test_generate_writes_whole_episodes(shells, model, tmp_path):
     tools = f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}"
     paths = data(tmp_path)[0].replace("train_files", "path"), f"data.output_path={tmp_path / 'out.jsonl'}"
-    assert main(["generate", f"model.path={model}", *paths, tools, "rollout.temperature=0"]) == 0
+    command = ["generate", f"model.path={model}", *paths, tools, "rollout={temperature:0.01,n:2}"]
+    write(tmp_path / "tools.py", TOOL.replace('return "7", 0.5', "raise KeyError('index')"))
+    assert main(command) == 1  # and none of these episodes may be kept
+    write(tmp_path / "tools.py", TOOL)
+    assert main(command) == 0
     rows = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert len(rows) == 4
     for row in rows:
-        (episode,) = map(json.loads, row["episodes"])
+        episode, _ = map(json.loads, row["episodes"])
         assert episode["messages"][2]["content"] == "7" and not episode["failed"]
         assert re.fullmatch(r'.*"look".*\nIt is \d', row["responses"][0])

@@ -1,58 +1,30 @@
 """What an episode samples from and trains, against the chat template applied by transformers itself."""
 
 import asyncio
-import json
 import random
 
 import pytest
 
 from megaflow.agents.call_formats import find_call_format
-from megaflow.agents.episode import EpisodeLimits
+from megaflow.agents.recorder import EpisodeLimits
 from megaflow.agents.task import EpisodeLimit
 from megaflow.errors import UserError
-from tests.agents.support import END, HERMES, Talk, hermes
-from tests.data.test_rendering import source_of
-from tests.support.chat import TEMPLATES, said, tool
+from tests.agents.support import (
+    _JSON,
+    ASKING,
+    END,
+    HERMES,
+    REAL,
+    TOOLS,
+    Talk,
+    answer,
+    by_transformers,
+    hermes,
+)
+from tests.data.support import source_of
+from tests.support.chat import TEMPLATES, said
 
-TOOLS = [{"type": "function", "function": tool()["function"] | {"description": "Tides."}}]
-ASKING = [said("user", "When?")]
-_JSON = '{"name": "tide", "arguments": {"port": "PORT"}}'
-_XML = "<tool_call>\n<function=tide>\n<parameter=port>\nPORT\n</parameter>\n</function>\n</tool_call>"
-_GLM = "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>PORT</arg_value>\n</tool_call>"
-_ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
-# As each model writes them: its parser, a turn with a call, and its last turn.
-REAL = {
-    "qwen2_5.jinja": ("hermes", f"<tool_call>\n{_JSON}\n</tool_call><|im_end|>", "Noon.<|im_end|>"),
-    "qwen3.jinja": (
-        "hermes",
-        f"<think>\nHm.\n</think>\n\n<tool_call>\n{_JSON}\n</tool_call><|im_end|>",
-        "<think>\nHm.\n</think>\n\nNoon.<|im_end|>",
-    ),
-    "qwen3_5_think.jinja": ("qwen3_coder", f"Hm.\n</think>\n\n{_XML}<|im_end|>", "Hm.\n</think>\n\nNoon.<|im_end|>"),
-    "glm4moe.jinja": ("glm", f"\n<think>Hm.</think>\n{_GLM}<|observation|>", "\n<think>Hm.</think>\nNoon.<|user|>"),
-    "llama3_1.jinja": ("llama3", '{"name": "tide", "parameters": {"port": "PORT"}}<|eot_id|>', "Noon.<|eot_id|>"),
-    "mistral_v2v3.jinja": ("mistral", f"[TOOL_CALLS] [{_JSON}]<|base|>", " Noon.<|base|>"),
-    "gptoss.jinja": (
-        "gpt-oss",
-        _ANALYSIS + ' to=functions.tide<|channel|>commentary json<|message|>{"port": "PORT"}<|call|>',
-        _ANALYSIS + "<|channel|>final<|message|>Noon.<|return|>",
-    ),
-}
-
-
-def answer(reply, text):
-    return [said("tool", text, name=call.name, tool_call_id=call.id) for call in reply.tool_calls]
-
-
-def by_transformers(talk, messages, tools=TOOLS):
-    def decoded(call):
-        return call | {"function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}}
-
-    spelled = [dict(message) for message in messages]
-    for message in spelled:
-        message |= {"tool_calls": list(map(decoded, message["tool_calls"]))} if "tool_calls" in message else {}
-        message |= {"thinking": message["reasoning_content"]} if "reasoning_content" in message else {}
-    return talk.tokenizer.apply_chat_template(spelled, tools=tools, add_generation_prompt=True, tokenize=False)
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("name", REAL)

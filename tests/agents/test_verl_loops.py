@@ -3,61 +3,34 @@
 import json
 import subprocess
 import sys
-from textwrap import dedent, indent
+from textwrap import dedent
 
 import pytest
-import torch
 
 from megaflow.agents.messages import FailedEpisode
-from megaflow.batch import Batch, Ragged
 from megaflow.errors import UserError
-from megaflow.experience.episode_rows import rows_of
-from megaflow.tracking.episodes import episode_metrics
-from tests.agents.support import END, Player, hermes, write
-from tests.agents.test_loops import CLASSES, DONE, FUNCTIONS, TOOL_YAML, observations
-from tests.agents.test_plan import plan  # noqa: F401
-from tests.agents.test_tokens import REAL, TOOLS
-from tests.data.test_rendering import source_of
+from megaflow.tracking.metrics import episode_metrics
+from tests.agents.support import (
+    DONE,
+    END,
+    FUNCTIONS,
+    LOOP,
+    REAL,
+    TOOLS,
+    TRUTH,
+    Player,
+    as_batch,
+    hermes,
+    loop_key,
+    observations,
+    tool_keys,
+    trained,
+    write,
+)
+from tests.data.support import source_of
 
-LOOP = """
-from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
-from verl.experimental.agent_loop.tool_parser import ToolParser
-
-def output(prompt, response, mask=None, **fields):
-    mask = [1] * len(response) if mask is None else mask
-    return AgentLoopOutput(prompt_ids=prompt, response_ids=response, response_mask=mask, **{"metrics": {}} | fields)
-
-@register("mine")
-class Mine(AgentLoopBase):
-    async def ask(self, ids):
-        return (await self.server_manager.generate(request_id="r", prompt_ids=ids, sampling_params={})).token_ids
-
-    async def run(self, sampling_params, **row):
-        p = await self.apply_chat_template(row["raw_prompt"])
-"""
 TWO_TURNS = "a = await self.ask(p); b = await self.ask(p + a + [7])\n"
 A, B = f"first{END}", f"second{END}"
-
-
-def loop_key(tmp_path, body):
-    return f"rollout.agent.agent_loop_config_path={write(tmp_path / 'loop.py', LOOP + indent(dedent(body), ' ' * 8))}"
-
-
-def as_batch(*outcomes):
-    """The rows as the driver gets them."""
-    count = 1 + max(outcome.number for outcome in outcomes)
-    columns = dict.fromkeys(("raw_prompt", "ground_truth", "extra_info"), [None] * count)
-    asked = Batch(
-        prompts=Ragged(torch.ones(count, dtype=torch.int32), [1] * count), seed=torch.arange(count), **columns
-    )
-    return rows_of(asked, list(outcomes))
-
-
-def trained(player, outcome):
-    """What each row trains, with its score."""
-    batch = as_batch(outcome)
-    rows = zip(batch["responses"].rows(), batch["response_mask"].rows(), batch["episode_record"], strict=True)
-    return [(player.tokenizer.decode(ids[mask]), (record["verdict"] or {}).get("score")) for ids, mask, record in rows]
 
 
 @pytest.mark.parametrize(
@@ -210,13 +183,6 @@ SUBCLASS = """
             output.reward_score = sum(output.extra_fields["tool_rewards"])
             return output
 """
-TRUTH = {"tools_kwargs": {"check": {"create_kwargs": {"truth": "57"}}}}
-
-
-def tool_keys(tmp_path):
-    write(tmp_path / "my_checks.py", CLASSES)
-    functions, classes = write(tmp_path / "tools.py", FUNCTIONS), write(tmp_path / "tools.yaml", TOOL_YAML)
-    return f"rollout.multi_turn.function_tool_path={functions}", f"rollout.multi_turn.tool_config_path={classes}"
 
 
 def test_a_subclass_of_the_tool_loop_plays_as_the_built_in_loop_does(tmp_path):
@@ -317,12 +283,12 @@ def test_a_loop_may_register_a_parser(tmp_path):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_plan_finds_what_a_loop_needs_and_megaflow_lacks(plan, tmp_path, body, fault):  # noqa: F811
+def test_plan_finds_what_a_loop_needs_and_megaflow_lacks(plan, tmp_path, body, fault):
     faults = "\n".join(plan(loop_key(tmp_path, body), agent_name="mine")["faults"])
     assert fault.replace("LOOP", str(tmp_path / "loop.py")) in faults if fault else not faults
 
 
-def test_plan_makes_each_loop_that_a_row_has(plan, tmp_path):  # noqa: F811
+def test_plan_makes_each_loop_that_a_row_has(plan, tmp_path):
     source = SUBCLASS + "\n        def __init__(self, *a, **k): super().__init__(*a, **k); k['trainer_config'].sandbox"
     key = f"rollout.agent.agent_loop_config_path={write(tmp_path / 'loop.py', source)}"
     assert not plan(key)["faults"] and "no attribute 'sandbox'" in "\n".join(plan(key, agent_name="mine")["faults"])

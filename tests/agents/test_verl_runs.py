@@ -11,10 +11,23 @@ import torch
 from safetensors.torch import load_file
 
 from megaflow.extend import sample
-from tests.agents.support import END, Player, hermes, write
-from tests.agents.test_loops import DONE
-from tests.agents.test_runs import GAP, NO_REWARD, ROOM, SCORE, TOOL, data, model  # noqa: F401
-from tests.agents.test_verl_loops import TRUTH, loop_key, tool_keys, trained
+from tests.agents.support import (
+    DONE,
+    END,
+    GAP,
+    NO_REWARD,
+    ROOM,
+    SCORE,
+    TOOL,
+    TRUTH,
+    Player,
+    data,
+    hermes,
+    loop_key,
+    tool_keys,
+    trained,
+    write,
+)
 from tests.support.runs import read_metrics, tiny_run, train
 
 ROOT = Path(__file__).parents[2]
@@ -53,7 +66,7 @@ def test_verls_own_tool_loop_plays_as_the_built_in_loop_does(tmp_path, verls_loo
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("loop", "turns"), [("tool_agent", 4), ("single_turn_agent", 2)])
-def test_verls_own_loops_train_unedited(shells, model, tmp_path, verls_loops, loop, turns):  # noqa: F811
+def test_verls_own_loops_train_unedited(shells, model, tmp_path, verls_loops, loop, turns):
     reward = "def compute_score(data_source, solution_str, ground_truth): return sum(solution_str.encode()) % 3"
     keys = [verls_loops, f"rollout.agent.default_agent_loop={loop}"]
     keys += [f"rollout.multi_turn.function_tool_path={write(tmp_path / 'tools.py', TOOL)}"]
@@ -63,7 +76,7 @@ def test_verls_own_loops_train_unedited(shells, model, tmp_path, verls_loops, lo
     assert step["num_turns/max"] == turns and (step["tool_call_counts/mean"] > 0) == (loop == "tool_agent")
 
 
-def test_each_output_has_its_own_advantage_and_a_masked_one_has_no_gradient(shells, model, tmp_path):  # noqa: F811
+def test_each_output_has_its_own_advantage_and_a_masked_one_has_no_gradient(shells, model, tmp_path):
     body = """
         short = {"max_tokens": 4}
         a, b = [(await self.server_manager.generate(prompt_ids=p, sampling_params=short)).token_ids for _ in "ab"]
@@ -85,7 +98,7 @@ def test_each_output_has_its_own_advantage_and_a_masked_one_has_no_gradient(shel
 
 
 @pytest.mark.slow
-def test_a_step_whose_episodes_are_all_masked_changes_no_weight(shells, model, tmp_path):  # noqa: F811
+def test_a_step_whose_episodes_are_all_masked_changes_no_weight(shells, model, tmp_path):
     body = "a = await self.ask(p)\nreturn output(p, a, [0] * len(a), reward_score=sum(a) % 5)"
     keys = loop_key(tmp_path, body), MINE, NO_REWARD, "rollout.temperature=2", "actor.optim.weight_decay=0"
     with tiny_run(shells, model, tmp_path, *data(tmp_path), *ROOM, *keys) as run:
@@ -98,7 +111,7 @@ def test_a_step_whose_episodes_are_all_masked_changes_no_weight(shells, model, t
 
 @pytest.mark.slow
 @pytest.mark.parametrize("key", ["algorithm.adv_estimator=gae", "algorithm.max_staleness=1"])
-def test_masks_and_several_scores_go_with_other_features(shells, model, tmp_path, key):  # noqa: F811
+def test_masks_and_several_scores_go_with_other_features(shells, model, tmp_path, key):
     body = """
         short = {"max_tokens": 4}
         a, b = [(await self.server_manager.generate(prompt_ids=p, sampling_params=short)).token_ids for _ in "ab"]

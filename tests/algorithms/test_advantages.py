@@ -6,6 +6,8 @@ from megaflow.algorithms.kl import TokenRewards
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig
 
+pytestmark = pytest.mark.quick
+
 
 def group_advantages(scores, masked=()):
     mask = Ragged.of([[row not in masked] for row in range(len(scores))], torch.bool)

@@ -15,6 +15,8 @@ from megaflow.config.schema.megatron import AGGREGATION_MODES
 from megaflow.errors import RunError
 from megaflow.roles.megatron import TrainedRole
 
+pytestmark = pytest.mark.quick
+
 GIVEN = -1
 # Each episode's group, score, and rows. A row has the turn of each token. The second episode returns to its first row.
 EPISODES = [

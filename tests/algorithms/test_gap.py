@@ -7,6 +7,8 @@ from megaflow.algorithms.gap import COMPARED_RESPONSES, LOGPROB_GAP, OUTLYING_RE
 from megaflow.batch import Batch, Ragged
 from megaflow.tracking.symptoms import gap_fault
 
+pytestmark = pytest.mark.quick
+
 LIMIT = 0.15
 
 

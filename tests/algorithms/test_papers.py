@@ -19,8 +19,10 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig, CorrectionConfig, DPOConfig, KTOConfig, SafeRLHFConfig
 from megaflow.config.schema.megatron import AGGREGATION_MODES
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
-from megaflow.data.balance import PackLimits, balance, pack
 from megaflow.flows.safe_rlhf import Multiplier, constrained_advantages
+from megaflow.packing.balance import PackLimits, balance, pack
+
+pytestmark = pytest.mark.quick
 
 MASKS = [[1], [1, 0, 1], [1] * 6, [1, 1], [0, 1, 1, 1], [1] * 5, [1, 1, 1], [1]]
 COLUMNS = "log_probs old_log_probs ref_log_probs rollout_log_probs entropy advantages predictions values returns"

@@ -17,6 +17,8 @@ from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.algorithm import AlgorithmConfig, CorrectionConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 
+pytestmark = pytest.mark.quick
+
 REFERENCE = json.loads((Path(__file__).parents[1] / "data/reference-values.json").read_text())
 INPUTS = REFERENCE["inputs"]
 

@@ -4,6 +4,8 @@ import functools
 
 import torch
 
+from megaflow.algorithms.supervised import likelihood_loss
+from megaflow.batch import Batch, Ragged
 from tests.support import oracle
 from tests.support.runs import write_rows
 
@@ -78,3 +80,12 @@ class Versions:
                     older = score(self.model(version - 1), temperature=self._temperature)[0]
                     distance = max(distance, float((older - recorded)[own].abs().max()))
         return distance
+
+
+PROMPT = list(range(20, 40))
+
+
+def update(run):
+    tokens = Ragged.of([list(range(10, 30))])
+    rows = Batch(prompts=Ragged.of([PROMPT]), responses=tokens, response_mask=tokens.like(tokens.values > 0))
+    run.actor.train(rows.join(group=torch.zeros(1)), likelihood_loss, 1).result()

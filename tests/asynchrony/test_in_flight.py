@@ -8,26 +8,16 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from megaflow.algorithms.supervised import likelihood_loss
-from megaflow.batch import Batch, Ragged
-from megaflow.engines.sglang.messages import Request
-from megaflow.engines.sglang.settings import Sampling
-from tests.asynchrony.support import SEPARATE
+from megaflow.sampling.messages import Request, Sampling
+from tests.asynchrony.support import PROMPT, SEPARATE, update
 from tests.support import oracle
 from tests.support.runs import on_workers, tiny_run
 
-PROMPT = list(range(20, 40))
 LENGTH = 600
 
 
 def request(seed, length=LENGTH):
     return Request(np.array(PROMPT, np.int32), Sampling(length), seed)
-
-
-def update(run):
-    tokens = Ragged.of([list(range(10, 30))])
-    rows = Batch(prompts=Ragged.of([PROMPT]), responses=tokens, response_mask=tokens.like(tokens.values > 0))
-    run.actor.train(rows.join(group=torch.zeros(1)), likelihood_loss, 1).result()
 
 
 @torch.no_grad()

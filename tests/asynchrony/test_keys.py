@@ -8,6 +8,8 @@ from megaflow.config.load import load_config, read_settings
 from megaflow.errors import UserError
 from tests.support.runs import tiny_setup
 
+pytestmark = pytest.mark.quick
+
 SEPARATE = "trainer.v1.trainer_mode=separate_async"
 SHARED = "trainer.v1.trainer_mode=colocate_async"
 OLDER = (

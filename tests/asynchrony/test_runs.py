@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from megaflow.config.recipe import RECIPES
-from megaflow.data.sampler import Sampler
+from megaflow.data.order import EpochOrder
 from megaflow.errors import RunError
 from megaflow.experience import gap
 from megaflow.extend import sample
 from tests.asynchrony.support import GAP, SEPARATE, STALENESS, Versions, one_epoch, trained_batches, trained_rows
-from tests.flows.test_sampling_flows import FUNCTIONS, importance_weights, other_classifier, recorded  # noqa: F401
+from tests.flows.support import FUNCTIONS, importance_weights, other_classifier, recorded  # noqa: F401
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, read_metrics, tiny_run, train, write_rows
 
@@ -112,7 +112,7 @@ def test_dynamic_sampling_replaces_groups_as_they_finish(shells, tiny, tmp_path,
     with tiny_run(shells, tiny(), tmp_path, *keys) as run:
         batches = trained_batches(run)
         run.setup.flow(run)
-    order = Sampler(len(run.setup.inputs.train), 4, seed=0, shuffle=True)
+    order = EpochOrder(len(run.setup.inputs.train), 4, seed=0, shuffle=True)
     telling = [row for _ in range(20) for row in order.draw() if int(run.setup.inputs.train[row].ground_truth) % 2]
     assert trained_rows(batches.values()) == sorted(telling[:12])
     rows = read_metrics(tmp_path / "run")
@@ -165,7 +165,7 @@ def test_the_guards_hold_in_a_flow_of_ones_own(shells, tiny, tmp_path):
 def test_busy_engines_delay_the_gaps_check_for_only_a_few_steps(shells, tiny, tmp_path, monkeypatch):
     """Under `keep_cache` every step scores tokens anew, and here none has the patience for that."""
     monkeypatch.setattr(gap, "_PATIENCE_S", -1)
-    monkeypatch.setattr(gap, "LOOK_EVERY_S", 1e-3)
+    monkeypatch.setattr("megaflow.inference.client.LOOK_EVERY_S", 1e-3)
     keys = SEPARATE, "algorithm.max_staleness=2", "rollout.at_sync=keep_cache"
     rows = train(shells, tiny(), tmp_path, *one_epoch(tmp_path, 8), *STAGGERED, *keys)
     assert [row["step"] for row in rows if GAP in row] == [4, 8] and rows[3][GAP] + rows[7][GAP] < 1e-4

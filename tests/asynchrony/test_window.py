@@ -6,7 +6,9 @@ import random
 import pytest
 
 from megaflow.experience.streaming.window import StalenessWindow
-from megaflow.tracking.bottleneck import Bottleneck, PoolTimes
+from megaflow.tracking.symptoms import Bottleneck, PoolTimes
+
+pytestmark = pytest.mark.quick
 
 
 def simulate(seed, drops):

@@ -110,7 +110,7 @@ def test_a_checkpoint_of_another_adapter_is_refused(command, tiny, tmp_path):
 
 def test_a_run_with_only_a_config_on_record_is_compared_by_that(command, tiny, tmp_path):
     """So it is with the folders of earlier releases."""
-    from tests.checkpoint.test_resume import FORMAT_1
+    from tests.checkpoint.support import FORMAT_1
     from tests.checkpoint.write_format_1 import OVERRIDES
 
     model = FORMAT_1 / "model"

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,9 @@ from safetensors.torch import load_file
 from megaflow.cli import main
 from megaflow.errors import RunError, UserError
 from megaflow.flows.rl import rl
+from tests.checkpoint.support import FORMAT_1
 from tests.flows import ppo_oracle
-from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
+from tests.flows.support import GAP, assert_same_course, assert_same_model
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, read_metrics, tiny_overrides, tiny_run, train, write_rows
 
@@ -23,7 +23,6 @@ import random
 def compute_score(data_source, solution_str, ground_truth):
     return sum(character.isupper() for character in solution_str) / 4 + random.random() / 10
 """
-FORMAT_1 = Path(__file__).with_name("format_1")
 
 
 @pytest.fixture(scope="module")

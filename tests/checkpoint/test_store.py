@@ -73,6 +73,7 @@ def test_an_interruption_anywhere_leaves_a_whole_checkpoint(tmp_path, how):
     assert outcomes == {(1, 0), (1, 1), (2, 0)} and at > 30
 
 
+@pytest.mark.quick
 def test_keeping_one_leaves_one_and_spares_other_peoples_folders(tmp_path):
     for other in "global_step_3", "global_step_old", "notes":
         (tmp_path / other).mkdir()
@@ -83,6 +84,7 @@ def test_keeping_one_leaves_one_and_spares_other_peoples_folders(tmp_path):
     assert len(list(tmp_path.glob("*/data.pt"))) == 3
 
 
+@pytest.mark.quick
 def test_pruning_spares_linked_checkpoints_and_added_files(tmp_path):
     for name in "old", "new":
         (tmp_path / name).mkdir()
@@ -95,6 +97,7 @@ def test_pruning_spares_linked_checkpoints_and_added_files(tmp_path):
     assert os.listdir(tmp_path / "new/global_step_2") == ["converted"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("highest", "kept"), [(True, [2, 3]), (False, [1, 3])])
 def test_the_best_is_kept_beside_the_last(tmp_path, highest, kept):
     for step, score in enumerate([0.2, 0.6, 0.4], 1):
@@ -102,6 +105,7 @@ def test_the_best_is_kept_beside_the_last(tmp_path, highest, kept):
     assert steps(tmp_path) == kept and (tmp_path / BEST).read_text() == str(kept[0])
 
 
+@pytest.mark.quick
 def test_damage_after_publishing_is_named_and_never_counts_as_kept(tmp_path):
     for step in 1, 2, 3:
         save(tmp_path, step)
@@ -113,6 +117,7 @@ def test_damage_after_publishing_is_named_and_never_counts_as_kept(tmp_path):
     assert "global_step_3/actor/weights is cut off" in cut and "global_step_2/critic/weights is missing" in missing
 
 
+@pytest.mark.quick
 def test_a_later_format_is_refused_and_not_skipped(tmp_path):
     save(tmp_path, 1)
     manifest = tmp_path / "global_step_1" / MANIFEST

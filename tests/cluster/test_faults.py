@@ -18,7 +18,7 @@ from megaflow.cluster.group import WorkerGroup
 from megaflow.run.launch import open_run, train
 from megaflow.run.loop import Run
 from tests.cluster.processes import wait_for
-from tests.cluster.test_launchers import ENDLESS, course
+from tests.cluster.support import ENDLESS, course
 from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_setup
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.cluster.dispatch import Collect, Dispatch, remote
-from megaflow.cluster.group import Replicas, Worker, WorkerGroup, WorkerSettings
+from megaflow.cluster.group import Collect, Dispatch, Replicas, Worker, WorkerGroup, WorkerSettings, remote
 from megaflow.cluster.pools import Pools, Residence
 from megaflow.errors import RunError
 

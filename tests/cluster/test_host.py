@@ -9,7 +9,7 @@ import pytest
 
 from megaflow.cluster import host_memory
 from megaflow.errors import UserError
-from megaflow.preflight.host_needs import HostNeed
+from megaflow.preflight.memory.host_needs import HostNeed
 from megaflow.run.launch import open_run
 from tests.support.runs import tiny_setup
 
@@ -33,7 +33,7 @@ def test_host_memory_is_the_lowest_limit(tmp_path, monkeypatch, membership, file
 
 
 def test_pools_that_share_a_clusters_node_must_fit_it_together(ray_cluster, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaflow.run.launch.is_embedded", lambda: False)
+    monkeypatch.setattr("megaflow.run.cluster.is_embedded", lambda: False)
     setup = tiny_setup(tiny(), tmp_path, "placement.pools={actor:1,rollout:1}")
     need = HostNeed(offloaded=0.6 * host_memory.host_memory())
     monkeypatch.setattr(type(setup), "host_needs", {"actor": [need], "rollout": [need]})

@@ -13,6 +13,7 @@ import yaml
 
 from tests.cluster.machines import ETHERNET, INFINIBAND, NAMES, ROOT, start_ray
 from tests.cluster.processes import wait_for
+from tests.cluster.support import ENDLESS, course
 from tests.support.runs import megatron, read_metrics, tiny_overrides, write_rows
 
 pytestmark = pytest.mark.timeout(1200)
@@ -20,7 +21,6 @@ pytestmark = pytest.mark.timeout(1200)
 TOKEN = "token-of-the-test-cluster"
 AWKWARD = """a "b" [c] $(d) `e`; é"""
 ACROSS_NODES = [megatron("actor", pp=2), "rollout.tensor_model_parallel_size=2", "trainer.device=cpu"]
-ENDLESS = "trainer.total_training_steps=10000"
 CONTAINER = f"env PATH={Path(sys.executable).parent}:/usr/bin:/bin"
 # Nothing listens there.
 PROXY = dict.fromkeys(["http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"], "http://127.0.0.1:9")
@@ -40,11 +40,6 @@ REWARD_KEYS = [
     f"reward.custom_reward_function.reward_kwargs.note='{AWKWARD}'",
     "reward.custom_reward_function.reward_kwargs.api_key=sk-not-for-logs",
 ]
-
-
-def course(run_folder):
-    rows = read_metrics(run_folder)
-    return [{name: value for name, value in row.items() if not name.startswith(("timing", "perf"))} for row in rows]
 
 
 def places(run_folder, role):
@@ -200,8 +195,7 @@ PLACE_ON_GPUS = """
 import json, os, sys
 from contextlib import closing
 from pathlib import Path
-from megaflow.cluster.dispatch import remote
-from megaflow.cluster.group import Site, Worker, WorkerGroup
+from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings, remote
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.session import ray_session
 
@@ -211,7 +205,7 @@ class Probe(Worker):
         return os.environ["CUDA_VISIBLE_DEVICES"].split(",")[self.place.first_local], os.environ["GLOO_SOCKET_IFNAME"]
 
 with ray_session(), closing(Pools({"a": [2], "b": [1], "c": [1]}, "cuda")) as pools:
-    groups = [WorkerGroup(name, Probe, pools[name], Site("cuda", {}, Path(sys.argv[1]))) for name in "abc"]
+    groups = [WorkerGroup(name, Probe, pools[name], WorkerSettings("cuda", {}, Path(sys.argv[1]))) for name in "abc"]
     print(json.dumps(sorted(device for group in groups for device in group.call(Probe.device).result())))
 """
 

@@ -12,7 +12,7 @@ from megaflow.cluster.network import address_towards, interface_with
 from megaflow.cluster.node import allotment
 from megaflow.errors import UserError
 from megaflow.jobs.slurm_task import network
-from megaflow.weights.rendezvous import Rendezvous, join
+from megaflow.weights.link import Rendezvous, join
 
 pytestmark = pytest.mark.timeout(120)
 

@@ -7,8 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.cluster.group import WorkerGroup
-from megaflow.cluster.pools import Pools
-from megaflow.cluster.reservation import reserve
+from megaflow.cluster.pools import Pools, reserve
 from megaflow.errors import RunError, UserError
 from megaflow.run.launch import train
 from megaflow.run.loop import Run
@@ -92,7 +91,7 @@ def test_a_request_during_validation_is_saved_and_a_finished_model_is_not_traine
         patch.object(Run, "_validate", validate),
         patch.object(Pools, "close", lambda pools: (shells.take_back(), close(pools))),
     ):
-        assert train(setup, stop) and (tmp_path / "run/global_step_1").is_dir()
+        assert train(setup, stop).is_cut_short and (tmp_path / "run/global_step_1").is_dir()
         stop.signal = None
         with pytest.raises(RunError, match="a late fault"):
             train(setup, stop)

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import pytest
 
 from megaflow.cluster import kernel_cache, toolkit
-from megaflow.cluster.compilers import require_c_compiler
+from megaflow.cluster.toolkit import require_c_compiler
 from megaflow.errors import UserError
 
 

@@ -10,11 +10,10 @@ from contextlib import closing
 import pytest
 
 from megaflow.cluster import watch
-from megaflow.cluster.dispatch import remote
-from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings
+from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings, remote
 from megaflow.cluster.pools import Pools
 from megaflow.errors import RunError
-from megaflow.weights.rendezvous import peer_timeout
+from megaflow.weights.link import peer_timeout
 
 pytestmark = pytest.mark.timeout(180)
 

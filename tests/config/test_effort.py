@@ -8,6 +8,8 @@ import pytest
 from megaflow.config import effort
 from megaflow.errors import UserError
 
+pytestmark = pytest.mark.quick
+
 
 def work_for(seconds):
     end = time.process_time() + seconds

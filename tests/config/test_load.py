@@ -13,6 +13,8 @@ from megaflow.errors import UserError
 from megaflow.preflight.checks import config_faults
 from megaflow.preflight.flow import load_flow
 
+pytestmark = pytest.mark.quick
+
 
 def refusal(*overrides, recipe=None):
     with pytest.raises(UserError) as caught:

@@ -1,6 +1,10 @@
 from pathlib import Path
 
+import pytest
+
 from megaflow.config.reference import reference
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_page_of_keys_is_current():

@@ -21,6 +21,7 @@ def saved_and_loaded(tmp_path, *words):
     return (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "words",
     [
@@ -38,6 +39,7 @@ def test_a_value_from_the_environment_is_saved_as_it_was_written(tmp_path, monke
     assert "swordfish" not in saved and "${oc.env:ODD" in saved
 
 
+@pytest.mark.quick
 def test_a_submitted_job_gets_the_value_and_does_not_save_it(tmp_path, monkeypatch):
     monkeypatch.setenv("ODD", "swordfish")
     write_bundle(load_config(None, [f"{ARGUMENTS}={{login:'${{oc.env:ODD}}',all:['${{oc.env:ODD}}']}}"]), tmp_path)
@@ -47,6 +49,7 @@ def test_a_submitted_job_gets_the_value_and_does_not_save_it(tmp_path, monkeypat
     assert "swordfish" not in to_yaml(config) and "login: ${oc.env:ODD}" in to_yaml(config)
 
 
+@pytest.mark.quick
 def test_a_settings_value_from_the_environment_is_on_record_too(tmp_path, monkeypatch):
     from megaflow.config.saved import saved_values
 
@@ -55,6 +58,7 @@ def test_a_settings_value_from_the_environment_is_on_record_too(tmp_path, monkey
     assert "clip_ratio: ${oc.env:RATE}" in saved and saved_values(saved)["actor.clip_ratio_low"] == 0.25
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "word",
     [
@@ -74,6 +78,7 @@ def test_a_key_that_was_typed_in_is_not_saved(word):
     assert KEY not in to_yaml(load_config(None, [word]))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "setting",
     [
@@ -91,6 +96,7 @@ def test_a_name_that_is_no_secret_is_saved_and_loads_again(tmp_path, setting):
     assert setting.partition("=")[2] in saved_and_loaded(tmp_path, f"{ARGUMENTS}.{setting}")
 
 
+@pytest.mark.quick
 def test_ordinary_words_in_the_environment_stay_in_a_prompt(monkeypatch):
     values = {"OPENAI_API_KEY": "anything", "POSTGRES_PASSWORD": "postgres", "PROMPT_KEY": "Question"}
     values |= {"STOP_TOKEN": "Observation:", "DATASET_KEY": "openai/gsm8k", "MAX_TOKENS": "10000000"}
@@ -100,6 +106,7 @@ def test_ordinary_words_in_the_environment_stay_in_a_prompt(monkeypatch):
     assert without_secrets(text) == text and scrubbed("login failed: postgres") == "login failed: ***"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "line",
     [
@@ -116,6 +123,7 @@ def test_a_key_in_a_copy_of_source_code_is_hidden_and_the_code_is_not(line):
     assert "horse" not in shown and code in shown
 
 
+@pytest.mark.quick
 def test_one_key_of_a_list_is_hidden(monkeypatch):
     monkeypatch.setenv("SERPER_API_KEYS", "1a2b3c4d5e,6f7g8h9i0j")
     assert without_secrets("no quota for 6f7g8h9i0j") == "no quota for ***"

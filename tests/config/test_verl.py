@@ -19,6 +19,8 @@ from megaflow.preflight.flow import load_flow
 from megaflow.preflight.idle_keys import idle_keys
 from megaflow.roles import specs
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[2]
 RECOMPUTE = "actor.megatron.override_transformer_config.recompute"
 # The 70 keys that verl's example scripts set most often, each with a value that is not our default.
@@ -65,7 +67,7 @@ def value_of(config, key):
 
 def test_the_70_commonest_keys_are_all_accounted_for():
     assert len({text.partition("=")[0] for text in [*SAME_NAME, *MAPPED, *REPORTED]}) == 70
-    config, faults, translation = read_settings(None, [as_in_verl(text) for text in SAME_NAME + REPORTED])
+    config, faults, translation, _ = read_settings(None, [as_in_verl(text) for text in SAME_NAME + REPORTED])
     assert not faults
     for key, _, value in (text.partition("=") for text in SAME_NAME):
         assert str(value_of(config, key)) == value
@@ -152,7 +154,7 @@ def test_a_missing_feature_is_refused_only_if_it_is_on(on, off, feature):
 
 
 def test_a_slip_does_not_turn_rl_into_sft():
-    config, (fault,), _ = read_settings("quickstart", ["optim.lr=1e-5"])
+    config, (fault,), *_ = read_settings("quickstart", ["optim.lr=1e-5"])
     assert config.flow == "rl" and "did you mean actor.optim.lr" in fault
     assert "flow=sft" in next(read_settings(None, ["optim.lr=1e-5"]).translation.notes())
 

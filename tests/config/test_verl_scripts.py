@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.planning.test_plan import SHAPES
+from tests.planning.support import SHAPES
+
+pytestmark = pytest.mark.quick
 
 LINES = Path(__file__).parents[3] / "shared/data/verl-command-lines.json"
 _SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"

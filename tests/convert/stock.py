@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import megaflow.engines.megatron  # noqa: F401  lets Megatron run on a CPU
-from megaflow.cpu.megatron import building
+from megaflow.engines.megatron.cpu import building
 
 TOKENS = torch.tensor([[5, 100, 17, 64, 3, 99, 42, 8]])
 

@@ -55,7 +55,7 @@ def test_a_run_without_steps_means_its_final_model(tiny, tmp_path, convert):
 
 
 def test_a_large_model_is_sharded_with_an_index(tiny, tmp_path, convert, refused, monkeypatch):
-    monkeypatch.setattr("megaflow.weights.writing.SHARD_BYTES", 10_000)  # less than the embedding
+    monkeypatch.setattr("megaflow.weights.export.SHARD_BYTES", 10_000)  # less than the embedding
     out = tmp_path / "out"
     convert(tiny("mistral"), out)
     files = sorted(out.glob("model-*-of-*.safetensors"))

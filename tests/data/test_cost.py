@@ -5,10 +5,12 @@ import random
 import pytest
 
 from megaflow.batch import Batch, Ragged
-from megaflow.data.balance import PackLimits, balance, pack
 from megaflow.models.flops import forward_flops, pair_cost
 from megaflow.models.hub import Model
-from tests.planning.test_plan import SHAPES
+from megaflow.packing.balance import PackLimits, balance, pack
+from tests.planning.support import SHAPES
+
+pytestmark = pytest.mark.quick
 
 SPEC = Model.find(str(SHAPES / "Qwen3-30B-A3B"), needs_weights=False).spec
 

@@ -12,6 +12,8 @@ from megaflow.errors import UserError
 from megaflow.models.chat.renderer import Renderer
 from tests.support.models import EOS, tiny_tokenizer
 
+pytestmark = pytest.mark.quick
+
 TURNS = (
     "<s>{% if tools %}{{ tools[0].name }}{% endif %}{% for m in messages %}{{ m.role[0] }}:CONTENT"
     "{% for c in m.tool_calls %}{{ c.name }}{{ c.arguments|join }}{{ c.arguments.values()|join }}{% endfor %}</s>"

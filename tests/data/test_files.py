@@ -24,8 +24,8 @@ import zstandard
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import files_checksum, read_rows
-from megaflow.data.limits import MOST_NESTING, MOST_ROW_BYTES
 from megaflow.data.output import Output
+from megaflow.data.read.limits import MOST_NESTING, MOST_ROW_BYTES
 from megaflow.errors import UserError
 
 TEXTS = ["007", "NA", "1e5", "null", ' a, "b"\r\nc\td ', "é你😀", "x" * 200_000, "[1, 2]"]
@@ -69,6 +69,7 @@ def with_json_features(rows):
     return datasets.Dataset.from_list(rows, datasets.Features(features))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("packing", PACKERS)
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl", ".json"])
 def test_text_formats_plain_and_compressed(tmp_path, suffix, packing):
@@ -90,6 +91,7 @@ def test_text_formats_plain_and_compressed(tmp_path, suffix, packing):
             read(path)
 
 
+@pytest.mark.quick
 def test_a_csv_rows_origin_and_its_empty_cells(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text('\n,a, b ,\n0,"x\ny",,\n\n,,,\n1,z,w,\n')
@@ -99,6 +101,7 @@ def test_a_csv_rows_origin_and_its_empty_cells(tmp_path):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("spelling", ["json", "python", "numpy"])
 def test_lists_and_dicts_in_csv_cells(tmp_path, spelling):
     row = {
@@ -117,12 +120,14 @@ def test_lists_and_dicts_in_csv_cells(tmp_path, spelling):
     assert read(tmp_path / "a.csv") == [row]
 
 
+@pytest.mark.quick
 def test_text_that_only_looks_like_json_stays_text(tmp_path):
     rows = [{"responses": text, "metadata": "[draft] x", "label": "[1]"} for text in ("[1, 2]", '{"a": 1}', "4")]
     pandas.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
     assert read(tmp_path / "a.csv") == rows
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -147,6 +152,7 @@ def test_an_ambiguous_or_damaged_file_is_explained(tmp_path, name, content, caus
         read(tmp_path / name)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "text", ["[{} {}]", "[{},]", "[,{}]", "[{}", "[{}] x", "[", "{} {}", '  {"a": }', "\n[\n{},\n}]"]
 )
@@ -159,11 +165,13 @@ def test_json_faults_are_placed_as_the_standard_library_places_them(tmp_path, te
         read(tmp_path / "a.json")
 
 
+@pytest.mark.quick
 def test_rows_are_read_only_when_asked_for(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a,b\n1,2\nragged"))
     assert next(read_rows("key", [tmp_path / "a.csv.gz", "absent"])).columns == {"a": "1", "b": "2"}
 
 
+@pytest.mark.quick
 def test_a_folder_of_shards(tmp_path):
     write(tmp_path / "data/part-1.jsonl", ROWS[2:])
     write(tmp_path / "data/part-0.parquet", ROWS[:2])
@@ -174,12 +182,14 @@ def test_a_folder_of_shards(tmp_path):
     assert next(read_rows("key", tmp_path)).origin == f"{tmp_path}/data/part-0.parquet, row 1"
 
 
+@pytest.mark.quick
 def test_a_glob_that_matches_folders_reads_each_file_once(tmp_path):
     write(tmp_path / "a/0.jsonl", ROWS[:2])
     write(tmp_path / "b/c/0.jsonl", ROWS[2:])
     assert read(tmp_path / "**") == read(tmp_path / "*") == ROWS
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("train", "other", "split"),
     [
@@ -201,6 +211,7 @@ def test_a_folders_splits_are_never_mixed(tmp_path, train, other, split):
     assert read(f"{tmp_path}:{split}") == ROWS[:2]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("names", "cause"),
     [
@@ -217,6 +228,7 @@ def test_a_doubtful_folder_is_refused(tmp_path, names, cause):
         read(tmp_path)
 
 
+@pytest.mark.quick
 def test_a_saved_dataset_without_what_filter_cached_beside_it(tmp_path):
     datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path, num_shards=3)
     datasets.load_from_disk(tmp_path).filter(lambda row: row["label"] == "1")
@@ -224,6 +236,7 @@ def test_a_saved_dataset_without_what_filter_cached_beside_it(tmp_path):
     assert list(read_rows("key", tmp_path)) == [(f"{tmp_path}, row {n}", row) for n, row in enumerate(ROWS, 1)]
 
 
+@pytest.mark.quick
 def test_a_saved_dataset_dict(tmp_path):
     splits = {"train": datasets.Dataset.from_list(ROWS), "other": with_json_features(CALLS)}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)
@@ -247,6 +260,7 @@ def hub_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.quick
 def test_a_data_set_on_the_hub(hub_cache):
     assert read("acme/sums:train") == read("hf://datasets/acme/sums:train") == ROWS[:3]
     assert next(read_rows("key", "acme/sums:default:test")) == ("acme/sums:default:test, row 1", ROWS[3])
@@ -261,6 +275,7 @@ def test_a_data_set_on_the_hub(hub_cache):
             read(name)
 
 
+@pytest.mark.quick
 def test_a_mistyped_path_does_not_reach_for_the_hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "datasets", None)
@@ -270,6 +285,7 @@ def test_a_mistyped_path_does_not_reach_for_the_hub(tmp_path, monkeypatch):
             read(name)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("kind", ["structs", "json", "feather", "stream"])
 def test_tables_give_what_jsonl_gives(tmp_path, kind):
     path = tmp_path / ("a.parquet" if kind in ("structs", "json") else "a.arrow")
@@ -286,6 +302,7 @@ def test_tables_give_what_jsonl_gives(tmp_path, kind):
     assert json.dumps(read(path)) == json.dumps(CALLS)
 
 
+@pytest.mark.quick
 def test_random_structs_survive_parquet_and_arrow(tmp_path):
     chance = random.Random(0)
 
@@ -302,6 +319,7 @@ def test_random_structs_survive_parquet_and_arrow(tmp_path):
     assert read(tmp_path / "a.arrow") == rows
 
 
+@pytest.mark.quick
 def test_maps_become_dicts(tmp_path):
     rows = [{"m": [{"a": {"x": n}, "b": None}, {}, None]} for n in range(5000)]
     kind = pyarrow.map_(pyarrow.string(), pyarrow.struct({"x": pyarrow.int64(), "y": pyarrow.int64()}))
@@ -311,6 +329,7 @@ def test_maps_become_dicts(tmp_path):
     assert read(tmp_path / "a.arrow") == rows
 
 
+@pytest.mark.quick
 def test_a_json_column_keeps_its_nulls_and_names_a_bad_row(tmp_path):
     def table(*texts):
         return pyarrow.table({"j": pyarrow.array(texts, pyarrow.json_())})
@@ -320,6 +339,7 @@ def test_a_json_column_keeps_its_nulls_and_names_a_bad_row(tmp_path):
         read(write(tmp_path / "a.parquet", table("1", "2", "{", "4")))
 
 
+@pytest.mark.quick
 def test_a_reward_gets_none_for_a_null_and_a_template_gets_nothing(tmp_path):
     row = read(write(tmp_path / "a.parquet", CALLS))[0]
     info = row["extra_info"]
@@ -336,6 +356,7 @@ def test_a_reward_gets_none_for_a_null_and_a_template_gets_nothing(tmp_path):
     assert printed == b"None set()\n"
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("levels", [MOST_NESTING, MOST_NESTING + 1, 100_000])
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
 def test_the_limit_on_nesting(tmp_path, name, levels):
@@ -351,10 +372,12 @@ def test_the_limit_on_nesting(tmp_path, name, levels):
     if levels == MOST_NESTING:
         assert read(path)[-1] == {"metadata": json.loads(deep)}
     else:
-        with pytest.raises(UserError, match=f"(line|row) 2: .*limit of {MOST_NESTING} levels"):
+        place = "a.json" if name == "a.json" and levels > 1000 else "(line|row) 2"  # `json` gives up with no position
+        with pytest.raises(UserError, match=f"{place}: .*limit of {MOST_NESTING} levels"):
             read(path)
 
 
+@pytest.mark.quick
 def test_the_limit_on_nesting_in_structs(tmp_path):
     deep = 1
     for _ in range(MOST_NESTING):
@@ -378,12 +401,14 @@ def test_the_limit_on_size(tmp_path, name):
         read(path)
 
 
+@pytest.mark.quick
 def test_the_checksum_is_that_of_stored_runs(tmp_path):
     paths = [write(tmp_path / "a.jsonl", ROWS), write(tmp_path / "b.parquet", ROWS)]
     digests = b"".join(hashlib.sha256(path.read_bytes()).digest() for path in paths)
     assert files_checksum("key", paths) == files_checksum("key", tmp_path) == hashlib.sha256(digests).hexdigest()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("suffix", [".parquet", ".jsonl", ".json"])
 @pytest.mark.parametrize("kind", ["structs", "json", "saved", "csv", "maps"])
 def test_every_input_can_be_written_again(tmp_path, kind, suffix):
@@ -409,6 +434,7 @@ def test_every_input_can_be_written_again(tmp_path, kind, suffix):
     assert read(target) == [row | {"n": 1} for row in rows]
 
 
+@pytest.mark.quick
 def test_the_output_may_not_become_a_shard_of_the_input(tmp_path):
     write(tmp_path / "a.jsonl", ROWS)
     with pytest.raises(UserError, match="would become a shard"):

@@ -14,6 +14,8 @@ from megaflow.preflight.review import review
 from megaflow.weights.export import write_companions
 from tests.support.chat import TEMPLATES, call, said, save_chat_model, tool
 
+pytestmark = pytest.mark.quick
+
 Q = said("user", "Q")
 A = said("assistant", "A")
 SHAREGPT_Q = {"from": "human", "value": "Q"}

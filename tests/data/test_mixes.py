@@ -19,11 +19,12 @@ from megaflow.data.output import Output
 from megaflow.errors import UserError
 from megaflow.experience.rows import RowStream
 from megaflow.jobs.bundle import write_bundle
-from megaflow.rewards.scorers import SCORERS
+from megaflow.rewards.answers.scorers import SCORERS
+from tests.data.support import THREE_TO_ONE, write_mix
 from tests.support.runs import tiny_setup
 
-SOURCES = ["openai/gsm8k"] * 5 + ["v1.5"] * 19
-THREE_TO_ONE = "data.source_weights={openai/gsm8k:3,v1.5:1}"
+pytestmark = pytest.mark.quick
+
 OWN = """
 class Mine:
     def __init__(self, rows, state, config):
@@ -33,15 +34,6 @@ class Mine:
     def observe(self, results):
         self.state[%s] = results[0].row
 """
-
-
-def write_mix(path, sources=SOURCES):
-    rows = [
-        {"prompt": f"{n}+1=", "completion": "7", "data_source": source, "reward_model": {"ground_truth": str(n)}}
-        for n, source in enumerate(sources)
-    ]
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return f"data.train_files={path}"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The sampler, and the dealing of rows to replicas and micro-batches."""
+"""The order, and the dealing of rows to replicas and micro-batches."""
 
 import itertools
 import operator
@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megaflow.batch import Batch, Ragged
-from megaflow.data.balance import PackLimits, balance, pack
-from megaflow.data.prefixes import model_inputs, prefix_tree, sharing_keys
-from megaflow.data.sampler import Sampler
+from megaflow.data.order import EpochOrder
+from megaflow.packing.balance import PackLimits, balance, pack
+from megaflow.packing.prefixes import model_inputs, prefix_tree, sharing_keys
 from tests.support.trees import episode_trees, read_tokens, tree_size
+
+pytestmark = pytest.mark.quick
 
 GROUPS = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(1, 20), min_size=1, max_size=6)), min_size=1)
 
@@ -118,18 +120,18 @@ def test_the_rows_are_shuffled_once_an_epoch_and_as_older_checkpoints_expect(mon
     seeds = []
     generator = np.random.default_rng
     monkeypatch.setattr(np.random, "default_rng", lambda seed: seeds.append(seed) or generator(seed))
-    sampler = Sampler(rows=1000, batch_size=10, seed=7, shuffle=True)
-    assert [row for _ in range(200) for row in sampler.draw()] == expected
+    order = EpochOrder(rows=1000, batch_size=10, seed=7, shuffle=True)
+    assert [row for _ in range(200) for row in order.draw()] == expected
     assert len(seeds) == 2
 
 
 def test_each_epoch_is_a_new_order_without_repeats():
-    sampler = Sampler(rows=11, batch_size=5, seed=1, shuffle=True)
-    first, second = (sampler.draw() + sampler.draw() for _ in range(2))
-    assert len(set(first)) == len(set(second)) == 10 and first != second and sampler.epoch == 1
-    assert Sampler(11, 5, seed=1, shuffle=True, drawn=3).draw() == second[5:]
-    smaller = Sampler(11, 2, seed=1, shuffle=True)
-    smaller.restore(Sampler(11, 5, seed=1, shuffle=True, drawn=3).state())
+    order = EpochOrder(rows=11, batch_size=5, seed=1, shuffle=True)
+    first, second = (order.draw() + order.draw() for _ in range(2))
+    assert len(set(first)) == len(set(second)) == 10 and first != second and order.epoch == 1
+    assert EpochOrder(11, 5, seed=1, shuffle=True, drawn=3).draw() == second[5:]
+    smaller = EpochOrder(11, 2, seed=1, shuffle=True)
+    smaller.restore(EpochOrder(11, 5, seed=1, shuffle=True, drawn=3).state())
     assert smaller.draw() == second[6:8]
-    assert Sampler(11, 5, seed=2, shuffle=True).draw() != first[:5]
-    assert Sampler(11, 5, seed=1, shuffle=False, drawn=1).draw() == [5, 6, 7, 8, 9]
+    assert EpochOrder(11, 5, seed=2, shuffle=True).draw() != first[:5]
+    assert EpochOrder(11, 5, seed=1, shuffle=False, drawn=1).draw() == [5, 6, 7, 8, 9]

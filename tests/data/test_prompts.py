@@ -10,6 +10,8 @@ from megaflow.errors import UserError
 from megaflow.models.chat.renderer import Renderer
 from tests.support.models import BOS, tiny_tokenizer
 
+pytestmark = pytest.mark.quick
+
 TOKENIZER = tiny_tokenizer()
 ROWS = [
     {"prompt": [{"role": "user", "content": text}], "data_source": "sümme", "reward_model": {"ground_truth": "2"}}
@@ -121,6 +123,20 @@ def test_files_whose_columns_and_types_differ(tmp_path):
     assert batch["raw_prompt"][0] == chat, "Parquet's null for the first message's name should be gone"
     assert batch["data_source"] == ["7", "unknown", "unknown"]
     assert (batch["ground_truth"], batch["extra_info"]) == ([42, "y", None], [{"level": 1}, {}, {}])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "truths"),
+    [
+        ("a.jsonl", '{"prompt": "1", "ground_truth": "7"}', ["7"]),
+        ("a.jsonl", '{"prompt": "1", "ground_truth": "7", "reward_model": {"ground_truth": "8"}}', ["8"]),
+        ("a.csv", "Prompt,Ground Truth\n1,7\n2,\"['a', 'b']\"", ["7", ["a", "b"]]),
+        ("a.csv", "prompt,ground_truth,label\n1,7,8\n2,7,", ["8", "7"]),
+    ],
+)
+def test_a_plain_column_may_hold_the_ground_truth(tmp_path, name, text, truths):
+    (tmp_path / name).write_text(text)
+    assert [prompt.ground_truth for prompt in load(tmp_path / name)] == truths
 
 
 def test_renamed_columns(tmp_path):

@@ -4,54 +4,21 @@ import itertools
 import json
 import random
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
 import transformers
 
-from megaflow.data.messages import read_messages
+from megaflow.data.read.messages import read_messages
 from megaflow.errors import UserError
-from megaflow.models.chat.conversation import Conversation
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.chat.template import ChatTemplate
+from tests.data.support import CASES, NO_CALLS, conversation, source_of
 from tests.support.chat import TEMPLATES, byte_tokenizer, call, said, tool
 
-REAL = Path(__file__).parents[3] / "shared/data/templates"
+pytestmark = pytest.mark.quick
+
 FEATURES = ("system", "reasoning", "inline reasoning", "tools", "call", "parallel calls", "text beside calls")
-NO_CALLS = {"tools", "call", "parallel calls", "text beside calls"}
-# Each template's ends of turn, and what it cannot show. All else has to be rendered.
-CASES = {
-    "turns": (["<|stop|>"], {"reasoning"}),
-    "text_only": (["<|stop|>"], {"reasoning", *NO_CALLS}),
-    "late_system": (["<|stop|>"], {"reasoning", *NO_CALLS}),
-    "cuts": (["<|stop|>"], NO_CALLS),
-    "thinks": (["<|stop|>"], set()),
-    "next_tag": (["<|user|>", "<|tool|>"], {"reasoning"}),
-    "no_tokens": (["<|base|>"], {"reasoning", *NO_CALLS}),
-    "numbered": (["<|stop|>"], {"reasoning", *NO_CALLS}),
-    "qwen2_5.jinja": (["<|im_end|>"], {"reasoning"}),
-    "qwen3.jinja": (["<|im_end|>"], set()),
-    "qwen3_5_think.jinja": (["<|im_end|>"], set()),
-    "glm4moe.jinja": (["<|user|>", "<|observation|>"], set()),
-    "gptoss.jinja": (["<|return|>", "<|call|>"], {"parallel calls", "text and reasoning beside calls"}),
-    "llama3_1.jinja": (["<|eot_id|>"], {"reasoning", "parallel calls", "text beside calls"}),
-    "mistral_v2v3.jinja": (["<|base|>"], {"reasoning", "text beside calls", "system and call"}),
-    "gemma3.jinja": (["<end_of_turn>"], {"reasoning", *NO_CALLS}),
-    "r1_distill.jinja": (["<\uff5cend\u2581of\u2581sentence\uff5c>"], NO_CALLS),
-}
-
-
-def source_of(name):
-    if name in TEMPLATES:
-        return TEMPLATES[name]
-    if not REAL.is_dir():
-        pytest.skip("the publishers' templates are not beside this checkout")
-    return (REAL / name).read_text()
-
-
-def conversation(*messages, tools=(), **options):
-    return Conversation(list(messages), list(tools), options, set())
 
 
 def sequences(renderer, talk):

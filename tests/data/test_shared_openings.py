@@ -10,6 +10,8 @@ from tokenizers import AddedToken
 from megaflow.models.chat.conversation import Passage
 from megaflow.models.chat.encoder import Encoder
 
+pytestmark = pytest.mark.quick
+
 PIECES = ["<go>", "<go>", "<end>", "a", "b", "ab", "A", " ", "  ", "\n", ">", "<"]
 ADDED = {
     "plain": [AddedToken("<go>", special=True, normalized=False)],

@@ -35,6 +35,7 @@ def seen(tmp_path):
     return read
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     "content",
     [
@@ -60,6 +61,7 @@ def test_a_variant_gives_the_clean_files_rows(seen, content):
     assert seen("a.csv", content) == [("3 + 4, in digits?", "7", "sums", {}), ("café; 1+1?", "2", "sums", {})]
 
 
+@pytest.mark.quick
 def test_columns_that_the_config_names_are_found_under_a_title_and_in_any_case(seen):
     keys = "data.prompt_key=task", "data.ground_truth_key=gold"
     rows = seen("a.csv", "Week 3\nTask;Gold;extra_info.Level\na;\"['b', 'c']\";007\nd;text;\n", *keys)
@@ -67,6 +69,7 @@ def test_columns_that_the_config_names_are_found_under_a_title_and_in_any_case(s
     assert [row[:2] for row in seen("a.csv", "task,gold\na,b\nc,question\n", *keys)] == [("a", "b"), ("c", "question")]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("through_parquet", [False, True])
 @pytest.mark.parametrize("separator", ",;\t")
 def test_what_pandas_writes(seen, tmp_path, separator, through_parquet):
@@ -78,6 +81,7 @@ def test_what_pandas_writes(seen, tmp_path, separator, through_parquet):
     assert seen("a.csv", frame.to_csv(sep=separator)) == [(MESSAGES, ["Amsterdam", "it's"], "unknown", info)]
 
 
+@pytest.mark.quick
 def test_messages_may_begin_with_any_field(seen):
     messages = [{"name": "bob", "role": "user", "content": "hi"}]
     people = json.dumps([{"name": "bob", "role": "user"}])
@@ -85,6 +89,7 @@ def test_messages_may_begin_with_any_field(seen):
     assert [row[0] for row in seen("a.csv", frame.to_csv(index=False))] == [messages, people]
 
 
+@pytest.mark.quick
 def test_nan_is_a_missing_value_and_names_are_found_in_jsonl_too(seen):
     rows = [
         '{"prompt": "a", "label": NaN, "data_source": NaN, "extra_info": NaN}',
@@ -97,12 +102,14 @@ def test_nan_is_a_missing_value_and_names_are_found_in_jsonl_too(seen):
     assert seen("a.jsonl", "\n".join(rows)) == seen("a.jsonl", "\r\n".join(rows).encode("utf-16")) == expected
 
 
+@pytest.mark.quick
 def test_a_total_in_thousands_is_left_out_and_a_column_of_ones_own_stays_so(seen):
     assert [row[0] for row in seen("a.csv", 'prompt,label\na,1000\nb,234\nTotal,"1,234"\n')] == ["a", "b"]
     assert [row[:2] for row in seen("a.csv", "prompt,label\na,b\n5,sum\n")] == [("a", "b"), ("5", "sum")]
     assert seen("a.csv", "prompt,label,System,Tools\na,1,GPT-4,none\n")[0][0] == "a"
 
 
+@pytest.mark.quick
 def test_text_that_is_no_list_or_total_stays(seen):
     content = 'prompt,label\nsum,"[0, 1)"\nTotal,3\n"a, b\nc","{1, 2}"\nd,"[\'[1, 2]\']"\n'
     assert [row[:2] for row in seen("a.csv", content)] == [
@@ -113,6 +120,7 @@ def test_text_that_is_no_list_or_total_stays(seen):
     ]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -138,12 +146,14 @@ def test_a_list_of_truths_pays_a_right_answer(tmp_path, capsys, ray_cluster):
     assert json.loads(capsys.readouterr().out)["test_score/exact_match"] == 1
 
 
+@pytest.mark.quick
 def test_a_long_flat_list_names_its_own_limit(seen):
     cell = str({"numbers": [1] * 3_000_000})
     assert "limit of 200,000 items" in seen("a.csv", f'prompt,extra_info\na,"{cell}"\n')
     assert "nested" not in seen("a.csv", f"prompt,extra_info\na,{{'n': {'1+' * 50_000}1}}\n")
 
 
+@pytest.mark.quick
 def test_a_huge_array_names_its_own_limit(seen):
     rows = gzip.compress(b'{"prompt": "a"},' * 2**20)
     assert "limit of 1 GiB; save it as JSONL" in seen("a.json.gz", gzip.compress(b"[") + rows * 65)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from megaflow.algorithms.aggregation import Aggregation
-from megaflow.algorithms.distillation import with_distillation
+from megaflow.algorithms.losses import with_distillation
 from megaflow.algorithms.readout import Readout
 from megaflow.algorithms.supervised import likelihood_loss
 from megaflow.batch import Batch

@@ -6,8 +6,10 @@ import pytest
 
 from megaflow.config.load import load_config, read_settings
 from tests.distillation.support import TEACHER
-from tests.planning.test_plan import SHAPES
+from tests.planning.support import SHAPES
 from tests.support.runs import tiny_overrides
+
+pytestmark = pytest.mark.quick
 
 LOSS = "distillation.distillation_loss"
 FIRST = "distillation.teacher_models.teacher_model"

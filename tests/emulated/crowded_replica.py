@@ -12,10 +12,10 @@ import torch
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang.gate import Gate
-from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.inference.worker import RolloutWorker
 from megaflow.internals.sglang import cache_capacity
 from megaflow.models.hub import Model
-from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.sampling.settings import EngineSettings
 
 GIB = 2**30
 

@@ -17,10 +17,10 @@ from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang import cuda
 from megaflow.engines.sglang import draw as kernels
 from megaflow.engines.sglang.models import adapters
-from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.inference.path_check import check_paths
+from megaflow.inference.worker import RolloutWorker
 from megaflow.models.hub import Model
-from megaflow.roles.rollout_worker import RolloutWorker
-from megaflow.roles.sampler_check import check_paths
+from megaflow.sampling.settings import EngineSettings
 
 
 def unmap_at_once():
@@ -41,8 +41,10 @@ def scale_outside_the_graph():
 
 
 def keep_prefill_graphs():
-    arguments = EngineSettings.arguments
-    EngineSettings.arguments = lambda settings: arguments(settings) | {"disable_prefill_cuda_graph": False}
+    from megaflow.engines.sglang import replica  # only after the others, since it prepares and imports SGLang
+
+    arguments = replica.server_arguments
+    replica.server_arguments = lambda settings: arguments(settings) | {"disable_prefill_cuda_graph": False}
 
 
 def draw_with_one_seed():

@@ -10,15 +10,15 @@ import pytest
 
 from tests.cluster.processes import Marked
 from tests.emulated.launcher import LAUNCHER, on_null_gpu
-from tests.emulated.test_engine import downloaded_extra
-from tests.planning.test_plan import SHAPES
+from tests.emulated.support import downloaded_extra
+from tests.planning.support import SHAPES
 from tests.support.runs import tiny_overrides
 
 TUNED_KERNEL = """
 import os
 
 from megaflow.cluster.shell import Place
-from megaflow.roles.role import MeetingWorker
+from megaflow.cluster.role import MeetingWorker
 
 os.dup2(1, 2)
 MeetingWorker(Place(0, 0, 0, 1, "cuda", "127.0.0.1", 1))
@@ -84,7 +84,7 @@ import os
 import sys
 
 from megaflow.cluster.shell import Place
-from megaflow.roles.role import MeetingWorker
+from megaflow.cluster.role import MeetingWorker
 
 os.dup2(1, 2)
 MeetingWorker(Place(0, 0, 0, 1, "cuda", "127.0.0.1", 1))

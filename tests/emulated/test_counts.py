@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.emulated.launcher import on_null_gpu
-from tests.planning.test_plan import SHAPES
+from tests.planning.support import SHAPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 GEMMA = dict(model_type="gemma3_text", hidden_size=2560, intermediate_size=10240, head_dim=256, vocab_size=262208)

@@ -1,14 +1,11 @@
 """The training engine's GPU tests, on the null GPU."""
 
 import re
-import shutil
-import subprocess
-import sys
-import tomllib
 
 import pytest
 
 from tests.emulated.launcher import ROOT, on_null_gpu, pytest_on_null_gpu
+from tests.emulated.support import downloaded_extra
 
 ENGINE_TESTS = sorted((ROOT / "tests/training").glob("test_gpu*.py"))
 # Every rank of every case imports Megatron anew, so the default suite takes the kernels and one case of most kinds.
@@ -79,18 +76,6 @@ def test_the_engines_benchmark_agrees_with_transformers_and_liger():
     """It stops if the sides differ in the loss or the gradient's norm. Liger is downloaded once."""
     printed = on_null_gpu("python", "benchmarks/gpu_engine.py", "--small", "--steps=1", timeout=1700)
     assert printed.count("times as fast as transformers") == printed.count("times as fast as liger") == 6
-
-
-def downloaded_extra(extra, *companions):
-    """Returns a folder with the pinned release's Python. It is downloaded once, which needs a network."""
-    [pin] = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"][extra]
-    package = re.sub(r"\[.*\]", "", pin)
-    folder = ROOT / ".null_gpu_cache" / package.replace("==", "-")
-    if not any(folder.glob("*.dist-info")):
-        uv = shutil.which("uv") or ROOT / ".venv-uv/bin/uv"
-        options = ["--python", sys.executable, "--no-deps", "--compile-bytecode", "--target", folder]
-        subprocess.run([uv, "pip", "install", *options, package, *companions], check=True)
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -3,11 +3,8 @@
 import json
 
 from tests.emulated.launcher import on_null_gpu
-from tests.planning.test_plan import on_its_shape
-
-
-def uuid(card):
-    return f"GPU-{card:02x}000000-0000-0000-0000-000000000000"
+from tests.emulated.support import uuid
+from tests.planning.support import on_its_shape
 
 
 def result_of(script, *arguments, **variables):
@@ -41,7 +38,7 @@ def test_only_visible_cards_are_read_and_uuids_become_indices():
 
 _HAND_OVER = """
 import json, pickle, subprocess, sys, torch
-from megaflow.weights.allocator import expand_segments
+from megaflow.weights.handover import expand_segments
 from megaflow.weights.handover import shared_buffer
 
 expand_segments()
@@ -68,7 +65,7 @@ def test_the_inbox_alone_is_outside_expandable_segments():
 _ALONE = """
 import json, os, datetime, torch
 from megaflow.weights import link
-from megaflow.weights.rendezvous import Rendezvous
+from megaflow.weights.link import Rendezvous
 
 link._PROBE_TIMEOUT = datetime.timedelta(seconds=1)
 meeting = Rendezvous("127.0.0.1")

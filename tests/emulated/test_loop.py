@@ -3,76 +3,27 @@
 import json
 import math
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.emulated.launcher import on_null_gpu
-from tests.flows.test_rl import OFFLOAD
-from tests.models.test_overrides import AS_IN_VERL
+from tests.emulated.support import (
+    SHAPE,
+    assert_sglang_holds,
+    assert_trained,
+    held_by_sglang,
+    train_watched,
+)
+from tests.flows.support import OFFLOAD
+from tests.models.support import AS_IN_VERL
 from tests.support.runs import megatron, read_metrics, tiny_overrides, train, train_recipe, write_rows
-from tests.tracking.test_profiler import event_names
-from tests.tracking.test_saved_rollouts import again, assert_same_training
+from tests.tracking.support import again, assert_same_training, event_names
 
-# SGLang's GPU code wants realistic head sizes.
-SHAPE = dict(hidden_size=256, head_dim=64, intermediate_size=256, num_hidden_layers=2)
 PPO = ["algorithm.adv_estimator=gae", "actor.use_kl_loss=true"]
 ALGORITHMS = {"grpo": [], "ppo": PPO}
 AHEAD = ["algorithm.max_staleness=1", "trainer.total_training_steps=3", "rollout.max_num_seqs=8"]
 AHEAD += ["data.max_response_length=64", "actor.ppo_max_token_len_per_gpu=256", "rollout.n=2"]
-
-
-def train_watched(model, folder, *overrides):
-    common = [
-        f"flow={Path(__file__).with_name('watched_flow.py')}:watched",
-        "trainer={device:cuda,total_training_steps:2}",
-        "data={train_batch_size:2,max_response_length:6}",
-        "rollout.deterministic=false",
-        "rollout.checkpoint_engine.update_weights_bucket_megabytes=0.5",
-    ]
-    on_null_gpu("python", "-m", "megaflow", "train", *tiny_overrides(model, folder), *common, *overrides)
-    return read_metrics(folder / "run")
-
-
-def sglang_shard(model, rank, tp):
-    """Cuts a Qwen3's files into what one TP rank of SGLang should hold, without the weight map."""
-    tensors = {name: tensor.bfloat16() for name, tensor in load_file(model / "model.safetensors").items()}
-    experts = range(sum(name.startswith("model.layers.0.mlp.experts") for name in tensors) // 3)
-
-    def rows(prefix, *names):
-        return torch.cat([tensors[f"{prefix}.{name}.weight"].chunk(tp)[rank] for name in names])
-
-    def columns(prefix, name):
-        return tensors[f"{prefix}.{name}.weight"].chunk(tp, 1)[rank]
-
-    shard = {name: tensor for name, tensor in tensors.items() if "norm" in name or name.endswith("mlp.gate.weight")}
-    for name in "model.embed_tokens.weight", "lm_head.weight":
-        padded = torch.nn.functional.pad(tensors[name], (0, 0, 0, -len(tensors[name]) % 64))
-        shard[name] = padded.chunk(tp)[rank]
-    for layer in range(SHAPE["num_hidden_layers"]):
-        attention = f"model.layers.{layer}.self_attn"
-        shard[f"{attention}.qkv_proj.weight"] = rows(attention, "q_proj", "k_proj", "v_proj")
-        shard[f"{attention}.o_proj.weight"] = columns(attention, "o_proj")
-        mlp = f"model.layers.{layer}.mlp"
-        if experts:
-            prefixes = [f"{mlp}.experts.{expert}" for expert in experts]
-            shard[f"{mlp}.experts.w13_weight"] = torch.stack([rows(p, "gate_proj", "up_proj") for p in prefixes])
-            shard[f"{mlp}.experts.w2_weight"] = torch.stack([columns(p, "down_proj") for p in prefixes])
-        else:
-            shard[f"{mlp}.gate_up_proj.weight"] = rows(mlp, "gate_proj", "up_proj")
-            shard[f"{mlp}.down_proj.weight"] = columns(mlp, "down_proj")
-    return shard
-
-
-def held_by_sglang(seen, rank=0):
-    return load_file(seen / f"model-rank-{rank}-part-0.safetensors")
-
-
-def assert_sglang_holds(model, seen, tp):
-    for rank in range(tp):
-        torch.testing.assert_close(held_by_sglang(seen, rank), sglang_shard(model, rank, tp), rtol=0, atol=0)
 
 
 def assert_every_matrix_moved(before, after):
@@ -84,20 +35,6 @@ def assert_sampled_ahead(rows, seen):
     """A response that was open at the sync of step 2 has tokens of both versions, and step 3 trains on older ones."""
     assert 2 in json.loads((seen / "versions.json").read_text())
     assert rows[2]["training/off_policy/staleness"] == 1
-
-
-def assert_trained(rows, seen, algorithm):
-    trained = ["actor", "critic"] if algorithm == "ppo" else ["actor"]
-    assert [row["training/global_step"] for row in rows] == list(range(1, int(seen.name) + 1))
-    assert all(0 < row[f"{role}/grad_norm"] < math.inf for row in rows for role in trained)
-    trainers = json.loads((seen / "processes.json").read_text())["trainers"]
-    assert set(trainers) == ({*trained, "ref"} if algorithm == "ppo" else {*trained})
-    for counters in (counters for ranks in trainers.values() for counters in ranks):
-        assert counters["launches"] > 0
-        assert counters["uncomputed_launches"] == 0
-        assert counters["contexts"] == 1
-    if algorithm == "ppo":  # the reference is the actor until the first update, and no longer
-        assert rows[0]["actor/kl_loss"] < 1e-3 < rows[1]["actor/kl_loss"]
 
 
 @pytest.mark.timeout(1200)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.emulated.launcher import on_null_gpu
-from tests.emulated.test_loop import SHAPE, assert_sglang_holds, assert_trained, train_watched
+from tests.emulated.support import SHAPE, assert_sglang_holds, assert_trained, train_watched
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.emulated.launcher import on_null_gpu, pytest_on_null_gpu
-from tests.emulated.test_families import _DENSE, SHAPES
+from tests.emulated.support import DENSE, SHAPES
 
 R3_WITH_DP = dict(data_parallel_size=2, expert_parallel_size=2, enable_rollout_routing_replay=True)
 
@@ -14,7 +14,7 @@ R3_WITH_DP = dict(data_parallel_size=2, expert_parallel_size=2, enable_rollout_r
 @pytest.fixture
 def replica(tiny):
     def run(family, keys, *fault):
-        command = Path(__file__).with_name("lone_replica.py"), tiny(family, **_DENSE | SHAPES[family]), json.dumps(keys)
+        command = Path(__file__).with_name("lone_replica.py"), tiny(family, **DENSE | SHAPES[family]), json.dumps(keys)
         return on_null_gpu("python", *command, *fault, fails=bool(fault), GLOO_SOCKET_IFNAME="lo")
 
     return run

@@ -3,14 +3,14 @@
 import re
 
 from tests.emulated.launcher import on_null_gpu
-from tests.emulated.test_host import uuid
+from tests.emulated.support import uuid
 
 _START = """
 import os, sys, torch
 from megaflow.cluster.shell import Place
 from megaflow.config.schema.rollout import RolloutConfig
-from megaflow.roles.rollout_worker import RolloutWorker
-from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.inference.worker import RolloutWorker
+from megaflow.sampling.settings import EngineSettings
 from megaflow.models.hub import Model
 
 os.dup2(1, 2)

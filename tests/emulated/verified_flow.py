@@ -2,7 +2,7 @@
 
 from megaflow.extend import flow
 from megaflow.flows.rl import rl
-from megaflow.roles.rollout_worker import RolloutWorker
+from megaflow.inference.worker import RolloutWorker
 
 
 @flow(rl.roles, faults=rl.faults)

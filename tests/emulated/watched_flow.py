@@ -6,10 +6,9 @@ from concurrent.futures import FIRST_COMPLETED, wait
 import numpy as np
 
 from megaflow.cluster.pools import Residence
-from megaflow.engines.sglang.messages import Request
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.extend import flow
 from megaflow.flows.rl import rl
+from megaflow.sampling.messages import Request, Sampling
 from tests.support.runs import on_workers
 
 

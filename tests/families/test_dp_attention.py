@@ -2,8 +2,9 @@
 
 import pytest
 
+from megaflow.extend import sample
 from tests.agents.support import write
-from tests.families.test_rollout import LONG_PROMPT, rollout, train_and_compare
+from tests.families.support import LONG_PROMPT, rollout, train_and_compare
 from tests.support.runs import tiny_run
 
 
@@ -40,6 +41,10 @@ AGENT = """
         for _ in range(3):
             reply = await model.chat(history, max_tokens=4)
             history += [reply.message, dict(role="user", content="More")]
+        model.episode.remarks.extra_fields["sent"] = [
+            (call.path[: -len(call.response.tokens)].tolist(), call.response.cached_tokens)
+            for call in model.episode.calls
+        ]
 """
 
 
@@ -47,21 +52,14 @@ AGENT = """
 def test_an_episodes_later_turns_find_its_history_in_the_cache(shells, tiny, tmp_path):
     keys = [f"rollout.agent.function={write(tmp_path / 'agent.py', AGENT)}:solve", "data.max_response_length=60"]
     keys += [rollout(dp=2, ep=2), "placement.pools={actor:1,rollout:2}", "trainer.total_training_steps=1"]
-    sent = []
     with tiny_run(shells, tiny("qwen3_moe"), tmp_path, *keys, "actor.ppo_max_token_len_per_gpu=128") as run:
-        submit = run.rollout.generator.submit
-
-        def recording(groups, replica):
-            futures = submit(groups, replica)
-            sent.extend(zip([request.prompt.tolist() for [request] in groups], futures, strict=True))
-            return futures
-
-        run.rollout.generator.submit = recording
-        run.setup.flow(run)
+        batch, scores = sample(run, run.draw())
+        records = batch.join(scores).by_episode()["episode_record"]
+    sent = [call for record in records for call in record["extra_info"]["sent"]]
     later_turns = 0
-    for prompt, future in sent:
+    for prompt, cached_tokens in sent:
         histories = [other[:-1] for other, _ in sent if other != prompt]  # less the template's opening of a reply
         if earlier := [len(history) for history in histories if history == prompt[: len(history)]]:
             later_turns += 1
-            assert future.result().cached_tokens >= max(earlier)
+            assert cached_tokens >= max(earlier)
     assert later_turns >= 16

@@ -5,28 +5,20 @@ import shutil
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
-from megaflow.cluster.shell import Place
-from megaflow.engines.megatron.engine import Engine
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from megaflow.offline.convert.conversion import convert
-from megaflow.roles import trainer_worker
+from tests.families.support import export, tensors_in
 from tests.support import oracle
 from tests.support.models import OTHER_FAMILIES
-from tests.support.ranks import run_ranks
 from tests.training.harness import THREE_BATCHES, Case, assert_tensors_match, three_oracle_steps
-from tests.training.test_checkpoint import train_and_save
+from tests.training.support import train_and_save
 
 IN_CI = ("qwen3_5_moe",)
 EACH_FAMILY = [pytest.param(name, marks=[] if name in IN_CI else [pytest.mark.slow]) for name in OTHER_FAMILIES]
-
-
-def tensors_in(folder):
-    return {name: tensor for file in folder.glob("model*.safetensors") for name, tensor in load_file(file).items()}
 
 
 def assert_same_files(folder, original):
@@ -35,18 +27,6 @@ def assert_same_files(folder, original):
     assert [(config["model_type"], config["architectures"]) for config in configs[1:]] == [
         (configs[0]["model_type"], configs[0]["architectures"])
     ]
-
-
-def _export(model, case, target):
-    trainer_worker._EXPORT_BUCKET_BYTES = 20_000  # so that a tensor's sections arrive in different rounds
-    worker = trainer_worker.TrainerWorker(Place(dist.get_rank(), 0, 0, 1, "cpu", "127.0.0.1", 1))
-    worker.engine = Engine(model, case.config, case.dtype)
-    worker.export(target)
-
-
-def export(source, case, target, head="language"):
-    run_ranks(case.world, _export, Model.find(str(source), head), case, target)
-    return target
 
 
 @pytest.mark.parametrize("family", OTHER_FAMILIES)

@@ -12,7 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from megaflow.offline.convert.conversion import convert
-from tests.families.test_files import export, tensors_in
+from tests.families.support import export, tensors_in
 from tests.training.harness import Case
 
 BLOCK = [16, 20]  # most tensors end in part blocks, as DeepSeek-V3's kv_a_proj_with_mqa does

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tests.planning.test_plan import SHAPES
+from tests.planning.support import SHAPES
 
 FOLDERS = sorted(Path(os.environ.get("MEGAFLOW_TEST_SHAPES", SHAPES)).iterdir())
 IN_CI = ("Qwen3.5-35B-A3B", "Qwen3.5-27B", "gpt-oss-20b")

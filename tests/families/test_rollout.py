@@ -4,48 +4,13 @@ import json
 import shutil
 
 import pytest
-import torch
 
-from megaflow.engines.sglang.settings import Sampling
-from megaflow.roles.rollout_worker import RolloutWorker
-from tests.rollout.test_sampling import oracle_log_probs, prompts
-from tests.support import oracle
+from tests.families.support import assert_no_gap, rollout, train_and_compare
 from tests.support.models import OTHER_FAMILIES
-from tests.support.runs import megatron, read_metrics, tiny_run, train, write_rows
+from tests.support.runs import megatron, train
 
 DENSE = ("qwen3_5", "qwen3_5_text", "gemma3", "gemma3_text")
 IN_CI = ("qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "gemma3", "gpt_oss")
-# Longer than every window, and than a chunk of the delta net.
-LONG_PROMPT = [3 + 7 * n % 90 for n in range(70)]
-KEYS = ["data.max_prompt_length=80", "actor.ppo_max_token_len_per_gpu=128", "trainer.total_training_steps=2"]
-
-
-def rollout(tp=1, ep=1, dp=1):
-    return f"rollout={{tensor_model_parallel_size:{tp},expert_parallel_size:{ep},data_parallel_size:{dp}}}"
-
-
-def assert_no_gap(rows):
-    assert all(row["actor/grad_norm"] > 0 for row in rows)
-    assert all(row["training/rollout_logprob_gap"] < 1e-4 for row in rows)
-
-
-def train_and_compare(shells, model, folder, *overrides):
-    """After GRPO, SGLang has to hold what its own loader makes of the export, and to sample as transformers does."""
-    rows = write_rows(folder / "long.jsonl", ["1+1=", "2+2=", "7", "12345" * 15])  # the longest sets SGLang's context
-    with tiny_run(shells, model, folder, f"data.train_files={rows}", *KEYS, *overrides) as run:
-        run.setup.flow(run)
-        run.rollout.load_weights(run.actor).result()
-        # Groups, a prompt that continues a cached one, and a lone request, for which other DP groups have no work.
-        batches = [prompts(LONG_PROMPT, [5, 6], n=3), prompts([*LONG_PROMPT, 9, 8, 7], [4], [6] * 11), prompts([9, 9])]
-        sampled = [run.rollout.generate(batch, Sampling(10), 1).result() for batch in batches]
-        run.rollout.group.call(RolloutWorker.verify, folder / "run/final").result()
-    assert_no_gap(read_metrics(folder / "run"))
-    trained = oracle.load(folder / "run/final")
-    for batch in sampled:
-        torch.testing.assert_close(
-            batch["rollout_log_probs"].values, oracle_log_probs(trained, batch), rtol=0, atol=1e-5
-        )
-    return sampled
 
 
 @pytest.mark.parametrize(

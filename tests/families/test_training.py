@@ -1,15 +1,11 @@
 """Each family trains as in transformers: log-probs, gradients and parameters after 3 steps, on prefix trees."""
 
-from functools import cache
-
 import pytest
 
+from tests.families.support import RECOMPUTE, TREES, on_trees
 from tests.support.models import OTHER_FAMILIES
-from tests.support.trees import episode_trees
 from tests.training.harness import Case, assert_equals_oracle, ragged_batch, train_engine, train_oracle
 
-TREES = [episode_trees(seed, episodes=2, calls=4) for seed in range(3)]
-RECOMPUTE = dict(recompute_granularity="full")
 LAYOUTS = {
     "one rank": dict(),
     "TP2": dict(tp=2),
@@ -27,11 +23,6 @@ def cases():
             case = Case(family, max_tokens=96, **layout | (dict(ep=1) if family in DENSE else {}))
             marks = [] if name == IN_CI.get(family, "TP2") else [pytest.mark.slow]
             yield pytest.param(case, id=f"{family}, {name}", marks=marks)
-
-
-@cache
-def on_trees(folder):
-    return train_oracle(folder, TREES)
 
 
 @pytest.mark.parametrize("case", cases())

@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from tests.data.test_mixes import THREE_TO_ONE, write_mix
-from tests.flows.test_sampling_flows import recorded
+from tests.data.support import THREE_TO_ONE, write_mix
+from tests.flows.support import recorded
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, read_metrics, tiny_run, train, train_recipe
 
@@ -53,7 +53,7 @@ def test_the_token_baseline_at_tp2_with_reinforce_on_shuffled_mini_batches(shell
         optimizations = recorded(run.actor, "_optimize")
         run.setup.flow(run)
         assert on_workers(run.actor, lambda worker: os.environ.pop("MY_SETTING")) == ["7", "7"]
-    mini_batches = [rows for rows, _ in optimizations[0][0]]
+    mini_batches = [rows for rows, _ in optimizations[0][1]]
     orders = [tuple(torch.cat([rows["group"][::4] for rows in mini_batches[n : n + 2]]).tolist()) for n in (0, 2, 4)]
     assert all(sorted(order) == [0, 1, 2, 3] for order in orders) and len(set(orders)) > 1
     model = oracle.load(tiny())

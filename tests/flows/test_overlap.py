@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from megaflow.config.recipe import RECIPES
-from megaflow.data.sampler import Sampler
+from megaflow.data.order import EpochOrder
 from megaflow.errors import RunError
-from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
-from tests.flows.test_sampling_flows import FUNCTIONS, importance_weights, recorded
+from tests.flows.support import FUNCTIONS, GAP, assert_same_course, assert_same_model, importance_weights, recorded
 from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train
 from tests.surface.metrics import assert_has_released_metrics
@@ -48,13 +47,13 @@ def test_a_skipped_sync_is_still_caught(shells, tiny, tmp_path, limit, cause):
     with pytest.raises(RunError, match=cause):
         with tiny_run(shells, tiny(), tmp_path, *KEYS, *limit, "rollout.temperature=0.7") as run:
             assert run.config.algorithm.rollout_correction.bypass_mode
-            run.rollout.load_weights = lambda actor: None
+            # The driver believes in these syncs, so only the gap and the engines' own versions tell.
+            run.rollout.load_weights = lambda actor: setattr(run.rollout, "sent_version", actor.version)
             try:
                 run.setup.flow(run)
             finally:
-                run.rollout.pool.queue.submit(int).result(
-                    60
-                )  # or the engine would be busy when the next test reuses it
+                # Or the engine would be busy when the next test reuses it.
+                run.rollout.pool.queue.submit(int).result(60)
     assert read_metrics(tmp_path / "run")[0][GAP] < 1e-4
 
 
@@ -73,7 +72,7 @@ def test_it_goes_with_dynamic_sampling_also_across_a_resume(shells, tiny, tmp_pa
     assert [row["training/off_policy/staleness"] for row in unbroken] == [0, 1, 1, 1]
 
     # Each step trains on the first four prompts that tell, of those that it drew.
-    order = Sampler(len(run.setup.inputs.train), 4, seed=0, shuffle=True)
+    order = EpochOrder(len(run.setup.inputs.train), 4, seed=0, shuffle=True)
     for row, (batch, _) in zip(unbroken, updates, strict=True):
         drawn = [index for _ in range(2 * row["train/num_gen_batches"]) for index in order.draw()]
         telling = [index for index in drawn if int(run.setup.inputs.train[index].ground_truth) % 2]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megaflow.errors import RunError, UserError
-from tests.flows.test_rl import GAP, assert_same_course, assert_same_model
+from tests.flows.support import GAP, assert_same_course, assert_same_model
 from tests.support import oracle
 from tests.support.runs import on_workers, read_metrics, tiny_run, tiny_setup, train, write_rows
 
@@ -235,3 +235,16 @@ def test_weights_that_are_not_finite_are_never_published(shells, tiny, tmp_path,
 def test_a_role_that_could_not_do_its_work_is_refused(tiny, tmp_path, own, role, cause):
     with pytest.raises(UserError, match=cause):
         tiny_setup(tiny(), tmp_path, own(roles=f"ACTOR, ROLLOUT, {role}"))
+
+
+def test_rows_that_lose_the_samplers_log_probs_never_change_their_temperature(shells, tiny, tmp_path, own):
+    keys = "rollout.temperature=0.6", "actor={use_kl_loss:true,kl_loss_coef:0.5}", "trainer.total_training_steps=2"
+    dropping = PLAIN.replace("actor.update(batch,", 'actor.update(batch.without("rollout_log_probs"),')
+    roles = "ACTOR, REFERENCE, ROLLOUT"
+    dropping_both = dropping.replace('_probs")', '_probs", "temperature")')
+    with pytest.raises(UserError, match=r"cannot tell whether these rows were sampled at rollout.temperature=0.6"):
+        train(shells, tiny(), tmp_path / "both", *keys, own(dropping_both, roles))
+    train(shells, tiny(), tmp_path / "dropped", *keys, own(dropping, roles))
+    train(shells, tiny(), tmp_path / "kept", *keys, own(roles=roles))
+    dropped, kept = (oracle.load(tmp_path / name / "run/final").state_dict() for name in ("dropped", "kept"))
+    torch.testing.assert_close(dropped, kept, atol=1e-6, rtol=0)

@@ -3,30 +3,14 @@
 import json
 
 import pytest
-import torch
 
 from megaflow.errors import RunError
 from megaflow.flows.rl import rl
 from tests.flows import ppo_oracle
+from tests.flows.support import GAP, OFFLOAD, assert_same_course, assert_same_model
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, read_metrics, tiny_run, train, write_rows
 from tests.surface.metrics import assert_has_released_metrics
-
-GAP = "training/rollout_logprob_gap"
-OFFLOAD = "{param_offload:true,grad_offload:true,optimizer_offload:true}"
-
-
-def assert_same_course(run, expected):
-    """All but what depends on the machine or the layout."""
-    assert len(run) == len(expected)
-    for row, wanted in zip(run, expected, strict=True):
-        names = [name for name in wanted if not name.startswith(("timing_", "perf/", GAP))]
-        assert {name: row[name] for name in names} == pytest.approx({n: wanted[n] for n in names}, rel=1e-4, abs=1e-6)
-    assert all(row[GAP] < 1e-4 for row in run + expected if row["step"])
-
-
-def assert_same_model(folder, expected):
-    torch.testing.assert_close(oracle.as_saved(oracle.load(folder)), oracle.as_saved(expected), rtol=0, atol=1e-5)
 
 
 def test_grpo_at_tp2_pp2_with_two_tp2_replicas_equals_one_rank(shells, tiny, tmp_path):

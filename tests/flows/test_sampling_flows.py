@@ -1,7 +1,6 @@
 """The flows and options that learn from their own responses, on tiny models, where the reward is for capitals."""
 
 import json
-import string
 from pathlib import Path
 from statistics import fmean
 
@@ -11,28 +10,18 @@ import transformers
 
 from megaflow.config.recipe import RECIPES
 from megaflow.errors import RunError
+from tests.flows.support import (
+    FUNCTIONS,
+    importance_weights,
+    other_classifier,  # noqa: F401
+    recorded,
+)
 from tests.support import oracle
-from tests.support.models import tiny_config, tiny_tokenizer
+from tests.support.models import tiny_tokenizer
 from tests.support.runs import megatron, opened, read_metrics, recipe_setup, tiny_run, train, train_recipe
 from tests.surface.metrics import assert_has_released_metrics
 
 GAP, SCORE = "training/rollout_logprob_gap", "critic/score/mean"
-FUNCTIONS = """
-def capitals(data_source, solution_str, ground_truth):
-    return sum(character.isupper() for character in solution_str) / 4
-
-def early_capitals(data_source, solution_str, ground_truth):
-    return sum("A" <= character <= "M" for character in solution_str) / 4
-
-def only_some_prompts_tell(data_source, solution_str, ground_truth):
-    return sum(map(ord, solution_str)) / 100 if int(ground_truth) % 2 else 0
-
-def rarely(data_source, solution_str, ground_truth):
-    return float(solution_str[:1] in "ABCDEFG" and len(solution_str) > 0)
-
-def nothing(data_source, solution_str, ground_truth):
-    return 0
-"""
 
 
 def task(folder, reward="capitals"):
@@ -45,18 +34,6 @@ def task(folder, reward="capitals"):
         "actor.optim={lr:1e-2,eps:1e-5}",
         "critic.optim.lr=1e-2",
     ]
-
-
-def recorded(owner, method):
-    """The arguments of each call."""
-    calls, original = [], getattr(owner, method)
-    setattr(owner, method, lambda *arguments: calls.append(arguments) or original(*arguments))
-    return calls
-
-
-def importance_weights(optimization):
-    """Of all mini-batches in a recorded call of `_optimize`."""
-    return torch.cat([rows["importance_weights"].values for rows, _ in optimization[0]])
 
 
 def first_and_last(rows, name):
@@ -194,27 +171,8 @@ def test_bypass_mode_saves_a_pass_and_changes_nothing_on_policy(shells, tiny, tm
         assert row["actor/ppo_kl"] == pytest.approx(expected["actor/ppo_kl"], abs=1e-4) != 0
 
 
-@pytest.fixture
-def other_classifier(tmp_path):
-    """Of another family, with the letters' ids reversed and a template of its own."""
-    torch.manual_seed(1)
-    config = tiny_config("qwen2", num_labels=1, pad_token_id=2)
-    model = transformers.AutoModelForSequenceClassification.from_config(config, dtype=torch.float32)
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.15)
-    model.save_pretrained(folder := tmp_path / "classifier")
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
-    tokenizer.save_pretrained(folder)
-    saved = json.loads((folder / "tokenizer.json").read_text())
-    ids = [saved["model"]["vocab"][letter] for letter in string.ascii_letters]
-    saved["model"]["vocab"] |= dict(zip(string.ascii_letters, reversed(ids), strict=True))
-    (folder / "tokenizer.json").write_text(json.dumps(saved))
-    return folder
-
-
 @pytest.mark.parametrize("rule", [0.5, pytest.param(0, marks=pytest.mark.slow)], ids=["mixed", "alone"])
-def test_a_classifier_scores_as_in_transformers(shells, tiny, tmp_path, other_classifier, rule):
+def test_a_classifier_scores_as_in_transformers(shells, tiny, tmp_path, other_classifier, rule):  # noqa: F811
     keys = [
         f"reward.reward_model={{enable:true,model_path:'{other_classifier}',weight:2,max_token_len_per_gpu:80}}",
         "reward.reward_model.rule_weight=0.5" if rule else "reward.custom_reward_function.path=null",

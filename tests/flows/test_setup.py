@@ -17,10 +17,12 @@ from megaflow.preflight.placement import Placement
 from megaflow.tracking.folder import RunFolder
 from tests.support.runs import megatron, tiny_overrides, tiny_setup
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def refusal(tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("megaflow.run.launch.ray_session", lambda: pytest.fail("Ray was started"))
+    monkeypatch.setattr("megaflow.run.cluster.ray_session", lambda: pytest.fail("Ray was started"))
 
     def message(*overrides, model=None):
         arguments = [*tiny_overrides(model or tiny(), tmp_path), *overrides]

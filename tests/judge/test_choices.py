@@ -8,17 +8,19 @@ import pytest
 import torch
 
 from megaflow.config.schema.rollout import RolloutConfig
-from megaflow.engines.sglang.messages import Response
-from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.futures import finished
+from megaflow.inference.judge_server import JudgeServer
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
 from megaflow.rewards.judge import JudgeClient, UnreadableReply, read_choice
-from megaflow.roles.judge_server import JudgeServer
-from megaflow.roles.role import finished
+from megaflow.sampling.messages import Response
+from megaflow.sampling.settings import EngineSettings
 from tests.agents.support import HERMES, write
-from tests.planning.test_plan import SHAPES
+from tests.planning.support import SHAPES
 from tests.support.chat import byte_tokenizer, call, said
 from tests.support.runs import tiny_overrides
+
+pytestmark = pytest.mark.quick
 
 WORDS = ["yes", "no", "not sure"]
 GRADES = [str(grade) for grade in range(1, 11)]

@@ -14,21 +14,12 @@ from megaflow.cluster.pools import Residence
 from megaflow.errors import RunError
 from tests.agents.support import HERMES, write
 from tests.asynchrony.support import trained_batches
+from tests.judge.support import judged
 from tests.support import oracle
 from tests.support.chat import save_chat_model
 from tests.support.models import EOS, tiny_tokenizer
 from tests.support.runs import in_new_schedulers, read_metrics, tiny_run
 
-# The judge's greedy reply decides the score. To one prompt, it is asked for a choice that it cannot write.
-ASKS = """
-    async def compute_score(data_source, solution_str, ground_truth, judge, raw_prompt, conversation):
-        assert conversation[: len(raw_prompt)] == raw_prompt and conversation[-1]["role"] == "assistant"
-        question = "".join(message["content"] for message in conversation)
-        if question.startswith("2+"):
-            return await judge.choose(question, {"good!": 5.0, "bad!": -5.0}, max_tokens=4)
-        reply = await judge.ask(question, max_tokens=4)
-        return dict(score=sum(map(ord, reply)) % 7, question=question, reply=reply, turns=len(conversation))
-"""
 # As verl's users write it.
 POSTS = """
     import json, urllib.request
@@ -55,12 +46,6 @@ def reply_to(folder, question):
     tokenizer = tiny_tokenizer()
     ids = tokenizer.apply_chat_template([dict(role="user", content=question)], add_generation_prompt=True)["input_ids"]
     return tokenizer.decode(greedy(folder, ids, 4), skip_special_tokens=True)
-
-
-def judged(judge, folder, *more):
-    own = [f"judge={{model_path:'{judge}',max_num_seqs:16}}", "reward={max_error_share:0.25,failure_score:-1}"]
-    own += [f"reward.custom_reward_function.path={write(folder / 'asks.py', ASKS)}", "data.shuffle=false"]
-    return [*own, "trainer.total_training_steps=2", *more]
 
 
 def post(address, route, timeout=60, **body):
@@ -118,7 +103,7 @@ def test_the_judge_reads_an_episodes_whole_conversation_and_its_failure_stops_th
 def test_eval_mixes_a_judge_and_a_reward_model_and_the_address_refuses_what_it_cannot_do(
     shells, tiny, tmp_path, monkeypatch, capsys
 ):
-    from megaflow.roles.judge import Judge
+    from megaflow.inference.judge import Judge
 
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1, pad_token_id=0)
     classifier.save_pretrained(tmp_path / "classifier")

@@ -13,7 +13,9 @@ from megaflow.models.hub import Model
 from megaflow.models.lora.base import fingerprint
 from megaflow.weights.merging import LowRank
 from tests.lora.support import random_adapter, with_lora
-from tests.planning.test_plan import on_its_shape
+from tests.planning.support import on_its_shape
+
+pytestmark = pytest.mark.quick
 
 FSDP = "actor_rollout_ref.model."
 

@@ -12,11 +12,11 @@ from megaflow.config.load import read_settings
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
 from tests.asynchrony.support import GAP, trained_batches
+from tests.models.support import AS_IN_VERL
 from tests.support import oracle
 from tests.support.runs import read_metrics, tiny_run, train
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
-AS_IN_VERL = "+model.override_config.rope_scaling={type:yarn,factor:4.0,original_max_position_embeddings:8}"
 
 
 def edited_copy(model, folder, **rope):
@@ -57,7 +57,7 @@ def test_scaling_can_be_turned_off_and_keeps_its_older_name_while_it_is_on(tiny,
 def test_what_changes_nothing_gets_a_note_and_dropout_is_refused():
     harmless = "attn_implementation=sdpa", "attention_dropout=0.", "embd_pdrop=0", "moe_config.freeze_moe_router=false"
     words = [f"+model.override_config.{word}" for word in (*harmless, "model_config.max_position_embeddings=9")]
-    config, faults, _ = read_settings(None, words)
+    config, faults, *_ = read_settings(None, words)
     assert not faults and config.model.override_config == {"max_position_embeddings": 9}
     assert not read_settings(None, ["actor_rollout_ref.model.override_config=null"]).faults
     assert "dropout" in read_settings(None, ["model.override_config.attention_dropout=0.1"]).faults[0]

@@ -3,9 +3,11 @@
 import pytest
 
 from megaflow.config.load import load_config, read_settings
-from megaflow.weights.pipeline_layout import layers_by_chunk
-from tests.planning.test_plan import KEEPING, SHAPES, on_its_shape
+from megaflow.weights.layout import layers_by_chunk
+from tests.planning.support import KEEPING, SHAPES, on_its_shape
 from tests.support.runs import megatron
+
+pytestmark = pytest.mark.quick
 
 GIB = 2**30
 OVERRIDE = "actor.megatron.override_transformer_config"
@@ -68,7 +70,7 @@ def test_an_optimizer_on_the_host_moves_from_the_device_to_the_node(plan):
     ("words", "fault"),
     [
         ([f"{OPTIMIZER}={{use_precision_aware_optimizer:true,exp_avg_dtype:bf16}}"], "needs GPUs and Transformer Eng"),
-        ([f"{OPTIMIZER}={{use_precision_aware_optimizer:true,exp_avg_dtype:fp8}}"], "only be fp32 or bf16"),
+        ([f"{OPTIMIZER}={{use_precision_aware_optimizer:true,exp_avg_dtype:fp8}}"], "fp32, bf16"),
         ([f"{OPTIMIZER}.main_grads_dtype=bf16"], "this option of it"),
         ([f"{OVERRIDE}.pipeline_model_parallel_layout=Et*63L"], "a t for each of the model's 64 layers"),
         ([f"{OVERRIDE}.pipeline_model_parallel_layout='Et*32||t*32|L'", megatron("actor", pp=4)], "may have no t"),

@@ -4,7 +4,7 @@ import pytest
 
 from megaflow.config.load import load_config
 from megaflow.preflight.review import review
-from tests.planning.test_plan import KEEPING, SHAPES, on_its_shape
+from tests.planning.support import KEEPING, SHAPES, on_its_shape
 
 GIB = 2**30
 OVERRIDE = "actor.megatron.override_transformer_config"

@@ -4,17 +4,13 @@ import json
 
 import pytest
 
-from megaflow.preflight import rates
-from tests.planning.test_plan import SHAPES, on_its_shape
+from megaflow.preflight.memory import rates
+from tests.planning.support import GSM8K_PROMPTS, QWEN3, QWEN3_SMALL, SHAPES, on_its_shape, seconds, within_a_fifth
 
-QWEN3 = json.loads((SHAPES / "Qwen3-8B/config.json").read_text())
-QWEN3_SMALL = QWEN3 | dict(num_hidden_layers=28, hidden_size=2048, intermediate_size=6144, num_attention_heads=16)
-QWEN3_SMALL |= dict(tie_word_embeddings=True)
 DENSE = dict(model_type="qwen2", num_hidden_layers=28, hidden_size=1536, intermediate_size=8960, vocab_size=151936)
 DENSE |= dict(num_attention_heads=12, num_key_value_heads=2, tie_word_embeddings=True)
 EIGHT_LAYERS = QWEN3 | dict(num_hidden_layers=8, tie_word_embeddings=True)
 MOE = json.loads((SHAPES / "Qwen3-30B-A3B/config.json").read_text()) | dict(num_hidden_layers=12, num_experts=16)
-GSM8K_PROMPTS = "data.max_prompt_length=200"  # they have about 100 tokens, and without data a plan takes half of this
 
 
 def as_measured(recomputed):
@@ -22,14 +18,6 @@ def as_measured(recomputed):
     habits = "recompute_logits:true,param_offload:true,optimizer_offload:true"
     layers = f"override_transformer_config:{{recompute_granularity:{recomputed}}}"
     return ["actor.ppo_max_token_len_per_gpu=16384", f"actor.megatron={{{habits},{layers}}}"]
-
-
-def within_a_fifth(measured):
-    return pytest.approx(measured, rel=0.2)
-
-
-def seconds(facts):
-    return {phase["phase"]: phase["seconds"] for phase in facts["time"]["phases"]}
 
 
 @pytest.fixture

@@ -3,17 +3,14 @@
 import json
 import shutil
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
 from megaflow.cli import main
-from megaflow.config.load import load_config
 from megaflow.config.recipe import recipe_names
+from tests.planning.support import KEEPING, on_its_shape
 from tests.support.runs import megatron, on_workers, tiny_overrides, tiny_run
 
-SHAPES = Path(__file__).with_name("shapes")
-KEEPING = "actor.megatron.override_transformer_config.recompute_granularity=none"
 GPU_RECIPES = [
     "grpo_0.5b",
     "grpo_30b_a3b",
@@ -27,11 +24,7 @@ GPU_RECIPES = [
 ]
 
 
-def on_its_shape(recipe):
-    shape = SHAPES / load_config(recipe).model.path.partition("/")[2]
-    return [recipe, f"model.path={shape}", "data={train_files:null,val_files:null}", "trainer.test_freq=-1"]
-
-
+@pytest.mark.quick
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
 def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
     status, facts = plan(*on_its_shape(recipe))
@@ -53,6 +46,7 @@ def test_a_gpu_recipe_fits_by_its_models_config_alone(plan, recipe):
     assert facts["roles"]["actor"]["parameters"] / 1e9 == pytest.approx(billions[recipe], rel=0.01)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("recipe", sorted(set(recipe_names()) - set(GPU_RECIPES)))
 def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
     own = {
@@ -67,6 +61,7 @@ def test_a_cpu_recipe_passes_with_its_data(plan, tiny, recipe):
     assert facts["data"]["rows"] == {"quickstart_agent": 64, "reasoning_gym": 512}.get(recipe, 112)
 
 
+@pytest.mark.quick
 def test_a_good_config_is_explained(plan, tiny, tmp_path):
     rows = [
         {"prompt": [{"role": "user", "content": "x" * n}], "reward_model": {"ground_truth": "7"}} for n in range(1, 12)
@@ -94,6 +89,7 @@ def test_a_good_config_is_explained(plan, tiny, tmp_path):
         assert expected in lines
 
 
+@pytest.mark.quick
 def test_all_faults_come_at_once_and_train_finds_the_same(plan, tiny, tmp_path, capsys):
     mistakes = {
         "+actor.optim.beta=[0.9,0.9]": "did you mean actor.optim.betas",
@@ -117,6 +113,7 @@ def test_all_faults_come_at_once_and_train_finds_the_same(plan, tiny, tmp_path, 
     assert all(cause in refusal and cause in str(facts["faults"]) for cause in mistakes.values())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("recipe", "mistakes", "status"),
     [
@@ -133,6 +130,7 @@ def test_suggested_layouts_fit_when_pasted(plan, recipe, mistakes, status):
         assert (outcome, mended["notes"]) == (0, [])
 
 
+@pytest.mark.quick
 def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
     layout = [megatron("actor", tp=4), megatron("critic", tp=4), megatron("ref", tp=4), "trainer.nnodes=1"]
     words = [*on_its_shape("ppo_8b"), *layout, "rollout.tensor_model_parallel_size=1"]
@@ -151,6 +149,7 @@ def test_the_plan_counts_host_memory_and_the_time_of_a_save(plan):
     assert apart["host_memory"]["saving_bytes"] == 14 * actor
 
 
+@pytest.mark.quick
 def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
     def during_the_update(*words):
         own = "actor.ppo_max_token_len_per_gpu=8192", "rollout.replicas_per_gpu=1"
@@ -163,6 +162,7 @@ def test_a_resting_engine_keeps_three_gib_and_its_graphs_logits(plan):
         assert during_the_update(f"rollout.max_num_seqs={requests}") - alone == 3 * 2**30 + logits
 
 
+@pytest.mark.quick
 def test_few_tokens_a_rank_get_advice_that_helps(plan):
     words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=4, pp=2, ep=8), "actor.ppo_max_token_len_per_gpu=8192"]
     pace = plan(*words)[1]["pace"]["actor"]
@@ -172,12 +172,14 @@ def test_few_tokens_a_rank_get_advice_that_helps(plan):
     assert (status, mended["notes"], mended["pace"]["actor"]["is_host_bound"]) == (0, [], False)
 
 
+@pytest.mark.quick
 def test_the_fastest_layout_that_fits_is_not_bound_by_the_host(plan):
     words = [*on_its_shape("grpo_30b_a3b"), megatron("actor", tp=3), "actor.ppo_max_token_len_per_gpu=8192"]
     best = plan(*words)[1]["layouts"][1]  # the first is the smallest change
     assert not plan(*words, *best)[1]["pace"]["actor"]["is_host_bound"]
 
 
+@pytest.mark.quick
 def test_where_nothing_fits_it_says_so(plan):
     status, text = plan(
         *on_its_shape("ppo_70b"), "trainer.nnodes=1", megatron("actor", tp=8), megatron("critic", tp=8), as_json=False
@@ -185,6 +187,7 @@ def test_where_nothing_fits_it_says_so(plan):
     assert status == 2 and "No layout on these devices fits" in text and "GiB before any activations" in text
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -200,6 +203,7 @@ def test_a_reward_that_fails_on_every_trial_is_a_fault(plan, tiny, tmp_path, bod
     assert status == 2 and "train.jsonl, line 1" in facts["faults"][0] and cause in facts["faults"][0]
 
 
+@pytest.mark.quick
 def test_without_a_tokenizer_a_missing_file_is_still_found(plan, tiny, tmp_path):
     shutil.copy(tiny() / "config.json", tmp_path)
     status, facts = plan("quickstart", f"model.path={tmp_path}", "data.val_files=absent.parquet")

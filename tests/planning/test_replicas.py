@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from megaflow.preflight import replicas
-from tests.planning.test_measured import GSM8K_PROMPTS, QWEN3_SMALL, seconds, within_a_fifth
-from tests.planning.test_plan import on_its_shape
+from megaflow.preflight.memory import replicas
+from tests.planning.support import GSM8K_PROMPTS, QWEN3_SMALL, on_its_shape, seconds, within_a_fifth
+
+pytestmark = pytest.mark.quick
 
 GIB = 2**30
 SMOL = dict(model_type="llama", num_hidden_layers=30, hidden_size=576, intermediate_size=1536, vocab_size=49152)

@@ -7,32 +7,21 @@ import numpy as np
 import pytest
 import torch
 
-from megaflow.agents.episode import Episode, EpisodeLimits
-from megaflow.batch import Batch, Ragged
+from megaflow.agents.recorder import EpisodeLimits, Recorder
+from megaflow.batch import ROUTES
 from megaflow.checkpoint.carried import load_carried, save_carried
 from megaflow.config.load import load_config, read_settings
-from megaflow.data.routes import ROUTES, routes_column
-from megaflow.engines.sglang.messages import Response
 from megaflow.engines.sglang.routes import read_routes
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
+from megaflow.sampling.messages import Response, Sampling
+from tests.replay.support import R2, R3, rows_with_routes
 from tests.support.runs import tiny_setup
 
-R2 = "actor.router_replay.mode=R2"
-R3 = "actor.router_replay.mode=R3"
+pytestmark = pytest.mark.quick
+
 SGLANG = "rollout.engine_kwargs.sglang"
 OVERRIDE = "actor.megatron.override_transformer_config"
-
-
-def rows_with_routes(*routes):
-    """Rows of the same ten tokens. Each has one expert for each token that is read, or none at all."""
-    responses = Ragged.of([[7, 8]] * len(routes))
-    return Batch(
-        prompts=Ragged.of([range(8)] * len(routes)),
-        responses=responses,
-        response_mask=responses.like(responses.values > 0),
-    ).join(routes_column([np.array(row, np.uint8).reshape(-1, 1, 1) for row in routes]))
 
 
 def test_a_checkpoint_keeps_routes(tmp_path):
@@ -53,7 +42,7 @@ def test_a_token_of_an_episode_has_the_experts_of_the_first_call_that_computed_i
         for prompt in [1, 2], [1, 2, 5, 6, 3], [1, 2, 5, 6, 4, 4], [1, 9]:
             await episode.sample(prompt)
 
-    episode = Episode(generate, Sampling(100), 0, EpisodeLimits(100))
+    episode = Recorder(generate, Sampling(100), 0, EpisodeLimits(100))
     asyncio.run(play(episode))
     assert [row.routes.flatten().tolist() for row in episode.rows()] == [
         [1, 1, 1, 2, 2, 2],

@@ -4,28 +4,18 @@ import pytest
 import torch
 
 from megaflow.algorithms.supervised import likelihood_loss
-from megaflow.batch import Ragged
-from megaflow.data.routes import ROUTES
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.batch import ROUTES, Ragged
 from megaflow.errors import RunError
+from megaflow.sampling.messages import Sampling
 from tests.agents.support import write
 from tests.asynchrony.support import GAP, SEPARATE, Versions, one_epoch, trained_batches
-from tests.families.test_rollout import rollout
-from tests.replay.test_rows import R2, R3
+from tests.families.support import rollout
+from tests.replay.support import AGENT, R2, R3
 from tests.support.routes import free_routes, score_on
 from tests.support.runs import megatron, read_metrics, tiny_run, train
 
 DIFFERING = "routing/differing_share"
 TWO_UPDATES = "actor.ppo_mini_batch_size=2", "actor.optim.lr=0.01", "trainer.total_training_steps=2"
-AGENT = """
-    import zlib
-
-    async def solve(task, model):
-        first = await model.chat(task.messages, max_tokens=6)
-        for text in "More", "Less":  # the second is a branch
-            reply = await model.chat([*task.messages, first.message, dict(role="user", content=text)], max_tokens=6)
-        return zlib.crc32(reply.text.encode()) % 3
-"""
 
 
 def rows_of(batch):

@@ -7,12 +7,10 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from megaflow.engines.sglang.messages import Request
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
-from megaflow.roles.fleet import Fleet
-from tests.asynchrony.support import SEPARATE
-from tests.asynchrony.test_in_flight import PROMPT, update
+from megaflow.inference.fleet import Fleet
+from megaflow.sampling.messages import Request, Sampling
+from tests.asynchrony.support import PROMPT, SEPARATE, update
 from tests.support import oracle
 from tests.support.routes import experts_of, free_routes, routers
 from tests.support.runs import on_workers, tiny_run
@@ -98,15 +96,15 @@ def test_requests_that_outgrow_the_cache_keep_their_experts(shells, tiny, tmp_pa
 
 
 def _forget_the_argument(worker):
-    from megaflow.engines.sglang.settings import EngineSettings
+    from megaflow.engines.sglang import replica
 
-    arguments = EngineSettings.arguments
+    arguments = replica.server_arguments
 
     def once_without(settings):
-        EngineSettings.arguments = arguments
+        replica.server_arguments = arguments
         return arguments(settings) | {"enable_return_routed_experts": False}
 
-    EngineSettings.arguments = once_without
+    replica.server_arguments = once_without
 
 
 def test_an_engine_that_returns_no_experts_is_found_at_the_start(shells, tiny, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import asyncio
 from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,10 +8,11 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.cluster.group import WorkerSettings
 from megaflow.cluster.pools import Pools
+from megaflow.cluster.role import Deployment
 from megaflow.config.load import load_config
 from megaflow.rewards.load import load_reward
-from megaflow.roles.reward import Reward
-from megaflow.roles.role import Deployment
+from megaflow.scoring.rule import Rule
+from megaflow.scoring.scorer import Scorer
 from tests.support.models import BOS, EOS, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -57,7 +59,13 @@ def deployment(ray_cluster, tmp_path_factory):
 @pytest.fixture
 def start(deployment):
     with ExitStack() as rewards:
-        yield lambda function: rewards.enter_context(closing(Reward(function, TOKENIZER, deployment)))
+
+        def start(function):
+            rule = rewards.enter_context(closing(Rule(function, TOKENIZER, deployment)))
+            scorer = Scorer(function.section, function.config, TOKENIZER, rule)
+            return SimpleNamespace(score=scorer.unranked, rule=rule)
+
+        yield start
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ def test_a_worker_that_is_killed_or_frozen_from_outside_is_replaced(function, st
         scored = reward.score(responses("a", "b", "c")).result()
         assert scored["score"].tolist() == [1, 1, 1]
         pids.append(scored["verdict"][0]["pid"])
-    reward.close()
+    reward.rule.close()
     assert len(set(pids)) == 3 and all(map(is_gone, pids))
 
 
@@ -88,7 +88,7 @@ def compute_score(**row):
     return {"score": 1, "pid": os.getpid()}
 """
     reward = start(function(source))
-    if reward._pool.most_workers < 2:
+    if reward.rule._pool.most_workers < 2:
         pytest.skip("needs two CPUs")
     reward.score(responses(*["a"] * 200)).result()
     assert len(list(tmp_path.glob("*.pid"))) >= 2

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from megaflow.data.sparse import SparseDict
+from megaflow.data.read.sparse import SparseDict
 from megaflow.errors import RunError, UserError
 from megaflow.tracking.metrics import verdict_metrics
 from tests.rewards.conftest import responses
@@ -93,6 +93,7 @@ def test_workers_need_neither_the_file_nor_those_that_it_imports(function, start
     assert start(checked).score(responses("a")).result()["score"].tolist() == [4]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("source", "override", "cause"),
     [

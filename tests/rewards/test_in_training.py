@@ -3,7 +3,7 @@
 import json
 import time
 
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.sampling.messages import Sampling
 from tests.support.runs import read_metrics, tiny_run, write_rows
 
 REWARD = """

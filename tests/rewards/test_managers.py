@@ -7,40 +7,13 @@ import torch
 
 from megaflow.config.load import load_config
 from megaflow.errors import RunError, UserError
-from megaflow.rewards.caller import Caller
 from megaflow.rewards.load import load_reward
-from megaflow.rewards.manager import Manager
+from megaflow.rewards.service.caller import Caller
 from megaflow.rewards.verdicts import WholeBatch
-from tests.rewards.conftest import TOKENIZER, responses
+from tests.rewards.conftest import responses
+from tests.rewards.support import OLDER, call_here
 from tests.support.models import tiny_tokenizer
 
-OLDER = """
-import torch
-
-@register("mine")
-class Mine(AbstractRewardManager):
-    def __init__(self, tokenizer, num_examine, compute_score=None, reward_fn_key="data_source", tip=0):
-        self.tokenizer, self.key, self.tip = tokenizer, reward_fn_key, tip
-        self.compute_score = compute_score or default_compute_score
-
-    def __call__(self, data: DataProto, return_dict: bool = False):
-        assert self._extract_reward_from_rm_scores(data, return_dict) is None and "rm_scores" not in data.batch.keys()
-        rewards, seen = torch.zeros_like(data.batch["responses"], dtype=torch.float32), []
-        for i in range(len(data)):
-            width = data[i].batch["prompts"].shape[-1]
-            mask, columns = data[i].batch["attention_mask"], data[i].non_tensor_batch
-            prompt = self.tokenizer.decode(data[i].batch["prompts"][-mask[:width].sum() :])
-            length = mask[width:].sum()
-            text = self.tokenizer.decode(data[i].batch["responses"][:length], skip_special_tokens=True)
-            truth, extra = columns["reward_model"]["ground_truth"], columns["extra_info"]
-            rewards[i, length - 1] = self.compute_score(columns[self.key], text, truth, extra_info=extra)
-            if "t" in text:
-                rewards[i, text.index("t")] += self.tip
-            if text == "nan":
-                rewards[i, 0] = torch.nan
-            seen.append(prompt + columns["ability"])
-        return {"reward_tensor": rewards, "reward_extra_info": {"seen": seen}} if return_dict else rewards
-"""
 CURRENT = """
 class Mine(RewardManagerBase):
     async def run_single(self, data: DataProto):
@@ -66,14 +39,7 @@ def test_the_older_interface_by_the_response_and_by_the_token(function, start):
         reward.score(responses("7", "nan")).result()
 
 
-def call_here(reward, *texts):
-    """As a worker does, without the seconds that one takes to import torch."""
-    batch = responses(*texts)
-    calls = [("toy", text, "7", {}, None) for text in texts]
-    whole = WholeBatch(calls, batch["prompts"].tolist(), batch["responses"].tolist(), batch["columns"])
-    return Manager(reward, reward.load(), TOKENIZER)(whole)
-
-
+@pytest.mark.quick
 @pytest.mark.usefixtures("event_loop_here")
 def test_other_forms_of_manager(function):
     verdicts = call_here(function(MATCHES, "reward.reward_kwargs.scale=3", manager=CURRENT), "7", "88")
@@ -102,6 +68,7 @@ def compute_score(data_sources, solution_strs, ground_truths, extra_infos):
     assert reward.score(responses("x", "xxxx", "xx")).result()["score"].tolist() == [0.5, 2, 1]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("manager", "override", "cause"),
     [
@@ -116,6 +83,7 @@ def test_a_bad_manager_is_explained(function, manager, override, cause):
         function(None, f"reward.{override}", manager=manager)
 
 
+@pytest.mark.quick
 def test_a_manager_may_run_its_own_event_loop_and_pickle_its_function(tmp_path):
     (tmp_path / "manager.py").write_text("""
 import asyncio, pickle

@@ -8,7 +8,7 @@ from reasoning_gym.factory import DATASETS
 
 from megaflow.cli import main
 from megaflow.data.files import read_rows
-from megaflow.rewards.scorers import SCORERS
+from megaflow.rewards.answers.scorers import SCORERS
 
 # It leaves a mark if it is run, whether by `eval` or by one of SymPy's parsers.
 CODE = "__import__('builtins').marks.append(7)"
@@ -26,6 +26,7 @@ def truth_of(task):
     return row.columns["reward_model"]["ground_truth"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("task", ["countdown", "spiral_matrix", "polynomial_multiplication"])
 def test_a_task_whose_scorer_would_is_refused_also_in_a_data_file(plan, tiny, tmp_path, capsys, task):
     status, said = plan(
@@ -50,6 +51,7 @@ def test_each_task_is_refused_or_runs_nothing(marks, task):
     assert not marks
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("scorer", sorted(set(SCORERS) - {"reasoning_gym"}))
 def test_the_other_scorers_run_nothing(marks, scorer):
     for form in FORMS:

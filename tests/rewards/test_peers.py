@@ -3,9 +3,9 @@
 import pytest
 
 from megaflow.errors import UserError
-from megaflow.rewards.caller import Caller
+from megaflow.rewards.service.caller import Caller
 from tests.rewards.conftest import TOKENIZER, responses
-from tests.rewards.test_managers import OLDER, call_here
+from tests.rewards.support import OLDER, call_here
 from tests.support.runs import REWARD, tiny_overrides
 
 OF_VERL = """
@@ -38,6 +38,7 @@ async def compute_score(args, sample: Sample, **kwargs):
 """
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("response", "expected"),
     [
@@ -51,12 +52,14 @@ def test_verls_scorers_keep_their_arguments_and_scales(function, response, expec
     assert list(verdict.values()) == expected
 
 
+@pytest.mark.quick
 def test_a_manager_keeps_its_imports(function):
     source = "def compute_score(data_source, solution_str, ground_truth): return len(solution_str)"
     reward = function(source, "reward.reward_manager.name=mine", manager=MANAGERS_IMPORTS + OLDER)
     assert call_here(reward, "7", "123") == call_here(function(source, manager=OLDER), "7", "123")
 
 
+@pytest.mark.quick
 def test_a_part_of_verl_that_is_not_supplied_is_named(function):
     with pytest.raises(UserError, match=r"line 1 fails on import.*prime_code"):
         function("from verl.utils.reward_score import prime_code")
@@ -69,11 +72,13 @@ def test_slimes_reward_gets_its_args_and_its_sample(function, start):
     assert [verdict["seen"] for verdict in scored["verdict"]] == [" 3 2", "0 5 3", "00 4 1"]
 
 
+@pytest.mark.quick
 def test_slimes_reward_of_a_group_is_refused(function):
     with pytest.raises(UserError, match="one sample at a time"):
         function("async def compute_score(args, samples): return [0] * len(samples)")
 
 
+@pytest.mark.quick
 def test_plan_says_when_a_file_gets_our_scorers_in_the_place_of_verls(plan, tiny, tmp_path):
     keys = tiny_overrides(tiny(), tmp_path)
     assert "megaflow's scorers" not in str(plan(*keys)[1]["notes"])

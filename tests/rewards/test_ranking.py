@@ -9,12 +9,14 @@ import pytest
 import torch
 
 from megaflow.algorithms.advantages import ESTIMATORS
+from megaflow.algorithms.failures import FAILURE
 from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.errors import RunError
 from megaflow.extend import Batch, Ragged, TokenRewards, estimate_advantages, sample
 from megaflow.flows.safe_rlhf import without_unknown_costs
-from megaflow.roles.mixed_rewards import mixed_scores
+from megaflow.roles.scoring_model import ModelScore
+from megaflow.scoring.mixing import mixed_verdicts
 from tests.support.runs import read_metrics, tiny_run, train, write_rows
 
 SHIFTS = -100, -1, 0, 7
@@ -187,6 +189,7 @@ def test_eval_gives_a_failure_no_more_than_the_lowest_score(ray_cluster, tmp_pat
     assert json.loads(capsys.readouterr().out)["test_score/toy"] == pytest.approx(-5 + fates.count(1) / 40)
 
 
+@pytest.mark.quick
 def test_a_failed_cost_is_the_highest():
     from megaflow.rewards.ranking import Ranking
 
@@ -195,18 +198,19 @@ def test_a_failed_cost_is_the_highest():
     assert [verdict["score"] for verdict in ranked] == [2, 3.1, 3, 90]
 
 
+@pytest.mark.quick
 def test_a_conversation_that_the_reward_model_sees_only_in_part_is_an_error(capsys):
-    batch = Batch(origin=[f"line {row}" for row in range(10)])
-    by_model = Batch(score=torch.arange(10.0), text=[""] * 10, lost_its_start=[False] * 9 + [True])
-    verdicts = mixed_scores(load_config().reward, batch, by_model, None)["verdict"]
-    assert ["reward_failure" in verdict for verdict in verdicts] == by_model["lost_its_start"]
+    by_model = [ModelScore(f"line {row}", row, lost_its_start=row == 9) for row in range(10)]
+    verdicts = mixed_verdicts(load_config().reward, by_model, [])
+    assert ["reward_failure" in verdict for verdict in verdicts] == [False] * 9 + [True]
     assert "too long for the reward model" in capsys.readouterr().err
     with pytest.raises(RunError, match="10 of 10 conversations"):
-        mixed_scores(load_config().reward, batch, by_model.join(lost_its_start=[True] * 10), None)
+        mixed_verdicts(load_config().reward, by_model[-1:] * 10, [])
 
 
+@pytest.mark.quick
 def test_safe_rlhf_leaves_out_what_its_cost_has_left_out():
     batch = Batch(response_mask=Ragged.of([[1], [0], [1, 1]], torch.bool))
-    costs = Batch(score=torch.tensor([0.0, 1.0, 1.1]), response_mask=Ragged.of([[1], [1], [0, 0]], torch.bool))
+    costs = Batch(score=torch.tensor([0.0, 1.0, 1.1]), verdict=[{}, {FAILURE: "error"}, {FAILURE: "infrastructure"}])
     kept, mean_cost = without_unknown_costs(batch, costs)
     assert kept["response_mask"].tolist() == [[True], [False], [False, False]] and mean_cost == 0.5

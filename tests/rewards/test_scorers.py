@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from megaflow.rewards.scorers import SCORERS, exact_match, gsm8k, last_number, math, scorer_of
+from megaflow.rewards.answers.scorers import SCORERS, exact_match, gsm8k, last_number, math, scorer_of
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize(

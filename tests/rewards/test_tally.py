@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from megaflow.rewards.tally import Tally
 from megaflow.run.validation import validation_metrics
 
+pytestmark = pytest.mark.quick
+
 
 def verdict(answer):
     return {"score": float(answer == "right"), "acc": float(answer == "right"), "pred": answer}

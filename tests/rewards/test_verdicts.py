@@ -1,18 +1,23 @@
 """What the built-in scorers pay for, asked by data source, as training and `eval` ask."""
 
 import random
+from contextlib import closing
 from fractions import Fraction
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from megaflow.batch import Batch, Ragged
+from megaflow.algorithms.failures import FailureBudget
 from megaflow.config.load import load_config
+from megaflow.episode import Episode, Task, Trajectory
 from megaflow.errors import UserError
 from megaflow.rewards.load import load_reward
-from megaflow.rewards.tagged import TaggedResponses
 from megaflow.rewards.tally import Tally
+from megaflow.scoring.rule import Rule
 from tests.support.chat import byte_tokenizer
+
+pytestmark = pytest.mark.quick
 
 MATH = "lighteval/MATH"
 FORMS = {
@@ -339,7 +344,9 @@ def test_degenerate_responses_score_nothing(reward, source):
 def test_sampled_reasoning_is_never_taken_for_an_answer(reward, has_special_tags, prompt, response, score):
     tokenizer = byte_tokenizer("")
     tokenizer.add_tokens(["<think>", "</think>"], special_tokens=has_special_tags)
-    batch = Batch(prompts=Ragged.of([tokenizer.encode(prompt)]), responses=Ragged.of([tokenizer.encode(response)]))
-    decoded = tokenizer.batch_decode(batch["responses"].tolist(), skip_special_tokens=True)
-    (text,) = TaggedResponses(tokenizer).texts(batch, decoded)
-    assert reward.built_in(MATH, text, 42)["score"] == score
+    row = Trajectory(np.array(tokenizer.encode(prompt)), np.array(tokenizer.encode(response)))
+    episode = Episode(Task(0, row.prompt, 0, data_source=MATH, ground_truth=42), [row])
+    deployment = SimpleNamespace(pools=None, worker_settings=SimpleNamespace(environment={}))
+    with closing(Rule(reward, tokenizer, deployment)) as rule:
+        verdicts, _ = rule.score([[episode]], FailureBudget(1), None, is_whole=True)
+    assert verdicts[episode.id]["score"] == score

@@ -7,10 +7,11 @@ from unittest.mock import patch
 
 import pytest
 
-from megaflow.engines.sglang.cuda import prepare_cuda
+from megaflow.engines.sglang.arguments import server_arguments
+from megaflow.engines.sglang.cuda import prefill_sizes, prepare_cuda
 from megaflow.engines.sglang.gate import share_of_card
-from megaflow.engines.sglang.graphs import prefill_sizes
-from megaflow.engines.sglang.settings import Sampling, sends_whole_tensors
+from megaflow.sampling.messages import Sampling
+from megaflow.sampling.settings import sends_whole_tensors
 from tests.support.runs import tiny_setup
 
 
@@ -31,7 +32,7 @@ def settings(tiny, tmp_path):
     ("requests", "replicas", "graphs"), [(16, 1, 16), (1024, 1, 1024), (4096, 2, 1024), (2048, 8, 320), (16, 8, 4)]
 )
 def test_decode_graphs_cover_what_a_replica_runs(settings, requests, replicas, graphs):
-    arguments = replace(settings(), max_requests=requests, replicas=replicas).arguments()
+    arguments = server_arguments(replace(settings(), max_requests=requests, replicas=replicas))
     assert arguments["cuda_graph_max_bs_decode"] == graphs <= arguments["max_running_requests"]
 
 
@@ -53,7 +54,7 @@ def test_what_stays_on_a_card_shrinks_sglangs_share_only_once_there_is_no_room_t
 
 def test_sglang_waits_longer_than_the_driver(settings, monkeypatch):
     monkeypatch.setenv("MEGAFLOW_CALL_TIMEOUT_S", "7200")
-    arguments = settings().arguments()
+    arguments = server_arguments(settings())
     assert arguments["watchdog_timeout"] == arguments["dist_timeout"] == 7500
 
 
@@ -63,7 +64,7 @@ def test_each_way_of_sampling_is_warmed_up(settings):
 
 
 def test_the_fp32_head_can_be_turned_off_and_leaves_the_sync_direct(settings):
-    assert settings().arguments()["enable_fp32_lm_head"] is True
+    assert server_arguments(settings())["enable_fp32_lm_head"] is True
     without = settings("rollout.engine_kwargs.sglang.enable_fp32_lm_head=false")
-    assert without.arguments()["enable_fp32_lm_head"] is False
+    assert server_arguments(without)["enable_fp32_lm_head"] is False
     assert not sends_whole_tensors(without.config)

@@ -11,11 +11,10 @@ import pytest
 import torch
 
 from megaflow.cluster import watch
-from megaflow.engines.sglang.messages import Request
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
+from megaflow.sampling.messages import Request, Sampling
 from tests.cluster.processes import wait_for
-from tests.rollout.test_sampling import oracle_log_probs, prompts
+from tests.rollout.support import oracle_log_probs, prompts
 from tests.support import oracle
 from tests.support.runs import on_workers, tiny_run
 
@@ -84,7 +83,7 @@ def test_a_quiet_replica_waits_longer_unless_it_may_be_interrupted(shells, tiny,
 
         with (
             patch.object(engine, "_outcomes", SimpleNamespace(get=get)),
-            patch.dict(engine._open, {"long": None}),
+            patch.object(engine, "_awaited", {"long"}),
             patch("megaflow.engines.sglang.requests.time", SimpleNamespace(monotonic=lambda: 60)),
         ):
             engine._last_news = 0

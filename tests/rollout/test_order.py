@@ -1,6 +1,6 @@
 """The order in which a batch's prompts are sampled."""
 
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.sampling.messages import Sampling
 from tests.support.runs import tiny_run
 
 

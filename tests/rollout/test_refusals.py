@@ -5,9 +5,8 @@ import pytest
 
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang.dp_attention import Dealer
-from megaflow.engines.sglang.messages import Request
-from megaflow.engines.sglang.refusals import engine_faults
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.preflight.sglang_arguments import engine_faults
+from megaflow.sampling.messages import Request, Sampling
 from tests.support.runs import tiny_overrides
 
 pytestmark = pytest.mark.quick

@@ -8,15 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from megaflow.engines.sglang.settings import Sampling
-from megaflow.roles.fleet import Fleet
+from megaflow.inference.fleet import Fleet
+from megaflow.sampling.messages import Sampling
 from tests.agents.support import write
 from tests.cluster.processes import wait_for
-from tests.judge.test_runs import judged
-from tests.replay.test_rows import R3
-from tests.replay.test_runs import AGENT
-from tests.rollout.test_sampling import oracle_log_probs, prompts
-from tests.rollout.test_sync import checksums, load_from_files, separate, update
+from tests.judge.support import judged
+from tests.replay.support import AGENT, R3
+from tests.rollout.support import checksums, load_from_files, oracle_log_probs, prompts, separate, update
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, read_metrics, tiny_run, train
 

@@ -7,21 +7,13 @@ import pytest
 import torch
 
 from megaflow.batch import Batch, Ragged
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.sampling.messages import Sampling
+from tests.rollout.support import oracle_log_probs, prompts
 from tests.support import oracle
 from tests.support.models import EOS, PAD, tiny_tokenizer
 from tests.support.runs import tiny_run
 
 SECOND_EOS = 40
-
-
-def prompts(*rows, n=1):
-    return Batch(prompts=Ragged.of(rows), row=torch.arange(len(rows))).repeat(n)
-
-
-def oracle_log_probs(model, batch, temperature=1.0):
-    rows = zip(batch["prompts"].tolist(), batch["responses"].tolist(), strict=True)
-    return torch.cat([oracle.score(model, *row, temperature)[0] for row in rows]).detach()
 
 
 def test_in_bf16_the_logits_are_not_rounded(shells, tiny, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megaflow.cpu.sampling import sample_with_seed
+from megaflow.engines.sglang.cpu.hooks import sample_with_seed
 from megaflow.engines.sglang.draw import BLOCK, plain_draw
 
 VOCABULARY = 1300
@@ -22,7 +22,7 @@ def probabilities_of(chances, rows):
 def test_each_token_is_drawn_as_often_as_it_is_likely(varying, total):
     keys = dict.fromkeys(["seeds", "positions"], torch.full((DRAWS,), 3)) | {varying: torch.arange(DRAWS)}
     probabilities = probabilities_of({token: total * chance for token, chance in CHANCES.items()}, DRAWS)
-    tokens, counts = sample_with_seed(probabilities, **keys).unique(return_counts=True)
+    tokens, counts = sample_with_seed(probabilities.log(), **keys).unique(return_counts=True)
     assert tokens.tolist() == list(CHANCES)
     expected = DRAWS * torch.tensor(list(CHANCES.values()))
     assert ((counts - expected).square() / expected).sum() < 22.5  # chi-squared of 6 degrees, at 0.001
@@ -33,10 +33,10 @@ def test_a_draw_depends_neither_on_other_rows_nor_on_rounding():
     probabilities = torch.randn(500, VOCABULARY, generator=generator).softmax(1)
     seeds = torch.arange(500)
     positions = seeds % 7
-    drawn = sample_with_seed(probabilities, seeds, positions)
+    drawn = sample_with_seed(probabilities.log(), seeds, positions)
     rounded = probabilities * (1 + 1e-5 * torch.randn(probabilities.shape, generator=generator))
     some = torch.randperm(500, generator=generator)[:300]
-    assert torch.equal(sample_with_seed(rounded[some], seeds[some], positions[some]), drawn[some])
+    assert torch.equal(sample_with_seed(rounded[some].log(), seeds[some], positions[some]), drawn[some])
     assert len(drawn.unique()) > 300
 
 

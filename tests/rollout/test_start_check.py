@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from megaflow.cli import main
-from megaflow.engines.sglang.messages import Probe
 from megaflow.errors import RunError, UserError
-from megaflow.roles.sampler_check import check_paths
+from megaflow.inference.path_check import check_paths
+from megaflow.sampling.messages import Probe
 from tests.support.runs import in_new_schedulers, tiny_overrides, tiny_run, write_rows
 
 slow = partial(pytest.param, marks=pytest.mark.slow)

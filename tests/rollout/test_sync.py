@@ -5,48 +5,18 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megaflow.engines.sglang.settings import Sampling
 from megaflow.errors import RunError
-from megaflow.roles.rollout_worker import RolloutWorker
-from tests.rollout.test_sampling import oracle_log_probs, prompts
+from megaflow.inference.worker import RolloutWorker
+from megaflow.sampling.messages import Sampling
+from tests.rollout.support import checksums, load_from_files, oracle_log_probs, prompts, separate, update
 from tests.support import oracle
 from tests.support.runs import megatron, on_workers, tiny_run
 
 FULL = "rollout.checkpoint_engine.backend=full"
 
 
-def checksums(run):
-    """SGLang's own, of each parameter on each TP rank of each replica."""
-
-    def of_replica(worker):
-        from sglang.srt.managers.io_struct import CheckWeightsReqInput
-
-        server = worker.engine.server
-        request = server.tokenizer_manager.check_weights(CheckWeightsReqInput(action="checksum"))
-        success, message, ranks, *_ = server.loop.run_until_complete(request)
-        assert success, message
-        return [rank["checksums"] for rank in ranks]
-
-    return on_workers(run.rollout, of_replica)
-
-
-def load_from_files(run, folder):
-    replies = on_workers(run.rollout, lambda worker: worker.engine.server.update_weights_from_disk(str(folder), "auto"))
-    assert all(reply[0] for reply in replies), replies
-
-
-def update(run):
-    batch = run.rollout.generate(prompts([5, 6, 7, 8], n=16), Sampling(6), 1).result()
-    advantages = batch["responses"].like(torch.linspace(-1, 1, len(batch["responses"].values)))
-    assert run.actor.update(batch.join(advantages=advantages), 1).result()["actor/grad_norm"] > 0
-
-
 def rollout(tp, ep=1):
     return f"rollout={{tensor_model_parallel_size:{tp},expert_parallel_size:{ep}}}"
-
-
-def separate(actor, rollout):
-    return f"placement.pools={{actor:{actor},rollout:{rollout}}}"
 
 
 @pytest.mark.parametrize(
@@ -177,7 +147,7 @@ def test_no_communicator_holds_a_device_twice(shells, tiny, tmp_path, placement)
 
 @pytest.mark.slow
 def test_differing_nccl_settings_are_caught_at_start(shells, tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("megaflow.run.launch.nccl_environment", lambda config: {})  # so only SGLang sets them
+    monkeypatch.setattr("megaflow.run.cluster.nccl_environment", lambda config: {})  # so only SGLang sets them
     with pytest.raises(RunError, match=r"NCCL_CUMEM_ENABLE is (0 here but unset|unset here but 0)"):
         with tiny_run(shells, tiny(), tmp_path, separate(1, 1)):
             pass

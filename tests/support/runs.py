@@ -12,8 +12,8 @@ import ray
 from megaflow.cluster.pools import Pools
 from megaflow.cluster.shell import Shell
 from megaflow.config.load import load_config
+from megaflow.inference.fleet import Fleet
 from megaflow.preflight.setup import prepare
-from megaflow.roles.fleet import Fleet
 from megaflow.run.launch import open_run
 
 REWARD = """
@@ -107,15 +107,20 @@ def tiny_setup(model, folder, *overrides):
     return prepare(load_config(None, [*tiny_overrides(model, folder), *overrides]))
 
 
-@contextmanager
-def opened(shells, setup):
+def returning_shells(shells):
+    """Within this, a cluster that closes hands its workers back first."""
     close = Pools.close
 
     def stop_workers_first(pools):
         shells.take_back()  # they are outside the placement group, whose removal ends a real run's workers
         close(pools)
 
-    with patch.object(Pools, "close", stop_workers_first), open_run(setup) as run:
+    return patch.object(Pools, "close", stop_workers_first)
+
+
+@contextmanager
+def opened(shells, setup):
+    with returning_shells(shells), open_run(setup) as run:
         yield run
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.surface import today
 
+pytestmark = pytest.mark.quick
+
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 
 

@@ -28,7 +28,11 @@ METHODS = {
     Aggregation: "loss",
     AgentModel: "chat reward_turn",
 }
-UNPINNED_CALLS = extend.Run, extend.Worker, extend.EpisodeLimit, extend.PolicyError, extend.InfrastructureError
+
+
+def is_unpinned(value):
+    """Users call neither of these classes, and exceptions have no signature."""
+    return value in (extend.Run, extend.Worker) or (isinstance(value, type) and issubclass(value, Exception))
 
 
 def parameters(function):
@@ -46,7 +50,7 @@ def python_names():
         value = getattr(extend, name)
         if isinstance(value, enum.EnumType):
             names |= {f"{name}.{member.name}": [] for member in value}
-        elif callable(value) and value not in UNPINNED_CALLS:
+        elif callable(value) and not is_unpinned(value):
             names[name] = parameters(value)
         else:
             names[name] = []

@@ -27,6 +27,7 @@ def done(seconds, thread=7):
     return f"[megaflow, thread {thread}] done in {seconds} s\n"
 
 
+@pytest.mark.quick
 def test_a_long_compile_is_named_as_it_begins_while_it_lasts_and_at_its_end(tmp_path):
     log = tmp_path / "log"
     log.write_text(begun("of_an_earlier_run"))
@@ -46,6 +47,7 @@ def test_a_long_compile_is_named_as_it_begins_while_it_lasts_and_at_its_end(tmp_
     ]
 
 
+@pytest.mark.quick
 def test_many_ranks_and_many_small_kernels_make_few_lines(tmp_path):
     logs = [tmp_path / str(rank) for rank in range(64)]
     news = CompileNews()
@@ -62,6 +64,7 @@ def test_many_ranks_and_many_small_kernels_make_few_lines(tmp_path):
     assert said[2].startswith("worker 0, worker 1, worker 2 and 61 more compiled 29 kernel(s) in 30.0 s")
 
 
+@pytest.mark.quick
 def test_a_note_on_kernels_is_said_once_for_all_workers(tmp_path, capfd):
     note_on_kernels("this card has another kernel")
     line = capfd.readouterr().err
@@ -74,6 +77,7 @@ def test_a_note_on_kernels_is_said_once_for_all_workers(tmp_path, capfd):
     assert said == ["this card has another kernel"] and not news.is_in_a_spell
 
 
+@pytest.mark.quick
 def test_a_replaced_worker_is_no_longer_said_to_compile(tmp_path):
     news = CompileNews()
     news.follow("rollout worker 0", tmp_path / "log")
@@ -83,6 +87,7 @@ def test_a_replaced_worker_is_no_longer_said_to_compile(tmp_path):
     assert not [line for now in range(1, 60) for line in news.lines(now)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("entry", COMPILER_ENTRIES, ids=lambda entry: entry.function)
 def test_the_installed_compilers_have_the_functions_that_are_hooked(entry):
     """The source is read, since the imports take long."""

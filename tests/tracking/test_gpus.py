@@ -2,6 +2,8 @@ import pytest
 
 from megaflow.tracking.gpus import peak_flops
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("name", "tflops"),

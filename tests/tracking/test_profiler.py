@@ -1,19 +1,12 @@
 """Traces of chosen steps and ranks, and Ray's logs after a failure."""
 
-import gzip
-import json
 import os
-from collections import Counter
 
 import pytest
 
 from megaflow.errors import RunError
 from tests.support.runs import megatron, tiny_overrides, tiny_run, train
-
-
-def event_names(path):
-    with gzip.open(path) as file:
-        return Counter(event["name"] for event in json.load(file)["traceEvents"])
+from tests.tracking.support import event_names
 
 
 def test_verls_keys_give_traces_of_the_chosen_steps_and_ranks(shells, tiny, tmp_path):
@@ -48,6 +41,7 @@ def test_a_step_that_fails_leaves_its_trace_its_rollouts_and_rays_logs(shells, t
     assert not any(os.environ["RAY_AUTH_TOKEN"] in log.read_text(errors="replace") for log in node.iterdir())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("keys", "note"),
     [

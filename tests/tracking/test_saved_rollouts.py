@@ -9,34 +9,20 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from megaflow.batch import Batch, Ragged
 from megaflow.data.batch_files import read_batch, write_batch
 from megaflow.errors import RunError, UserError
-from megaflow.experience.saved import SavedFeed
+from megaflow.experience.saved import SavedRollouts
 from tests.agents.support import write
 from tests.asynchrony.support import GAP, SEPARATE
-from tests.replay.test_rows import R3
-from tests.replay.test_runs import AGENT
+from tests.replay.support import AGENT, R3
 from tests.support import oracle
 from tests.support.runs import megatron, tiny_overrides, tiny_run, tiny_setup, train, write_rows
+from tests.tracking.support import again, assert_same_training
 
 TWO_STEPS = "trainer.total_training_steps=2"
 CHANGING_REWARD = "import time\ndef compute_score(data_source, solution_str, ground_truth): return time.time_ns() % 997"
-
-
-def assert_same_training(first, again, folder, atol=1e-6):
-    names = [name for name in first[-1] if name.endswith(("grad_norm", "_loss", "score/mean"))]
-    assert first[-1]["actor/grad_norm"] > 0
-    for ours, theirs in zip(again, first[-len(again) :], strict=True):
-        assert [ours[name] for name in names] == pytest.approx([theirs[name] for name in names], rel=1e-4, abs=1e-6)
-    finals = (load_file(folder / run / "final/model.safetensors") for run in ("run", "again"))
-    torch.testing.assert_close(*finals, rtol=0, atol=atol)
-
-
-def again(folder):
-    return f"trainer.rollouts_from={folder / 'saved'}", f"trainer.default_local_dir={folder / 'again'}"
 
 
 def train_again(shells, model, folder, *keys):
@@ -126,6 +112,7 @@ def test_a_folder_never_mixes_histories_and_an_unscored_step_is_not_trained_on(s
     assert (config.trainer.stop_after_step, config.trainer.rollout_data_dir) == (1, None)
 
 
+@pytest.mark.quick
 def test_every_kind_of_column_comes_back(tmp_path):
     routes = Ragged(torch.arange(18, dtype=torch.uint8).view(3, 2, 3), [2, 0, 1])
     batch = Batch(
@@ -145,6 +132,7 @@ def test_every_kind_of_column_comes_back(tmp_path):
     torch.testing.assert_close(back["seed"], batch["seed"], rtol=0, atol=0)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -160,6 +148,7 @@ def test_plan_refuses_what_cannot_train_on_saved_rollouts(plan, tiny, tmp_path, 
     assert status == 2 and cause in facts["faults"][0]
 
 
+@pytest.mark.quick
 def test_a_run_ends_with_the_saved_steps_and_does_not_start_on_a_gap_in_them(plan, tiny, tmp_path):
     (tmp_path / "saved").mkdir()
     (tmp_path / "saved/2.parquet").touch()
@@ -172,6 +161,7 @@ def test_a_run_ends_with_the_saved_steps_and_does_not_start_on_a_gap_in_them(pla
     assert (tmp_path / "again/final").exists()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -192,9 +182,10 @@ def test_a_file_that_was_edited_wrongly_is_named(tiny, tmp_path, change, cause):
         write_batch(tmp_path / "saved/1.parquet", batch)
     setup = tiny_setup(tiny(), tmp_path, *again(tmp_path))
     with pytest.raises(UserError, match=cause):
-        SavedFeed(SimpleNamespace(config=setup.config, model=setup.models["actor"])).sample(Batch(), 1)
+        SavedRollouts(None, SimpleNamespace(config=setup.config, model=setup.models["actor"])).sample(Batch(), 1)
 
 
+@pytest.mark.quick
 def test_what_json_cannot_hold_is_kept_as_text(tmp_path):
     verdict = {"counts": {np.int64(3): np.arange(2), (1, 2): date(2020, 2, 1), None: (np.float32(0.5), True)}}
     write_batch(tmp_path / "1.parquet", Batch(verdict=[verdict]))
@@ -202,6 +193,7 @@ def test_what_json_cannot_hold_is_kept_as_text(tmp_path):
     assert read_batch(tmp_path / "1.parquet")["verdict"] == [expected]
 
 
+@pytest.mark.quick
 def test_keys_with_the_same_text_stay_apart(tmp_path):
     write_batch(tmp_path / "1.parquet", Batch(verdict=[{date(2020, 2, 1): 1, "2020-02-01": 2, 3: 4, "3": 5}]))
     expected = {"2020-02-01 (date)": 1, "2020-02-01": 2, "3 (int)": 4, "3": 5}

@@ -55,15 +55,15 @@ def test_a_crash_at_5_and_a_resume_from_3_show_each_step_once(shells, tiny, tmp_
         f"data.val_files={write_rows(tmp_path / 'val.jsonl', ['9+9='])}",
     ]
     with pytest.raises(KeyboardInterrupt), tiny_run(shells, tiny(), tmp_path, *keys) as run:
-        draw = run.draw
+        draw = run.feed.source.prompts_for
 
-        def crashing_draw():
-            if run.step == 5:
+        def crashing_draw(step):
+            if step == 5:
                 wait_for((tmp_path / "run/global_step_3/megaflow.json").exists, 30)
                 raise KeyboardInterrupt  # after any other failure, the run would save step 4
-            return draw()
+            return draw(step)
 
-        run.draw = crashing_draw
+        run.feed.source.prompts_for = crashing_draw
         run.setup.flow(run)
     assert (
         main(["report", str(tmp_path / "run")]) == 0
@@ -89,6 +89,7 @@ def test_a_crash_at_5_and_a_resume_from_3_show_each_step_once(shells, tiny, tmp_
     assert (tmp_path / "val/6.jsonl").read_bytes() == (tmp_path / "run/samples/val_6.jsonl").read_bytes()
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("family", ["qwen2", "mixtral"])
 def test_flops_equal_pytorchs_count(tiny, family):
     model, spec = oracle.load(tiny(family)), Model.find(str(tiny(family))).spec
@@ -99,6 +100,7 @@ def test_flops_equal_pytorchs_count(tiny, family):
     assert forward_flops(spec, 12, [9], 9) == pytest.approx(counter.get_total_flops() - masked_half, rel=1e-3)
 
 
+@pytest.mark.quick
 def test_warnings_are_in_words_and_do_not_flood():
     symptoms, healthy = Symptoms(), {"critic/score/max": 1, "critic/score/min": 0, "response_length/clip_ratio": 0.5}
     assert not [*symptoms.warnings(1, healthy), *symptoms.warnings(1, {"train/loss": 1})]
@@ -127,6 +129,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.quick
 def test_the_report_loads_nothing_and_keeps_text_as_text(tmp_path):
     markup = "</td></svg><script>alert(1)</script><img src=x> $\\frac{$ {{ 7 * 7 }} \u2028 答"
     rows = [
@@ -144,6 +147,7 @@ def test_the_report_loads_nothing_and_keeps_text_as_text(tmp_path):
     assert all(text in page.text for text in (f"said {markup}", f"val-core/{markup}/acc", "gen 1.50 s", "step 899"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("pattern", ["train-source/{}/score/mean", "reward/{}/mean"])
 def test_the_report_names_the_metrics_that_it_has_no_room_to_draw(tmp_path, pattern):
     names = [pattern.format(f"<{letter}>") for letter in "abcdefghijklmnop"]
@@ -154,6 +158,7 @@ def test_the_report_names_the_metrics_that_it_has_no_room_to_draw(tmp_path, patt
     assert rest.splitlines()[0].endswith(": " + ", ".join(names[14:]))
 
 
+@pytest.mark.quick
 def test_a_folder_that_is_no_run_is_named(tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2 and "is not a run folder" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": "high"}\n')
@@ -169,6 +174,7 @@ def logged_run(folder, lr, scores):
     return folder
 
 
+@pytest.mark.quick
 def test_runs_are_compared_by_the_keys_that_differ_and_a_group_shows_its_advantages(tmp_path):
     first = logged_run(tmp_path / "a/run", 0.125, [0, 1])
     second = logged_run(tmp_path / "<b>/run", 0.25, [0, 0.5, 0.75])

@@ -12,11 +12,11 @@ from megaflow.algorithms.losses import policy_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.megatron import OptimConfig, OptimizerOverrides, TrainedMegatronConfig, TransformerOverrides
 from megaflow.config.schema.roles import ActorConfig
-from megaflow.data.balance import PackLimits, balance
 from megaflow.engines.megatron import logprobs
 from megaflow.engines.megatron.engine import Engine
 from megaflow.engines.megatron.parameters import slices_of
 from megaflow.models.hub import Model
+from megaflow.packing.balance import PackLimits, balance
 from tests.support.ranks import run_ranks
 
 OPTIM = OptimConfig(lr=1e-3, betas=(0.8, 0.95), eps=1e-5, weight_decay=0.1, clip_grad=0.5)

@@ -3,7 +3,6 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
-from megaflow.cpu.tiled_attention import TiledAttention
 from megaflow.engines.megatron import attention
 from megaflow.engines.megatron.attention import Bucketed, Heads, VariableLength
 from megaflow.engines.megatron.packing import Pack
@@ -30,9 +29,7 @@ def test_the_arguments_for_the_gpu_kernel_describe_the_same_attention(share):
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("kind", [TiledAttention, Bucketed])
-def test_a_tree_equals_one_masked_square_with_its_gradients(monkeypatch, kind, seed):
-    monkeypatch.setattr(attention, "LONGEST_PATH", 1000 if kind is TiledAttention else 0)
+def test_a_tree_equals_one_masked_square_with_its_gradients(seed):
     pack = Pack.of(episode_trees(seed), True, 7)
     tokens = len(pack.tokens)
     is_seen = torch.eye(tokens, dtype=torch.bool)
@@ -45,7 +42,7 @@ def test_a_tree_equals_one_masked_square_with_its_gradients(monkeypatch, kind, s
     upstream = torch.randn(tokens, 6, 5, generator=generator)
 
     attend = attention.over(pack.segments, torch.float32, torch.device("cpu"))
-    assert isinstance(attend.kernel, kind) and tokens > 64
+    assert isinstance(attend.kernel, Bucketed) and tokens > 64
     by_head = [part.double().transpose(0, 1) for part in inputs]
     expected = scaled_dot_product_attention(*by_head, is_seen, scale=0.3, enable_gqa=True).transpose(0, 1).float()
     results = [(out, *torch.autograd.grad(out, inputs, upstream)) for out in (attend(*inputs, 0.3), expected)]

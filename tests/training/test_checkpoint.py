@@ -15,32 +15,13 @@ from tests.training.harness import (
     THREE_BATCHES,
     Case,
     assert_tensors_match,
-    held,
     loss_for,
     own_rows,
     three_oracle_steps,
 )
+from tests.training.support import OFFLOAD, train_and_save
 
 PLAIN = dict(use_distributed_optimizer=False)
-OFFLOAD = dict(param_offload=True, grad_offload=True, optimizer_offload=True)
-
-
-def _continue(model, case, batches, target):
-    engine = Engine(model, case.config, case.dtype, case.optim())
-    if model.checkpoint:
-        engine.resume_optimizer()
-    for batch in batches:
-        engine.reside(weights=False, state=False)
-        engine.reside(weights=True, state=True)
-        engine.train(batch.select(own_rows(engine, batch)), loss_for(batch), case.limits, OPTIM.lr, TEMPERATURE)
-    if target:
-        engine.save(target)
-    return held(engine.slices)
-
-
-def train_and_save(source, case, batches, target=None):
-    """`source` is a model folder or a checkpoint to resume. Returns each rank's parameters."""
-    return run_ranks(case.world, _continue, Model.find(str(source)), case, batches, target)
 
 
 @pytest.mark.parametrize(

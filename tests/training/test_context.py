@@ -13,7 +13,7 @@ from megaflow.config.schema.algorithm import DPOConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig
 from megaflow.engines.megatron.engine import Engine
 from megaflow.models.hub import Model
-from tests.families.test_training import RECOMPUTE, TREES, on_trees
+from tests.families.support import RECOMPUTE, TREES, on_trees
 from tests.support.models import OTHER_FAMILIES
 from tests.support.ranks import run_ranks
 from tests.support.runs import megatron, train
@@ -28,7 +28,7 @@ from tests.training.harness import (
     train_engine,
     whole_gradients,
 )
-from tests.training.test_checkpoint import train_and_save
+from tests.training.support import train_and_save
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 IN_CI = ("qwen3_5", "gpt_oss")

@@ -17,10 +17,10 @@ from megaflow.algorithms.aggregation import Aggregation
 from megaflow.algorithms.losses import value_loss
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.roles import CriticConfig
-from megaflow.data.balance import PackLimits
 from megaflow.engines.megatron.engine import Engine
 from megaflow.engines.megatron.parameters import parse_name
 from megaflow.models.hub import Model
+from megaflow.packing.balance import PackLimits
 from tests.support import oracle
 from tests.support.ranks import run_ranks
 from tests.training.harness import (
@@ -230,10 +230,10 @@ def test_the_old_spelling_of_rope_theta_means_the_same(tiny, tmp_path):
 
 def _export(model, case, target, bucket):
     from megaflow.cluster.shell import Place
-    from megaflow.roles import trainer_worker
-    from megaflow.weights import writing
+    from megaflow.trainer import worker as trainer_worker
+    from megaflow.weights import export
 
-    trainer_worker._EXPORT_BUCKET_BYTES = writing.SHARD_BYTES = bucket
+    trainer_worker._EXPORT_BUCKET_BYTES = export.SHARD_BYTES = bucket
     worker = trainer_worker.TrainerWorker(Place(dist.get_rank(), 0, 0, 1, "cpu", "127.0.0.1", 1))
     worker.engine = Engine(model, case.config, torch.float32)
     worker.export(target)

@@ -28,8 +28,7 @@ from tests.training.harness import (
     train_engine,
     train_oracle,
 )
-from tests.training.test_checkpoint import train_and_save
-from tests.training.test_repeats import alike_samples
+from tests.training.support import alike_samples, train_and_save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 CASES = [

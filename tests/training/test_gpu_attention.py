@@ -19,8 +19,7 @@ from tests.null_gpu.counters import is_null_gpu
 from tests.support.ranks import run_ranks
 from tests.support.trees import episode_trees
 from tests.training.harness import OPTIM, TEMPERATURE, Case, loss_for, ragged_batch, train_oracle, whole_gradients
-from tests.training.test_gpu_families import plain_oracle, two_layers  # noqa: F401
-from tests.training.test_gpu_kernels import assert_same_function, random
+from tests.training.support import assert_same_function, plain_oracle, random, two_layers  # noqa: F401
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not IS_HOPPER, reason="needs a Hopper GPU")]

@@ -14,6 +14,7 @@ from megaflow.errors import RunError
 from tests.support.ranks import run_ranks
 from tests.support.trees import episode_trees
 from tests.training.harness import ragged_batch
+from tests.training.support import assert_same_function, error, random
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
@@ -21,29 +22,8 @@ in_both_dtypes = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 2**-8}
 
 
-def random(*shape, dtype=torch.float32):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
-
-
-def error(result, expected):
-    return float((result.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
-
-
 def normed(inputs, weight):
     return inputs / (inputs.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
-
-
-def assert_same_function(fused, definition, inputs, tolerance):
-    """The results agree, and so do the gradients of all inputs."""
-    on_gpu = [tensor.cuda().requires_grad_() for tensor in inputs]
-    exact = [tensor.double().requires_grad_() for tensor in inputs]
-    result = fused(*on_gpu)
-    expected = definition(*exact)
-    upstream = random(*result.shape, dtype=result.dtype)
-    results = result, *torch.autograd.grad(result, on_gpu, upstream.cuda())
-    expectations = expected, *torch.autograd.grad(expected, exact, upstream.double())
-    errors = [error(*pair) for pair in zip(results, expectations, strict=True)]
-    assert all(each < tolerance for each in errors), errors
 
 
 def test_an_update_under_half_a_step_of_bfloat16_is_kept_on_average():

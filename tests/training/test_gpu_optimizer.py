@@ -17,7 +17,7 @@ from tests.training.harness import (
     loss_for,
     three_oracle_steps,
 )
-from tests.training.test_checkpoint import OFFLOAD, train_and_save
+from tests.training.support import OFFLOAD, train_and_save
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 ON_HOST = dict(optimizer_cpu_offload=True)

@@ -1,13 +1,12 @@
 import pytest
 import torch
 
-from megaflow.engines.megatron import host_blocks
 from megaflow.engines.megatron.offload import Offload
 
 
 @pytest.mark.parametrize("block_bytes", [7, 64, 1 << 20])
 def test_tensors_come_back_whole_wherever_the_blocks_cut_them(monkeypatch, block_bytes):
-    monkeypatch.setattr(host_blocks, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr("megaflow.engines.megatron.offload._BLOCK_BYTES", block_bytes)
     tensors = [torch.randn(size).to(dtype) for size in (5, 0, 16, 33) for dtype in (torch.bfloat16, torch.float32)]
     tensors.append(tensors[-1][3:9])
     expected = [tensor.clone() for tensor in tensors]

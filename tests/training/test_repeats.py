@@ -3,22 +3,12 @@
 import pytest
 import torch
 
-from megaflow.batch import Batch, Ragged
 from megaflow.engines.megatron.heads import Repeats
 from megaflow.engines.megatron.packing import Pack
 from tests.training.harness import Case, assert_equals_oracle, ragged_batch, train_engine, train_oracle
+from tests.training.support import alike_samples
 
 CPU = torch.device("cpu")
-
-
-def alike_samples():
-    responses = Ragged.of([[7, 8, 9], [7, 8, 9], [7, 8, 3, 4], [7, 5], [7, 8, 9]])
-    return Batch(
-        prompts=Ragged.of([[1, 2]] * 4 + [[1, 6]]),
-        responses=responses,
-        response_mask=responses.like(torch.ones(15, dtype=torch.bool)),
-        advantages=responses.like(torch.randn(15, generator=torch.Generator().manual_seed(0))),
-    )
 
 
 def test_a_repeat_has_the_same_context_label_and_temperature():

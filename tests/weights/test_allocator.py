@@ -9,7 +9,7 @@ import pytest
 
 _SCRIPT = """
 import json, torch
-from megaflow.weights.allocator import expand_segments, fixed_segments
+from megaflow.weights.handover import expand_segments, fixed_segments
 
 def state():
     settings = torch.cuda.memory._snapshot()["allocator_settings"]

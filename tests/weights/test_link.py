@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megaflow.weights.link import Link
-from megaflow.weights.rendezvous import Rendezvous, join
+from megaflow.weights.link import Link, Rendezvous, join
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"], ids=["file", "tcp"])

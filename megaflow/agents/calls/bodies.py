@@ -5,10 +5,9 @@ Each is made from the template's `Samples`, and raises ValueError if the templat
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from megaflow.agents.calls.patterns import KEY, SPACE, between, pattern_of, pieces_of, shared_end, shared_start
 from megaflow.agents.calls.values import (
     Schema,
     json_at,
@@ -20,13 +19,55 @@ from megaflow.agents.calls.values import (
     whole_json,
 )
 from megaflow.models.chat import probes
+from megaflow.models.chat.conversation import common_length
 
+KEY = probes.mark("key")
+SPACE = r"\s*+"
+
+_TAG = r"<[^<>]+>|\[/?[A-Z_]{3,}\]"
+_PIECE = re.compile(rf"{_TAG}|\w+|\S")
+_VARYING = re.compile(rf"{KEY}|{probes.CALL_ID}|{probes.FUNCTION}")
+
+type Pieces = Sequence[str]
 ANY_NAME = r"[^\s<>\"'(){}\[\]]{1,200}?"
 FIRST_KEY, SECOND_KEY = probes.mark("first"), probes.mark("second")
 FIRST_VALUE, SECOND_VALUE = probes.mark("one"), probes.mark("two")
 NUMBER = 739184620
 
 _DEEPEST_MARKUP = 16  # or a turn that repeats an unfinished call would take time with the square of its length
+
+
+def pieces_of(text: str) -> list[str]:
+    """Split text into tags, words and signs. White space is left out, since a model may write more or less of it."""
+    return _PIECE.findall(text)
+
+
+def is_tag(piece: str) -> bool:
+    return bool(re.fullmatch(_TAG, piece))
+
+
+def pattern_of(pieces: Pieces) -> str:
+    """Return a pattern for these pieces. A call's number or id, or a name that is repeated, may be any."""
+    patterns = []
+    for piece in pieces:
+        if piece.isdigit():
+            patterns.append(r"\d++")
+        else:
+            patterns.append(_VARYING.sub(lambda _: r"[\w.-]++", re.escape(piece)))
+    return SPACE.join(patterns)
+
+
+def shared_start(first: Pieces, second: Pieces) -> Pieces:
+    return first[: common_length([pattern_of([piece]) for piece in first], [pattern_of([piece]) for piece in second])]
+
+
+def shared_end(first: Pieces, second: Pieces) -> Pieces:
+    return shared_start(first[::-1], second[::-1])[::-1]
+
+
+def between(text: str, before: str, after: str) -> str:
+    start = text.index(before) + len(before)
+    return text[start : text.index(after, start)]
 
 
 class Samples(NamedTuple):

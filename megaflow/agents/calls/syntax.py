@@ -5,8 +5,18 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megaflow.agents.calls.bodies import ANY_NAME, Body, Samples
-from megaflow.agents.calls.patterns import SPACE, Pieces, is_tag, pattern_of, pieces_of, shared_end, shared_start
+from megaflow.agents.calls.bodies import (
+    ANY_NAME,
+    SPACE,
+    Body,
+    Pieces,
+    Samples,
+    is_tag,
+    pattern_of,
+    pieces_of,
+    shared_end,
+    shared_start,
+)
 from megaflow.agents.calls.values import Schema, checked_arguments
 from megaflow.models.chat import probes
 

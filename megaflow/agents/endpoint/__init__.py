@@ -1,1 +1,1 @@
-"""The HTTP endpoint through which a harness in any process calls the model."""
+"""The HTTP endpoint through which a harness or a reward function in any process calls a model."""

@@ -1,25 +1,21 @@
-"""The HTTP server. A request's key names its episode, and no other request gets past the door."""
+"""The HTTP app that serves models in OpenAI's and Anthropic's formats. A request's key says which model it reaches."""
 
 import asyncio
-import hashlib
 import json
 import re
 import socket
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
 from aiohttp import web
 
-from megaflow.agents.chat import Chat
 from megaflow.agents.endpoint import anthropic_api, openai_api
-from megaflow.agents.endpoint.connections import has_hung_up, on_reset
-from megaflow.agents.model import AgentModel
 from megaflow.agents.requests import ChatRequest
 from megaflow.agents.task import ChatReply, EpisodeLimit
 from megaflow.config.secrets import scrubbed
-from megaflow.errors import UserError
+from megaflow.errors import RunError, UserError
 
 MOST_BODY_BYTES = 32 << 20
 _BACKLOG = 4096
@@ -41,157 +37,175 @@ class Api(Protocol):
     def overlong_error(self, message: str) -> dict[str, Any]: ...
 
 
-@dataclass
-class Admission:
-    """The episode that an API key belongs to, and what became of its requests."""
+class ServedModel(ABC):
+    """What an API key gives access to: the policy within one episode, or a judge."""
 
-    chat: Chat
-    was_refused: bool = False  # for one of the episode's limits
-    bad_request: str | None = None  # why the latest request was refused, unless for a limit
-    unread: dict[bytes, ChatReply] = field(default_factory=dict)  # replies that it hung up on, by their requests
+    name: str
+    generate: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]] | None = None  # SGLang's own route, if it has that
+
+    @abstractmethod
+    async def prepare(self, asked: ChatRequest, request: web.Request) -> ChatRequest:
+        """Do whatever has to be waited for before `reply`, and return the request for that."""
+
+    @abstractmethod
+    async def reply(self, asked: ChatRequest, body: dict[str, Any]) -> ChatReply:
+        """Sample a reply. Refuse before the first wait, since a stream's status is sent then."""
+
+    def take_back(self, reply: ChatReply) -> None:  # noqa: B027
+        """Forget a reply that could not be sent."""
+
+    async def note_delivery(self, request: web.Request, reply: ChatReply) -> None:  # noqa: B027
+        """Take note of a reply that has been sent."""
+
+    def note_refusal(self, error: Exception, first_of_its_kind: str | None) -> None:  # noqa: B027
+        """Take note of a refused request. It comes with the endpoint's first message of that kind."""
+
+
+class _NoRoute(UserError):
+    pass
+
+
+class _TooLarge(UserError):
+    pass
+
+
+class _WrongKey(UserError):
+    pass
+
+
+_STATUSES = {_WrongKey: 401, _NoRoute: 404, _TooLarge: 413, RunError: 503}  # any other refusal has 400
+
+type _Route = Callable[[Api, ServedModel, web.Request, web.StreamResponse], Awaitable[web.StreamResponse]]
 
 
 class Endpoint:
-    def __init__(self) -> None:
-        self.admitted: dict[str, Admission] = {}
+    """Serves the models in `served`, by their keys. `log` gets the first refusal of each kind."""
+
+    def __init__(self, log: Callable[[str], None]) -> None:
+        self.served: dict[str, ServedModel] = {}
+        self._log = log
         self._first_refusals: dict[str, str] = {}  # by kind
 
     async def start(self, host: str) -> str:
-        """Listen on a free port of this address, and return the base URL."""
+        """Listen on a free port of this address, and return both as `HOST:PORT`."""
         app = web.Application(client_max_size=MOST_BODY_BYTES)
-        app.router.add_get("/v1/models", self._list_models)
-        app.router.add_post("/v1/chat/completions", partial(self._answer, openai_api))
-        for path in "/v1/messages", "/v1/v1/messages":  # Anthropic's client adds /v1 to the base URL itself
-            app.router.add_post(path, partial(self._answer, anthropic_api))
-        app.router.add_route("*", "/{path:.*}", self._refuse_route)
-        self.server = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
-        return f"http://{await listen(self.server, host)}/v1"
+        # verl's reward functions send no header, so a key may begin the path. Anthropic's client adds a second /v1.
+        for start in "", "/{start}":
+            app.router.add_get(f"{start}/v1/models", partial(self._answer, _list_models, openai_api))
+            app.router.add_post(f"{start}/v1/chat/completions", partial(self._answer, _chat, openai_api))
+            app.router.add_post(f"{start}/v1/messages", partial(self._answer, _chat, anthropic_api))
+            app.router.add_post(f"{start}/generate", partial(self._answer, _generate, openai_api))
+        app.router.add_route("*", "/{path:.*}", partial(self._answer, _refuse_route, openai_api))
+        self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+        await self._runner.setup()
+        is_ipv6 = ":" in host
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
+        await web.SockSite(self._runner, listener, backlog=_BACKLOG).start()
+        return f"{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
 
-    def _admission(self, request: web.Request) -> Admission | None:
+    async def stop(self) -> None:
+        await self._runner.cleanup()
+
+    async def _answer(self, route: _Route, api: Api, request: web.Request) -> web.StreamResponse:
+        """Check the key, and run a route. If the client hangs up meanwhile, aiohttp cancels this, and so the call."""
         bearer = request.headers.get("Authorization", "").partition(" ")[2].strip()
-        return self.admitted.get(bearer) or self.admitted.get(request.headers.get("x-api-key", ""))
-
-    async def _list_models(self, request: web.Request) -> web.Response:
-        if self._admission(request) is None:
-            return self._refuse_key(openai_api)
-        model = {"id": AgentModel.name, "object": "model", "created": 0, "owned_by": "megaflow"}
-        return web.json_response({"object": "list", "data": [model]})
-
-    async def _refuse_route(self, request: web.Request) -> web.Response:
-        admission = self._admission(request)
-        if admission is None:
-            return self._refuse_key(openai_api)
-        routes = "POST /v1/chat/completions, POST /v1/messages and GET /v1/models"
-        admission.bad_request = f"there is no route {request.method} {request.raw_path:.80}, only {routes}"
-        self._count(admission, admission.bad_request)
-        return web.json_response(openai_api.error(404, admission.bad_request), status=404)
-
-    def _refuse_key(self, api: Api) -> web.Response:
-        message = "the API key is not that of a running episode"
-        self._count(None, message)
-        return web.json_response(api.error(401, message), status=401)
-
-    async def _answer(self, api: Api, request: web.Request) -> web.StreamResponse:
-        """Answer a call of the model. If the client hangs up meanwhile, aiohttp cancels this, and so the call."""
-        on_reset(request, None)  # it has read the reply before this one
-        admission = self._admission(request)
-        if admission is None:
-            return self._refuse_key(api)
-        chat = admission.chat
-        response = web.StreamResponse(headers={"Cache-Control": "no-cache"})
+        keys = bearer, request.headers.get("x-api-key", ""), *request.raw_path.split("/")[1:2]
+        model = next((self.served[key] for key in keys if key in self.served), None)
+        stream = web.StreamResponse(headers={"Cache-Control": "no-cache"})
         try:
-            body = await json_object(request)
-            asked = api.request_of(body)
-            await chat.prepare_for(asked)
-            digest = hashlib.sha256(await request.read()).digest()
-            if digest in admission.unread:  # only a retry proves it, since some clients reset every connection
-                chat.take_back(admission.unread.pop(digest))
-            # It starts at once, so that a refusal comes before a stream's headers, and has a status of its own.
-            asking = asyncio.Task(chat.ask(asked), loop=asyncio.get_running_loop(), eager_start=True)
-            await _deliver(api, request, body, response, asking, chat)
-        except (web.HTTPRequestEntityTooLarge, EpisodeLimit, UserError) as error:
-            status, refusal = self._refusal(api, admission, error)
-            if not response.prepared:
+            if model is None:
+                raise _WrongKey("the API key is not that of a running episode, nor the one that ends a judge's address")
+            return await route(api, model, request, stream)
+        except (EpisodeLimit, UserError, RunError) as error:
+            self._note_refusal(model, error)
+            status = _STATUSES.get(type(error), 400)
+            is_overlong = isinstance(error, EpisodeLimit)
+            refusal = api.overlong_error(str(error)) if is_overlong else api.error(status, str(error))
+            if not stream.prepared:
                 return web.json_response(refusal, status=status)
-            await response.write_eof(api.streamed_error(refusal).encode())
+            await stream.write_eof(api.streamed_error(refusal).encode())
         except ConnectionError:
             pass
-        else:
-            admission.bad_request = None
-            on_reset(request, partial(admission.unread.update, {digest: asking.result()}))
-        return response
+        return stream
 
-    def _refusal(self, api: Api, admission: Admission, error: Exception) -> tuple[int, dict[str, Any]]:
-        """Take note of a refusal, and return its status and its body."""
-        status, message = 400, str(error)
-        if isinstance(error, web.HTTPRequestEntityTooLarge):
-            status, message = 413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB"
-        self._count(admission, message)
-        if isinstance(error, EpisodeLimit):
-            admission.was_refused = True
-            return status, api.overlong_error(message)
-        admission.bad_request = message
-        return status, api.error(status, message)
-
-    def _count(self, admission: Admission | None, message: str) -> None:
-        """Count a refusal. The first of each kind goes to the log, and through its episode to the console."""
-        kind = _PARTICULARS.sub("", message)
+    def _note_refusal(self, model: ServedModel | None, error: Exception) -> None:
+        kind = _PARTICULARS.sub("", str(error))
         if kind not in self._first_refusals and len(self._first_refusals) < _MOST_KINDS:
-            self._first_refusals[kind] = scrubbed(f"the endpoint refused a request: {message}")
-            print(self._first_refusals[kind], flush=True)
-        if admission:
-            remarks = admission.chat.episode.remarks
-            remarks.counts["refused_requests"] += 1
-            if kind in self._first_refusals:
-                remarks.notes.add(self._first_refusals[kind])
+            self._first_refusals[kind] = scrubbed(f"the endpoint refused a request: {error}")
+            self._log(self._first_refusals[kind])
+        if model:
+            model.note_refusal(error, self._first_refusals.get(kind))
 
 
-async def _deliver(
-    api: Api,
-    request: web.Request,
-    body: dict[str, Any],
-    response: web.StreamResponse,
-    asking: asyncio.Task[ChatReply],
-    chat: Chat,
-) -> None:
+async def _list_models(api: Api, model: ServedModel, request: web.Request, stream: web.StreamResponse) -> web.Response:
+    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "megaflow"}
+    return web.json_response({"object": "list", "data": [entry]})
+
+
+async def _refuse_route(api: Api, model: ServedModel, request: web.Request, stream: web.StreamResponse) -> web.Response:
+    routes = "POST /v1/chat/completions, POST /v1/messages and GET /v1/models"
+    if model.generate:
+        routes = f"POST /generate, {routes}"
+    raise _NoRoute(f"there is no route {request.method} {request.raw_path:.80}, only {routes}")
+
+
+async def _generate(api: Api, model: ServedModel, request: web.Request, stream: web.StreamResponse) -> web.Response:
+    if model.generate is None:
+        return await _refuse_route(api, model, request, stream)
+    return web.json_response(await model.generate(await _json_object(request)))
+
+
+async def _chat(api: Api, model: ServedModel, request: web.Request, stream: web.StreamResponse) -> web.StreamResponse:
     """Wait for a reply and send it. One that cannot be sent is taken back, so that it is not trained."""
+    body = await _json_object(request)
+    asked = await model.prepare(api.request_of(body), request)
+    # It starts at once, so that a refusal comes before a stream's headers, and has a status of its own.
+    asking = asyncio.Task(model.reply(asked, body), loop=asyncio.get_running_loop(), eager_start=True)
     try:
         if body.get("stream"):
-            response.content_type = "text/event-stream"
+            stream.content_type = "text/event-stream"
             while not asking.done():
-                await response.prepare(request)
-                await response.write(api.KEEP_ALIVE.encode())
+                await stream.prepare(request)
+                await stream.write(api.KEEP_ALIVE.encode())
                 await asyncio.wait([asking], timeout=_KEEP_ALIVE_S)
             payload = "".join(api.streamed_reply(asking.result(), body)).encode()
         else:
             payload = json.dumps(api.whole_reply(await asking, body)).encode()
-            response.content_type = "application/json"
-            response.content_length = len(payload)
-        if has_hung_up(request):
+            stream.content_type = "application/json"
+            stream.content_length = len(payload)
+        if _has_hung_up(request):
             raise ConnectionResetError
-        await response.prepare(request)
-        await response.write_eof(payload)
+        await stream.prepare(request)
+        await stream.write_eof(payload)
     except (asyncio.CancelledError, ConnectionError):
         asking.cancel()
         if asking.done() and not asking.cancelled() and not asking.exception():
-            chat.take_back(asking.result())
+            model.take_back(asking.result())
         raise
+    await model.note_delivery(request, asking.result())
+    return stream
 
 
-async def listen(runner: web.AppRunner, host: str) -> str:
-    """Serve on a free port of this address, and return both as `HOST:PORT`."""
-    await runner.setup()
-    is_ipv6 = ":" in host
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
-    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-    return f"{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
+def _has_hung_up(request: web.Request) -> bool:
+    """Ask the socket itself, since a busy event loop hears of it late."""
+    transport = request.transport
+    if transport is None or transport.is_closing():
+        return True
+    try:
+        with transport.get_extra_info("socket").dup() as own:
+            return bool(own.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b"")
+    except OSError as error:  # most often only that there is nothing to read
+        return isinstance(error, ConnectionError)
 
 
-async def json_object(request: web.Request) -> dict[str, Any]:
+async def _json_object(request: web.Request) -> dict[str, Any]:
+    too_large = _TooLarge(f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
     if (request.content_length or 0) > MOST_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MOST_BODY_BYTES, request.content_length or 0)
+        raise too_large
     try:
         body = json.loads(await request.read())
+    except web.HTTPRequestEntityTooLarge:  # a body in chunks does not say its length
+        raise too_large from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):

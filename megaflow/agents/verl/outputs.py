@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.agents.episode import ModelCall, Remarks
+from megaflow.agents.recorder import ModelCall, Remarks
 from megaflow.agents.verl.loops import AgentLoopMetrics, AgentLoopOutput
 from megaflow.agents.verl.server import LoopCall, LoopEpisode
-from megaflow.data.prefixes import common_length
+from megaflow.packing.prefixes import common_length
 from megaflow.rewards.verdicts import Failure, to_verdict
 
 _NOT_SAMPLED_NOTE = (

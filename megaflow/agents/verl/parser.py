@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import BaseModel
 
-from megaflow.agents.episode import ModelCall
+from megaflow.agents.recorder import ModelCall
 from megaflow.agents.task import ChatReply, ToolCall
 from megaflow.agents.tools.verl import as_plain_schema
 from megaflow.agents.verl.server import current_episode
-from megaflow.engines.sglang.messages import Response
 from megaflow.models.chat import probes
+from megaflow.sampling.messages import Response
 
 
 class FunctionCall(BaseModel):

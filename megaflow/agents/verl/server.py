@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from megaflow.agents.episode import ModelCall
 from megaflow.agents.model import AgentModel
+from megaflow.agents.recorder import ModelCall
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.requests import checked_limits
 from megaflow.config.schema.agent import MultiTurnConfig

@@ -7,21 +7,20 @@ from typing import Any
 from megaflow.config.schema.algorithm import AlgorithmConfig
 from megaflow.config.schema.data import DataConfig
 from megaflow.config.schema.distillation import DEFAULT_TEACHER, DistillationConfig
-from megaflow.config.schema.judge import JUDGE_ROLE, JudgeConfig
 from megaflow.config.schema.key import key
 from megaflow.config.schema.megatron import DEFAULT_MAX_TOKENS
-from megaflow.config.schema.profiler import GlobalProfilerConfig
+from megaflow.config.schema.reward import JUDGE_ROLE, JudgeConfig
 from megaflow.config.schema.roles import ActorConfig, CriticConfig, ModelConfig, ReferenceConfig, ScoreConfig
 from megaflow.config.schema.rollout import RolloutConfig
-from megaflow.config.schema.trainer import PlacementConfig, TrainerConfig
+from megaflow.config.schema.trainer import GlobalProfilerConfig, PlacementConfig, TrainerConfig
 
 
 @dataclass(frozen=True)
 class Config:
     flow: str = key(
         "rl",
-        "This [driver program](flows.md) runs. It is `rl`, `sft`, `reward_model`, `dpo`, `kto`, `safe_rlhf`, `rest`, "
-        "or your own as `FILE.py:NAME`",
+        "The [driver program](flows.md): `rl`, `sft`, `reward_model`, `dpo`, `kto`, `safe_rlhf`, `rest`, or your own "
+        "as `FILE.py:NAME`",
     )
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -33,15 +32,11 @@ class Config:
     reward: ScoreConfig = field(default_factory=ScoreConfig)
     cost: ScoreConfig = field(default_factory=ScoreConfig)
     roles: dict[str, Any] = key(
-        {},
-        "A further role of your flow takes [keys of its own](extending.md#a-roles-own-keys) here, as "
-        "`roles.NAME.KEY=VALUE`",
+        {}, "[Keys of your flow's own roles](extending.md#a-roles-own-keys), as `roles.NAME.KEY=VALUE`"
     )
     placement: PlacementConfig = field(default_factory=PlacementConfig)
     trainer: TrainerConfig = TrainerConfig()
-    custom: dict[str, Any] = key(
-        {}, "[Your own flow](extending.md) reads the values that you set here, as `custom.NAME=VALUE`"
-    )
+    custom: dict[str, Any] = key({}, "Values for [your own flow](extending.md), as `custom.NAME=VALUE`")
     distillation: DistillationConfig = field(default_factory=DistillationConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
     global_profiler: GlobalProfilerConfig = GlobalProfilerConfig()

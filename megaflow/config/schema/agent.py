@@ -16,75 +16,54 @@ count = partial(any_count, read_by=["generate"])
 
 @dataclass(frozen=True)
 class AgentConfig:
-    function: str | None = key(
-        None, "This [agent](agents.md#an-agent-function) plays every row. Give it as `FILE.py:NAME`"
-    )
-    environment: str | None = key(
-        None, "Every row is played in this [environment](agents.md#environments). Give it as `FILE.py:CLASS`"
-    )
+    function: str | None = key(None, "The [agent](agents.md#an-agent-function) for every row, as `FILE.py:NAME`")
+    environment: str | None = key(None, "The [environment](agents.md#environments) for every row, as `FILE.py:CLASS`")
     default_agent_loop: str | None = key(
         None,
-        "This loop plays each row that has no `agent_name`",
+        "The loop for rows without an `agent_name`",
         unset="`tool_agent` if there are tools, and else `single_turn_agent`",
     )
-    agent_loop_config_path: str | None = key(
-        None, "This YAML or Python file defines further [loops in verl's form](verl.md#agent-loops)"
-    )
+    agent_loop_config_path: str | None = key(None, "YAML or Python file of [verl agent loops](verl.md#agent-loops)")
     keep_reasoning: bool = key(
         False,
-        "An episode goes on from a turn's exact tokens, even where the chat template [would rewrite that "
-        "turn](agents.md#what-is-trained)",
+        "Continue from a turn's exact tokens, even if the chat template [would rewrite it](agents.md#what-is-trained)",
     )
-    max_turn_tokens: int | None = count(
-        None, "One turn is cut off at this many tokens", unset="what the episode has left"
-    )
-    timeout_s: float = key(3600.0, "An episode fails if it takes more seconds than this", above=0)
+    max_turn_tokens: int | None = count(None, "Token limit of one turn", unset="what the episode has left")
+    timeout_s: float = key(3600.0, "Time limit of one episode, in seconds", above=0)
     max_failure_share: float = key(
-        0.1, "The run stops if more than this share of a batch's episodes [fail](failures.md)", least=0, most=1
+        0.1, "Stop the run if a larger share of a batch's episodes [fail](failures.md)", least=0, most=1
     )
-    num_workers: int | None = count(
-        None, "This many Ray workers run the agents", most=1024, unset="one for 4 CPUs, up to 8"
-    )
-    max_concurrent: int = count(8192, "At most this many episodes run at once, over all workers")
-    interface: str | None = key(
-        None, "The [endpoint](agents.md#harnesses) listens on this network interface", unset="loopback"
-    )
+    num_workers: int | None = count(None, "Ray workers that run agents", most=1024, unset="one for 4 CPUs, up to 8")
+    max_concurrent: int = count(8192, "Maximum concurrent episodes, over all workers")
+    interface: str | None = key(None, "Network interface of the [endpoint](agents.md#harnesses)", unset="loopback")
 
 
 @dataclass(frozen=True)
 class MultiTurnConfig:
     enable: bool | None = key(
         None,
-        "If this is false, only rows whose `agent_name` asks for the tool loop get it",
+        "If false, the tool loop runs only for rows whose `agent_name` asks for it",
         unset="whether there are tools",
     )
-    tool_config_path: str | None = key(
-        None, "This YAML or JSON file lists [tool classes and MCP servers](agents.md#tools)"
-    )
-    function_tool_path: str | None = key(None, "The functions with `@function_tool` in this Python file become tools")
+    tool_config_path: str | None = key(None, "YAML or JSON file of [tool classes and MCP servers](agents.md#tools)")
+    function_tool_path: str | None = key(None, "Python file whose `@function_tool` functions become tools")
     format: str | None = key(
         None,
-        "The format of tool calls, such as `hermes`. It has to be [the template's](agents.md#how-calls-are-read)",
+        "Tool call format, such as `hermes`. It must match [the template's](agents.md#how-calls-are-read)",
         unset="found from the chat template",
     )
-    max_assistant_turns: int | None = count(
-        None, "An episode calls the model at most this many times", unset="no limit"
-    )
-    max_user_turns: int | None = count(
-        None, "An episode has at most this many rounds of tools' replies or observations", unset="no limit"
-    )
-    max_parallel_calls: int | None = count(
-        None, "This many of a turn's calls are run, and further ones get an error as their reply", unset="all"
-    )
+    max_assistant_turns: int | None = count(None, "Maximum model calls in an episode", unset="no limit")
+    max_user_turns: int | None = count(None, "Maximum rounds of tool replies or observations", unset="no limit")
+    max_parallel_calls: int | None = count(None, "Maximum tool calls run in a turn. The rest get an error", unset="all")
     max_tool_response_length: int | None = count(
-        None, "A tool's reply is cut to this many **characters**", unset="no limit"
+        None, "Length limit of a tool's reply, in **characters**", unset="no limit"
     )
     tool_response_truncate_side: str = key(
-        "middle", "This part of a reply that is too long is cut away", among=("left", "right", "middle")
+        "middle", "The part of an overlong reply that is removed", among=("left", "right", "middle")
     )
-    tool_timeout_s: float = key(300.0, "A call that takes more seconds than this gets an error as its reply", above=0)
+    tool_timeout_s: float = key(300.0, "Time limit of a tool call, in seconds. A slower one gets an error", above=0)
     max_tool_failure_share: float = key(
-        0.5, "The run stops if more than this share of one tool's calls [fail](failures.md#tools)", least=0, most=1
+        0.5, "Stop the run if a larger share of one tool's calls [fail](failures.md#tools)", least=0, most=1
     )
 
     @property

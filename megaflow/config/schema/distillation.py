@@ -14,34 +14,25 @@ EXACT_REVERSE = "reverse_kl_exact"
 
 @dataclass(frozen=True)
 class TeacherConfig:
-    model_path: str | None = key(None, "This is the teacher. It needs the actor's tokenizer")
-    max_token_len_per_gpu: int = count(16384, "A micro-batch of the teacher has at most this many tokens on each rank")
+    model_path: str | None = key(None, "The teacher. It needs the actor's tokenizer")
+    max_token_len_per_gpu: int = count(16384, "Tokens in the teacher's micro-batch, on each rank")
     megatron: MegatronConfig = MegatronConfig()
-    key: str | None = key(None, "Among several teachers, this one gets the rows that have this value")
+    key: str | None = key(None, "The value that sends a row to this teacher, if there are several")
 
 
 @dataclass(frozen=True)
 class DistillationLossConfig:
-    loss_mode: str = key("k3", "The actor minimises this [divergence](distillation.md#the-losses) from the teacher")
-    topk: int | None = key(32, "`forward_kl_topk` reads this many of the teacher's likeliest tokens", least=0)
-    use_task_rewards: bool = key(
-        True, "The flow's own loss is kept beside the divergence. If this is false, no reward is needed"
-    )
-    distillation_loss_coef: float = key(
-        1.0, "The divergence is multiplied by this before it is added to the flow's loss", least=0
-    )
-    use_policy_gradient: bool = key(
-        False, "The negative of each token's divergence is used as its advantage, and not as a loss"
-    )
-    policy_loss_mode: str = key(
-        "vanilla",
-        "Under `use_policy_gradient`, those advantages go into this [policy loss](algorithms.md#policy-losses)",
-    )
-    clip_ratio: float = key(0.2, "This sets both clips of that policy loss", least=0)
+    loss_mode: str = key("k3", "The [divergence](distillation.md#the-losses) from the teacher")
+    topk: int | None = key(32, "The k of `forward_kl_topk`", least=0)
+    use_task_rewards: bool = key(True, "Keep the flow's own loss too. If false, no reward is needed")
+    distillation_loss_coef: float = key(1.0, "Weight of the divergence beside the flow's loss", least=0)
+    use_policy_gradient: bool = key(False, "Use each token's negative divergence as its advantage, not as a loss")
+    policy_loss_mode: str = key("vanilla", "The [policy loss](algorithms.md#policy-losses) under `use_policy_gradient`")
+    clip_ratio: float = key(0.2, "Both clip ratios of that policy loss", least=0)
     clip_ratio_low: float = key(0.2, "That loss clips the ratio at 1 minus this", least=0)
     clip_ratio_high: float = key(0.2, "That loss clips the ratio at 1 plus this", least=0)
-    loss_max_clamp: float | None = key(None, "A token's divergence is clamped to at most this size", least=0)
-    log_prob_min_clamp: float | None = key(None, "`forward_kl_topk` raises lower log-probs to this")
+    loss_max_clamp: float | None = key(None, "Cap on the absolute value of a token's divergence", least=0)
+    log_prob_min_clamp: float | None = key(None, "Floor on log-probs in `forward_kl_topk`")
 
     @property
     def is_exact(self) -> bool:
@@ -54,16 +45,12 @@ class DistillationLossConfig:
 
 @dataclass(frozen=True)
 class DistillationConfig:
-    enabled: bool = key(False, "The actor is trained towards [teachers](distillation.md)")
+    enabled: bool = key(False, "[Distil](distillation.md) teachers into the actor")
     teacher_models: dict[str, Any] = key(
-        {},
-        "These are the [teachers](distillation.md#teachers), each as "
-        "`distillation.teacher_models.NAME.model_path=MODEL`",
+        {}, "The [teachers](distillation.md#teachers), each as `distillation.teacher_models.NAME.model_path=MODEL`"
     )
-    teacher_key: str = key("data_source", "With several teachers, the value in this column says which one gets a row")
-    teacher_temperature: float | None = key(
-        None, "The teachers' logits are divided by this", least=0.01, unset="the student's"
-    )
+    teacher_key: str = key("data_source", "Column that chooses among several teachers")
+    teacher_temperature: float | None = key(None, "Temperature of the teachers", least=0.01, unset="the student's")
     distillation_loss: DistillationLossConfig = DistillationLossConfig()
 
     @property

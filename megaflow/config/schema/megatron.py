@@ -10,27 +10,19 @@ DEFAULT_MAX_TOKENS = 16384  # of a micro-batch, where neither a key nor a card s
 BY_THE_PLAN = "[what fits](planning.md#what-the-plan-chooses)"
 
 
-_MOMENT_TYPES = ("fp32", "bf16", "fp16", "fp8")
+_MOMENT_TYPES = ("fp32", "bf16")
 
 
 @dataclass(frozen=True)
 class OptimizerOverrides:
     optimizer_cpu_offload: bool = key(
-        False, "AdamW keeps its state [on the host](long-sequences.md#the-optimizer-on-the-host), and updates there"
+        False, "Keep and update AdamW's state [on the host](long-sequences.md#the-optimizer-on-the-host)"
     )
-    optimizer_offload_fraction: float = key(
-        1.0, "Under `optimizer_cpu_offload`, this share of the state is on the host", least=0, most=1
-    )
-    overlap_cpu_optimizer_d2h_h2d: bool = key(False, "The host updates one tensor while others are being copied")
-    use_precision_aware_optimizer: bool = key(
-        False, "AdamW's moments may then have other types than fp32. That needs Transformer Engine"
-    )
-    exp_avg_dtype: str = key(
-        "fp32", "AdamW's first moment has this type. `plan` refuses `fp16` and `fp8`", among=_MOMENT_TYPES
-    )
-    exp_avg_sq_dtype: str = key(
-        "fp32", "AdamW's second moment has this type. `plan` refuses `fp16` and `fp8`", among=_MOMENT_TYPES
-    )
+    optimizer_offload_fraction: float = key(1.0, "Share of the state that is on the host", least=0, most=1)
+    overlap_cpu_optimizer_d2h_h2d: bool = key(False, "Overlap the host's updates with the copies")
+    use_precision_aware_optimizer: bool = key(False, "Allow moments in bf16. Needs Transformer Engine")
+    exp_avg_dtype: str = key("fp32", "Type of AdamW's first moment", among=_MOMENT_TYPES)
+    exp_avg_sq_dtype: str = key("fp32", "Type of AdamW's second moment", among=_MOMENT_TYPES)
 
     @property
     def share_on_host(self) -> float:
@@ -43,25 +35,19 @@ class OptimizerOverrides:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    lr: float = key(1e-6, "This is AdamW's learning rate, after any warm-up and before any decay", least=0)
-    betas: tuple[float, ...] = key((0.9, 0.999), "These are the decay rates of AdamW's two moments", least=0, below=1)
-    eps: float = key(1e-8, "AdamW adds this to the root of its second moment before it divides by that", above=0)
-    weight_decay: float = key(0.01, "This is AdamW's weight decay. Norms and biases have none", least=0)
-    clip_grad: float = key(1.0, "A gradient with a larger norm is scaled down to this. At 0 there is no limit", least=0)
-    lr_warmup_steps: int = key(
-        -1, "The learning rate rises for this many steps. At -1, `lr_warmup_steps_ratio` decides", least=-1
-    )
-    lr_warmup_steps_ratio: float = key(
-        0.0, "The learning rate rises for this share of the run, unless `lr_warmup_steps` is set", least=0, most=1
-    )
-    lr_warmup_init: float = key(0.0, "The warm-up begins at this learning rate", least=0)
+    lr: float = key(1e-6, "Peak learning rate", least=0)
+    betas: tuple[float, ...] = key((0.9, 0.999), "AdamW's betas", least=0, below=1)
+    eps: float = key(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = key(0.01, "AdamW's weight decay. Norms and biases have none", least=0)
+    clip_grad: float = key(1.0, "Maximum gradient norm. 0 turns clipping off", least=0)
+    lr_warmup_steps: int = key(-1, "Warm-up steps. -1 uses `lr_warmup_steps_ratio`", least=-1)
+    lr_warmup_steps_ratio: float = key(0.0, "Warm-up as a share of the run", least=0, most=1)
+    lr_warmup_init: float = key(0.0, "Learning rate at the start of the warm-up", least=0)
     lr_decay_style: str = key(
-        "constant", "After the warm-up, the learning rate follows this schedule", among=("constant", "linear", "cosine")
+        "constant", "Learning rate schedule after the warm-up", among=("constant", "linear", "cosine")
     )
-    lr_decay_steps: int | None = count(
-        None, "The decay ends after this many steps, which include the warm-up", unset="the whole run"
-    )
-    min_lr: float = key(0.0, "The decay ends at this learning rate", least=0)
+    lr_decay_steps: int | None = count(None, "Step at which the decay ends, warm-up included", unset="the whole run")
+    min_lr: float = key(0.0, "Learning rate at the end of the decay", least=0)
     override_optimizer_config: OptimizerOverrides = OptimizerOverrides()
 
 
@@ -69,29 +55,23 @@ class OptimConfig:
 class TransformerOverrides:
     recompute_granularity: str | None = key(
         None,
-        "The backward pass computes activations again, so that fewer are stored. `full` does so for whole layers",
+        "Activation recomputation. `full` recomputes whole layers",
         among=("full", "selective", "none"),
         unset=BY_THE_PLAN,
     )
     recompute_method: str | None = key(
         None,
-        "Under `full`, `uniform` recomputes all layers in runs of `recompute_num_layers`, and `block` only that many "
-        "layers of each stage",
+        "Under `full`: `uniform` recomputes all layers in runs of `recompute_num_layers`, and `block` that many of "
+        "each stage",
         among=("uniform", "block"),
         unset="`uniform`",
     )
-    recompute_num_layers: int | None = count(
-        None, "This is the number of layers that `recompute_method` refers to", unset="1"
-    )
+    recompute_num_layers: int | None = count(None, "Number of layers for `recompute_method`", unset="1")
     num_layers_in_first_pipeline_stage: int | None = count(
-        None, "The first pipeline stage has this many layers, and the stages without such a key share the rest evenly"
+        None, "Layers in the first stage. Other stages share the rest"
     )
-    num_layers_in_last_pipeline_stage: int | None = count(
-        None, "The last pipeline stage has this many layers, and the stages without such a key share the rest evenly"
-    )
-    pipeline_model_parallel_layout: str | None = key(
-        None, "This [writes out](placement.md#pipelines) the layers of each pipeline stage"
-    )
+    num_layers_in_last_pipeline_stage: int | None = count(None, "Layers in the last stage. Other stages share the rest")
+    pipeline_model_parallel_layout: str | None = key(None, "[Explicit layers](placement.md#pipelines) of each stage")
 
     @property
     def has_recompute_keys(self) -> bool:
@@ -108,50 +88,32 @@ class TransformerOverrides:
 
 @dataclass(frozen=True)
 class MegatronConfig:
-    tensor_model_parallel_size: int = count(
-        1, "Each layer's matrices are divided over this many devices of one node (TP)"
-    )
-    pipeline_model_parallel_size: int = count(
-        1,
-        "The layers are divided into this many stages (PP). The devices that TP, CP and PP leave hold further copies "
-        "(DP)",
-    )
-    virtual_pipeline_model_parallel_size: int | None = count(
-        None, "Each pipeline stage holds this many separate runs of layers, which shortens the time that stages wait"
-    )
-    expert_model_parallel_size: int = count(
-        1, "Each layer's experts are dealt to this many devices (EP). TP never divides an expert"
-    )
-    context_parallel_size: int = count(
-        1, "A micro-batch's tokens are divided over this many devices ([CP](long-sequences.md#context-parallelism))"
-    )
-    sequence_parallel: bool = key(
-        True, "At TP above 1, the activations between layers are divided over the TP ranks too"
-    )
-    param_offload: bool | None = key(
-        None, "The parameters move to the host while another role works", unset=BY_THE_PLAN
-    )
+    tensor_model_parallel_size: int = count(1, "Tensor parallel size (TP), within one node")
+    pipeline_model_parallel_size: int = count(1, "Pipeline stages (PP). What TP, CP and PP leave is data parallel (DP)")
+    virtual_pipeline_model_parallel_size: int | None = count(None, "Virtual stages on each rank, for a smaller bubble")
+    expert_model_parallel_size: int = count(1, "Expert parallel size (EP). TP never splits an expert")
+    context_parallel_size: int = count(1, "[Context parallel](long-sequences.md#context-parallelism) size (CP)")
+    sequence_parallel: bool = key(True, "At TP above 1, shard the activations between layers too")
+    param_offload: bool | None = key(None, "Move parameters to the host while another role works", unset=BY_THE_PLAN)
     override_transformer_config: TransformerOverrides = TransformerOverrides()
     transformer_kwargs: dict[str, Any] = key(
         {},
-        "Megatron's `TransformerConfig` gets these further options. Any other name under "
-        "`override_transformer_config` lands here too",
+        "Further options for Megatron's `TransformerConfig`. Other names under `override_transformer_config` go here "
+        "too",
     )
     full_determinism: bool = key(
-        False, "On a GPU, gradients are added up in a fixed order, so that [training repeats](gpus.md#what-repeats)"
+        False, "Sum gradients in a fixed order on a GPU, so that [training repeats](gpus.md#what-repeats)"
     )
 
 
 @dataclass(frozen=True)
 class TrainedMegatronConfig(MegatronConfig):
-    use_distributed_optimizer: bool = key(True, "The optimizer's state is divided over the DP ranks")
-    grad_offload: bool | None = key(None, "The gradients' memory is freed while another role works", unset=BY_THE_PLAN)
+    use_distributed_optimizer: bool = key(True, "Shard the optimizer's state over the DP ranks")
+    grad_offload: bool | None = key(None, "Free gradient memory while another role works", unset=BY_THE_PLAN)
     optimizer_offload: bool | None = key(
-        None, "The optimizer's state moves to the host while another role works", unset=BY_THE_PLAN
+        None, "Move the optimizer's state to the host while another role works", unset=BY_THE_PLAN
     )
-    recompute_logits: bool | None = key(
-        None, "The backward pass computes the head's logits again, so that they need not be stored", unset=BY_THE_PLAN
-    )
+    recompute_logits: bool | None = key(None, "Recompute the head's logits in the backward pass", unset=BY_THE_PLAN)
 
     @property
     def keeps_logits(self) -> bool:
@@ -163,22 +125,19 @@ class TrainedConfig:
     optim: OptimConfig = OptimConfig()
     megatron: TrainedMegatronConfig = TrainedMegatronConfig()
     ppo_mini_batch_size: int | None = count(
-        None,
-        "Each update trains on this many prompts, with all their responses, or on this many examples. It has to "
-        "divide `data.train_batch_size`",
+        None, "Prompts, with all their responses, or examples in one update. It must divide `data.train_batch_size`"
     )
-    ppo_epochs: int = count(1, "Each step passes over its batch this many times")
-    shuffle: bool = key(False, "Each of those passes deals the prompts into mini-batches anew, at random")
+    ppo_epochs: int = count(1, "Passes over each step's batch")
+    shuffle: bool = key(False, "Reshuffle the mini-batches for each pass")
     ppo_max_token_len_per_gpu: int | None = count(
         None,
-        "A micro-batch has at most this many tokens on each rank of CP. A shared prefix counts once, and 1/32 more "
-        "for each further row",
+        "Tokens in a micro-batch, on each CP rank. A shared prefix counts once, plus 1/32 for each further row",
         unset=BY_THE_PLAN,
     )
-    ppo_micro_batch_size_per_gpu: int | None = count(None, "A micro-batch also has at most this many responses")
+    ppo_micro_batch_size_per_gpu: int | None = count(None, "Maximum responses in a micro-batch")
     loss_agg_mode: str = key(
         "token-mean",
-        "This says how the tokens' losses [become one number](algorithms.md#from-tokens-to-one-loss)",
+        "How token losses are [aggregated](algorithms.md#from-tokens-to-one-loss)",
         among=AGGREGATION_MODES,
     )
-    loss_scale_factor: int | None = count(None, "Under `seq-mean-token-sum-norm`, the loss is also divided by this")
+    loss_scale_factor: int | None = count(None, "Further divisor of the loss under `seq-mean-token-sum-norm`")

@@ -1,39 +1,63 @@
-"""The keys that say how rules score a response."""
+"""The keys of rewards, and of the judge that they may call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from megaflow.config.schema.key import count, key
+from megaflow.config.schema.rollout import RolloutConfig
+
+JUDGE_ROLE = "judge"
+GIVEN_FUNCTION = "<python>"  # the path of a function that a program has passed to `megaflow.train`
+
+
+@dataclass(frozen=True)
+class JudgeConfig:
+    model_path: str | None = key(None, "Language model served to the reward function as a [judge](judge.md)")
+    max_model_len: int = count(8192, "Token limit of a request with its reply, within the model's context")
+    tensor_model_parallel_size: int = count(1, "Tensor parallel size of a replica. Replicas fill the judge's pool")
+    data_parallel_size: int = count(1, "DP attention groups in a replica of an MoE model")
+    expert_parallel_size: int = count(1, "Expert parallel size of a replica")
+    gpu_memory_utilization: float = key(0.5, "Share of a GPU for the judge's weights and cache", above=0, below=1)
+    max_num_seqs: int = count(1024, "Maximum concurrent requests in a replica")
+    deterministic: bool = key(False, "Make a reply depend only on the request and `trainer.seed`")
+    free_cache_engine: bool | None = key(
+        None, "Free the cache and move the weights to the host while another role works", unset="true on a shared GPU"
+    )
+    engine_kwargs: dict[str, Any] = key(
+        {"sglang": {}}, "Further SGLang arguments, as `judge.engine_kwargs.sglang.NAME=VALUE`"
+    )
+
+    def as_rollout(self) -> RolloutConfig:
+        """Return the same settings as the keys of a rollout, which is served in the same way."""
+        return RolloutConfig(**{each.name: getattr(self, each.name) for each in fields(self)[1:]})
 
 
 @dataclass(frozen=True)
 class RewardFunctionConfig:
     path: str | None = key(
-        None, "This Python file has your [reward function](rewards.md#your-own-function)", read_by=["eval"]
+        None, "Python file of your [reward function](rewards.md#your-own-function)", read_by=["eval"]
     )
-    name: str = key("compute_score", "This is the name of the function in that file", read_by=["eval"])
-    reward_kwargs: dict[str, Any] = key({}, "The function gets these further keyword arguments", read_by=["eval"])
+    name: str = key("compute_score", "Name of the function in that file", read_by=["eval"])
+    reward_kwargs: dict[str, Any] = key({}, "Further keyword arguments for the function", read_by=["eval"])
 
 
 @dataclass(frozen=True)
 class ManagerModuleConfig:
-    path: str | None = key(
-        None, "This Python file has your [reward manager's](rewards.md#reward-managers) class", read_by=["eval"]
-    )
+    path: str | None = key(None, "Python file of your [reward manager](rewards.md#reward-managers)", read_by=["eval"])
 
 
 @dataclass(frozen=True)
 class RewardManagerConfig:
     name: str | None = key(
         None,
-        "This manager calls the reward. It is `naive`, `dapo`, `batch`, or a class in `module.path`",
+        "Reward manager: `naive`, `dapo`, `batch`, or a class in `module.path`",
         unset="`naive`, or the file's only manager",
         read_by=["eval"],
     )
     module: ManagerModuleConfig = ManagerModuleConfig()
     source: str | None = key(
         None,
-        "In verl this says where the manager comes from. If you set it, `importlib` has to go with `module.path`",
+        "Where the manager comes from, as in verl. `importlib` needs `module.path`",
         among=("register", "importlib"),
         unset="by `module.path`",
         read_by=["eval"],
@@ -43,55 +67,45 @@ class RewardManagerConfig:
 @dataclass(frozen=True)
 class RewardConfig:
     scorer: str | None = key(
-        None,
-        "This [built-in scorer](rewards.md#built-in-scorers) scores all rows",
-        unset="by data source",
-        read_by=["eval"],
+        None, "[Built-in scorer](rewards.md#built-in-scorers) for all rows", unset="by data source", read_by=["eval"]
     )
     custom_reward_function: RewardFunctionConfig = field(default_factory=RewardFunctionConfig)
     truncated_score: float | None = key(
         None,
-        "A response that the length limit cut off gets this score, and an `acc` of 0. "
-        "A score of 0 is [lowered](failures.md#a-score-of-your-own) to the batch's lowest",
+        "Score of a response that hit the length limit. Its `acc` is 0. A score of 0 is "
+        "[lowered](failures.md#a-score-of-your-own) to the batch's lowest",
         unset="scored as usual",
     )
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_kwargs: dict[str, Any] = key(
         {},
-        "Your manager gets these arguments. Without one, they set the [overlong "
-        "penalty](rewards.md#the-overlong-penalty)",
+        "Arguments for your manager, or else for the [overlong penalty](rewards.md#the-overlong-penalty)",
         read_by=["eval"],
     )
     num_workers: int | None = count(
         None,
-        "This many Ray workers score the responses",
+        "Ray workers that score responses",
         most=1024,
         unset="as many as there is work for, up to the CPUs or 32",
         read_by=["eval"],
     )
-    max_concurrent: int = count(
-        64, "A worker has at most this many calls of an `async` function open at once", read_by=["eval"]
-    )
+    max_concurrent: int = count(64, "Maximum concurrent calls of an `async` function in a worker", read_by=["eval"])
     timeout_s: float | None = key(
         None,
-        "A call is [killed](failures.md) if it takes more seconds than this",
+        "Seconds after which a call is [killed](failures.md)",
         above=0,
         unset="60, or 600 with a judge, or 1800 for a whole batch",
         read_by=["eval"],
     )
     max_timeout_share: float = key(
-        0.5, "The run stops if more than this share of a batch's calls time out", least=0, most=1, read_by=["eval"]
+        0.5, "Stop the run if a larger share of a batch's calls time out", least=0, most=1, read_by=["eval"]
     )
     max_error_share: float = key(
-        0.1,
-        "The run stops if more than this share of a batch's calls raise an exception",
-        least=0,
-        most=1,
-        read_by=["eval"],
+        0.1, "Stop the run if a larger share of a batch's calls raise", least=0, most=1, read_by=["eval"]
     )
     failure_score: float | None = key(
         None,
-        "A response that got no score of its own, by a [failure](failures.md), gets this one",
+        "Score of a response whose scoring [failed](failures.md)",
         unset="just under the lowest of its batch",
         read_by=["eval"],
     )

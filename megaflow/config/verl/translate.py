@@ -13,14 +13,17 @@ import yaml
 from megaflow.config.keys import is_known, unknown_key_fault
 from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
 from megaflow.config.schema.roles import NO_REPLAY
-from megaflow.config.verl.asynchrony import ASYNCHRONOUS_KEYS, asynchronous_settings
-from megaflow.config.verl.distillation import (
+from megaflow.config.verl.features import (
+    ASYNCHRONOUS_KEYS,
     DISTILLATION_KEYS,
+    LORA_KEYS,
+    asynchronous_settings,
     distillation_settings,
+    is_in_use,
     is_of_teachers_server,
+    lora_settings,
     renamed_teacher_key,
 )
-from megaflow.config.verl.lora import LORA_KEYS, is_in_use, lora_settings
 from megaflow.errors import UserError
 
 type Setting = tuple[str, Any]

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from megaflow.cpu import megatron as on_cpu
+from megaflow.engines.megatron import cpu as on_cpu
 from megaflow.engines.megatron import on_gpu
 from megaflow.engines.megatron.kernels.products import add_weight_gradient
 from megaflow.internals.megatron import supply_weight_gradient_kernel

@@ -17,7 +17,6 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from megaflow.batch import moved
-from megaflow.cpu.tiled_attention import LONGEST_PATH, TiledAttention
 from megaflow.engines.megatron.kernels.copies import Copies
 from megaflow.engines.megatron.packing import Segment
 from megaflow.models.spec import ModelSpec
@@ -62,7 +61,7 @@ def over(
     if window is not None and window >= longest:
         window = None
     if fa4_heads is None:
-        return Padded(_pytorch_kernel(segments, longest, dtype, device, window, has_sink))
+        return Padded(_pytorch_kernel(segments, dtype, device, window, has_sink))
     if window is not None:
         return FlashAttention4(list(_within_window(segments, window, longest=None)), device, window)
     if prefixes := _worth_a_call(shared_prefixes(segments), segments, fa4_heads):
@@ -71,13 +70,9 @@ def over(
 
 
 def _pytorch_kernel(
-    segments: list[Segment], longest: int, dtype: torch.dtype, device: torch.device, window: int | None, has_sink: bool
+    segments: list[Segment], dtype: torch.dtype, device: torch.device, window: int | None, has_sink: bool
 ) -> Attend:
     """A sink is one more token after the pack, which all see."""
-    is_small_tree = longest <= LONGEST_PATH and any(segment.prefix_length for segment in segments)
-    if is_small_tree and device.type == "cpu" and dtype == torch.float32 and window is None and not has_sink:
-        seen = [path[: end + 1] for path, length in segments for end in range(len(path) - length, len(path))]
-        return TiledAttention(seen)
     # FlashAttention-2's window would hide the sink.
     has_flash = device.type == "cuda" and dtype != torch.float32 and not (window and has_sink)
     if window is not None:

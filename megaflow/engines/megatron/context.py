@@ -12,7 +12,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megaflow.weights.layout import TrainLayout
-from megaflow.weights.rendezvous import peer_timeout
+from megaflow.weights.link import peer_timeout
 
 
 class ContextGroup(NamedTuple):

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megaflow.cpu.products import product
 from megaflow.engines.megatron.kernels.products import add_product, product_in_fp32
 from megaflow.engines.megatron.logprobs import Vocabulary
 
@@ -141,7 +140,7 @@ class _ByChunks(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         for rows in ctx.student.chunks():
             gradient = ctx.slope(rows, results[rows], upstream[rows]).div_(temperatures[rows, None]).to(weight.dtype)
-            grad_hidden[rows] = product(gradient, weight)
+            grad_hidden[rows] = gradient @ weight
             if weight.requires_grad:
                 add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient  # before the next chunk's

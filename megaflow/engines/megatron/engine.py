@@ -17,17 +17,15 @@ from torch import Tensor
 
 from megaflow.algorithms.aggregation import Loss
 from megaflow.algorithms.readout import USUAL_READOUT, Readout
-from megaflow.batch import Batch, moved
+from megaflow.batch import ROUTES, TEMPERATURE, Batch, moved
 from megaflow.checkpoint.manifest import COMPANIONS, LORA, TENSORS, publish, read_manifest
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedMegatronConfig
-from megaflow.cpu.megatron import building
-from megaflow.data.balance import PackLimits, pack
-from megaflow.data.routes import ROUTES, RouteFormat
 from megaflow.engines.megatron import checkpoint
 from megaflow.engines.megatron.adapters import Adapters
 from megaflow.engines.megatron.attention import Heads
-from megaflow.engines.megatron.background import BackgroundWriter
+from megaflow.engines.megatron.checkpoint import BackgroundWriter
 from megaflow.engines.megatron.context import ContextGroup
+from megaflow.engines.megatron.cpu import building
 from megaflow.engines.megatron.heads import HeadInputs, OutputHead
 from megaflow.engines.megatron.model import build_chunks, transformer_config, uses_transformer_engine
 from megaflow.engines.megatron.offload import Offload
@@ -42,11 +40,13 @@ from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels, 
 from megaflow.models.flops import Work, pair_cost
 from megaflow.models.hub import Model
 from megaflow.models.lora.base import as_facts
-from megaflow.weights.allocator import expand_segments
+from megaflow.packing.balance import PackLimits, pack
+from megaflow.packing.routes import RouteFormat
 from megaflow.weights.export import write_checkpoint_companions
+from megaflow.weights.handover import expand_segments
 from megaflow.weights.layout import TrainLayout
+from megaflow.weights.link import peer_timeout
 from megaflow.weights.merging import MergedSlices
-from megaflow.weights.rendezvous import peer_timeout
 
 
 class Update(NamedTuple):
@@ -122,6 +122,7 @@ class Engine:
         self._frozen_weights = Offload("constant")
         self._trained_weights = Offload("changing")
         self._gradients = Offload("disposable")
+        self._accumulated_gradients = Offload("changing")
         self.writer = BackgroundWriter()
         self.last_work = Work()  # of the latest pass, over all its micro-batches
 
@@ -165,20 +166,23 @@ class Engine:
         readout: Readout = USUAL_READOUT,
     ) -> Update:
         """Take one optimizer step on the sum of `loss` over all micro-batches of all replicas."""
-        shares = self.backward(batch, loss, limits, temperature, readout)
         assert self.optimizer is not None
+        assert not self.optimizer.is_accumulating, "the gradients of `add_gradients` are waiting for their own step"
+        shares = self.backward(batch, loss, limits, temperature, readout)
         return Update(shares, self.optimizer.step(lr), self.last_work)
 
     def backward(
         self, batch: Batch, loss: Loss, limits: PackLimits, temperature: float = 1.0, readout: Readout = USUAL_READOUT
     ) -> dict[str, float]:
+        """Compute the gradient of the sum of `loss`, and return this replica's share of each of its metrics."""
         assert self.optimizer is not None, "a frozen model cannot be trained"
 
         def detached_metrics(rows: Batch) -> tuple[Tensor, dict[str, Tensor]]:
             value, metrics = loss(rows)
             return value, {name: metric.detach() for name, metric in metrics.items()}
 
-        self.optimizer.zero_grad()
+        if not self.optimizer.is_accumulating:
+            self.optimizer.zero_grad()
         totals: Any = Counter()
         parts = batch.split(self._micro_batches(batch, limits))
         replay = self._replay_of(batch)
@@ -190,6 +194,12 @@ class Engine:
         numbers = torch.stack([moved(total, self.device).reshape(()) for total in totals.values()])
         shares = dict(zip(totals, numbers.double().tolist(), strict=True))
         return shares | {name: value / self.layout.dp for name, value in of_all_replicas.items()}
+
+    def add_gradients(self, batch: Batch, loss: Loss, limits: PackLimits) -> dict[str, float]:
+        """Run `backward`, and keep the gradient so that further calls add to it until the optimizer's step."""
+        assert self.optimizer is not None, "a frozen model cannot be trained"
+        with self.optimizer.accumulating():
+            return self.backward(batch, loss, limits)
 
     @torch.no_grad()
     def has_finite_weights(self) -> bool:
@@ -235,10 +245,12 @@ class Engine:
             self._trained_weights.bring_back()
         if state and self.optimizer is not None:
             self._gradients.bring_back()
+            self._accumulated_gradients.bring_back()
             self.optimizer.state.allocate()  # it is filled during the next passes
         elif self.optimizer is not None and isinstance(config, TrainedMegatronConfig):
             if config.grad_offload:
-                self._gradients.put_away(self.optimizer.gradient_buffers())
+                gradients = self._accumulated_gradients if self.optimizer.is_accumulating else self._gradients
+                gradients.put_away(self.optimizer.gradient_buffers())
             if config.optimizer_offload:  # in fp32 the master weights are the parameters themselves
                 self.optimizer.state.put_away(self.optimizer.state_tensors(), but_not=parameters)
         if not weights and config.param_offload:
@@ -271,7 +283,7 @@ class Engine:
         return checkpoint.describe(self.chunks, self.model.spec)
 
     def _replay_of(self, batch: Batch) -> Replay | None:
-        return self._routed_pass(Replay) if ROUTES in batch else None
+        return self._routed_pass(Replay) if batch.has_routes else None
 
     def _routed_pass[Pass: RoutedPass](self, kind: type[Pass]) -> Pass:
         assert self._replays_routes, "this engine's layers may have no router that takes or reports routes"
@@ -357,8 +369,6 @@ class Engine:
 
 
 def _temperatures(rows: Batch, temperature: float) -> Tensor:
-    """Return each response token's. Supervised rows among sampled ones were drawn at no temperature, so they get 1."""
-    per_row = torch.full((len(rows),), float(temperature))
-    if "is_supervised" in rows:
-        per_row[rows["is_supervised"]] = 1
-    return rows["response_mask"].spread(per_row)
+    """Return each response token's temperature. The rows' own column holds over the call's `temperature`."""
+    per_row: Any = rows.columns.get(TEMPERATURE, torch.full((len(rows),), temperature))
+    return rows["response_mask"].spread(per_row.float())

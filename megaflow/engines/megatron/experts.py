@@ -13,12 +13,11 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
-from megaflow.engines.megatron.dispatch import Dispatcher
+from megaflow.engines.megatron.dispatch import Dispatcher, Router
 from megaflow.engines.megatron.kernels.products import grouped_linear
 from megaflow.engines.megatron.kernels.swiglu import swiglu
 from megaflow.engines.megatron.layers.mlp import SharedExpert
 from megaflow.engines.megatron.pack_layout import PackLayout
-from megaflow.engines.megatron.router import Router
 from megaflow.models.spec import ModelSpec
 
 # Of gpt-oss's activation.

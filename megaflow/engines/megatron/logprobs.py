@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megaflow.cpu.products import product
 from megaflow.engines.megatron.kernels.products import add_product, product_in_fp32
 from megaflow.engines.megatron.kernels.softmax import Targets, Upstream, softmax_gradient, softmax_sums
 from megaflow.internals.pytorch import zeros_without_memory
@@ -97,7 +96,7 @@ class _Chunked(torch.autograd.Function):
             logits = ctx.logits.pop() if ctx.logits else product_in_fp32(hidden[rows], weight.T)
             gradient = softmax_gradient(logits, ctx.real, ctx.targets.of(rows), upstream.of(rows), weight.dtype)
             del logits
-            grad_hidden[rows] = product(gradient, weight)
+            grad_hidden[rows] = gradient @ weight
             if weight.requires_grad:
                 add_product(weight.main_grad, gradient.T, hidden[rows])
             del gradient

@@ -14,9 +14,8 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from megaflow.config.schema.megatron import MegatronConfig
 from megaflow.engines.megatron.experts import ExpertLayer
-from megaflow.engines.megatron.layers.attention import FusedSelfAttention, PackedAttention
+from megaflow.engines.megatron.layers.attention import FusedSelfAttention, LatentAttention, PackedAttention
 from megaflow.engines.megatron.layers.delta_net import DeltaNet
-from megaflow.engines.megatron.layers.latent_attention import LatentAttention
 from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
 from megaflow.engines.megatron.layers.norm import ResidualNorm, RMSNorm, add_output_norm
 from megaflow.engines.megatron.on_gpu import show_deep_ep

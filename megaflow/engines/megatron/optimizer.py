@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +60,9 @@ class Optimizer:
             ),
             self.wrapped,
         )
+        self._transformer = transformer
+        self._overlap = overlap
+        self.is_accumulating = False  # while it is, each rank has gradients of its own, which `step` adds up
         self._clip = config.clip_grad
         self._is_distributed = distributed
         self.updates = 0
@@ -81,8 +85,28 @@ class Optimizer:
         for chunk in self.wrapped:
             chunk.zero_grad_buffer()
 
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Keep backward passes from adding up gradients over ranks, which would count the earlier passes' again."""
+        if not self.is_accumulating:
+            self.zero_grad()
+            self.is_accumulating = True
+        transformer = self._transformer
+        usual = transformer.no_sync_func, transformer.finalize_model_grads_func
+        transformer.no_sync_func = None
+        transformer.finalize_model_grads_func = None
+        try:
+            with ExitStack() as stack:
+                for chunk in self.wrapped:
+                    stack.enter_context(chunk.no_sync())
+                yield
+        finally:
+            transformer.no_sync_func, transformer.finalize_model_grads_func = usual
+
     def step(self, lr: float) -> float:
         """Update, and return the gradient's norm before clipping. If that is not finite, nothing is updated."""
+        if self.is_accumulating:
+            self._add_up_over_ranks()
         self.megatron.prepare_grads()
         norm = self._gradient_norm()
         if math.isfinite(norm):
@@ -96,6 +120,13 @@ class Optimizer:
             self.megatron.step_with_ready_grads()
         self.megatron.zero_grad()
         return norm
+
+    def _add_up_over_ranks(self) -> None:
+        if self._overlap:  # Megatron then only waits, for what the last backward pass would have begun
+            for chunk in self.wrapped:
+                chunk.start_grad_sync()
+        finalize_model_grads(self.wrapped, None)
+        self.is_accumulating = False
 
     def _gradients(self) -> Iterator[Tensor]:
         for parameter in _parameters_of(self._outer_adams()):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from megaflow.batch import Batch, Ragged, moved
-from megaflow.data.prefixes import Branch, model_inputs, prefix_tree, sharing_keys
 from megaflow.models.flops import Work
+from megaflow.packing.prefixes import Branch, model_inputs, prefix_tree, sharing_keys
 
 
 class Segment(NamedTuple):

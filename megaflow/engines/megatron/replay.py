@@ -14,10 +14,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from torch import Tensor
 
-from megaflow.batch import Batch, Ragged, moved
-from megaflow.data.routes import ROUTES, RouteFormat
+from megaflow.batch import ROUTES, Batch, Ragged, moved
 from megaflow.engines.megatron.context import ContextGroup
 from megaflow.engines.megatron.packing import Pack
+from megaflow.packing.routes import RouteFormat
 
 # From a layer's index in the model and its router's own choice, [this rank's tokens, experts a token], to those to use.
 type Chooser = Callable[[int, Tensor], Tensor]

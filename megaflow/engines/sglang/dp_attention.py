@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from megaflow.engines.sglang.cuda import prepare_import
-from megaflow.engines.sglang.messages import Request
 from megaflow.internals.sglang import gather_padded_logits
-from megaflow.weights.rendezvous import join
+from megaflow.sampling.messages import Request
+from megaflow.weights.link import join
 
 if torch.cuda.is_available():  # this is the first module that a spawned controller or scheduler imports
     prepare_import()

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from megaflow.engines.sglang.settings import engine_work_bytes
-from megaflow.weights.rendezvous import Rendezvous, join
+from megaflow.sampling.settings import engine_work_bytes
+from megaflow.weights.link import Rendezvous, join
 
 _OPEN = "open"
 _LONGEST_WAIT = timedelta(days=7)  # the roles that start first have deadlines of their own

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor
 
-from megaflow.cpu.process import sharing_cores
+from megaflow.engines.cores import sharing_cores
 from megaflow.engines.sglang.stop_strings import stop_at_strings
 from megaflow.models.files.reading import weight_files
 from megaflow.tracking.profiler import ProfileOrder, Profiler

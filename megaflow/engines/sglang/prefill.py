@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.data.prefixes import common_length
-from megaflow.engines.sglang.settings import EngineSettings
 from megaflow.internals.sglang import cache_capacity
+from megaflow.packing.prefixes import common_length
+from megaflow.sampling.settings import EngineSettings
 
 _TOKENS_WORTH_A_PASS = 64  # a further pass reads all the weights, which takes as long as computing dozens of tokens
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.engines.sglang.messages import Probe
+from megaflow.engines.sglang.arguments import sampling_parameters
 from megaflow.engines.sglang.prefill import prefill
-from megaflow.engines.sglang.settings import EngineSettings, Sampling
+from megaflow.sampling.messages import Probe, Sampling
+from megaflow.sampling.settings import EngineSettings
 
 _SEQUENCES = 8
 _MOST_TOKENS = 80  # a prompt then fills a page of the cache, and a chunk of a delta net
@@ -59,7 +60,7 @@ async def _probe(server: Any, settings: EngineSettings, dp_group: int, manner: s
     replies = await server.async_generate(
         input_ids=prompts.tolist(),
         sampling_params=[
-            settings.sampling_parameters(sampling, seed) | {"ignore_eos": True} for seed in range(_SEQUENCES)
+            sampling_parameters(settings, sampling, seed) | {"ignore_eos": True} for seed in range(_SEQUENCES)
         ],
         return_logprob=True,
         routed_dp_rank=dp_group,

@@ -11,25 +11,30 @@ from urllib.parse import urlsplit
 
 import torch
 
-from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.rollout import KEEP_CACHE, RESTART
-from megaflow.cpu.process import use_cores
-from megaflow.cpu.sglang import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
-from megaflow.engines.sglang.cuda import keep_head_batch_invariant, prepare_cuda, prepare_import, wait_before_unmapping
+from megaflow.engines.cores import use_cores
+from megaflow.engines.sglang.arguments import CONTEXT_MARGIN, sampling_parameters, server_arguments
+from megaflow.engines.sglang.cpu.hooks import ATTENTION_BACKEND, prepare_sglang, share_the_lone_group
+from megaflow.engines.sglang.cuda import (
+    capture_fewer_graphs,
+    keep_head_batch_invariant,
+    prepare_cuda,
+    prepare_import,
+    wait_before_unmapping,
+)
 from megaflow.engines.sglang.dp_attention import prepare_dp_attention
-from megaflow.engines.sglang.event_loop import RunningLoop
 from megaflow.engines.sglang.gate import GatePass, wait_at_gate
-from megaflow.engines.sglang.graphs import capture_fewer_graphs
 from megaflow.engines.sglang.loader import Loader, encode_call
-from megaflow.engines.sglang.messages import Probe
 from megaflow.engines.sglang.models.supported import prepare_family
 from megaflow.engines.sglang.pausing import keep_versions_apart, sleep_while_paused
 from megaflow.engines.sglang.probes import run_probes
 from megaflow.engines.sglang.requests import Requests
 from megaflow.engines.sglang.routes import prepare_scheduler_for_routes, read_routes
-from megaflow.engines.sglang.settings import CONTEXT_MARGIN, EngineSettings, Sampling
+from megaflow.futures import RunningLoop
 from megaflow.internals.sglang import cache_capacity
-from megaflow.models.overrides import link_with_config
+from megaflow.models.configs import link_with_config
+from megaflow.sampling.messages import Probe, Sampling
+from megaflow.sampling.settings import EngineSettings
 from megaflow.tracking.compiling import announce_compiling
 from megaflow.weights.handover import Handle
 
@@ -138,7 +143,7 @@ class Replica:
         prepare_family(settings.model.spec.family)
         if settings.config.data_parallel_size > 1:
             prepare_dp_attention()
-        arguments |= settings.arguments() | {"weight_version": str(self._weights_version)}
+        arguments |= server_arguments(settings) | {"weight_version": str(self._weights_version)}
         if settings.model.config_changes:  # as a file, from which SGLang derives its further settings
             self._view = tempfile.TemporaryDirectory(prefix="megaflow-model-")
             link_with_config(settings.model.folder, settings.model.config(), Path(self._view.name))
@@ -157,7 +162,7 @@ class Replica:
     def warm_up(self) -> None:
         """Sample once in each of the run's ways, so that their kernels compile now and not in the middle of a step."""
         for sampling in self._settings.warm_up_samplings():
-            parameters = self._settings.sampling_parameters(sampling)
+            parameters = sampling_parameters(self._settings, sampling)
             self.server.generate(input_ids=[[0, 0]], sampling_params=parameters, return_logprob=True)
 
     def probe(self) -> list[Probe]:
@@ -171,28 +176,13 @@ class Replica:
     def check_routes(self) -> None:
         """Sample once, and fail unless the tokens' experts come back. It needs the model's real weights."""
         prompt = [0, 1, 2]
-        parameters = self._settings.sampling_parameters(Sampling(2, temperature=0))
+        parameters = sampling_parameters(self._settings, Sampling(2, temperature=0))
         reply = self.server.generate(input_ids=prompt, sampling_params=parameters, return_routed_experts=True)
         read_routes(reply["meta_info"], self._settings.model.spec, len(prompt) + len(reply["output_ids"]) - 1)
 
     def shutdown(self) -> None:
         self.server.loop.stop()
         self.server.shutdown()
-
-    def log_probs(self, batch: Batch) -> Batch:
-        """Return the log-probs of the given responses' tokens, at no temperature, as `rollout_log_probs`."""
-        prompts = batch["prompts"].tolist()
-        responses = batch["responses"].tolist()
-        replies = []
-        if prompts:
-            replies = self.server.generate(
-                input_ids=[prompt + response for prompt, response in zip(prompts, responses, strict=True)],
-                sampling_params={"max_new_tokens": 0},
-                return_logprob=True,
-                logprob_start_len=[len(prompt) - 1 for prompt in prompts],  # the first token given has no log-prob
-            )
-        rows = [[log_prob for log_prob, _, _ in reply["meta_info"]["input_token_logprobs"][1:]] for reply in replies]
-        return Batch(rollout_log_probs=Ragged.of(rows, torch.float32))
 
     def in_schedulers(self, method: str, *arguments: Any) -> Any:
         """Call a method of `Loader` on every TP rank, and return the first rank's result."""
@@ -236,7 +226,7 @@ class Replica:
         self._go_on_if_free()
 
     def reside(self, weights: bool, cache: bool) -> None:
-        """Released weights come back empty, for a sync to fill, unless the replica has read them from files."""
+        """Released weights come back empty, for a sync to fill, unless the settings keep a copy on the host."""
         away = {tag for tag, stays in {"weights": weights, "kv_cache": cache}.items() if not stays}
         if away - self._released:
             self._stand_still(True)
@@ -269,6 +259,7 @@ class Replica:
         else:
             go_on = io_struct.ContinueGenerationReqInput(torch_empty_cache=False)
             self.server.loop.run_until_complete(manager.continue_generation(go_on))
+        self.requests.hold(stands_still)
 
     def _go_on_if_free(self) -> None:
         if not (self._is_paused or self._is_updating or self._released):

@@ -5,18 +5,27 @@ import itertools
 import queue
 import time
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from megaflow.engines.sglang.arguments import sampling_parameters
 from megaflow.engines.sglang.dp_attention import Dealer
-from megaflow.engines.sglang.messages import Request, Response
 from megaflow.engines.sglang.prefill import prefill, shared_prompts
 from megaflow.engines.sglang.routes import read_routes
-from megaflow.engines.sglang.settings import EngineSettings
+from megaflow.sampling.direct import Caller, DirectLoad
+from megaflow.sampling.messages import Request, Response
+from megaflow.sampling.settings import EngineSettings
 
 _POLL_S = 0.1
 _QUIET_POLL_S = 0.5
+
+
+class _Open(NamedTuple):
+    number: int
+    request: Request
+    caller: Caller | None  # to which its response is sent. Without one, `finished` hands it out
 
 
 class Requests:
@@ -26,43 +35,46 @@ class Requests:
         self._server = server
         self._settings = settings
         self._dealer = Dealer(settings.config.data_parallel_size)
-        # By SGLang's ids: requests with their numbers until they are handed out, and its facts of finished ones.
-        self._open: dict[str, tuple[int, Request]] = {}
-        self._outcomes: queue.SimpleQueue[tuple[str, dict[str, Any]] | Exception] = queue.SimpleQueue()
-        self._last_news = time.monotonic()  # of a request or a response
         self._ids = (f"{number:016x}" for number in itertools.count())  # of one length, as SGLang aborts by prefix
+        self._open: dict[str, _Open] = {}  # by SGLang's ids, until their responses are handed out
+        self._awaited: set[str] = set()  # those of them that have no caller
+        self._unstarted: list[str] = []
+        self._is_held = False
+        self._outcomes: queue.SimpleQueue[tuple[str, dict[str, Any]] | Exception] = queue.SimpleQueue()
+        self._failure: Exception | None = None
+        self._last_news = time.monotonic()  # of a request or a response
+        self._undelivered: dict[Caller, dict[int, Response]] = {}
+        self._delivered = 0
+        self._dismissed: set[str] = set()
 
-    def begin(self, requests: dict[int, Request]) -> None:
-        """Start sampling, beside whatever is running. `finished` hands out each response under its request's number."""
+    def begin(self, requests: dict[int, Request], caller: Caller | None = None) -> None:
+        """Start sampling, beside whatever is running. Each response comes back under its request's number."""
         self._last_news = time.monotonic()
-        by_dp_group: dict[int, dict[str, Request]] = defaultdict(dict)
-        for number, request in requests.items():
-            id_ = next(self._ids)
-            self._open[id_] = number, request
-            if request.scored_tokens:
-                self._server.loop.submit(self._score(id_, request))
-            else:
-                by_dp_group[self._dealer.group_of(request)][id_] = request
-        for dp_group, own in by_dp_group.items():
-            self._server.loop.submit(self._sample(own, dp_group))
+        if caller is None or caller.name not in self._dismissed:
+            self._add(_Open(number, request, caller) for number, request in requests.items())
+
+    def hold(self, is_held: bool) -> None:
+        """Keep new requests from SGLang while it stands still, since it could not abort those."""
+        self._is_held = is_held
+        self._add(())
 
     def restart(self) -> None:
         """Begin the open requests again, without the tokens that they have so far."""
-        if interrupted := dict(self._open.values()):
-            self.abort(set(interrupted))
-            self.begin(interrupted)
+        self._add(self._abort(list(self._open)))
 
-    def abort(self, numbers: set[int]) -> None:
-        """Stop sampling these requests. No response to them is handed out."""
-        ids = [id_ for id_, (number, _) in self._open.items() if number in numbers]
-        for id_ in ids:
-            del self._open[id_]
+    def abort(self, numbers: set[int], caller_name: str | None = None) -> None:
+        """Stop sampling these requests of one caller's. No response to them is handed out."""
+        self._abort([id_ for id_, each in self._of_caller(caller_name) if each.number in numbers])
 
-        async def abort() -> None:
-            for id_ in ids:
-                self._server.tokenizer_manager.abort_request(id_)
+    def dismiss(self, caller_name: str) -> None:
+        """Abort all requests of a caller that is lost, and any that are still on their way."""
+        self._dismissed.add(caller_name)
+        self._abort([id_ for id_, _ in self._of_caller(caller_name)])
 
-        self._server.loop.run_until_complete(abort())
+    def direct_load(self) -> DirectLoad:
+        if self._failure:
+            raise self._failure
+        return DirectLoad(len(self._open) - len(self._awaited), self._delivered)
 
     def finished(self) -> dict[int, Response]:
         """Return the responses since the last call. It waits only briefly, so that further requests can be sent.
@@ -73,7 +85,7 @@ class Requests:
         began = time.monotonic()
         quiet = began - self._last_news if self._settings.samples_undisturbed else 0
         end = began + min(max(quiet, _POLL_S), _QUIET_POLL_S)
-        while self._open:
+        while self._awaited:
             try:
                 outcome = self._outcomes.get(timeout=max(end - time.monotonic(), 0))
             except queue.Empty:
@@ -83,13 +95,66 @@ class Requests:
             self._last_news = time.monotonic()
             end = min(end, self._last_news + _POLL_S)
             id_, facts = outcome
-            if id_ in self._open:
-                number, request = self._open.pop(id_)
+            if id_ in self._awaited:
+                self._awaited.remove(id_)
+                number, request, _ = self._open.pop(id_)
                 responses[number] = _scored(facts) if request.scored_tokens else self._sampled(request, facts)
         return responses
 
+    def _add(self, requests: Iterable[_Open]) -> None:
+        for each in requests:
+            id_ = next(self._ids)
+            self._open[id_] = each
+            self._unstarted.append(id_)
+            if each.caller is None:
+                self._awaited.add(id_)
+        if self._is_held:
+            return
+        by_dp_group: dict[int, dict[str, Request]] = defaultdict(dict)
+        for id_ in filter(self._open.__contains__, self._unstarted):
+            request = self._open[id_].request
+            if request.scored_tokens:
+                self._server.loop.submit(self._score(id_, request))
+            else:
+                by_dp_group[self._dealer.group_of(request)][id_] = request
+        self._unstarted = []
+        for dp_group, own in by_dp_group.items():
+            self._server.loop.submit(self._sample(own, dp_group))
+
+    def _of_caller(self, name: str | None) -> list[tuple[str, _Open]]:
+        return [(id_, each) for id_, each in self._open.copy().items() if (each.caller and each.caller.name) == name]
+
+    def _abort(self, ids: list[str]) -> list[_Open]:
+        """Abort requests, and return those that were still open."""
+
+        async def abort() -> list[_Open]:
+            still_open = [id_ for id_ in ids if id_ in self._open]
+            for id_ in still_open:
+                self._server.tokenizer_manager.abort_request(id_)
+            return [self._open.pop(id_) for id_ in still_open]
+
+        self._awaited.difference_update(ids)
+        return self._server.loop.run_until_complete(abort())
+
+    def _on_finished(self, id_: str, facts: dict[str, Any]) -> None:
+        """Queue a response for `finished`, or send it to its caller with the others that have ended in this pass."""
+        each = self._open.get(id_)
+        if each is None or each.caller is None:
+            self._outcomes.put((id_, facts))
+            return
+        if not self._undelivered:
+            asyncio.get_running_loop().call_soon(self._deliver)
+        self._undelivered.setdefault(each.caller, {})[each.number] = self._sampled(each.request, facts)
+        del self._open[id_]
+
+    def _deliver(self) -> None:
+        while self._undelivered:
+            caller, responses = self._undelivered.popitem()
+            caller.deliver(responses)
+            self._delivered += len(responses)
+
     def _sampled(self, request: Request, facts: dict[str, Any]) -> Response:
-        response = _response(facts, self._settings.sampling_parameters(request.sampling))
+        response = _response(facts, sampling_parameters(self._settings, request.sampling))
         if not self._wants_routes(request):
             return response
         tokens = len(request.prompt) + len(response.tokens) - 1 - request.known_routes
@@ -108,6 +173,7 @@ class Requests:
                 calls[request.known_routes if self._wants_routes(request) else None][id_] = request
             await asyncio.gather(*(self._generate(alike, prompts, start, dp_group) for start, alike in calls.items()))
         except Exception as error:
+            self._failure = error
             self._outcomes.put(error)
 
     async def _generate(
@@ -117,7 +183,7 @@ class Requests:
         if not ids:
             return
         # One request a sample: with a seed, SGLang's own `n` gives n copies of the same one.
-        parameters = [self._settings.sampling_parameters(requests[id_].sampling, requests[id_].seed) for id_ in ids]
+        parameters = [sampling_parameters(self._settings, requests[id_].sampling, requests[id_].seed) for id_ in ids]
         replies = await self._server.async_generate(
             rid=ids,
             input_ids=[prompts[id_] for id_ in ids],
@@ -130,7 +196,7 @@ class Requests:
         )
         async for reply in replies:
             if reply["meta_info"]["finish_reason"]:
-                self._outcomes.put((ids[reply["index"]], reply["meta_info"]))
+                self._on_finished(ids[reply["index"]], reply["meta_info"])
 
     async def _score(self, id_: str, request: Request) -> None:
         try:

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from megaflow.data.routes import RouteFormat
 from megaflow.internals.sglang import after_collecting_routes
 from megaflow.models.spec import ModelSpec
+from megaflow.packing.routes import RouteFormat
 
 _KEPT = "megaflow_routes"  # an attribute of a request that has been retracted
 

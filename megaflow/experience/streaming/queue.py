@@ -11,27 +11,22 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
+from megaflow.algorithms.failures import FailureBudget
 from megaflow.batch import Batch
 from megaflow.cluster.stopwatch import Stopwatch
-from megaflow.engines.sglang.settings import Sampling
+from megaflow.episode import as_answers_to
 from megaflow.errors import RunError
-from megaflow.experience.agent_failures import failed_episodes
-from megaflow.experience.agents import Agents
-from megaflow.experience.episode_rows import as_answers_to
+from megaflow.experience.agents import failed_episodes
+from megaflow.experience.feed import training_sampling
 from megaflow.experience.informative import GroupFilter
 from megaflow.experience.rows import RowStream
 from megaflow.experience.streaming.window import StalenessWindow
-from megaflow.rewards.scoring import Cohort
+from megaflow.futures import finished
+from megaflow.inference.generator import LOOK_EVERY_S
 from megaflow.roles.actor_critic import Actor
-from megaflow.roles.generation import LOOK_EVERY_S
-from megaflow.roles.role import finished
-from megaflow.roles.rollout import Rollout
-
-
-class GroupScorer(Protocol):
-    def score_group(self, group: Batch, cohort: Cohort) -> Future[Batch]: ...
+from megaflow.roles.rollout import Player
+from megaflow.scoring.scorer import Scorer
 
 
 @dataclass(eq=False)
@@ -39,16 +34,14 @@ class PromptGroup:
     """One prompt, and its `rollout.n` responses or episodes once they are there."""
 
     prompt: Batch
-    cohort: Cohort
+    budget: FailureBudget
     sampling: Future[Batch] | None = None  # while it is in flight
     sampled: Batch | None = None
     scores: Batch | None = None
 
 
 class GroupQueue:
-    def __init__(
-        self, rows: RowStream, actor: Actor, rollout: Rollout, sampler: Rollout | Agents, scorer: GroupScorer | None
-    ) -> None:
+    def __init__(self, rows: RowStream, actor: Actor, player: Player, scorer: Scorer | None) -> None:
         """Make the queue for the actor's present step and those after it. Without a `scorer`, groups come unscored."""
         config = self._config = actor.config
         assert config.trainer.total_training_steps
@@ -57,8 +50,8 @@ class GroupQueue:
         self.held_up = Stopwatch()  # by the bound, with a whole batch finished
         self._rows = rows
         self._actor = actor
-        self._rollout = rollout
-        self._sampler = sampler
+        self._player = player
+        self._rollout = player.rollout
         self._scorer = scorer
         self._first_step = actor.step
         self._window: StalenessWindow[PromptGroup] = StalenessWindow(
@@ -83,7 +76,7 @@ class GroupQueue:
 
     def readmit(self, groups: list[Batch]) -> int:
         """Take in the groups that a checkpoint has kept, and return how many fit. The others' prompts come up anew."""
-        has_agents = isinstance(self._sampler, Agents)
+        has_agents = self._player.has_agents
         with self._changed:
             for saved in sorted(groups, key=_oldest_version):
                 row = int(saved["row"][0])
@@ -91,7 +84,7 @@ class GroupQueue:
                 prompt = self._rows.untrained(row)
                 sampled = prompt and as_answers_to(saved, prompt.repeat(self._config.rollout.n), has_agents)
                 if sampled and self._window.has_room(last_step):
-                    group, _ = self._new_group(self._rows.lend(row), last_step)
+                    group, _ = self._new_group(self._rows.begin_row(row), last_step)
                     self._follow(group, finished(sampled))
             return len(self._window)
 
@@ -129,16 +122,16 @@ class GroupQueue:
         assert group.sampled is not None
         with self._changed:
             group.scores = scores
-            if self.filter and not self.filter.keeps(group.sampled.join(scores)):
+            if self.filter and not self.filter.keeps(scores):
                 self._rows.observe(group.sampled, scores)
                 self._window.remove(group)
-                self._rows.settle(group.prompt)
+                self._rows.end_row(group.prompt)
 
     def take(self, batch: list[PromptGroup]) -> None:
         with self._changed:
             expired = self._window.take(batch)
             for group in *batch, *expired:
-                self._rows.settle(group.prompt)
+                self._rows.end_row(group.prompt)
             for group in expired:
                 self._stop(group)
             self.counts["dropped_groups"] += len(expired)
@@ -158,26 +151,25 @@ class GroupQueue:
         self._events.shutdown(cancel_futures=True)
 
     def _admit(self) -> None:
-        keys = self._config.rollout
-        sampling = Sampling(self._config.data.max_response_length, keys.temperature, keys.top_p, keys.top_k)
+        sampling = training_sampling(self._config)
         last_step = self._actor.last_step_for(self._actor.update_steps[self._rollout.served_version])
         is_spent = self.filter and self.filter.is_spent
         while not is_spent and self._sampler_has_room() and self._window.has_room(last_step):
-            group, number = self._new_group(self._rows.lend(), last_step)
-            occasion = "group", self._first_step, number
-            requests = group.prompt.repeat(keys.n)
-            self._follow(group, self._sampler.begin_group(requests, sampling, occasion, group.cohort))
+            group, number = self._new_group(self._rows.begin_row(), last_step)
+            seed_key = "group", self._first_step, number
+            requests = group.prompt.repeat(self._config.rollout.n)
+            self._follow(group, self._player.begin_group(requests, sampling, seed_key, group.budget))
 
     def _sampler_has_room(self) -> bool:
         """Say whether to begin a group. One that had to wait for room would use up its time without being sampled."""
-        return self._sampler.has_room or self._window.finished_count == len(self._window)
+        return self._player.has_room or self._window.finished_count == len(self._window)
 
     def _new_group(self, prompt: Batch, last_step: int) -> tuple[PromptGroup, int]:
         number = next(self._admissions)
         batch_size = self._config.data.train_batch_size
         if number % batch_size == 0:
-            self._cohort = Cohort(batch_size * self._config.rollout.n)
-        group = PromptGroup(prompt, self._cohort)
+            self._budget = FailureBudget(batch_size * self._config.rollout.n)
+        group = PromptGroup(prompt, self._budget)
         self._window.admit(group, last_step)
         return group, number
 
@@ -195,12 +187,12 @@ class GroupQueue:
             return
         self._stop(group)
         group.sampled = sampling.result()
-        if "episode" in group.sampled:
+        if self._player.has_agents:
             self.counts["failed_episodes"] += failed_episodes(group.sampled, self._config.rollout.n)
         if not group.sampled:  # all of its episodes have failed
             self._on_scored(group, finished(Batch()))
         elif self._scorer:
-            scores = self._scorer.score_group(group.sampled, group.cohort)
+            scores = self._scorer.unranked(group.sampled, group.budget)
             scores.add_done_callback(partial(self._post, self._on_scored, group))
         else:
             self._finish(group)

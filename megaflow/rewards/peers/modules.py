@@ -22,7 +22,7 @@ def _from(module: str, names: str) -> dict[str, str]:
 
 
 _SCORERS = "megaflow.rewards.peers.verl_scorers"
-_PROTOCOL = "megaflow.rewards.protocol"
+_PROTOCOL = "megaflow.rewards.manager"
 _BOXES = {name: f"{_SCORERS}:{name}" for name in ("last_boxed_only_string", "remove_boxed")}
 _MATH = {"compute_score": f"{_SCORERS}:math_score", "is_equiv": f"{_SCORERS}:is_equiv", **_BOXES}
 _BATCH = dict.fromkeys(("DataProto", "DataProtoItem"), f"{_PROTOCOL}:DataProto")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from megaflow.rewards.markers import last_box
-from megaflow.rewards.scorers import SCORERS, scorer_of
+from megaflow.rewards.answers.markers import last_box
+from megaflow.rewards.answers.scorers import SCORERS, scorer_of
 
 _BOX = "\\boxed{"
 _METHODS = {"strict": "gsm8k", "flexible": "last_number"}

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaflow.cpu.fused import CpuRMSNorm
 from megaflow.engines.megatron.kernels.tiles import KernelTile
 
 _TILE_ELEMENTS = 4096
@@ -18,8 +17,6 @@ def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:
     """The weight may be of a wider type than the inputs."""
     if inputs.is_cuda:
         return _FusedRMSNorm.apply(inputs.contiguous(), weight, eps)[0]
-    if inputs.dtype == weight.dtype == torch.float32:
-        return CpuRMSNorm.apply(inputs, weight, eps)
     return torch.nn.functional.rms_norm(inputs.to(weight.dtype), weight.shape, weight, eps).to(inputs.dtype)
 
 

@@ -4,14 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import grouped_mm, linear
 
-from megaflow.cpu.products import accumulate_product, product
-
 
 def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
     """Return `left @ right` without rounding it to the inputs' dtype. Autograd does not follow this."""
     if _is_narrow_on_gpu(left):
         return torch.mm(left, right, out_dtype=torch.float32)
-    return product(left.float(), right.float())
+    return left.float() @ right.float()
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
@@ -19,7 +17,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if _is_narrow_on_gpu(left):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
-        accumulate_product(total, left.float(), right.float())
+        total.addmm_(left.float(), right.float())
 
 
 def add_weight_gradient(inputs: Tensor, grad_outputs: Tensor, main_grad: Tensor) -> None:

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megaflow.cpu.fused import CpuSwiGLU
 from megaflow.engines.megatron.kernels.tiles import KernelTile
 
 _TILE_ELEMENTS = 1024
@@ -16,7 +15,7 @@ _TILE_ELEMENTS = 1024
 def swiglu(both: Tensor, scales: Tensor | None = None) -> Tensor:
     """Return silu(gate) times the value, and times each row's entry of `scales` if there are any."""
     if not both.is_cuda:
-        return CpuSwiGLU.apply(both) if scales is None else plain_swiglu(both, scales)
+        return plain_swiglu(both, scales)
     return _SwiGLU.apply(both.contiguous(), None if scales is None else scales.float().contiguous())
 
 

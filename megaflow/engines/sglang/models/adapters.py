@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megaflow.engines.sglang.overrides import LATENT_NORM_EPS, WINDOWS
+from megaflow.engines.sglang.arguments import LATENT_NORM_EPS, WINDOWS
 
 
 class AnyFamily(nn.Module):

@@ -5,10 +5,10 @@ from functools import cache
 
 import torch
 
-from megaflow.cpu.sglang import prepare_model
+from megaflow.engines.sglang.arguments import architecture_name
+from megaflow.engines.sglang.cpu.hooks import prepare_model
 from megaflow.engines.sglang.models.adapters import ADAPTERS, AnyFamily
-from megaflow.engines.sglang.overrides import architecture_name
-from megaflow.imports import import_for_good
+from megaflow.imports import import_without_gc
 from megaflow.models.families import FAMILIES
 
 
@@ -19,7 +19,7 @@ def prepare_family(family: str) -> None:
 
     architecture = FAMILIES[family]
     module, _, name = architecture.sglang_class.partition(":")
-    import_for_good(f"sglang.srt.models.{module}")
+    import_without_gc(f"sglang.srt.models.{module}")
     base = getattr(importlib.import_module(f"sglang.srt.models.{module}"), name)
     device_type = "cuda" if torch.cuda.is_available() else "cpu"
     if device_type == "cpu":

@@ -1,0 +1,1 @@
+"""Find data files, and read their rows, columns and messages in each format."""

@@ -1,0 +1,1 @@
+"""The clients that sample, and their workers: replicas, the routing of requests, and the weight sync."""

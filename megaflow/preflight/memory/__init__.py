@@ -1,0 +1,1 @@
+"""Estimate what devices and hosts will hold, and choose the settings under which that fits."""

@@ -1,0 +1,1 @@
+"""From responses and episodes to their final scores."""
