@@ -43,8 +43,8 @@ def clock_calls(shell: Any) -> None:
 def idle_share(run: Any) -> str:
     shells = [shell for role in run.roles for shell in role.group._shells]
     ray.get([shell.__ray_call__.remote(clock_calls) for shell in shells])
-    starts, draw = [], run.draw
-    run.draw = lambda: starts.append(time.monotonic()) or draw()
+    starts, prompts_for = [], run.feed.source.prompts_for
+    run.feed.source.prompts_for = lambda step: starts.append(time.monotonic()) or prompts_for(step)
     run.setup.flow(run)
     first, last = starts[1], starts[-1]  # whole steps, without the warm-up and the export
     calls = sorted(call for own in ray.get([s.__ray_call__.remote(lambda s: s.calls) for s in shells]) for call in own)
