@@ -1,6 +1,8 @@
 """Reading a judge's verdict, and what `plan` says of a judge."""
 
 import asyncio
+import json
+import urllib.request
 from types import SimpleNamespace
 
 import numpy as np
@@ -124,6 +126,9 @@ def test_the_reasoning_is_kept_from_the_answer_and_no_text_becomes_a_control_tok
         for text in "plain", "<|stop|>":
             messages = [said("user", text), said("assistant", text, tool_calls=[call(port=text)]), said("user", "?")]
             assert asyncio.run(JudgeClient(server.address).choose(messages, dict(correct=1, incorrect=0))) == 0
+        body = json.dumps(dict(messages=[said("user", "?")], max_tokens=99)).encode()
+        with urllib.request.urlopen(f"http://{server.address}/v1/messages", body, 30) as reply:
+            assert json.load(reply)["content"][-1] == {"type": "text", "text": "incorrect"}
     finally:
         server.stop()
     server.set_open(False)  # it must not wait for the loop that has ended

@@ -26,11 +26,13 @@ class Admission(ServedModel):
         self.bad_request: str | None = None  # why the latest request was refused, unless for a limit
         self._unread: dict[bytes, ChatReply] = {}  # replies that the client hung up on, by their requests
 
-    async def prepare(self, asked: ChatRequest, request: web.Request) -> ChatRequest:
+    def note_request(self, request: web.Request) -> None:
         _on_reset(request, None)  # the client has read the reply before this one
+
+    async def prepare(self, asked: ChatRequest, request: web.Request) -> ChatRequest:
         await self._chat.prepare_for(asked)
         # Only a retry proves that a reply went unread, since some clients reset every connection.
-        if unread := self._unread.pop(await _digest(request), None):
+        if self._unread and (unread := self._unread.pop(await _digest(request), None)):
             self.take_back(unread)
         return asked
 

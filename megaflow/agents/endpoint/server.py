@@ -51,6 +51,9 @@ class ServedModel(ABC):
     async def reply(self, asked: ChatRequest, body: dict[str, Any]) -> ChatReply:
         """Sample a reply. Refuse before the first wait, since a stream's status is sent then."""
 
+    def note_request(self, request: web.Request) -> None:  # noqa: B027
+        """Take note of a request before it is read, whether or not it will be refused."""
+
     def take_back(self, reply: ChatReply) -> None:  # noqa: B027
         """Forget a reply that could not be sent."""
 
@@ -115,10 +118,11 @@ class Endpoint:
         try:
             if model is None:
                 raise _WrongKey("the API key is not that of a running episode, nor the one that ends a judge's address")
+            model.note_request(request)
             return await route(api, model, request, stream)
         except (EpisodeLimit, UserError, RunError) as error:
             self._note_refusal(model, error)
-            status = _STATUSES.get(type(error), 400)
+            status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
             is_overlong = isinstance(error, EpisodeLimit)
             refusal = api.overlong_error(str(error)) if is_overlong else api.error(status, str(error))
             if not stream.prepared:

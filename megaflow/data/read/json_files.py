@@ -72,11 +72,12 @@ def _array_rows(text: str, name: str, first_line: int) -> Iterator[tuple[str, di
         raise _invalid(error, f"{name}, line {first_line + error.lineno - 1}, column {error.colno}") from None
     except (ValueError, RecursionError) as error:
         raise _past_pythons_limits(error, name) from None
+    may_have_large_row = utf8_size(text) > MOST_ROW_BYTES
     for number, row in enumerate(rows, 1):
         origin = f"{name}, row {number}"
         if type(row) is not dict or is_too_deep([row]):
             raise _unfit(row, origin)
-        if len(text) > _SURELY_SMALL and utf8_size(json.dumps(row, ensure_ascii=False)) > MOST_ROW_BYTES:
+        if may_have_large_row and utf8_size(json.dumps(row, ensure_ascii=False)) > MOST_ROW_BYTES:
             raise UserError(f"{origin}: {TOO_LARGE}")
         yield origin, row
 
