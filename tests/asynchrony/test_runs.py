@@ -116,7 +116,9 @@ def test_dynamic_sampling_replaces_groups_as_they_finish(shells, tiny, tmp_path,
     telling = [row for _ in range(20) for row in order.draw() if int(run.setup.inputs.train[row].ground_truth) % 2]
     assert trained_rows(batches.values()) == sorted(telling[:12])
     rows = read_metrics(tmp_path / "run")
-    assert all(row[STALENESS] <= 1 and row[GAP] < 1e-4 for row in rows) and rows[0]["train/informative_ratio"] < 1
+    assert all(row[STALENESS] <= 1 and row[GAP] < 1e-4 for row in rows)
+    # Which step turns a group away depends on the order in which they finish.
+    assert min(row["train/informative_ratio"] for row in rows) < 1
     assert ("reward/model_score/mean" in rows[0]) == (scorer == "model")
 
 
