@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from megaflow.agents.requests import checked_limits
 from megaflow.batch import Batch, Ragged
 from megaflow.call_arguments import as_count, as_list, as_number, as_token_ids
 from megaflow.cluster.pools import Residence
@@ -319,9 +320,7 @@ class Sampler(Role):
             top_p = keys.top_p
         if top_k is None:
             top_k = keys.top_k
-        stops = [stop] if isinstance(stop, str) else stop or []
-        if not (isinstance(stops, list | tuple) and all(isinstance(text, str) and text for text in stops)):
-            raise UserError(f"stop should be a string or a list of strings, none of them empty, not {stop!r:.60}")
+        stops, _ = checked_limits(stop, None)
         if top_p == 0:
             raise UserError("top_p=0 leaves no token to sample; for greedy decoding, set temperature=0")
         return Sampling(

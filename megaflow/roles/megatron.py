@@ -30,8 +30,8 @@ from megaflow.models.hub import Model
 from megaflow.packing.balance import PackLimits
 from megaflow.packing.routes import RouteFormat, routes_fault
 from megaflow.roles.specs import FrozenModel, TrainedModel
-from megaflow.trainer.client import Trainer, TrainerSettings, added_shares
-from megaflow.trainer.worker import TrainerWorker
+from megaflow.trainer.client import Trainer, added_shares
+from megaflow.trainer.worker import TrainerSettings, TrainerWorker
 
 TOKEN_COLUMNS = ("prompts", "responses", "response_mask")
 COMPUTED_TOKENS = "perf/computed_tokens"

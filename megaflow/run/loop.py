@@ -1,25 +1,22 @@
 """What every flow shares: its roles, and a loop of steps with resuming, validation, logging and saving behind it."""
 
-import dataclasses
 import json
 import random
 import shlex
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from megaflow.algorithms.gap import GAP_METRICS, LOGPROB_GAP
 from megaflow.batch import Batch
-from megaflow.checkpoint.store import AUTOMATIC, Checkpoint, Store
+from megaflow.checkpoint.store import Checkpoint
 from megaflow.cluster.role import Metrics, Role
-from megaflow.config.secrets import scrubbed
 from megaflow.data.order import EpochOrder
 from megaflow.errors import RunError, UserError
 from megaflow.experience.batches import WholeBatches
@@ -36,27 +33,17 @@ from megaflow.roles.megatron import COMPUTED_TOKENS, BaseOfActor, MegatronRole, 
 from megaflow.roles.rollout import Player, Rollout
 from megaflow.run.cluster import Cluster
 from megaflow.run.profiling import Profiling
-from megaflow.run.resume import Start, retention
+from megaflow.run.resume import Start
 from megaflow.run.roles import AGENTS, start_roles
-from megaflow.run.saving import Save, updates_on_ranks
+from megaflow.run.saving import Saver, StepEnd
 from megaflow.run.signals import warn_before_time_runs_out
-from megaflow.run.starts import IDENTITY
 from megaflow.run.validation import Validator, validate
 from megaflow.scoring.scorer import Scorer
-from megaflow.tracking.console import duration, notice, say
-from megaflow.tracking.folder import RunFolder, for_json, logged_rows
+from megaflow.tracking.console import duration, say
+from megaflow.tracking.folder import RunFolder, logged_rows
 from megaflow.tracking.metrics import speed, summary, verdict_metrics
 from megaflow.tracking.symptoms import gap_fault
 from megaflow.tracking.tracker import Tracker
-
-
-class _StepEnd(NamedTuple):
-    """The driver's part of the state at the end of a step."""
-
-    step: int
-    facts: dict[str, Any]  # for a checkpoint's manifest
-    metrics: Metrics
-    optimizer_updates: list[int]  # of each trained role
 
 
 class Run:
@@ -89,11 +76,7 @@ class Run:
         self._step_began: float | None = None  # None between steps
         self._has_ended_a_step = False  # since this start
         self._longest_step_s = 0.0
-        self._pending_save: Save | None = None
-        self._longest_save_s = 0.0
-        self._store = Store(folder.path)
-        self._last_end: _StepEnd | None = None  # until a step has ended, and again once the run has
-        self._last_save_began = time.monotonic()
+        self._last_end: StepEnd | None = None  # until a step has ended, and again once the run has
 
         began = time.perf_counter()
         try:
@@ -111,6 +94,8 @@ class Run:
         self._feed = self._new_feed() if "rollout" in self._by_name else None
         if self._feed:
             self._closing.callback(self._feed.source.close)
+        self._saver = Saver(setup, folder, self._trained, self._feed)
+        self._closing.callback(self._saver.close)
         if start.checkpoint:
             self._restore(start.checkpoint, start.keeps_samples)
         say(f"ready in {duration(time.perf_counter() - began)}")
@@ -202,35 +187,18 @@ class Run:
         if self._step_began is not None:
             self._end_step(is_last=True)
             self._conclude()
-        self._finish_saving()
+        self._saver.finish()
         if self._feed:
             self._feed.source.close()
         self._cluster.stop()
 
     def save_after_failure(self) -> None:
         """Keep what has been trained since the last checkpoint, if the trainer can still do that. This never raises."""
-        end = self._last_end
-        if end is None:
-            return
-        try:
-            if end.step in self._store.folders():  # its own save is under way
-                self._abandon_save()
-            if self._is_saved(end.step):
-                return
-            if self._feed:
-                self._feed.source.close()
-            updates = updates_on_ranks(self._trained, self._longest_step_s)
-            if updates is None:
-                return
-            is_whole = updates == [{count} for count in end.optimizer_updates]
-            if not self._save_whole_step(end, is_whole) and len(updates[self._trained.index(self.actor)]) == 1:
-                self._export_rescued(end, is_whole)
-        except Exception as error:  # the failure that ends the run is the one to report
-            notice(f"the weights could not be kept: {scrubbed(str(error))}")
+        if self._last_end:
+            self._saver.rescue(self._last_end, self._longest_step_s)
 
     def close(self) -> None:
-        with self._closing:
-            self._abandon_save(at_once=isinstance(sys.exception(), KeyboardInterrupt))
+        self._closing.close()
 
     def _new_feed(self) -> Feed:
         if self.config.trainer.rollouts_from:
@@ -267,9 +235,8 @@ class Run:
         self.tracker.show_step(self.step, self._metrics)
         self._profiling.end_step(self.step)
         try:
-            if self._pending_save and self._pending_save.has_ended():
-                self._finish_saving()
-            warn_before_time_runs_out(max(self._longest_step_s, time.monotonic() - began), self._longest_save_s)
+            self._saver.check()
+            warn_before_time_runs_out(max(self._longest_step_s, time.monotonic() - began), self._saver.longest_s)
             self._export_validate_and_save(is_last)
         finally:
             self.tracker.record(self.step, self._metrics)
@@ -340,15 +307,15 @@ class Run:
             except (RunError, UserError) as error:  # it must not cost the training that went before it
                 failure = error
         saves = saves or stops()  # a request may have come during the validation, or may come during the copying
-        is_automatic = not saves and self._is_due_by_clock(is_last)
+        is_automatic = not saves and self._saver.is_due_by_clock(is_last)
         saves = saves or is_automatic
         began = time.perf_counter()
         if saves:
             assert self._last_end
-            self._save(self._last_end, self._feed.source.carried() if self._feed else None, is_automatic)
+            self._saver.save(self._last_end, is_automatic)
         is_stopping = saves and stops() and not is_last
         if is_stopping or is_last or failure:
-            self._finish_saving()
+            self._saver.finish()
         self.is_stopped = is_stopping
         if saves:
             self._metrics["timing_s/save_checkpoint"] = time.perf_counter() - began
@@ -367,14 +334,7 @@ class Run:
             raise UserError(f"trainer.best_metric={best} is not one of the validation metrics: {', '.join(metrics)}")
         return metrics | {"timing_s/testing": time.perf_counter() - began}
 
-    def _is_due_by_clock(self, is_last: bool) -> bool:
-        if is_last:  # or more steps, and a validation alone, would start from an earlier step that no one chose
-            self._finish_saving()
-            latest = self._store.latest()[0]
-            return latest is not None and latest.is_automatic
-        return 0 < self.config.trainer.save_interval_s <= time.monotonic() - self._last_save_began
-
-    def _step_end(self) -> _StepEnd:
+    def _step_end(self) -> StepEnd:
         try:
             flow_state = json.loads(json.dumps(self.state))
         except (TypeError, ValueError) as error:
@@ -387,48 +347,7 @@ class Run:
             "data": self._rows.state(),
             "flow": flow_state,
         }
-        return _StepEnd(self.step, facts, self._metrics, [role.optimizer_updates for role in self._trained])
-
-    def _save(self, end: _StepEnd, carried: Batch | None, is_automatic: bool) -> None:
-        self._finish_saving()
-        self._last_save_began = time.monotonic()
-        facts = end.facts | {"metrics": for_json(end.metrics), AUTOMATIC: is_automatic}
-        facts[IDENTITY] = dataclasses.asdict(self.setup.identity)
-        if carried is not None:  # sampling has gone on since the step's end, and the position has to list its prompts
-            facts["data"] = self._rows.state()
-        self._pending_save = Save(self._store, end.step, facts, self._trained, carried, retention(self.config))
-
-    def _is_saved(self, step: int) -> bool:
-        latest = self._store.latest()[0]
-        return latest is not None and latest.step >= step
-
-    def _save_whole_step(self, end: _StepEnd, is_whole: bool) -> bool:
-        """Return whether the step has a checkpoint in the end. It can get one only if the weights are still its own."""
-        has_begun = end.step in self._store.folders()
-        self._abandon_save()
-        if is_whole and not has_begun:
-            notice(f"the run has failed, and saves step {end.step} first")
-            try:
-                self._save(end, None, is_automatic=True)
-            except RunError as error:
-                notice(str(error))
-            self._abandon_save()
-        return self._is_saved(end.step)
-
-    def _export_rescued(self, end: _StepEnd, is_whole: bool) -> None:
-        """Export weights that cannot be a checkpoint. They take far less room than one, too."""
-        if self.folder.final.exists():
-            return
-        folder = self.folder.path / "rescued" / time.strftime("%Y-%m-%d_%H-%M-%S")
-        self.actor.write_model(folder / "model", folder / "adapter").result()
-        what = f"step {end.step}" if is_whole else f"step {end.step} with what step {end.step + 1} had done to them"
-        notice(f"the weights of {what} are in {folder / 'model'}. That is no checkpoint, but it can be a model.path")
-
-    def _abandon_save(self, at_once: bool = False) -> None:
-        save = self._pending_save
-        self._pending_save = None
-        if save:
-            save.abandon(at_once)
+        return StepEnd(self.step, facts, self._metrics, [role.optimizer_updates for role in self._trained])
 
     def _restore(self, checkpoint: Checkpoint, keeps_samples: bool) -> None:
         self.step = checkpoint.step
@@ -440,13 +359,6 @@ class Run:
         self.tracker.resume(logged_rows(checkpoint.folder.resolve().parent))
         if self._feed and keeps_samples:
             self._feed.restore(checkpoint.folder, checkpoint.step)
-
-    def _finish_saving(self) -> None:
-        """Wait for the checkpoint that is being written, if there is one."""
-        if self._pending_save:
-            self._pending_save.finish()
-            self._longest_save_s = max(self._longest_save_s, self._pending_save.seconds)
-            self._pending_save = None
 
 
 def sample(run: Run, prompts: Batch) -> tuple[Batch, Future[Batch] | None]:

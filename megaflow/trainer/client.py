@@ -3,11 +3,11 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megaflow.algorithms.readout import USUAL_READOUT, Readout
 from megaflow.algorithms.token_losses import TOKEN_LOSSES
@@ -16,26 +16,14 @@ from megaflow.call_arguments import as_number
 from megaflow.cluster.group import Replicas
 from megaflow.cluster.pools import Residence
 from megaflow.cluster.role import Deployment, Metrics, Role
-from megaflow.config.schema.megatron import MegatronConfig, OptimConfig
 from megaflow.errors import RunError, UserError
 from megaflow.models.flops import pair_cost
-from megaflow.models.hub import Model
 from megaflow.packing.balance import PackLimits
 from megaflow.tracking.profiler import ProfileOrder
 from megaflow.trainer.calls import FailedCalls
 from megaflow.trainer.rows import RowLimits, batch_of
-from megaflow.trainer.worker import TrainerWorker
+from megaflow.trainer.worker import TrainerSettings, TrainerWorker
 from megaflow.weights.layout import TrainLayout
-
-
-class TrainerSettings(NamedTuple):
-    model: Model
-    megatron: MegatronConfig
-    limits: PackLimits  # of a micro-batch
-    limits_key: str  # the config key that sets them
-    optim: OptimConfig | None = None  # without one, the model is frozen
-    replays_routes: bool = False
-    teachers: Sequence[Model] = ()  # whose output weights it holds, for the exact KL
 
 
 class Trainer(Role):
@@ -199,11 +187,9 @@ class Trainer(Role):
         return self.submit("start", Residence.ALL, resume)
 
     def _start(self) -> None:
-        settings = self._settings
         self.group.wait_until_up()
         url = self.group.call(TrainerWorker.open_rendezvous, [0]).result()[0]
-        of_engine = settings.model, settings.megatron, self.deployment.dtype, settings.optim, settings.replays_routes
-        self.group.call(TrainerWorker.start, url, self.layout.world, *of_engine, settings.teachers).result()
+        self.group.call(TrainerWorker.start, url, self.layout.world, self.deployment.dtype, self._settings).result()
 
     def _submit_call[Result](self, phase: str, need: Residence, work: Callable[[], Result]) -> Future[Result]:
         """Queue a program's call. It may queue several without waiting, so none runs after one has failed."""

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -32,6 +32,16 @@ from megaflow.weights.transfer import Sender, whole_tensors
 _EXPORT_BUCKET_BYTES = 2 << 30
 
 
+class TrainerSettings(NamedTuple):
+    model: Model
+    megatron: MegatronConfig
+    limits: PackLimits  # of a micro-batch
+    limits_key: str  # the config key that sets them
+    optim: OptimConfig | None = None  # without one, the model is frozen
+    replays_routes: bool = False
+    teachers: Sequence[Model] = ()  # whose output weights it holds, for the exact KL
+
+
 class TrainerWorker(MeetingWorker):
     modules = ("megaflow.engines.megatron.engine",)
 
@@ -42,18 +52,7 @@ class TrainerWorker(MeetingWorker):
         self._profiler = Profiler()
 
     @remote()
-    def start(
-        self,
-        url: str,
-        world: int,
-        model: Model,
-        config: MegatronConfig,
-        dtype: torch.dtype,
-        optim: OptimConfig | None,
-        replays_routes: bool = False,
-        teachers: Sequence[Model] = (),
-    ) -> None:
-        """Build the engine. It gets the output weights of the `teachers`, for the exact KL."""
+    def start(self, url: str, world: int, dtype: torch.dtype, settings: TrainerSettings) -> None:
         from megaflow.engines.megatron.engine import Engine
 
         if on_gpu := self.place.device_type == "cuda":
@@ -63,10 +62,10 @@ class TrainerWorker(MeetingWorker):
         backend = "nccl" if on_gpu else "gloo"
         timeout = peer_timeout()
         dist.init_process_group(backend, store=join(url), rank=self.place.index, world_size=world, timeout=timeout)
-        if on_gpu and optim and optim.override_optimizer_config.share_on_host:
+        if on_gpu and settings.optim and settings.optim.override_optimizer_config.share_on_host:
             torch.set_num_threads(self.place.threads)  # Ray gives a worker one, and AdamW now runs on the host
-        self.engine = Engine(model, config, dtype, optim, replays_routes)
-        for teacher in teachers:
+        self.engine = Engine(settings.model, settings.megatron, dtype, settings.optim, settings.replays_routes)
+        for teacher in settings.teachers:
             self.engine.head.load_teacher(teacher, dtype, self.engine.device)
 
     @remote()

@@ -34,7 +34,6 @@ class Sender:
         ]
         has_engine = plan.shared and rank < plan.engine.world
         self._receives = plan.receives(rank) if has_engine else [[] for _ in plan.rounds]
-        self._handles: list[Handle] = []
         self._outbox = self._inbox = torch.empty(0)
 
     @property
@@ -42,18 +41,13 @@ class Sender:
         """To other devices, in one transfer."""
         return sum(m.size * len(m.peers) for messages in self._sends for m in messages) * self._dtype.itemsize
 
-    @property
-    def buffer_bytes(self) -> int:
-        return self._outbox.nbytes + self._inbox.nbytes
-
     def begin(self, readers: int) -> list[Handle]:
         """Make the buffers, and return a handle of the inbox for each of so many other processes."""
-        if not len(self._outbox):
-            device = self._link.device
-            self._outbox = torch.empty(2 * _largest(self._sends), dtype=self._dtype, device=device)
-            self._inbox, self._handles = shared_buffer(2 * _largest(self._receives), self._dtype, device, readers)
+        device = self._link.device
+        self._outbox = torch.empty(2 * _largest(self._sends), dtype=self._dtype, device=device)
+        self._inbox, handles = shared_buffer(2 * _largest(self._receives), self._dtype, device, readers)
         self._pack(0)
-        return self._handles
+        return handles
 
     def exchange(self, round_: int) -> None:
         sends = [(peer, flat) for m, flat in _laid_out(self._sends, round_, self._outbox) for peer in m.peers]
@@ -70,11 +64,9 @@ class Sender:
         return [(message.boxes, flat) for message, flat in _laid_out(self._receives, round_, self._inbox)]
 
     def end(self) -> None:
-        # A GPU needs the memory back. On a CPU the buffers stay, because fresh pages cost more than the copy.
+        """Free the buffers."""
+        self._outbox = self._inbox = torch.empty(0)
         if self._link.device.type == "cuda":
-            self._handles = []
-            self._outbox = torch.empty(0)
-            self._inbox = torch.empty(0)
             torch.cuda.ipc_collect()
 
     def _pack(self, round_: int) -> None:
@@ -90,20 +82,17 @@ class Receiver:
         self._link = link
         self._dtype = dtype
         self._inbox = torch.empty(0)
-        self._handles: list[Handle] = []
 
     def open_inbox(self, readers: int) -> list[Handle]:
         """Begin a transfer over the link, and return a handle of the inbox for each of so many other processes."""
         assert self._link is not None
-        if not len(self._inbox):
-            size = 2 * _largest(self._receives)
-            self._inbox, self._handles = shared_buffer(size, self._dtype, self._link.device, readers)
-        return self._handles
+        size = 2 * _largest(self._receives)
+        self._inbox, handles = shared_buffer(size, self._dtype, self._link.device, readers)
+        return handles
 
     def read_inbox(self, handle: Handle) -> None:
         """Begin a transfer that another process on this device receives."""
-        if not len(self._inbox):
-            self._inbox = handle()
+        self._inbox = handle()
 
     def take(self, round_: int) -> Delivery:
         arrivals = list(_laid_out(self._receives, round_, self._inbox))
@@ -112,9 +101,9 @@ class Receiver:
         return [(message.boxes, flat) for message, flat in arrivals]
 
     def end(self) -> None:
-        if self._inbox.is_cuda:  # as for the sender
-            self._handles = []
-            self._inbox = torch.empty(0)
+        was_on_gpu = self._inbox.is_cuda
+        self._inbox = torch.empty(0)
+        if was_on_gpu:
             torch.cuda.ipc_collect()
 
 

@@ -21,7 +21,8 @@ def _load_and_save(jobs):
     results = []
     for model, case, target in jobs:
         engine = Engine(model, case.config, case.dtype, OPTIM)
-        engine.save(target)
+        engine.begin_save(target)
+        engine.writer.finish()
         results.append(held(engine.slices))
         engine.close()
     return results

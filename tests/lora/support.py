@@ -140,7 +140,8 @@ def train_adapters(model, case, batches, folder):
         engine.reside(weights=False, state=False)
         engine.reside(weights=True, state=True)
     export(engine, folder / "adapter")
-    engine.save(folder / "checkpoint")
+    engine.begin_save(folder / "checkpoint")
+    engine.writer.finish()
     rows = own_rows(engine, batches[0])
     outputs = engine.infer(batches[0].select(rows), case.limits, TEMPERATURE)
     with engine.adapters.turned_off():

@@ -30,7 +30,8 @@ def _continue(model, case, batches, target):
         engine.reside(weights=True, state=True)
         engine.train(batch.select(own_rows(engine, batch)), loss_for(batch), case.limits, OPTIM.lr, TEMPERATURE)
     if target:
-        engine.save(target)
+        engine.begin_save(target)
+        engine.writer.finish()
     return held(engine.slices)
 
 

@@ -71,7 +71,8 @@ def _fail_on_the_second_rank(model, target):
     engine = Engine(model, Case().config, torch.float32, OPTIM)
     (target / "dist_ckpt/__1_0.distcp").mkdir(parents=True, exist_ok=True)  # in the place of its file
     with pytest.raises(OSError, match=r"rank 1 could not write to .*Is a directory"):
-        engine.save(target)
+        engine.begin_save(target)
+        engine.writer.finish()
 
 
 def test_one_rank_that_cannot_write_fails_all_and_nothing_is_published(tiny, tmp_path):

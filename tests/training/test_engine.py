@@ -187,7 +187,8 @@ def _resident_bytes(model, case, target):
 
     for step, batch in enumerate(THREE_BATCHES):
         if step == 1:
-            engine.save(target)
+            engine.begin_save(target)
+            engine.writer.finish()
         if step == 2:
             dist.barrier()
             engine.model = replace(model, checkpoint=target)

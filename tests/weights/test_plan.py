@@ -153,7 +153,7 @@ def test_every_kept_element_arrives_exactly_once(drawn):
     assert (sent.tolist(), received.tolist()) == ([network.sent[rank] for rank in trainers], arrived)
     assert [sender.bytes_sent for sender in senders] == (4 * sent).tolist()
     if not plan.engine.whole:
-        assert max(sender.buffer_bytes for sender in senders) <= 2 * 4 * bucket
+        assert max(len(sender._outbox) + len(sender._inbox) for sender in senders) <= 2 * bucket
         assert max(receiver._inbox.numel() for receiver in receivers) <= bucket
 
 

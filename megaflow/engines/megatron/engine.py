@@ -225,10 +225,6 @@ class Engine:
 
         self.writer.begin(checkpoint.entries_to_save(self._saved_tensors(), self.optimizer), folder / TENSORS, complete)
 
-    def save(self, folder: Path) -> None:
-        self.begin_save(folder)
-        self.writer.finish()
-
     def resume_optimizer(self) -> None:
         """Load the optimizer's state from the checkpoint that the weights came from."""
         folder = self.model.saved_adapters or self.model.checkpoint

@@ -20,29 +20,12 @@ class Rotation(NamedTuple):
 
 
 def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
-    if not heads.is_cuda:
-        return _RotateOnCpu.apply(heads, rotation)
-    return _Rotate.apply(heads, rotation)
-
-
-def plain_rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    if heads.is_cuda:
+        return _Rotate.apply(heads, rotation)
     cos, sin = rotation
     first, second = heads.chunk(2, -1)
     halves = torch.addcmul(first * cos, second, sin, value=-1), torch.addcmul(second * cos, first, sin)
     return torch.cat(halves, -1).to(heads.dtype)
-
-
-class _RotateOnCpu(torch.autograd.Function):
-    """Turning the gradient back is quicker than autograd. It shares no code with the kernel, which is held to it."""
-
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, rotation: Rotation) -> Tensor:
-        ctx.backwards = Rotation(rotation.cos, -rotation.sin)
-        return plain_rotate(heads, rotation)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return plain_rotate(gradient, ctx.backwards), None
 
 
 class _Rotate(torch.autograd.Function):

@@ -14,7 +14,6 @@ from megaflow.engines.megatron.kernels.tiles import KernelTile
 
 _EXCLUDED = tl.constexpr(-1e20)  # finite, so that a probability of 0 times its logit is 0
 _TILE_ELEMENTS = 4096
-_CPU_BLOCK_ELEMENTS = 1 << 20  # so that the several passes over them stay in the processor's cache
 
 
 class Targets(NamedTuple):
@@ -47,8 +46,7 @@ def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
     label's logit, or 0 if it is not here.
     """
     if not logits.is_cuda:
-        blocks = _cpu_blocks(logits)
-        return torch.cat([plain_softmax_sums(logits[rows], real, targets.of(rows)) for rows in blocks], 1)
+        return plain_softmax_sums(logits, real, targets)
     rows, width = logits.shape
     sums = logits.new_empty(rows, 4)
     tile = KernelTile.of(width, _TILE_ELEMENTS)
@@ -57,11 +55,9 @@ def softmax_sums(logits: Tensor, real: int, targets: Targets) -> Tensor:
 
 
 def softmax_gradient(logits: Tensor, real: int, targets: Targets, upstream: Upstream, dtype: torch.dtype) -> Tensor:
-    """Return the gradient of the logits, in `dtype`. The logits may be overwritten."""
+    """Return the gradient of the logits, in `dtype`."""
     if not logits.is_cuda:
-        for block in _cpu_blocks(logits):
-            logits[block] = plain_softmax_gradient(logits[block], real, targets.of(block), upstream.of(block), dtype)
-        return logits.to(dtype)
+        return plain_softmax_gradient(logits, real, targets, upstream, dtype)
     gradient = torch.empty_like(logits, dtype=dtype)
     rows, width = logits.shape
     tile = KernelTile.of(width, _TILE_ELEMENTS)
@@ -91,11 +87,6 @@ def plain_softmax_gradient(
     gradient.mul_(log_probs.sub_(grad_label))
     columns = targets.columns[:, None]
     return gradient.scatter_add_(1, columns.clamp(min=0), grad_label * (columns >= 0)).to(dtype)
-
-
-def _cpu_blocks(logits: Tensor) -> list[slice]:
-    size = max(_CPU_BLOCK_ELEMENTS // logits.shape[1], 1)
-    return [slice(first, first + size) for first in range(0, len(logits), size)]
 
 
 def _scaled(logits: Tensor, real: int, targets: Targets) -> Tensor:

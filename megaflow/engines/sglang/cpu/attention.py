@@ -6,15 +6,14 @@ import torch
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
-from torch.nn.functional import embedding, embedding_bag, pad, scaled_dot_product_attention
+from torch.nn.functional import embedding, pad, scaled_dot_product_attention
 
 
 class _Visible(NamedTuple):
     """What the requests of a batch see, as rows of a cache that has a row for each slot and KV head."""
 
-    key_rows: Tensor  # for each request and KV head
+    rows: Tensor  # for each request and KV head
     mask: Tensor  # likewise
-    value_rows: Tensor  # for each request and query head
 
 
 class BatchedAttention(TorchNativeAttnBackend):
@@ -22,7 +21,7 @@ class BatchedAttention(TorchNativeAttnBackend):
 
     def init_forward_metadata(self, batch: Any) -> None:
         super().init_forward_metadata(batch)
-        self._visible: dict[tuple[int | None, int, int], _Visible] = {}
+        self._visible: dict[tuple[int | None, int], _Visible] = {}
 
     def get_cpu_graph_seq_len_fill_value(self) -> int:
         """Return the length of the requests with which DP attention pads a batch."""
@@ -48,10 +47,10 @@ class BatchedAttention(TorchNativeAttnBackend):
     def _one_token_each(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
         """Attend by batched products, which take a third of SDPA's time for so few queries."""
         keys, values = self._buffers(layer)
-        kind = _span(layer), keys.shape[1], query.shape[1]
+        kind = _span(layer), keys.shape[1]
         if kind not in self._visible:
             self._visible[kind] = self._find_visible(batch, *kind)
-        rows, mask, value_rows = self._visible[kind]
+        rows, mask = self._visible[kind]
         key = embedding(rows, keys.flatten(0, 1)).float()
         # The query heads that share a KV head stand in for a sequence of queries.
         grouped = query.reshape(len(rows), -1, query.shape[-1]).float()
@@ -61,14 +60,10 @@ class BatchedAttention(TorchNativeAttnBackend):
         else:
             of_sinks = sinks.float().repeat(len(query)).view(len(rows), -1, 1)
             weights = torch.cat([scores, of_sinks], -1).softmax(-1)[..., :-1]
-        if values.dtype == torch.float32:  # embedding_bag copies no values, but it would round a bf16 cache's weights
-            shares = weights.flatten(0, 1)
-            attended = embedding_bag(value_rows, values.flatten(0, 1), mode="sum", per_sample_weights=shares)
-        else:
-            attended = torch.bmm(weights, embedding(rows, values.flatten(0, 1)).float())
+        attended = torch.bmm(weights, embedding(rows, values.flatten(0, 1)).float())
         return attended.view(*query.shape[:2], -1).to(query.dtype)
 
-    def _find_visible(self, batch: Any, span: int | None, heads: int, query_heads: int) -> _Visible:
+    def _find_visible(self, batch: Any, span: int | None, heads: int) -> _Visible:
         lengths = batch.seq_lens[:, None]
         longest = int(lengths.max())
         width = min(span or longest, longest)
@@ -79,7 +74,7 @@ class BatchedAttention(TorchNativeAttnBackend):
         slots = self.req_to_token_pool.req_to_token[batch.req_pool_indices[:, None], positions.where(is_used, first)]
         rows = (slots[:, None] * heads + torch.arange(heads)[:, None]).flatten(0, 1)
         mask = torch.where(is_used, 0.0, -torch.inf).repeat_interleave(heads, 0)
-        return _Visible(rows, mask[:, None], rows.repeat_interleave(query_heads // heads, 0))
+        return _Visible(rows, mask[:, None])
 
     def _request_by_request(self, query: Tensor, layer: Any, batch: Any, sinks: Tensor | None) -> Tensor:
         counts = list(batch.extend_seq_lens_cpu)
