@@ -21,6 +21,7 @@ ARCHITECTURE = Architecture(name="Ministral", blocks=(DECODER, DENSE_MLP), sglan
 """
 
 
+@pytest.mark.slow
 def test_one_file_adds_a_family_that_samples_trains_and_exports(tmp_path, monkeypatch):
     monkeypatch.setitem(models.FAMILIES, "ministral", dict(head_dim=16, sliding_window=128))
     model = models.save_tiny_model(tmp_path / "model", "ministral")

@@ -216,6 +216,7 @@ def test_episodes_go_with_other_features(shells, model, tmp_path, keys):
     assert len(steps) == 2 and all(step[GAP] < 1e-4 and step["perf/computed_tokens"] > 0 for step in steps)
 
 
+@pytest.mark.slow
 def test_episodes_that_were_played_ahead_survive_a_resume(shells, model, tmp_path, capsys):
     keys = [*data(tmp_path), *ROOM, NO_REWARD, *agent(tmp_path), "algorithm.one_step_off_policy=true"]
     keys += ["placement.pools={actor:1,rollout:1}", "data.val_files=null", "rollout.temperature=2"]
@@ -227,6 +228,7 @@ def test_episodes_that_were_played_ahead_survive_a_resume(shells, model, tmp_pat
     assert resumed[-1]["training/off_policy/staleness"] == 1 and "samples anew" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_harness_in_another_process_trains_on_the_tokens_that_its_usage_reports(shells, model, tmp_path):
     harness = """
         import json, sys, openai

@@ -56,6 +56,7 @@ def after_sync(run, step, action):
     run.rollout.load_weights = then_act
 
 
+@pytest.mark.slow
 def test_no_step_waits_for_a_slow_episode_until_it_would_be_too_old(shells, model, tmp_path):
     """The pool is shared, and the time for which it trains counts against no episode's limit."""
 
@@ -92,7 +93,8 @@ def test_dropped_groups_failed_episodes_and_a_dead_worker_are_counted(shells, mo
     assert "episodes start again, since their worker died" in notes and "the sandbox is down" in notes
 
 
-@pytest.mark.parametrize("bound", [2, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("bound", [2, 0])
 def test_a_resume_trains_each_prompt_once_though_an_episode_was_in_flight(shells, model, tmp_path, bound):
     stopping = "trainer={stop_after_step:2,save_freq:1,max_actor_ckpt_to_keep:1}"
     with tiny_run(shells, model, tmp_path, *keys(tmp_path, 6, SEPARATE, stopping)) as run:

@@ -29,6 +29,7 @@ def test_the_command_lists_its_parts_by_priority_with_only_the_benchmarks_alone(
     assert names == [part.name for part in all_parts(is_small=True)] and len(set(names)) == len(names)
 
 
+@pytest.mark.slow
 def test_every_gpu_test_can_be_collected_and_is_in_a_part(tmp_path):
     command = [sys.executable, "-m", "pytest", "-m", "gpu", "--collect-only", "-qq", "-p", "gpu_box.pytest_plugin"]
     (tmp_path / "passed.txt").write_text("an earlier test\n")

@@ -89,6 +89,7 @@ def hang_while_the_disk_is_slow(worker, gate):
     time.sleep(600)
 
 
+@pytest.mark.slow
 def test_a_failed_run_waits_for_a_silent_write_and_not_for_its_hung_worker(held_run, tmp_path):
     with pytest.raises(RunError, match="a peer failed"), held_run() as run:
         next(step for step in steps_with_the_second_save_held(run, tmp_path / "gate") if step == 5)

@@ -163,9 +163,8 @@ def test_every_change_is_named_and_users_files_are_kept_without_secrets(command,
     assert KEY[:-1].encode() not in everything and b"hunter2" not in everything
 
 
-@pytest.mark.parametrize(
-    "ahead", ["max_staleness=2", pytest.param("one_step_off_policy=true", marks=pytest.mark.slow)], ids=lambda key: key
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("ahead", ["max_staleness=2", "one_step_off_policy=true"], ids=lambda key: key)
 def test_episodes_of_an_edited_agent_are_played_again(command, tiny, tmp_path, ahead):
     agent = tmp_path / "agent.py"
     agent.write_text(AGENT.format(score=1.0))

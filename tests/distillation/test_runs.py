@@ -44,6 +44,7 @@ def gradient_norm(model, loss):
     return float(torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]))
 
 
+@pytest.mark.slow
 def test_two_teachers_of_other_widths_and_layouts_teach_their_own_rows_with_no_reward(shells, tiny, tmp_path):
     folders = dict(even=tiny(**TEACHER), odd=tiny("mistral"))
     rows = [dict(prompt=f"{n}+{n}=", facts=dict(kind=list(folders)[n % 2])) for n in range(4)]

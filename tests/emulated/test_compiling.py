@@ -64,6 +64,7 @@ def announcements(output):
     return re.findall(r"^\[megaflow, thread \d+\] (compiling .*|done)", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_a_worker_announces_each_compile_and_the_next_one_repeats_none(tmp_path):
     (tmp_path / "kernels.py").write_text(TUNED_KERNEL)
     variables = dict(NULL_GPU_MODE="count", SGLANG_CACHE_DIR=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path / "triton"))
@@ -166,6 +167,7 @@ def assert_compiled_once_for_an_h100(name, mode, folder):
     assert all(b"sm_90a" in path.read_bytes() for path in kept)
 
 
+@pytest.mark.slow
 def test_flash_attention_4_compiles_for_an_h100_once_for_all_lengths(tmp_path):
     assert_compiled_once_for_an_h100("Qwen3-8B", "one call", tmp_path)
 

@@ -32,6 +32,7 @@ def test_one_gpu_resumes_on_a_shared_pool(tmp_path):
     assert "not tried, since separate pools need 2 GPUs" in output
 
 
+@pytest.mark.slow
 def test_a_host_without_a_compiler_fails_in_one_line(tmp_path):
     on_null_gpu("true")  # the emulator itself is built with the compiler
     states, output = doctor(tmp_path, 1, CUDA_VISIBLE_DEVICES="0", CC="no-such-compiler")

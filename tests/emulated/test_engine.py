@@ -8,7 +8,7 @@ from tests.emulated.launcher import ROOT, on_null_gpu, pytest_on_null_gpu
 from tests.emulated.support import downloaded_extra
 
 ENGINE_TESTS = sorted((ROOT / "tests/training").glob("test_gpu*.py"))
-# Every rank of every case imports Megatron anew, so the default suite takes the kernels and one case of most kinds.
+# Every rank of every case imports Megatron anew, so the default suite takes the kernels and a few cases.
 FIRST_CHOICE = " or ".join(
     [
         "test_gpu_kernels",
@@ -18,12 +18,6 @@ FIRST_CHOICE = " or ".join(
         "(host_wait and qwen3_moe)",
         "(offloading and actor)",
         "adams_state",
-        "(float32_equals and block)",
-        "repeated_tokens",
-        "three_steps_on_the_host",
-        "(full_determinism and qwen3_moe)",
-        "lora_in_bfloat16",
-        "teacher_in_bfloat16",
     ]
 )
 WITH_TRANSFORMER_ENGINE = " or ".join(

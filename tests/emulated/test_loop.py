@@ -38,29 +38,31 @@ def assert_sampled_ahead(rows, seen):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("algorithm", "ahead"), [("grpo", []), pytest.param("ppo", AHEAD, marks=pytest.mark.slow)])
-def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorithm, ahead):
+@pytest.mark.parametrize(
+    ("algorithm", "ahead", "tp"), [("grpo", [], 1), pytest.param("ppo", AHEAD, 2, marks=pytest.mark.slow)]
+)
+def test_a_shared_pool_releases_saves_and_resumes(tiny, tmp_path, algorithm, ahead, tp):
     """It begins on policy and with all memory on the card. It resumes with offloading, and may sample ahead."""
     model = tiny("qwen3", tie_word_embeddings=False, **SHAPE)
     seen = tmp_path / "seen"
     keys = [
         *ALGORITHMS[algorithm],
-        *(megatron(role, tp=2) for role in ("actor", "critic", "ref")),
-        "rollout.tensor_model_parallel_size=2",
-        "trainer.n_gpus_per_node=2",
+        *(megatron(role, tp=tp) for role in ("actor", "critic", "ref")),
+        f"rollout.tensor_model_parallel_size={tp}",
+        f"trainer.n_gpus_per_node={tp}",
     ]
     assert len(train_watched(model, tmp_path, *keys, "trainer.stop_after_step=1")) == 1
-    assert_sglang_holds(model, seen / "start-0", tp=2)
+    assert_sglang_holds(model, seen / "start-0", tp=tp)
     assert_every_matrix_moved(seen / "start-0", seen / "1")
 
     keys += [f"{role}.megatron={OFFLOAD}" for role in ("actor", "critic")] + ["ref.megatron.param_offload=true"]
     rows = train_watched(model, tmp_path, *keys, *ahead)
-    for rank in range(2):
+    for rank in range(tp):
         resumed = held_by_sglang(seen / "start-1", rank)
         torch.testing.assert_close(resumed, held_by_sglang(seen / "1", rank), rtol=0, atol=0)
     assert_every_matrix_moved(seen / "1", seen / "2")
     last = seen / ("3" if ahead else "2")
-    assert_sglang_holds(tmp_path / "run/final", last, tp=2)
+    assert_sglang_holds(tmp_path / "run/final", last, tp=tp)
     assert_trained(rows, last, algorithm)
     if ahead:
         assert_sampled_ahead(rows, seen)
@@ -69,12 +71,13 @@ def test_a_shared_pool_at_tp2_releases_saves_and_resumes(tiny, tmp_path, algorit
     assert all(counters["pinned_bytes"] > 2**19 for ranks in processes["trainers"].values() for counters in ranks)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "ahead"),
     [
         ("grpo", AHEAD),
-        pytest.param("ppo", [], marks=pytest.mark.slow),
-        pytest.param("grpo", [*AHEAD, "rollout.at_sync=keep_cache"], marks=pytest.mark.slow),
+        ("ppo", []),
+        ("grpo", [*AHEAD, "rollout.at_sync=keep_cache"]),
     ],
 )
 def test_separate_pools_train_experts(tiny, tmp_path, algorithm, ahead):

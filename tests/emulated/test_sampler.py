@@ -20,12 +20,13 @@ def replica(tiny):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
         ("gemma3_text", {}),
-        pytest.param("deepseek_v3", R3_WITH_DP, marks=pytest.mark.slow),
-        pytest.param("qwen3", dict(deterministic=True, top_p=0.9), marks=pytest.mark.slow),
+        ("deepseek_v3", R3_WITH_DP),
+        ("qwen3", dict(deterministic=True, top_p=0.9)),
     ],
 )
 def test_every_path_agrees_with_transformers_after_a_release(replica, family, keys):

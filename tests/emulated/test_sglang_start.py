@@ -25,6 +25,7 @@ worker.stop()
 """
 
 
+@pytest.mark.slow
 def test_a_replica_starts_without_megatron_or_a_toolkit_and_with_all_its_graphs(tiny, tmp_path):
     model = tiny("qwen3", hidden_size=256, head_dim=64, num_hidden_layers=1)
     log = on_null_gpu(

@@ -38,6 +38,7 @@ def mixed(tmp_path):
     return [write_mix(tmp_path / "mix.jsonl"), THREE_TO_ONE, reward, "data.max_response_length=6"]
 
 
+@pytest.mark.slow
 def test_the_token_baseline_at_tp2_with_reinforce_on_shuffled_mini_batches(shells, tiny, tmp_path):
     keys = [
         megatron("actor", tp=2),

@@ -86,6 +86,7 @@ def test_ppo_equals_plain_pytorch(single_rank_ppo, tiny):
                 "rollout.tensor_model_parallel_size=2",  # each replica spans two nodes
             ],
             id="separate pools",
+            marks=pytest.mark.slow,
         ),
     ],
 )

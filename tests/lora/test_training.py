@@ -108,12 +108,13 @@ def test_an_adapter_whose_experts_peft_has_given_twice_the_rank(tiny, tmp_path):
     assert_trains_as_peft(folder, adapter, Case("qwen3_moe"), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saved", "resumed"),
     [
         (Case("qwen3_moe", tp=2, ep=2), Case(pp=2, dp=2)),
-        pytest.param(Case("qwen3_5_moe", pp=2, dp=2), Case(tp=2, dp=2, ep=4), marks=pytest.mark.slow),
-        pytest.param(Case("gpt_oss", dp=2, ep=2), Case(), marks=pytest.mark.slow),
+        (Case("qwen3_5_moe", pp=2, dp=2), Case(tp=2, dp=2, ep=4)),
+        (Case("gpt_oss", dp=2, ep=2), Case()),
     ],
     ids=str,
 )

@@ -91,6 +91,7 @@ assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 """
 
 
+@pytest.mark.slow
 def test_a_cluster_in_a_thread_leaves_no_process_after_an_exception(tiny, tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     command = [sys.executable, "-c", _IN_A_THREAD, tiny()]

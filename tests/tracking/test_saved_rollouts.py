@@ -66,6 +66,7 @@ def test_saved_rollouts_hold_the_tokens_and_train_to_the_same_weights(shells, ti
     )
 
 
+@pytest.mark.slow
 def test_stale_episodes_with_routes_train_again_at_another_layout(shells, tiny, tmp_path):
     keys = [R3, f"rollout.agent.function={write(tmp_path / 'agent.py', AGENT)}:solve", "algorithm.max_staleness=1"]
     keys += ["data.max_response_length=64", "actor.ppo_max_token_len_per_gpu=256", "data.train_batch_size=2"]

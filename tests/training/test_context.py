@@ -114,6 +114,7 @@ def test_a_checkpoint_crosses_cp_sizes(tiny, tmp_path):
         assert_tensors_match(ranks, three_oracle_steps(tiny())["parameters"], 1e-5)
 
 
+@pytest.mark.slow
 def test_grpo_syncs_from_cp(shells, tiny, tmp_path):
     keys = [
         "actor={megatron:{context_parallel_size:2},ppo_max_token_len_per_gpu:16}",
