@@ -11,6 +11,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow
 import torch
 
@@ -202,8 +203,9 @@ def _sample(config: Config, player: Player, prompts: Prompts, tokenizer: Any, jo
         block = math.ceil(_FILLS_A_BLOCK * keys.max_num_seqs * player.rollout.settings.replicas / keys.n)
     progress = Progress("generated", len(prompts), len(prompts) - len(missing))
     cut_off = 0
-    for first in range(0, len(missing), block):
-        rows = missing[first : first + block].tolist()
+    # No block is left short, since one failure could be too large a share of it.
+    for part in np.array_split(missing, max(len(missing) // block, 1)):
+        rows = part.tolist()
         generation = player.generate(prompts.batch(rows).repeat(keys.n), training_sampling(config), "generate")
         if player.has_agents:
             generation.result()

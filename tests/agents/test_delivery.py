@@ -39,11 +39,11 @@ def trained(player, outcome):
     return [player.tokenizer.decode(row.response[row.turns >= 0].tolist()) for row in outcome.rows]
 
 
-def sent(access, **fields):
+def sent(access, link=None, **fields):
     """Return a socket on which a request has gone out."""
     url = urllib.parse.urlparse(access["base_url"])
     body = json.dumps({"messages": ASKING} | fields)
-    link = socket.create_connection((url.hostname, url.port), timeout=30)
+    link = link or socket.create_connection((url.hostname, url.port), timeout=30)
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: here\r\nAuthorization: Bearer {access['api_key']}"
     link.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
     return link
@@ -92,6 +92,21 @@ def test_a_request_is_a_retry_only_if_its_reply_was_left_unread(tmp_path, reads,
                 if has_patience:
                     last = link.recv(9999)
     assert trained(player, player.outcome) == [reply + END for reply in replies] and replies[-1].encode() in last
+
+
+def test_a_refused_request_shows_that_the_reply_before_it_was_read(tmp_path):
+    player = player_of(tmp_path, WAITING_AGENT)
+    player.gate.set()
+    with episode(player, f"first{END}", f"second{END}") as access:
+        with sent(access) as link:
+            while b"usage" not in link.recv(9999):
+                pass
+            sent(access, link, n=2)
+            link.recv(1, socket.MSG_PEEK)  # the refusal stays unread, so closing resets the connection
+        with sent(access) as link:
+            while b"usage" not in link.recv(9999):
+                pass
+    assert trained(player, player.outcome) == [f"first{END}", f"second{END}"]
 
 
 @pytest.mark.parametrize("api", ["openai", "anthropic"])

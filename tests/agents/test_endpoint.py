@@ -5,7 +5,9 @@ import httpx
 import openai
 import pytest
 
+from megaflow.agents.endpoint.admission import Admission
 from megaflow.agents.endpoint.server import MOST_BODY_BYTES
+from megaflow.inference.generator import NoReplicaLeft
 from tests.agents.support import ASKING, END, HERMES, TOOLS, WAITING_AGENT, Player, episode, hermes, write
 from tests.support.chat import said
 
@@ -116,6 +118,16 @@ def test_a_bad_request_is_refused_and_samples_nothing(player):
                 assert client.post(path, content=body).status_code == 400
             assert client.post(path, content=b" " * (MOST_BODY_BYTES + 1)).status_code == 413
     assert not player.script.requests
+
+
+def test_a_failure_of_the_sampler_is_not_blamed_on_the_request(player, monkeypatch):
+    async def lose_every_replica(*arguments):
+        raise NoReplicaLeft("every replica is lost")
+
+    monkeypatch.setattr(Admission, "reply", lose_every_replica)
+    with episode(player) as access, pytest.raises(openai.InternalServerError, match="every replica") as caught:
+        openai.OpenAI(**access).chat.completions.create(model="m", messages=ASKING)
+    assert caught.value.status_code == 503
 
 
 def test_an_overlong_context_gets_the_error_that_clients_expect(player):

@@ -19,7 +19,7 @@ from megaflow.sampling.messages import Sampling
 from tests.agents.support import GAP, NO_REWARD, ROOM, SCORE, TOOL, data, write
 from tests.flows.support import assert_same_model
 from tests.support import oracle
-from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_run, train
+from tests.support.runs import megatron, read_metrics, tiny_overrides, tiny_run, train, write_rows
 
 # It branches, edits its history and retries, and its score depends on all that it has been told.
 BRANCHING = """
@@ -354,6 +354,25 @@ def test_planted_keys_appear_in_no_file_and_not_on_the_console(shells, model, tm
     assert sum(path.stat().st_size for path in logs) < 9 << 20 and "asking with\n***" in "".join(
         map(Path.read_text, logs)
     )
+
+
+FAILS_ON_THE_LAST_ROW = """
+async def agent(task, model):
+    await model.chat(task.messages)
+    if task.messages[-1]["content"] == "last":
+        raise KeyError("index")
+"""
+
+
+@pytest.mark.slow
+def test_generate_never_judges_failures_by_a_few_rows_that_are_left_over(shells, model, tmp_path):
+    agent = f"rollout.agent.function={write(tmp_path / 'fails.py', FAILS_ON_THE_LAST_ROW)}:agent"
+    rows = write_rows(tmp_path / "in.jsonl", ["a", "b", "c", "d", "last"])
+    keys = [f"data.path={rows}", f"data.output_path={tmp_path / 'out.jsonl'}", "data.max_response_length=8"]
+    keys += ["rollout.agent.max_concurrent=4", "rollout.agent.max_failure_share=0.25"]
+    assert main(["generate", f"model.path={model}", agent, *keys]) == 0
+    written = [json.loads(json.loads(line)["episodes"][0]) for line in (tmp_path / "out.jsonl").open()]
+    assert [episode["failed"] for episode in written] == [False] * 4 + [True]
 
 
 def test_generate_writes_whole_episodes(shells, model, tmp_path):

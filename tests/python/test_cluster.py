@@ -192,6 +192,7 @@ def test_a_mistake_raises_at_once_and_costs_nothing(tiny, tmp_path):
             (lambda: sampler.sample([[1]], n=0, max_tokens=4), "n should be"),
             (lambda: sampler.sample([[1]], max_tokens=40), "rollout.max_model_len=40"),
             (lambda: sampler.sample([[1]], max_tokens=4, top_p=2), "from 0 to 1"),
+            (lambda: sampler.sample([[1]], max_tokens=4, stop=["a"] * 33), "up to 32"),
         ]:
             with pytest.raises(UserError, match=cause):
                 call()
@@ -240,6 +241,19 @@ def test_a_failure_that_nobody_waits_for_fails_the_sync_the_export_and_the_closi
         later = cluster.sync_weights(), cluster.trainer.export(tmp_path / "stale")
     assert all("an earlier call to the trainer has failed" in str(call.exception()) for call in later)
     assert not (tmp_path / "stale").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(300)
+def test_closing_does_not_wait_for_the_peers_of_a_rank_that_failed(tiny):
+    def break_the_second_rank(worker):
+        if worker.place.index == 1:
+            worker.engine.head = None
+
+    keys = {"model.path": tiny(), "trainer.n_gpus_per_node": 2} | layout(tensor_model=2)
+    with megaflow.Cluster(keys) as cluster:
+        on_workers(cluster.trainer, break_the_second_rank)
+        assert "actor worker 1" in str(cluster.trainer.forward_backward(weighted_rows(0, 2)).exception())
 
 
 def test_adapters_train_and_reach_the_sampler(tiny, tmp_path):
