@@ -64,20 +64,21 @@ class Loaded(NamedTuple):
     translation: Translation
     overridden: frozenset[str] = frozenset()  # the keys that the overrides set to something other than null
 
+    def accepted(self) -> Config:
+        """Return the config and print its notes, or raise all of its faults."""
+        refuse(self.faults)
+        for line in self.translation.notes():
+            print(f"note: {line}", file=sys.stderr)
+        return self.config
+
 
 def load_config(recipe: Recipe = None, overrides: Overrides = ()) -> Config:
     """`recipe` is the name of a shipped recipe or a YAML file's path. All faults are reported together."""
-    return accepted(read_settings(recipe, overrides))
-
-
-def accepted(loaded: Loaded) -> Config:
-    refuse(loaded.faults)
-    for line in loaded.translation.notes():
-        print(f"note: {line}", file=sys.stderr)
-    return loaded.config
+    return read_settings(recipe, overrides).accepted()
 
 
 def read_settings(recipe: Recipe, overrides: Overrides | None) -> Loaded:
+    """Compose a config as `load_config` does, but return its faults and notes with it."""
     if not isinstance(recipe, str | os.PathLike | None):
         raise UserError(f"the recipe should be a name or a path, not a {type(recipe).__name__}; keys come after it")
     if isinstance(overrides, str) or not isinstance(overrides, Sequence | Mapping | None):

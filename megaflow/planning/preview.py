@@ -34,14 +34,13 @@ class ShownSequence(NamedTuple):
     tokens: int
     stretches: list[Stretch]
 
+    def as_json(self) -> dict[str, object]:
+        trained = [stretch.text for stretch in self.stretches if stretch.is_trained]
+        return {"row": self.row, "text": "".join(stretch.text for stretch in self.stretches), "trained": trained}
 
-class Preview(NamedTuple):
-    sequences: list[ShownSequence]
-    notes: list[str]
 
-
-def preview(config: Config, count: int) -> Preview:
-    """Render the first `count` rows. Only the model's config and tokenizer are read."""
+def first_rows(config: Config, count: int) -> tuple[list[ShownSequence], list[str]]:
+    """Return the first `count` rows as text, and notes on them. Only the model's config and tokenizer are read."""
     key = "data.path" if config.data.path and not config.data.train_files else "data.train_files"
     files = config.data.train_files or config.data.path
     if not config.model.path or not files:
@@ -67,10 +66,10 @@ def preview(config: Config, count: int) -> Preview:
         examples.extend(of_row)
         for example in of_row.rows:
             sequences += _of_example(index, example, renderer.encoder, is_for_classifier=classifier is not None)
-    return Preview(sequences, [*examples.notices(key, config.data.max_length), *examples.findings.lines(key)])
+    return sequences, [*examples.notices(key, config.data.max_length), *examples.findings.lines(key)]
 
 
-def _of_prompts(key: str, rows: list[Row], renderer: Renderer, config: Config) -> Preview:
+def _of_prompts(key: str, rows: list[Row], renderer: Renderer, config: Config) -> tuple[list[ShownSequence], list[str]]:
     prompts = prompts_of(rows, renderer, config.data)
     numbered = enumerate(row.origin for row in rows)
     sequences = []
@@ -78,7 +77,7 @@ def _of_prompts(key: str, rows: list[Row], renderer: Renderer, config: Config) -
         index = next(index for index, origin in numbered if origin == prompt.origin)  # past any that were dropped
         stretch = Stretch(renderer.encoder.decode(prompt.tokens.tolist()), is_trained=False)
         sequences.append(ShownSequence(index, prompt.origin, len(prompt.tokens), [stretch]))
-    return Preview(sequences, [*prompts.notices(key), *prompts.findings.lines(key)])
+    return sequences, [*prompts.notices(key), *prompts.findings.lines(key)]
 
 
 def _of_example(index: int, example: Example, encoder: Encoder, is_for_classifier: bool) -> Iterator[ShownSequence]:

@@ -61,10 +61,8 @@ def python_names():
 
 def flags():
     found = {}
-    for command, module in cli._COMMANDS.items():
-        parser = argparse.ArgumentParser(add_help=False)
-        module.add_arguments(parser)
-        for action in parser._actions:
+    for command, parser in cli.add_commands(argparse.ArgumentParser()).items():
+        for action in parser._actions[1:]:  # the first is --help
             for flag in action.option_strings or [action.metavar]:
                 found[f"{command} {flag}"] = f"takes {action.nargs}, default {action.default}"
                 found |= {f"{command} {flag} {choice}": "a choice" for choice in action.choices or ()}
