@@ -10,9 +10,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.session import ray_session
-from megaflow.cluster.toolkit import export_toolkit
+from megaflow.cluster.toolkit import export_kernel_cache, export_toolkit
 from megaflow.engines.sglang.cuda import prepare_cuda
 from megaflow.internals.ray import logs_of_this_node
 

@@ -1,5 +1,6 @@
 """Pools of devices. A pool runs one call at a time, in the order submitted, and decides whose memory is on it."""
 
+import os
 import re
 import threading
 import time
@@ -13,15 +14,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from megaflow.cluster.host_memory import host_memory
 from megaflow.cluster.node import grant_requests, request_copy, withdraw_request
-from megaflow.cluster.on_node import Inspector, describe, sees, with_rays_logs
+from megaflow.cluster.shell import SHOW_STACKS
 from megaflow.cluster.stopwatch import Stopwatch
 from megaflow.errors import RunError, UserError
-from megaflow.internals.ray import free_resources
+from megaflow.internals.ray import free_resources, logs_of_this_node
 from megaflow.tracking.compiling import CompileReporter
 
 type Bundle = dict[str, Any]
@@ -30,6 +33,8 @@ _WAIT_S = 120
 _WAIT_IF_TOO_SMALL_S = 10
 _ANSWER_DEADLINE_S = 300
 _LOGS_DEADLINE_S = 15
+
+_APPEARS_WITHIN_S = 15
 
 
 class NoRoom(RunError):
@@ -274,3 +279,47 @@ def _answers(tasks: list[Any], nodes: list[str]) -> Iterator[Any]:
             raise RunError(f"the node {node} did not start a process in {_ANSWER_DEADLINE_S} s") from None
         except ray.exceptions.RayError as error:
             raise RunError(f"the node {node} cannot run megaflow, which every node needs: {error}") from None
+
+
+def describe() -> tuple[str, int, int]:
+    """Return the GPUs' names, the number of cores and the bytes of memory.
+
+    Run it as a task that takes a bundle's GPUs, so that Ray names them as the site's CUDA_VISIBLE_DEVICES does.
+    """
+    gpus = ",".join(ray.get_runtime_context().get_accelerator_ids()["GPU"])
+    return gpus, len(os.sched_getaffinity(0)), host_memory()
+
+
+def sees(path: Path) -> bool:
+    """Say whether this node sees a path. A network file system may take a moment to show a new file."""
+    deadline = time.monotonic() + _APPEARS_WITHIN_S
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        with suppress(OSError):
+            os.listdir(path.parent)  # makes NFS ask its server again
+        time.sleep(0.5)
+    return os.path.exists(path)
+
+
+def with_rays_logs(action: Callable[..., None], *arguments: Any) -> None:
+    """Call `action` with the folder of this node's Ray logs and this job's id."""
+    action(logs_of_this_node(), ray.get_runtime_context().get_job_id(), *arguments)
+
+
+class Inspector:
+    """A Ray actor that looks at the processes of the workers on its node."""
+
+    def in_state(self, pid: int, state: str) -> list[str]:
+        """Return which of a worker's processes, such as SGLang's schedulers, are in one of psutil's states."""
+        found = []
+        with suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(pid)
+            for process in worker, *worker.children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if process.status() == state:
+                        found.append(f"{process.pid} ({process.name()})")
+        return found
+
+    def show_stacks(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, SHOW_STACKS)
+            time.sleep(0.5)  # for it to write them

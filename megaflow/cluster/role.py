@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from megaflow.cluster.group import Worker, WorkerGroup, WorkerSettings, remote
-from megaflow.cluster.kernel_cache import export_kernel_cache
 from megaflow.cluster.pools import Pool, Pools, Residence
 from megaflow.cluster.shell import Place
-from megaflow.cluster.toolkit import require_c_compiler
+from megaflow.cluster.toolkit import export_kernel_cache, require_c_compiler
 from megaflow.errors import UserError
 from megaflow.tracking.compiling import announce_compiling
 from megaflow.weights.link import Rendezvous

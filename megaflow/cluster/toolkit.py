@@ -1,4 +1,4 @@
-"""Find the compilers and the CUDA toolkit that kernels need at run time. Each is judged by compiling with it."""
+"""Find the compilers, the CUDA toolkit and the cache folder that kernels need. Compilers are tested by compiling."""
 
 import ctypes
 import hashlib
@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import re
 import shutil
+import stat
 import subprocess
 import sysconfig
 import tempfile
@@ -16,7 +17,6 @@ from typing import NamedTuple
 
 import psutil
 
-from megaflow.cluster.kernel_cache import kernel_cache
 from megaflow.errors import UserError
 
 _DEADLINE_S = 300
@@ -33,6 +33,19 @@ _KERNEL = """
 #endif
 __global__ void probe(cuda::std::int32_t* values) { values[threadIdx.x] += 1; }
 """
+
+# Not TMPDIR, which in a worker is Ray's folder and ends with the run.
+_LOCAL_FOLDERS = Path("/var/tmp"), Path("/tmp")
+# SGLang's import sets only some of these, and trainers do not import it. FlashInfer and DeepGEMM follow SGLang.
+_CACHES = {
+    "SGLANG_JIT_CACHE_DIR": "jit",
+    "TRITON_CACHE_DIR": "triton",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "CUTE_DSL_CACHE_DIR": "cute",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "CUDA_CACHE_PATH": "nv",  # the driver's own, for code that a library ships as PTX
+}
 
 
 class CompileError(Exception):
@@ -182,3 +195,45 @@ def _build_kernel(home: Path, linker: str) -> str:
         run_compiler([nvcc, "-std=c++20", "-arch=sm_90", "-Xcompiler", "-fPIC", "-c", source, "-o", compiled])
         run_compiler([linker, "-shared", compiled, *libraries, "-o", source.with_suffix(".so")])
     return "".join(re.findall(r", V([\d.]+)", run_compiler([nvcc, "--version"])))
+
+
+def kernel_cache() -> Path:
+    """Return `SGLANG_CACHE_DIR`, or else a private folder on the node's own disk.
+
+    The libraries' default is the home folder. That is often on a network file system, where their locks can hang.
+    """
+    chosen = os.environ.get("SGLANG_CACHE_DIR")
+    if chosen:
+        folder = Path(chosen).expanduser().absolute()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(f"cannot make SGLANG_CACHE_DIR={chosen}: {error.strerror}") from None
+        return folder
+    candidates = [parent / f"megaflow-kernels-{os.getuid()}" for parent in _LOCAL_FOLDERS]
+    for folder in candidates:
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            if _is_safe_for_code(folder):
+                return folder
+    raise UserError(
+        f"compiled kernels need a folder that is yours alone and not mounted noexec, and neither "
+        f"{' nor '.join(map(str, candidates))} is; name one on a local disk in SGLANG_CACHE_DIR"
+    )
+
+
+def export_kernel_cache() -> None:
+    """Point the compilers' caches there, except those that the user has placed."""
+    folder = kernel_cache()
+    os.environ["SGLANG_CACHE_DIR"] = str(folder)
+    for variable, name in _CACHES.items():
+        os.environ.setdefault(variable, str(folder / name))
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")  # or each process would time a kernel's variants again
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+
+
+def _is_safe_for_code(folder: Path) -> bool:
+    """Workers run what is in it, and on a shared node anyone could have made a folder of that name."""
+    status = folder.lstat()
+    is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
+    return is_private and not os.statvfs(folder).f_flag & os.ST_NOEXEC

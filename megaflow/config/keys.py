@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import operator
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
@@ -10,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from megaflow.config.schema import INHERITED, Config
+from megaflow.config.schema.distillation import TeacherConfig
 
 VERL_PREFIX = "actor_rollout_ref."
 # Each rule of a key, with pydantic's name for it. In messages, our words take the place of its longer ones.
@@ -31,6 +33,8 @@ _OF_EVALS_MODELS = (
     "trainer.n_gpus_per_node",
     "trainer.call_timeout_s",
 )
+
+_FREE_OPTIONS = "megatron.transformer_kwargs."
 
 
 class Key(NamedTuple):
@@ -167,3 +171,42 @@ def _inner(section: Any, name: str) -> Any:
     if not isinstance(section, dict):
         return getattr(section, name)
     return section[name] if isinstance(section.get(name), dict) else {}
+
+
+class RoleKeys(NamedTuple):
+    values: Any  # the section, with the role's own values in place of those that it sets
+    faults: list[str]
+
+
+def role_keys(config: Config, role: str, section: str) -> RoleKeys:
+    """Return a section of the config, with what a flow's own role sets under `roles.NAME`."""
+    return _over(operator.attrgetter(section)(config), config.roles.get(role), f"roles.{role}", section)
+
+
+def teacher_keys(config: Config, name: str) -> RoleKeys:
+    own = config.distillation.teacher_models.get(name)
+    return _over(TeacherConfig(), own, f"distillation.teacher_models.{name}", "a teacher")
+
+
+def _over(section: Any, own: Any, prefix: str, owner: str) -> RoleKeys:
+    if own and not isinstance(own, dict):
+        return RoleKeys(section, [f"{prefix}={own} should hold keys, such as {prefix}.megatron.param_offload"])
+    kind: type = type(section)
+    keys = keys_of(kind)
+    values = {}
+    faults = []
+    for name, value in flatten("", own or {}):
+        if name not in keys:  # as in the section itself, further options of Megatron's may have verl's spelling
+            name = name.replace("megatron.override_transformer_config.", _FREE_OPTIONS)
+        if name.startswith(_FREE_OPTIONS):
+            values[name] = value
+        elif name not in keys:
+            nearest = nearest_key(name, keys)
+            hint = f"; did you mean {prefix}.{nearest}?" if nearest else ""
+            faults.append(f"{prefix}.{name} is not one of the keys that {owner} has{hint}")
+        else:
+            try:
+                values[name] = keys[name].convert(value)
+            except ValueError as error:
+                faults.append(f"{prefix}.{name}={value} {error}")
+    return RoleKeys(with_values(section, values), faults)

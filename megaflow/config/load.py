@@ -18,9 +18,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.config.effort import limited_effort
-from megaflow.config.interpolations import environment_interpolations
 from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, unknown_key_fault, with_values
 from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
+from megaflow.config.saved import environment_interpolations
 from megaflow.config.schema import Config
 from megaflow.config.secrets import learn_secrets
 from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate

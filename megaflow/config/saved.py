@@ -1,18 +1,27 @@
 """The config as a run folder keeps it: a recipe that loads again, and that holds no secret."""
 
 import dataclasses
+import json
 import os
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from megaflow.config.interpolations import carried
 from megaflow.config.keys import KEYS, flatten
 from megaflow.config.schema import Config
 from megaflow.config.secrets import each_text, known_secrets, secrets_in
 
 _SHORTEST_MATCHED = 6  # a shorter value may equal that of any variable
 _AT_THIS_START = "# At this start, the environment gave:\n"
+
+_ENVIRONMENT = "${oc.env:"
+_CARRIED = re.compile(r"\$\{carried:'([0-9a-f]+)'\}")
+_REFERENCE = re.compile(r"(?<!\\)\$\{([\w.]+)\}")
+
+OmegaConf.register_new_resolver("carried", lambda text: _unpacked(text)["value"], replace=True)
 
 
 def to_yaml(config: Config, keep_secrets: bool = False) -> str:
@@ -58,7 +67,7 @@ def _for_another_machine(config: Config) -> dict[str, Any]:
     tree = each_text(values, _escaped)
     for path, written in _from_environment(config).items():
         if ".".join(map(str, path)) not in KEYS:
-            _section(tree, path)[path[-1]] = carried(written, _section(values, path)[path[-1]])
+            _section(tree, path)[path[-1]] = _carried(written, _section(values, path)[path[-1]])
     return tree
 
 
@@ -106,3 +115,48 @@ def _without_secrets(name: str, text: str) -> str:
         elif secret in secrets and secret in text:
             return "???"
     return text
+
+
+def environment_interpolations(tree: DictConfig, values: Mapping[str, Any]) -> list[list[Any]]:
+    """Return the path, the written form and the value of each of `values` that is read from the environment."""
+    raw = OmegaConf.to_container(tree)
+    if _ENVIRONMENT not in str(raw) and not _CARRIED.search(str(raw)):
+        return []
+    return [found for key, value in values.items() for found in _within(key.split("."), _written(raw, key), value)]
+
+
+def _carried(written: Any, value: Any) -> str:
+    """Return an interpolation that gives the value on another machine, and is still saved there as it was written."""
+    return f"${{carried:'{json.dumps({'written': written, 'value': value}).encode().hex()}'}}"
+
+
+def _unpacked(text: str) -> dict[str, Any]:
+    return dict(json.loads(bytes.fromhex(text)))
+
+
+def _within(path: list[Any], written: Any, value: Any) -> Iterator[list[Any]]:
+    if isinstance(written, dict) and isinstance(value, dict):
+        for name in written.keys() & value.keys():
+            yield from _within([*path, name], written[name], value[name])
+    elif found := _CARRIED.fullmatch(str(written)):
+        yield [path, _unpacked(found[1])["written"], value]
+    elif _ENVIRONMENT in str(written):
+        yield [path, written, value]
+
+
+def _written(raw: Any, key: str) -> Any:
+    """Return a key's unresolved value, in which each reference to another key is replaced by that key's."""
+    node = raw
+    for name in key.split("."):
+        if isinstance(node, str):
+            node = _expanded(raw, node)
+        if not isinstance(node, dict) or name not in node:
+            return f"${{{key}}}"
+        node = node[name]
+    return each_text(node, lambda name, text: _expanded(raw, text))
+
+
+def _expanded(raw: Any, text: str) -> Any:
+    if whole := _REFERENCE.fullmatch(text):
+        return _written(raw, whole[1])
+    return _REFERENCE.sub(lambda reference: str(_written(raw, reference[1])), text)

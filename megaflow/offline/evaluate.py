@@ -38,7 +38,7 @@ type _Scored = list[tuple[Row, list[Verdict]]]
 
 
 class Evaluation:
-    """Making one reads and checks the whole input, before Ray starts."""
+    """One run of `megaflow eval`. The constructor reads and checks the whole input, before Ray starts."""
 
     def __init__(self, config: Config, overwrite: bool = False) -> None:
         if not config.data.path:
@@ -46,19 +46,22 @@ class Evaluation:
         if config.reward.truncated_score is not None:
             notice("reward.truncated_score does not apply: a file does not say which responses were cut off")
         self._data = config.data
-        self._models = _scoring_models(config)
-        config = self._models.config if self._models else config
-        self._has_rule = self._models is None or self._models.has_rule
+        self._models: ScoringModels | None = None
+        if config.reward.reward_model.enable or config.judge.model_path:
+            from megaflow.offline import scoring_models
+
+            self._models = scoring_models.ScoringModels(config)
+            config = self._models.config
+        self._has_rule = bool(config.reward.rule_weight)
         self._reward = load_reward(config)
         self._ranking = Ranking("reward", config.reward)
         if config.judge.model_path:
             from megaflow.preflight.judge import judge_faults
 
             refuse(judge_faults(config, {"reward": self._reward}))
-        reads_prompts = (
-            self._reward.manager_source or self._reward.reads_conversation or config.reward.reward_model.enable
-        )
-        self._renderer = _renderer(config) if self._reward.manager_source or self._reward.overlong else None
+        reward = self._reward
+        reads_prompts = reward.manager_source or reward.reads_conversation or config.reward.reward_model.enable
+        self._renderer = _renderer(config) if reward.manager_source or reward.overlong else None
         self._tokenizer: Any = self._renderer.encoder.tokenizer if self._renderer else None
         self._rows = self._responses = 0
         for row in read_rows("data.path", self._data.path, self._data, has_truths=True):
@@ -73,6 +76,7 @@ class Evaluation:
         self._output = Output(self._data, _ADDED, overwrite) if self._data.output_path else None
 
     def run(self) -> dict[str, float]:
+        """Score every row, write the output file if there is one, and return the metrics."""
         tallies: dict[str, Tally] = defaultdict(Tally)
         with ray_session(), ExitStack() as stack:
             if self._models:
@@ -81,15 +85,9 @@ class Evaluation:
                 self._reward = self._reward.with_judge(judge.address, judge.tokenizer)
             pool = stack.enter_context(closing(RewardPool(self._reward, self._tokenizer, {})))
             scoring = Scoring(self._reward, pool, self._responses)
-            progress = Progress("scored", self._rows)
-
-            def scored() -> Iterator[tuple[Row, list[Verdict]]]:
-                for block in self._score(scoring, pool.most_workers):
-                    progress.add(len(block))
-                    yield from block
 
             def tallied() -> Iterator[tuple[Row, list[Verdict]]]:
-                for rows in itertools.batched(scored(), _RANKED_TOGETHER):
+                for rows in itertools.batched(self._scored(scoring, pool.most_workers), _RANKED_TOGETHER):
                     for row, verdicts in self._ranked(rows) if scoring.failures else rows:
                         tallies[source_of(row, self._data)].add(verdicts)
                         yield row, verdicts
@@ -109,24 +107,29 @@ class Evaluation:
         ranked = iter(self._ranking.ranked(verdicts, sources, [False] * len(verdicts), is_for_training=False))
         return [(row, list(itertools.islice(ranked, len(own)))) for row, own in rows]
 
-    def _score(self, scoring: Scoring, workers: int) -> Iterator[_Scored]:
-        """Blocks of rows in order, with just enough of them under way to keep the workers busy."""
-        size = (
-            _WHOLE_BATCH
-            if self._reward.takes_whole_batch or self._models
-            else min(self._rows // 100 + 1, _LARGEST_BLOCK)
-        )
+    def _scored(self, scoring: Scoring, workers: int) -> Iterator[tuple[Row, list[Verdict]]]:
+        """Yield the rows in order with their verdicts. Just enough blocks are under way to keep the workers busy."""
+        size = min(self._rows // 100 + 1, _LARGEST_BLOCK)
+        if self._reward.takes_whole_batch or self._models:
+            size = _WHOLE_BATCH
+        progress = Progress("scored", self._rows)
         waits: deque[Callable[[], _Scored]] = deque()
+
+        def oldest_block() -> _Scored:
+            block = waits.popleft()()
+            progress.add(len(block))
+            return block
+
         for rows in itertools.batched(read_rows("data.path", self._data.path, self._data, has_truths=True), size):
             waits.append(self._submit(rows, scoring))
             if len(waits) * size > 2 * workers * _LARGEST_BLOCK:
-                yield waits.popleft()()
+                yield from oldest_block()
         while waits:
-            yield waits.popleft()()
+            yield from oldest_block()
 
     def _submit(self, rows: Sequence[Row], scoring: Scoring) -> Callable[[], _Scored]:
+        """Start scoring a block of rows. Return a function that waits for their verdicts."""
         calls: list[Call] = []
-        origins = []
         counts = []
         for row in rows:
             source = source_of(row, self._data)
@@ -134,10 +137,10 @@ class Evaluation:
             extra_info = extra_info_of(row, self._data)
             responses = responses_of(row, self._data)
             calls += [(source, response, truth, extra_info, None) for response in responses]
-            origins += [row.origin] * len(responses)
             counts.append(len(responses))
-        tokens = self._response_tokens([call[1] for call in calls], origins) if self._tokenizer is not None else []
         row_of_each = [row for row, count in zip(rows, counts, strict=True) for _ in range(count)]
+        origins = [row.origin for row in row_of_each]
+        tokens = self._response_tokens([call[1] for call in calls], origins) if self._tokenizer is not None else []
         asked = (Asked(prompt_of(row, self._data)) for row in row_of_each)
         request = request_for(self._reward, calls, self._manager_rows(rows, counts, tokens), asked)
         wait = scoring.submit(request, origins) if self._has_rule else list
@@ -183,14 +186,6 @@ class Evaluation:
         # A Parquet column has one type, and a reward may report anything.
         written = [json.dumps(v, ensure_ascii=False) for v in verdicts] if self._output.is_parquet else verdicts
         return row.columns | {"scores": [verdict["score"] for verdict in verdicts], "verdicts": written}
-
-
-def _scoring_models(config: Config) -> "ScoringModels | None":
-    if not (config.reward.reward_model.enable or config.judge.model_path):
-        return None
-    from megaflow.offline.scoring_models import ScoringModels
-
-    return ScoringModels(config)
 
 
 def _renderer(config: Config) -> Renderer:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow
 import torch
@@ -36,12 +36,11 @@ from megaflow.models.hub import Model
 from megaflow.models.tokenizer import load_tokenizer, stop_tokens
 from megaflow.offline.convert.conversion import convert
 from megaflow.offline.convert.sources import find_role
-from megaflow.preflight.agents import context_of, load_agents
 from megaflow.preflight.cluster_plan import ClusterPlan
-from megaflow.preflight.decisions import max_logprob_gap
-from megaflow.preflight.device import card_bytes, choose_device, choose_dtype
+from megaflow.preflight.decisions import card_bytes, max_logprob_gap, on_all_devices
+from megaflow.preflight.inputs import context_of, load_agents
 from megaflow.preflight.memory.budget import Budget
-from megaflow.preflight.memory.replicas import with_replicas_per_gpu
+from megaflow.preflight.memory.fitting import with_replicas_per_gpu
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.sglang_arguments import engine_faults
 from megaflow.roles.rollout import Generation, Player
@@ -59,21 +58,19 @@ _FILLS_A_BLOCK = 8
 _ROLES = {"rollout": ROLLOUT}
 
 
-class ReadableModel(NamedTuple):
-    model: Model
-    files: list[Path]  # of the weights that were named, by which a resumed command knows them again
-
-
 @contextmanager
-def readable_model(keys: ModelConfig, scratch: Path) -> Iterator[ReadableModel]:
-    """A checkpoint is converted into a folder under `scratch`, which lasts as long as the block."""
+def readable_model(keys: ModelConfig, scratch: Path) -> Iterator[tuple[Model, list[Path]]]:
+    """Yield `model.path` as SGLang can read it, and its own weight files, by which a resumed command recognises it.
+
+    A checkpoint is converted into a folder under `scratch`, which lasts as long as the block.
+    """
     assert keys.path
     changes = keys.override_config
     named = Path(keys.path).expanduser().absolute()
     role = find_role(named, say) if _may_be_checkpoint(named) else None
     if role is None or not _may_be_checkpoint(role):  # a finished run means its `final/`
         model = Model.find(str(role or keys.path), config_changes=changes)
-        yield ReadableModel(model, weight_files(model.folder))
+        yield model, weight_files(model.folder)
         return
     scratch.mkdir(exist_ok=True)
     try:
@@ -81,7 +78,7 @@ def readable_model(keys: ModelConfig, scratch: Path) -> Iterator[ReadableModel]:
             converted = Path(folder, "converted")
             convert(str(role), converted)
             files = sorted(file for pattern in _TRAINED_WEIGHTS for file in role.rglob(pattern))
-            yield ReadableModel(Model.find(str(converted), config_changes=changes), files)
+            yield Model.find(str(converted), config_changes=changes), files
     finally:
         with suppress(OSError):  # it stays if responses are in it
             scratch.rmdir()
@@ -93,34 +90,29 @@ def _may_be_checkpoint(path: Path) -> bool:
 
 
 def generate(config: Config, overwrite: bool = False) -> None:
-    # A training recipe's pools are for roles that are not here.
-    path = config.data.path or config.data.train_files
-    config = with_values(config, {"data.path": path, "placement.pools": {}, "placement.roles": {}})
+    """Sample responses to the prompts in `data.path`, and write its rows with them to `data.output_path`."""
+    config = with_values(config, {"data.path": config.data.path or config.data.train_files})
     refuse(_faults(config))
-    device = choose_device(config)
-    placement = Placement.of(config, _ROLES, torch.cuda.device_count() if device == "cuda" else 0)
-    dtype = choose_dtype(config, device)
-    gap = max_logprob_gap(config, getattr(torch, dtype))
-    config = with_values(config, {"trainer.device": device, "model.dtype": dtype, "trainer.max_logprob_gap": gap})
+    config, placement = on_all_devices(config, _ROLES, samples=True)
+    gap = max_logprob_gap(config, getattr(torch, config.model.dtype))
+    config = with_values(config, {"trainer.max_logprob_gap": gap})
     output = Output(config.data, dict.fromkeys(_added_columns(config), pyarrow.list_(pyarrow.string())), overwrite)
-    with readable_model(config.model, journal_folder(output.path)) as readable:
-        _generate(config, readable, placement, output)
+    with readable_model(config.model, journal_folder(output.path)) as (model, files):
+        _generate(config, model, files, placement, output)
 
 
-def _generate(config: Config, readable: ReadableModel, placement: Placement, output: Output) -> None:
+def _generate(config: Config, model: Model, files: list[Path], placement: Placement, output: Output) -> None:
     data = config.data
     device = config.trainer.device
     column = response_column(data)
     has_agents = config.rollout.has_agents
-    model = readable.model
     require_readable(model, f"model.path={config.model.path}")
     refuse(placement.faults(config, _ROLES, {"rollout": model.spec}))
     tokenizer = load_tokenizer(model, "model.path", config.model.trust_remote_code)
     renderer = load_renderer(config, model, tokenizer)
     prompts = _prompts(config, model, renderer, _added_columns(config))
-    model = for_chat(
-        model, config, renderer, bool(prompts.findings.templated) or (has_agents and renderer.has_template)
-    )
+    is_templated = bool(prompts.findings.templated) or (has_agents and renderer.has_template)
+    model = for_chat(model, config, renderer, is_templated)
     agents = _agents(config, model, tokenizer, prompts) if has_agents else None
     max_length = agents.context if agents else prompts.longest + data.max_response_length
     settings = EngineSettings(
@@ -135,7 +127,7 @@ def _generate(config: Config, readable: ReadableModel, placement: Placement, out
         reads_weights=True,
         takes_stop_strings=has_agents,
     )
-    depends_on = _what_samples_depend_on(config, readable.files, prompts)
+    depends_on = _what_samples_depend_on(config, files, prompts)
     with closing(Journal(output.path, len(prompts), depends_on)) as journal:
         if done := len(prompts) - len(journal.missing()):
             say(f"resuming with {done} of {len(prompts)} rows done, from {journal.folder}")

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
@@ -14,13 +13,10 @@ from megaflow.data.files import Row
 from megaflow.episode import Task
 from megaflow.errors import UserError, refuse
 from megaflow.inference.judge import Judge
-from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.cluster_plan import ClusterPlan
-from megaflow.preflight.device import choose_device, choose_dtype
-from megaflow.preflight.inputs import rule_weight
-from megaflow.preflight.judge import load_judges_tokenizer, with_verls_judge
-from megaflow.preflight.models import find_models
-from megaflow.preflight.placement import Placement
+from megaflow.preflight.decisions import on_all_devices
+from megaflow.preflight.judge import with_verls_judge
+from megaflow.preflight.models import find_models, load_tokenizers
 from megaflow.rewards.verdicts import Verdict
 from megaflow.roles.scoring_model import Classifier
 from megaflow.roles.specs import JUDGE, RoleSpec, scoring_model
@@ -32,7 +28,7 @@ _REWARD_MODEL = scoring_model("reward")
 
 
 class ScoringModels:
-    """Making one checks the models, before Ray starts. Both share all devices, and stay on them."""
+    """The constructor checks the models, before Ray starts. Both share all devices, and stay on them."""
 
     def __init__(self, config: Config) -> None:
         config = with_verls_judge(config)
@@ -41,33 +37,18 @@ class ScoringModels:
             if not _REWARD_MODEL.path(config):
                 raise UserError(f"{_REWARD_MODEL.path_key} is not set: give a Hugging Face name or folder")
             roles[_REWARD_MODEL.name] = _REWARD_MODEL
-        device = choose_device(config, samples=JUDGE_ROLE in roles)
+        config, placement = on_all_devices(config, roles, samples=JUDGE_ROLE in roles)
         decided = {
-            "trainer.device": device,
-            "model.dtype": choose_dtype(config, device),
-            "placement.pools": {},  # a training recipe's pools are for roles that are not here
-            "placement.roles": {},
             "judge.free_cache_engine": False,
             "reward.reward_model.megatron.param_offload": False,
-            "reward.reward_model.rule_weight": rule_weight(config.reward),
+            "reward.reward_model.rule_weight": config.reward.rule_weight,
         }
         self.config = config = with_values(config, decided)
         models = find_models(config, roles, needs_weights=True)
-        placement = Placement.of(config, roles, torch.cuda.device_count() if device == "cuda" else 0)
         refuse(placement.faults(config, roles, {name: model.spec for name, model in models.items()}))
-        tokenizers = {
-            name: load_judges_tokenizer(config, model)
-            if name == JUDGE_ROLE
-            else load_tokenizer(model, _REWARD_MODEL.path_key, config.model.trust_remote_code)
-            for name, model in models.items()
-        }
-        self._plan = ClusterPlan(config, placement, roles, models, tokenizers)
+        self._plan = ClusterPlan(config, placement, roles, models, load_tokenizers(config, roles, models))
         self.judge: Judge | None = None
         self._classifier: Classifier | None = None
-
-    @property
-    def has_rule(self) -> bool:
-        return bool(self.config.reward.reward_model.rule_weight)
 
     @contextmanager
     def started(self) -> Iterator[None]:

@@ -9,18 +9,10 @@ import numpy as np
 from megaflow.agents.check import AgentFindings
 from megaflow.data.prompts import Prompts
 from megaflow.planning.layouts import faster_layout, layouts_that_fit, pace_of
-from megaflow.planning.lengths import Lengths
-from megaflow.planning.model_time import Setting, Workload
-from megaflow.planning.step_time import step_time
+from megaflow.planning.step_time import Lengths, Setting, Workload, step_time
 from megaflow.planning.trial import try_rewards
 from megaflow.preflight.memory.budget import Budget
-from megaflow.preflight.memory.holdings import (
-    checkpoint_bytes,
-    holdings,
-    item_size,
-    parameter_count,
-    trained_parameters,
-)
+from megaflow.preflight.memory.holdings import checkpoint_bytes, item_size, parameter_count, trained_parameters
 from megaflow.preflight.memory.host_needs import fullest_node
 from megaflow.preflight.review import Review
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
@@ -62,19 +54,20 @@ def _of_budget(review: Review, budget: Budget, given: Collection[str], mean_resp
     lengths = Lengths.of(review, mean_response)
     sections: Facts = {}
     if review.has_valid_layouts:
+        checkpoint = sum(checkpoint_bytes(budget.config, budget.specs[role.name]) for role in budget.trained)
         sections |= {
             "roles": {name: _role(budget, name) for name in budget.roles},
             "devices": list(_devices(budget)),
             "memory": _memory(budget),
             "sync": _sync(budget) if "rollout" in budget.roles else None,
-            "checkpoint_bytes": _checkpoint_bytes(budget),
-            "estimated_save_s": math.ceil(_checkpoint_bytes(budget) / _WRITE_BYTES_A_SECOND),
+            "checkpoint_bytes": checkpoint,
+            "estimated_save_s": math.ceil(checkpoint / _WRITE_BYTES_A_SECOND),
         }
         if budget.card:
             host = fullest_node(budget)
             sections["host_memory"] = {f"{part}_bytes": round(size) for part, size in host._asdict().items()}
             sections["time"] = _time(review, budget, lengths) | {"is_response_length_given": mean_response is not None}
-            sections["pace"] = {role.name: _pace(budget, role, lengths, given) for role in _trained(budget)}
+            sections["pace"] = {role.name: _pace(budget, role, lengths, given) for role in budget.trained}
     suggestions = layouts_that_fit(budget, lengths, given)
     sections["layouts"] = [suggestion.overrides for suggestion in suggestions]
     sections["layout_estimates"] = [_estimates(suggestion.budget, lengths) for suggestion in suggestions]
@@ -103,7 +96,7 @@ def _role(budget: Budget, name: str) -> Facts:
     devices = budget.placement.size(name)
     facts: Facts = {"why": role.why, "pool": budget.placement.pool_of_role[name], "devices": devices}
     if isinstance(role, FrozenModel):
-        layout = TrainLayout.of(role.megatron(config), devices)
+        layout = budget.layout(role)
         spec = budget.specs[name]
         facts["layout"] = {"TP": layout.tp} | ({"CP": layout.cp} if layout.cp > 1 else {}) | {"PP": layout.pp}
         facts["layout"] |= ({"EP": layout.ep} if spec.experts else {}) | {"DP": layout.dp}
@@ -111,7 +104,7 @@ def _role(budget: Budget, name: str) -> Facts:
         if spec.lora:
             facts["adapter_parameters"] = sum(trained_parameters(spec))
             facts["why"] += f", through adapters of {facts['adapter_parameters']:,} parameters"
-        facts["bytes_by_stage"] = [held._asdict() for held in holdings(config, role, spec, devices)]
+        facts["bytes_by_stage"] = [held._asdict() for held in budget.holdings(role)]
         facts["estimated_peak_allocated_bytes"] = round(budget.peak_tensors(role))
         setting = Setting.of(budget, role)
         keys = vars(role.megatron(config))
@@ -134,27 +127,23 @@ def _role(budget: Budget, name: str) -> Facts:
 def _devices(budget: Budget) -> Iterator[Facts]:
     """Nodes and devices are numbered within their pool. Ray decides which machine each node is."""
     for pool, nodes in budget.placement.pools.items():
-        residents = [budget.roles[name] for name, its in budget.placement.pool_of_role.items() if its == pool]
         seats = ((node, device) for node, count in enumerate(nodes) for device in range(count))
         for rank, (node, device) in enumerate(seats):
-            places: Facts = {}
-            for role in residents:
-                if isinstance(role, FrozenModel):
-                    layout = TrainLayout.of(role.megatron(budget.config), sum(nodes))
-                    places[role.name] = {
-                        "pp": rank // layout.stage_size,
-                        "dp": layout.replica_of(rank),
-                        **({"cp": rank // layout.tp % layout.cp} if layout.cp > 1 else {}),
-                        "tp": rank % layout.tp,
-                    }
-                else:
-                    tp = (
-                        budget.of_engines(role.name).config.rollout.replica_size
-                        if isinstance(role, Engines | JudgeEngines)
-                        else 1
-                    )
-                    places[role.name] = {"replica": rank // tp, "tp": rank % tp}
+            places = {name: _place(budget, name, rank) for name in budget.placement.roles_on(pool)}
             yield {"pool": pool, "rank": rank, "node": node, "device": device, "roles": places}
+
+
+def _place(budget: Budget, name: str, rank: int) -> Facts:
+    """Return a rank's coordinates in a role's layout."""
+    role = budget.roles[name]
+    if isinstance(role, FrozenModel):
+        layout = budget.layout(role)
+        place = {"pp": rank // layout.stage_size, "dp": layout.replica_of(rank)}
+        if layout.cp > 1:
+            place["cp"] = rank // layout.tp % layout.cp
+        return place | {"tp": rank % layout.tp}
+    tp = budget.of_engines(name).config.rollout.replica_size if isinstance(role, Engines | JudgeEngines) else 1
+    return {"replica": rank // tp, "tp": rank % tp}
 
 
 def _batch(review: Review) -> str:
@@ -180,17 +169,11 @@ def _batch(review: Review) -> str:
 
 
 def _memory(budget: Budget) -> Facts:
-    phases = [
-        {
-            "pool": p.pool,
-            "role": p.role,
-            "phase": p.name,
-            "exact_bytes": round(p.exact),
-            "estimated_bytes": round(p.estimated),
-        }
-        | {"fits": budget.fits(p)}
-        for p in budget.phases()
-    ]
+    phases = []
+    for phase in budget.phases():
+        names = {"pool": phase.pool, "role": phase.role, "phase": phase.name}
+        sizes = {"exact_bytes": round(phase.exact), "estimated_bytes": round(phase.estimated)}
+        phases.append(names | sizes | {"fits": budget.fits(phase)})
     return {"card_bytes": budget.card, "phases": phases}
 
 
@@ -202,13 +185,8 @@ def _sync(budget: Budget) -> Facts:
     engines = RolloutLayout.of(keys, placement.size("rollout"), sends_whole_tensors(keys))
     is_shared = placement.pool_of_role["actor"] == placement.pool_of_role["rollout"]
     bucket = int(keys.checkpoint_engine.update_weights_bucket_megabytes * 2**20) // size
-    plan = Plan(
-        budget.specs["actor"],
-        TrainLayout.of(config.actor.megatron, placement.size("actor")),
-        engines,
-        is_shared,
-        bucket,
-    )
+    trainers = TrainLayout.of(config.actor.megatron, placement.size("actor"))
+    plan = Plan(budget.specs["actor"], trainers, engines, is_shared, bucket)
     sent, received = (elements * size for elements in plan.traffic())
     return {
         "bytes_sent": int(sent.sum()),
@@ -217,17 +195,9 @@ def _sync(budget: Budget) -> Facts:
     }
 
 
-def _checkpoint_bytes(budget: Budget) -> int:
-    return sum(checkpoint_bytes(budget.config, budget.specs[role.name]) for role in _trained(budget))
-
-
-def _trained(budget: Budget) -> list[TrainedModel]:
-    return [role for role in budget.roles.values() if isinstance(role, TrainedModel)]
-
-
 def _estimates(budget: Budget, lengths: Lengths) -> Facts:
     """Return the fullest device's bytes while a Megatron role works, and the seconds of those roles' step."""
-    roles = [role for role in budget.roles.values() if isinstance(role, FrozenModel)]
+    roles = budget.models
     return {
         "peak_bytes": round(max(phase.total for role in roles for phase in budget.phases(only=role.name))),
         "step_s": sum(Workload.of(budget, role, lengths).seconds(Setting.of(budget, role)) for role in roles),
@@ -237,7 +207,7 @@ def _estimates(budget: Budget, lengths: Lengths) -> Facts:
 def _pace(budget: Budget, role: TrainedModel, lengths: Lengths, given: Collection[str]) -> Facts:
     pace = pace_of(budget, role)
     is_host_bound = pace.slowdown > 1
-    faster = faster_layout(budget, role.name, lengths, given) if is_host_bound else []
+    faster = faster_layout(budget, role, lengths, given) if is_host_bound else []
     return pace._asdict() | {"is_host_bound": is_host_bound, "faster_layout": faster}
 
 

@@ -1,19 +1,38 @@
 """`megaflow doctor --run`: train a tiny model on this node's devices, and say what held."""
 
+import io
+import json
 import math
 import shutil
+import string
+import sys
 import tempfile
+import time
+import traceback
 from collections.abc import Iterator
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, TextIO
 
+import tokenizers
 import torch
-from safetensors.torch import load_file
+import transformers
+from safetensors.torch import load_file, save_file
 
 from megaflow.algorithms.gap import LOGPROB_GAP
+from megaflow.cluster.pools import Residence
+from megaflow.config.keys import with_values
+from megaflow.config.load import load_config
+from megaflow.environment import changed_environment
+from megaflow.errors import RunError
+from megaflow.inference.worker import RolloutWorker
 from megaflow.models.files.reading import weight_files
+from megaflow.models.hub import SINGLE_FILE
 from megaflow.planning.doctor import Finding, compilers
-from megaflow.planning.tiny_run import TinyRun, run_tiny
-from megaflow.planning.tiny_task import write_task
+from megaflow.preflight.setup import prepare
+from megaflow.run.launch import open_run
+from megaflow.run.loop import Run
 from megaflow.tracking.console import duration, notice
 from megaflow.tracking.gpus import survey_gpus
 
@@ -30,6 +49,45 @@ _RECIPE = [
     "reward.num_workers=1",
     f"trainer={{total_training_steps:{2 * _STEPS},call_timeout_s:1800}}",
 ]
+
+_INDENT = "    "
+
+# A head and a row are as wide as in real models, so that the same kernels are chosen.
+_SHAPE = {
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 128,
+    "max_position_embeddings": 128,
+}
+_END = "<end>"
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_REWARD = """\
+def compute_score(data_source, solution_str, ground_truth):
+    return sum(character.isupper() for character in solution_str)
+"""
+_PROMPTS = 16
+
+
+@dataclass
+class TinyRun:
+    folder: Path
+    failure: str = ""
+    sync_failure: str = ""
+    path_failure: str = ""
+    gap_limit: float = 0
+    seconds: float = 0
+    steps: list[dict[str, Any]] = field(default_factory=list)  # each one's metrics
+
+    @property
+    def first_weights(self) -> Path:
+        return self.folder / "first_weights"
+
+    @property
+    def last_weights(self) -> Path:
+        return self.folder / "last_weights"
 
 
 def rehearse(folder: Path) -> Iterator[Finding]:
@@ -146,3 +204,114 @@ def _tensors(model: Path) -> dict[str, torch.Tensor]:
 def _quoted(path: Path) -> str:
     """Quote a path as a value in Hydra's grammar."""
     return "'" + str(path).replace("'", "\\'") + "'"
+
+
+class _Echo(io.StringIO):
+    """Writes text to a log, and shows it on a console too, indented so that it stands apart from the findings."""
+
+    def __init__(self, log: TextIO, console: TextIO) -> None:
+        super().__init__()
+        self._log = log
+        self._console = console
+        self._is_at_line_start = True
+
+    def write(self, text: str) -> int:
+        if not self._log.closed:  # a library's logger may keep this stream beyond the run
+            self._log.write(text)
+        for piece in text.splitlines(keepends=True):
+            if self._is_at_line_start:
+                self._console.write(_INDENT)
+            self._console.write(piece)
+            self._is_at_line_start = piece.endswith("\n")
+        return len(text)
+
+    def flush(self) -> None:
+        self._console.flush()
+
+
+def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
+    """Train the tiny task. A failure is recorded, not raised. What the run prints goes to stderr and to its folder."""
+    observed = TinyRun(folder)
+    began = time.monotonic()
+    folder.mkdir(exist_ok=True)
+    with (folder / "driver.log").open("w", buffering=1, errors="backslashreplace") as log:
+        output = _Echo(log, sys.stderr)
+        # The question is about this node, and not about a cluster that it may be in.
+        with redirect_stdout(output), redirect_stderr(output), changed_environment({"RAY_ADDRESS": None}):
+            try:
+                _train(observed, overrides)
+            except Exception as error:
+                traceback.print_exc(file=log)
+                observed.failure = _in_one_line(error)
+    observed.seconds = time.monotonic() - began
+    return observed
+
+
+def _train(observed: TinyRun, overrides: list[str]) -> None:
+    setup = prepare(load_config(None, overrides))
+    assert setup.config.trainer.max_logprob_gap
+    observed.gap_limit = setup.config.trainer.max_logprob_gap
+    # The gap is judged afterwards, so that a wide one does not keep the other checks from running.
+    values = {"trainer.max_logprob_gap": None, "trainer.default_local_dir": str(observed.folder)}
+    with open_run(replace(setup, config=with_values(setup.config, values))) as run:
+        try:
+            run.rollout.check_paths(observed.gap_limit, run.actor)
+        except RunError as error:
+            observed.path_failure = " ".join(str(error).splitlines()[:2])
+        run.actor.export(observed.first_weights).result()
+        setup.flow(run)
+        run.actor.export(observed.last_weights).result()
+        try:
+            _verify_sync(run, observed.last_weights)
+        except RunError as error:
+            observed.sync_failure = _in_one_line(error)
+    observed.steps = [json.loads(line) for line in (observed.folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def _verify_sync(run: Run, exported: Path) -> None:
+    rollout = run.rollout
+    rollout.load_weights(run.actor).result()  # on a shared GPU, the export has released the engine's weights
+    rollout.submit(
+        "verify", Residence.WEIGHTS, lambda: rollout.group.call(RolloutWorker.verify, exported).result()
+    ).result()
+
+
+def _in_one_line(error: Exception) -> str:
+    """Shorten a failure to one line. The first line of a worker's failure says who failed, and the last says why."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(dict.fromkeys([lines[0], lines[-1].strip()]))
+
+
+def write_task(folder: Path) -> dict[str, Path]:
+    """Write a tiny random model, prompts and a reward, so that nothing is downloaded. Return their config keys."""
+    _write_model(folder / "model")
+    rows = [{"prompt": [{"role": "user", "content": f"{n}+{n**3}="}]} for n in range(_PROMPTS)]
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "reward.py").write_text(_REWARD)
+    return {
+        "model.path": folder / "model",
+        "data.train_files": folder / "prompts.jsonl",
+        "reward.custom_reward_function.path": folder / "reward.py",
+    }
+
+
+def _write_model(folder: Path) -> None:
+    pieces = [*string.digits, *string.ascii_letters, *string.punctuation, _END]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=_END, pad_token=_END, chat_template=_TEMPLATE
+    )
+    tokenizer.save_pretrained(folder)
+
+    # With weights this large, logits are far from uniform, and an engine that computes wrongly shows in the gap.
+    config = transformers.Qwen3Config(
+        **_SHAPE, vocab_size=len(pieces), eos_token_id=pieces.index(_END), initializer_range=0.04
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = transformers.Qwen3ForCausalLM(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file(model.state_dict(), folder / SINGLE_FILE, {"format": "pt"})

@@ -78,19 +78,16 @@ def _agents(agents: Facts) -> Iterator[str]:
 
 
 def _size(count: float) -> str:
-    unit, name = next(
-        ((2**power, name) for power, name in ((40, "TiB"), (30, "GiB"), (20, "MiB")) if count >= 2**power),
-        (2**10, "KiB"),
-    )
-    return f"{count / unit:.1f} {name}" if count else "nothing"
+    for power, name in (40, "TiB"), (30, "GiB"), (20, "MiB"):
+        if count >= 2**power:
+            return f"{count / 2**power:.1f} {name}"
+    return f"{count / 2**10:.1f} KiB" if count else "nothing"
 
 
 def _table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     widths = [max(len(str(row[column])) for row in rows) for column in range(len(rows[0]))]
-    return (
-        "  " + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        for row in rows
-    )
+    for row in rows:
+        yield "  " + "  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
 
 
 def _words(values: Facts) -> str:
@@ -99,12 +96,10 @@ def _words(values: Facts) -> str:
 
 def _roles(facts: Facts) -> Iterator[str]:
     yield from ["", "Roles"]
-    yield from _table(
-        [
-            [name, f"{role['devices']} on {role['pool']}", _words(role.get("layout", {})), role["why"]]
-            for name, role in facts["roles"].items()
-        ]
-    )
+    rows = []
+    for name, role in facts["roles"].items():
+        rows.append([name, f"{role['devices']} on {role['pool']}", _words(role.get("layout", {})), role["why"]])
+    yield from _table(rows)
     for pool in dict.fromkeys(place["pool"] for place in facts["devices"]):
         places = [place for place in facts["devices"] if place["pool"] == pool]
         rows = [
@@ -120,27 +115,17 @@ def _roles(facts: Facts) -> Iterator[str]:
 
 def _memory(facts: Facts) -> Iterator[str]:
     card = facts["memory"]["card_bytes"]
-    phases = facts["memory"]["phases"]
     yield from ["", "Memory of the fullest device" + (f", which has {_size(card)}" if card else "")]
-    rows = [
-        [phase["pool"], f"{phase['role']}: {phase['phase']}"]
-        + [
-            _size(size)
-            for size in (
-                phase["exact_bytes"],
-                phase["estimated_bytes"],
-                phase["exact_bytes"] + phase["estimated_bytes"],
-            )
-        ]
-        + ["" if phase["fits"] else "DOES NOT FIT"]
-        for phase in phases
-    ]
-    yield from _table([["pool", "phase", "exact", "estimated", "total", ""], *rows])
+    rows = [["pool", "phase", "exact", "estimated", "total", ""]]
+    for phase in facts["memory"]["phases"]:
+        sizes = phase["exact_bytes"], phase["estimated_bytes"], phase["exact_bytes"] + phase["estimated_bytes"]
+        verdict = "" if phase["fits"] else "DOES NOT FIT"
+        rows.append([phase["pool"], f"{phase['role']}: {phase['phase']}", *map(_size, sizes), verdict])
+    yield from _table(rows)
     yield "  Exact: weights, gradients, optimizer. Estimated: activations, cache, overhead."
     for name, role in facts["roles"].items():
         if card and "max_tokens" in role:
             yield f"  The {name} {_habits(role)}."
-        if card and "estimated_peak_allocated_bytes" in role:
             yield f"  The {name}'s own tensors peak at an estimated {_size(role['estimated_peak_allocated_bytes'])}."
     yield ""
     if "host_memory" in facts:

@@ -1,26 +1,38 @@
-"""Faults that lie between keys."""
+"""Check keys against one another. A fault stops the run, and a note is only printed."""
 
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from megaflow.agents.check import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
 from megaflow.algorithms.correction import correction_faults
-from megaflow.config.role_keys import role_keys
+from megaflow.config.keys import role_keys
 from megaflow.config.schema import SCORE_SECTIONS, Config
 from megaflow.config.schema.algorithm import REINFORCE, AlgorithmConfig
+from megaflow.config.schema.distillation import TOP_K
+from megaflow.config.schema.roles import NO_REPLAY, REPLAY_OLD_POLICY, REPLAY_SAMPLER
 from megaflow.data.order import curriculum_of, source_weights
 from megaflow.errors import UserError
+from megaflow.models.spec import ModelSpec
 from megaflow.preflight.flow import BUILT_IN, Flow
-from megaflow.preflight.inputs import rule_weight
 from megaflow.preflight.models import lora_notes
-from megaflow.preflight.replay import replay_faults, replay_notices
 from megaflow.preflight.sglang_arguments import engine_faults
 from megaflow.roles.specs import FrozenModel, RoleSpec, TrainedModel
+from megaflow.sampling.settings import extra_arguments
 
 _CORRECTION = "algorithm.rollout_correction"
 NO_TRAINING_DATA = "data.train_files is not set: give a Parquet, JSONL or JSON file"
 _MOST_RESPONSES = 1 << 22
+
+_REPLAY = "actor.router_replay.mode"
+# Words in the names of SGLang's arguments, and why its routes would then not be those of the tokens.
+_WRONG_ROUTES = {
+    ("hierarchical_cache",): "SGLang keeps no routes with a cache that leaves the device",
+    ("eplb", "ep_num_redundant", "init_expert_location"): "it gives the experts other numbers than the trainer's",
+    ("two_batch_overlap",): "each half of a batch would overwrite the other's routes",
+    ("return_routed_experts",): "megaflow sets it",
+}
 
 
 def order_faults(config: Config, flow: Flow) -> Iterator[str]:
@@ -102,7 +114,7 @@ def config_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> 
         yield "trainer.best_metric chooses among checkpoints: set trainer.save_freq"
     for section in SCORE_SECTIONS:
         keys = getattr(config, section)
-        if f"{section}_model" in roles and keys.reward_kwargs and not rule_weight(keys):
+        if f"{section}_model" in roles and keys.reward_kwargs and not keys.rule_weight:
             yield f"{section}.reward_kwargs belongs to a rule, and with {section}.reward_model alone there is none"
     if "rollout" in roles:
         yield from _sampling_faults(config)
@@ -145,7 +157,12 @@ def _moment_faults(config: Config, spec: TrainedModel) -> Iterator[str]:
 
 
 def notices(config: Config, flow: Flow) -> Iterator[str]:
-    yield from replay_notices(config, flow)
+    """Yield notes on keys that are allowed together, but that may not do what the user expects."""
+    actor = config.actor
+    batch_size = config.data.train_batch_size
+    is_one_update = actor.ppo_epochs == 1 and (actor.ppo_mini_batch_size or batch_size) >= batch_size
+    if actor.router_replay.mode == REPLAY_OLD_POLICY and flow.uses_policy_loss and is_one_update:
+        yield f"with one update a step, {_REPLAY}=R2 changes nothing: the update has the weights of the old policy"
     yield from lora_notes(config, flow.uses_base_as_reference(config))
     trainer = config.trainer
     is_path_used = trainer.resume_mode == "resume_path" or (trainer.val_only and trainer.resume_mode == "auto")
@@ -210,3 +227,75 @@ def _sampling_faults(config: Config) -> Iterator[str]:
         yield "algorithm.max_staleness and algorithm.one_step_off_policy both sample ahead: set only one"
     yield from engine_faults(config.rollout)
     yield from agent_faults(config)
+
+
+def replay_faults(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
+    mode = config.actor.router_replay.mode
+    returns_routes = config.rollout.enable_rollout_routing_replay
+    if returns_routes is not None and returns_routes != (mode == REPLAY_SAMPLER):
+        yield (
+            f"rollout.enable_rollout_routing_replay={str(returns_routes).lower()} does not go with {_REPLAY}={mode}: "
+            "the sampler's experts are needed under R3, and only then"
+        )
+    for name, keys in config.roles.items():
+        if isinstance(keys, dict) and "router_replay" in keys:
+            yield f"roles.{name}.router_replay cannot be set: only the actor replays routes"
+    if mode == NO_REPLAY:
+        return
+    if config.actor.megatron.transformer_kwargs.get("mlp_chunks_for_training", 1) != 1:
+        yield f"{_REPLAY}={mode} cannot go with mlp_chunks_for_training, under which a router sees only part of a pack"
+    if mode == REPLAY_OLD_POLICY:
+        yield from _old_policy_faults(config, flow)
+    elif "rollout" in roles:
+        yield from _sampled_route_faults(config)
+    elif not config.trainer.rollouts_from:
+        yield f"{_REPLAY}=R3 trains on the sampler's experts, and flow={config.flow} samples nothing"
+
+
+def _old_policy_faults(config: Config, flow: Flow) -> Iterator[str]:
+    algorithm = config.algorithm
+    correction = algorithm.rollout_correction
+    takes = f"{_REPLAY}=R2 takes its experts from the pass for old log-probs"
+    if not flow.uses_policy_loss:
+        yield f"{takes}, which flow={config.flow} does not have"
+    elif correction.bypass_mode or (algorithm.allowed_staleness and not correction.is_on):
+        yield (
+            f"{takes}, but here the sampler is the old policy, under algorithm.rollout_correction.bypass_mode or by "
+            "sampling ahead. Use R3, or algorithm.rollout_correction.rollout_is without bypass_mode"
+        )
+
+
+def _sampled_route_faults(config: Config) -> Iterator[str]:
+    for name, value in extra_arguments(config.rollout).items():
+        reasons = [reason for words, reason in _WRONG_ROUTES.items() if any(word in name for word in words)]
+        if name == "chunked_prefill_size" and isinstance(value, int) and value <= 0:
+            reasons.append("SGLang sizes its buffer of routes by it")
+        if reasons and (value or name == "chunked_prefill_size"):
+            yield f"rollout.engine_kwargs.sglang.{name}={value} cannot go with {_REPLAY}=R3: {reasons[0]}"
+        if config.rollout.data_parallel_size > 1 and _asks_for_prefill_graphs(name, value):
+            yield (
+                f"rollout.engine_kwargs.sglang.{name}={value} cannot go with {_REPLAY}=R3 and DP attention: after a "
+                "graph for prefill, SGLang gives a DP group another group's routes"
+            )
+
+
+def _asks_for_prefill_graphs(name: str, value: Any) -> bool:
+    if name == "disable_prefill_cuda_graph":
+        return not value
+    if name == "cuda_graph_backend_prefill":
+        return value not in (None, "disabled")
+    if name == "cuda_graph_config" and isinstance(value, dict) and isinstance(value.get("prefill"), dict):
+        return value["prefill"].get("backend", "disabled") != "disabled"
+    return False
+
+
+def actor_faults(config: Config, actor: ModelSpec) -> Iterator[str]:
+    """Yield the keys that ask for something which the actor's model does not have."""
+    mode = config.actor.router_replay.mode
+    if mode != NO_REPLAY and not actor.experts:
+        yield f"{_REPLAY}={mode} replays the choice of experts, and model.path is a dense model, which has none"
+    loss = config.distillation.distillation_loss
+    if config.distillation.enabled and actor.head != "language":
+        yield "distillation needs an actor with a language head"
+    if config.distillation.enabled and loss.loss_mode == TOP_K and (loss.topk or 0) > actor.vocab:
+        yield f"distillation.distillation_loss.topk={loss.topk} is over the model's vocabulary of {actor.vocab}"

@@ -16,12 +16,10 @@ from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.checks import model_faults, variable_faults
-from megaflow.preflight.decisions import decided
-from megaflow.preflight.device import card_bytes, choose_device
+from megaflow.preflight.decisions import card_bytes, choose_device, decided
 from megaflow.preflight.memory.budget import Budget, memory_findings
-from megaflow.preflight.memory.fitting import fitted, with_open_keys
+from megaflow.preflight.memory.fitting import fitted, with_open_keys, with_replicas_per_gpu
 from megaflow.preflight.memory.host_needs import HostNeed
-from megaflow.preflight.memory.replicas import with_replicas_per_gpu
 from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.sglang_arguments import engine_faults

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from megaflow.algorithms.surrogates import SURROGATES
-from megaflow.config.role_keys import teacher_keys
+from megaflow.config.keys import teacher_keys
 from megaflow.config.schema import Config
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.distillation import EXACT_FORWARD, EXACT_REVERSE, TOP_K
@@ -105,14 +105,6 @@ def _loss_faults(config: Config, flow: Flow) -> Iterator[str]:
         yield f"algorithm.use_kl_in_reward needs {_SECTION}.use_task_rewards; without it, set actor.use_kl_loss"
 
 
-def teacher_model_faults(config: Config, student: ModelSpec) -> Iterator[str]:
-    loss = config.distillation.distillation_loss
-    if config.distillation.enabled and student.head != "language":
-        yield "distillation needs an actor with a language head"
-    if config.distillation.enabled and loss.loss_mode == TOP_K and (loss.topk or 0) > student.vocab:
-        yield f"{_SECTION}.topk={loss.topk} is over the model's vocabulary of {student.vocab}"
-
-
 def check_teachers_rows(config: Config, rows: Prompts | Examples) -> None:
     """Refuse the first row that belongs to none of several teachers."""
     if len(config.distillation.teacher_names) < 2:
@@ -128,8 +120,8 @@ def check_teachers_rows(config: Config, rows: Prompts | Examples) -> None:
     rows.findings.unread_columns.discard(column.partition(".")[0])
 
 
-def distillation_notes(config: Config, flow: Flow, specs: Mapping[str, ModelSpec], tokens: int) -> Iterator[str]:
-    """`tokens` is the most that a step's responses have."""
+def distillation_notes(config: Config, flow: Flow, specs: Mapping[str, ModelSpec], longest: int) -> Iterator[str]:
+    """Yield notes on the temperatures, and on the exact KL's memory. `longest` is the tokens of the longest row."""
     keys = config.distillation
     if not keys.enabled:
         return
@@ -139,6 +131,8 @@ def distillation_notes(config: Config, flow: Flow, specs: Mapping[str, ModelSpec
         yield f"distillation compares the student at a temperature of {student:g} with the teacher at {teacher:g}"
     if keys.distillation_loss.is_exact:
         width = max(specs[name].hidden for name in keys.teacher_names)
+        tokens_a_row = config.rollout.n * config.data.max_response_length if flow.data == "prompts" else longest
+        tokens = config.data.train_batch_size * tokens_a_row
         gib = tokens * width * (4 if config.model.dtype == "float32" else 2) / 2**30
         if gib >= 1:
             yield (

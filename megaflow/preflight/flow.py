@@ -37,7 +37,8 @@ class Flow:
     def uses_base_as_reference(self, config: Config) -> bool:
         """Say whether the actor stands in for the reference, with its adapters off."""
         declared = self._declared(config)
-        has_language_head = any(spec.name == "actor" and spec.head == "language" for spec in _models_among(declared))
+        models = [spec for spec in declared if isinstance(spec, FrozenModel)]
+        has_language_head = any(spec.name == "actor" and spec.head == "language" for spec in models)
         return config.model.lora.is_on and REFERENCE in declared and has_language_head
 
     def samples(self, config: Config) -> bool:
@@ -86,10 +87,6 @@ class Flow:
                 yield f"has a role named {name!r}, but only ROLLOUT can be named 'rollout', and it has to be"
             if isinstance(spec, FrozenModel) and spec.head not in get_args(Head.__value__):
                 yield f"gives {name!r} the head {spec.head!r}, which should be 'language' or 'value'"
-
-
-def _models_among(roles: Iterable[RoleSpec]) -> Iterator[FrozenModel]:
-    return (spec for spec in roles if isinstance(spec, FrozenModel))
 
 
 def flow(

@@ -1,13 +1,18 @@
 """What a run is: its keys, models, data and users' files. Two starts are compared by this, and not by their paths."""
 
+import ast
 import dataclasses
 import hashlib
 import json
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import yaml
 
 from megaflow.config.keys import KEYS, SOURCES, flatten, is_known
 from megaflow.config.saved import saved_values, to_yaml
@@ -18,7 +23,6 @@ from megaflow.models.files.reading import list_tensors, weight_files
 from megaflow.models.hub import Model
 from megaflow.models.lora.base import fingerprint
 from megaflow.preflight.review import Review
-from megaflow.preflight.user_files import FoundFile, find_user_files
 from megaflow.roles.specs import FrozenModel, JudgeEngines, TrainedModel
 
 TRAIN_FILES = "data.train_files"
@@ -28,6 +32,12 @@ _OF_ONE_START = "trainer.resume_", "trainer.stop_after_step", "trainer.default_l
 _COMPANIONS = "*config.json", "tokenizer*", "special_tokens_map.json", "chat_template.*"
 _MOST_VALUES_HASHED = 1 << 28
 _MOST_TENSORS_HASHED = 2048
+
+_MOST_BYTES = 1 << 26
+_YAML_SUFFIXES = ".yaml", ".yml", ".json"
+_OUTPUT_SUFFIXES = ".log", ".out", ".db", ".sqlite", ".sqlite3"  # users' code writes these as it runs
+_NAMING_MODULES = "rollout.agent.function", "rollout.agent.environment"
+_DOTTED_NAME = re.compile(r"\w+(\.\w+)*[.:]\w+")
 
 
 @dataclass(frozen=True)
@@ -52,12 +62,11 @@ class Change(NamedTuple):
     is_move: bool = False  # the key names the same contents at another path
 
 
-def named_files(config: Config) -> list[FoundFile]:
-    """Return the users' files of a config, as they are now."""
-    values = _values(config).items()
-    return find_user_files(
-        {key: value for key, value in values if not key.startswith("trainer.") and not key.endswith("_files")}
-    )
+class FoundFile(NamedTuple):
+    label: str  # the key that names it, or else its name as another file has it
+    path: Path
+    content: bytes
+    is_source: bool  # a file that is only an argument to users' code may hold anything, such as credentials
 
 
 def identity_of(review: Review, files: Iterable[FoundFile]) -> Identity:
@@ -200,3 +209,97 @@ def _values(config: Config) -> dict[str, Any]:
 
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(values, default=str), parse_constant=str)
+
+
+def named_files(config: Config) -> list[FoundFile]:
+    """Return the users' files that a config's keys name, followed by those that they import or name in turn.
+
+    Nothing is run, so an import inside a function counts too, and the result is the same in every process.
+    """
+    found = []
+    roots = {}  # where each one's imports are looked for
+    for key, value in _values(config).items():
+        if key.startswith("trainer.") or key.endswith("_files"):
+            continue
+        for text in _texts(value):
+            if (path := _named_file(text, Path())) and path.suffix not in _OUTPUT_SUFFIXES:
+                found.append(FoundFile(key, path, path.read_bytes(), key in KEYS or path.suffix == ".py"))
+                roots[path] = path.parent
+            elif key in _NAMING_MODULES and _DOTTED_NAME.fullmatch(text):
+                for path in _module_files(text.replace(":", "."), Path()):
+                    found.append(FoundFile(str(path), path, path.read_bytes(), True))
+                    roots[path] = Path()
+    seen = {file.path.resolve() for file in found}
+    for file in found:  # it grows on the way
+        for root, path in _files_used_by(file, roots[file.path]):
+            if path.resolve() not in seen:
+                seen.add(path.resolve())
+                roots[path] = root
+                found.append(FoundFile(str(path.relative_to(root)), path, path.read_bytes(), path.suffix == ".py"))
+    return found
+
+
+def _files_used_by(file: FoundFile, root: Path) -> Iterator[tuple[Path, Path]]:
+    """Yield each file with the folder that it is imported from."""
+    if file.path.suffix.lower() == ".py":
+        for name in _imported_names(file, root):
+            for folder in dict.fromkeys((root, Path())):
+                yield from ((folder, path) for path in _module_files(name, folder))
+    elif file.is_source and file.path.suffix.lower() in _YAML_SUFFIXES:
+        try:
+            tree = yaml.safe_load(file.content)
+        except (yaml.YAMLError, ValueError, RecursionError):  # its own reader reports that
+            return
+        for text in _texts(tree):
+            if path := _named_file(text, Path()) or _named_file(text, root):
+                yield path.parent, path
+            elif _DOTTED_NAME.fullmatch(text):
+                for folder in Path(), root:
+                    yield from ((folder, path) for path in _module_files(text.replace(":", "."), folder))
+
+
+def _imported_names(file: FoundFile, root: Path) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.content)
+    except (SyntaxError, ValueError, RecursionError):  # its own reader reports that
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = file.path.relative_to(root).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, (*package, node.module, alias.name))) for alias in node.names)
+
+
+def _module_files(name: str, root: Path) -> Iterator[Path]:
+    """Yield the files below `root` that importing a dotted name would run."""
+    parts = name.split(".")
+    if parts[0] == "megaflow":
+        return
+    for depth in range(1, len(parts) + 1):
+        stem = root.joinpath(*parts[:depth])
+        yield from filter(_is_readable, (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
+
+
+def _named_file(text: str, folder: Path) -> Path | None:
+    """Return the file that a path or `FILE.py:NAME` means, if there is one."""
+    for name in text, text.rpartition(":")[0]:
+        path = folder / os.path.expanduser(name) if "\0" not in name else folder
+        if ("." in name or "/" in name) and _is_readable(path):
+            return path
+    return None
+
+
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and path.stat().st_size <= _MOST_BYTES
+
+
+def _texts(tree: Any) -> Iterator[str]:
+    pending = [tree]
+    seen = set()  # YAML's aliases can repeat a list any number of times, or put it inside itself
+    for value in pending:
+        if isinstance(value, str):
+            yield value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            pending.extend(value.values() if isinstance(value, dict) else value)

@@ -23,7 +23,7 @@ _POLICY_GRADIENT = (
 
 
 def idle_keys(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterator[str]:
-    """Yield a line for each reason. A user's own flow may read anything."""
+    """Return notes that list the unused keys, one for each reason. A user's own flow may read any key."""
     rules = list(_rules(config, flow, roles)) if config.flow in BUILT_IN else []
     found = defaultdict(list)
     for key in (key for key in KEYS if _is_set(config, key)):
@@ -60,13 +60,10 @@ def _rules(config: Config, flow: Flow, roles: Mapping[str, RoleSpec]) -> Iterato
     yield from _distillation_rules(config)
     yield not config.model.lora.is_on, "model.lora.", "model.lora.rank is 0"
     yield flow.uses_base_as_reference(config), "ref.", "the reference is the actor with its adapters off"
-    for role, starts in {
-        "critic": "critic.",
-        "ref": "ref.",
-        "reward_model": "reward.reward_model.",
-        "cost_model": "cost.reward_model.",
-    }.items():
-        yield role not in roles, starts, f"this run has no {role}"
+    yield "critic" not in roles, "critic.", "this run has no critic"
+    yield "ref" not in roles, "ref.", "this run has no ref"
+    yield "reward_model" not in roles, "reward.reward_model.", "this run has no reward_model"
+    yield "cost_model" not in roles, "cost.reward_model.", "this run has no cost_model"
     yield not config.critic.model.lora.is_on, "critic.model.lora.", "critic.model.lora.rank is 0"
     yield "judge" not in roles, "judge.", "this run has no judge"
     yield not actor.use_kl_loss, "actor.kl_loss_", "actor.use_kl_loss is off"

@@ -11,16 +11,16 @@ from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.errors import UserError
 from megaflow.models.hub import Model, find_folder
-from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.sglang_arguments import engine_faults
 from megaflow.rewards.function import JUDGE_ADDRESS, RewardFunction
-from megaflow.sampling.settings import EngineSettings, require_readable
+from megaflow.sampling.settings import EngineSettings
 
 _KEY = "judge.model_path"
 
 
 def with_verls_judge(config: Config) -> Config:
-    """verl names a judge by the keys of a reward model. It is one if it is no classifier, and the function calls it."""
+    """Make a reward model the judge, as verl means it, if it is no classifier and the reward function calls it."""
     keys = config.reward.reward_model
     path = config.reward.custom_reward_function.path
     if not (keys.enable and keys.model_path and path) or config.judge.model_path:
@@ -49,22 +49,8 @@ def judge_faults(config: Config, rules: Mapping[str, RewardFunction]) -> Iterato
         yield fault.replace("rollout.", "judge.")
 
 
-def find_judge(config: Config, needs_weights: bool) -> Model:
-    assert config.judge.model_path
-    model = Model.find(config.judge.model_path, "language", _KEY, needs_weights)
-    require_readable(model, f"{_KEY}={config.judge.model_path}")
-    return model
-
-
-def load_judges_tokenizer(config: Config, model: Model) -> Any:
-    tokenizer = load_tokenizer(model, _KEY, config.model.trust_remote_code)
-    if not tokenizer.chat_template:
-        raise UserError(f"{_KEY}={config.judge.model_path} has no chat template; give an instruction-tuned model")
-    return tokenizer
-
-
 def judge_settings(config: Config, model: Model, tokenizer: Any) -> EngineSettings:
-    """`config` has its device and its type decided."""
+    """Return the settings of the judge's replicas. `config` has its device and its dtype decided."""
     return EngineSettings(
         model=model,
         config=config.judge.as_rollout(),

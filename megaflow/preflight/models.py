@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.config.schema import Config
-from megaflow.config.schema.lora import LORA_STARTS, LoraConfig
+from megaflow.config.schema.roles import LORA_STARTS, LoraConfig
 from megaflow.errors import UserError
 from megaflow.models.hub import Model, find_folder
 from megaflow.models.lora.base import fingerprint
@@ -15,14 +15,15 @@ from megaflow.models.lora.peft_files import ADAPTER_WEIGHTS, read_lora
 from megaflow.models.parts import Lora
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
-from megaflow.preflight.judge import find_judge, load_judges_tokenizer
 from megaflow.preflight.memory.budget import has_flash_linear_attention
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec, ScoringModel, TrainedModel
+from megaflow.sampling.settings import require_readable
 
 _DEFAULT_ALPHA = 32.0
 
 
 def with_adapters(model: Model, role: TrainedModel, config: Config, needs_weights: bool) -> Model:
+    """Return the model with the role's LoRA adapters, new or read from `adapter_path`, if it has any."""
     keys = role.lora(config)
     if not keys.is_on:
         return model
@@ -45,9 +46,8 @@ def _new(keys: LoraConfig, section: str, spec: ModelSpec) -> Lora:
         raise UserError(f"{section}.alpha={alpha:g} should be above 0, or the adapters would change nothing")
     wanted = [ALL_LINEAR] if keys.target_modules is None else keys.target_modules
     modules = chosen_modules(spec, wanted, keys.exclude_modules or (), section)
-    return Lora(
-        keys.rank, alpha, tuple(module._replace(rank=keys.rank, alpha=alpha) for module in modules), start=start
-    )
+    targets = tuple(module._replace(rank=keys.rank, alpha=alpha) for module in modules)
+    return Lora(keys.rank, alpha, targets, start=start)
 
 
 def _read(keys: LoraConfig, section: str, spec: ModelSpec) -> Lora:
@@ -77,15 +77,16 @@ def lora_notes(config: Config, uses_base_as_reference: bool) -> Iterator[str]:
 
 def find_models(config: Config, roles: Mapping[str, RoleSpec], needs_weights: bool) -> dict[str, Model]:
     """Return each role's model, or none at all if a path is not set."""
-    if not all(
-        spec.path(config) or spec.section == "critic" for spec in roles.values() if isinstance(spec, FrozenModel)
-    ):
+    megatron_roles = [spec for spec in roles.values() if isinstance(spec, FrozenModel)]
+    if not all(spec.path(config) or spec.section == "critic" for spec in megatron_roles):
         return {}
     found: dict[tuple[str, str], Model] = {}
     models = {}
     for name, spec in roles.items():
         if isinstance(spec, JudgeEngines):
-            models[name] = find_judge(config, needs_weights)
+            assert config.judge.model_path
+            models[name] = Model.find(config.judge.model_path, "language", "judge.model_path", needs_weights)
+            require_readable(models[name], f"judge.model_path={config.judge.model_path}")
         elif isinstance(spec, FrozenModel):
             path = spec.path(config) or config.model.path
             assert path
@@ -113,26 +114,25 @@ def folders_of(models: Mapping[str, Model]) -> set[Path]:
 def load_tokenizers(config: Config, roles: Mapping[str, RoleSpec], models: Mapping[str, Model]) -> dict[str, Any]:
     """Load the actor's tokenizer, and those of the models that read text. All others must read the actor's ids."""
     trust = config.model.trust_remote_code
-    actor = models["actor"]
-    tokenizers = {"actor": load_tokenizer(actor, "model.path", trust)}
+    tokenizers = {}
+    if "actor" in models:
+        tokenizers["actor"] = load_tokenizer(models["actor"], "model.path", trust)
     for name, spec in roles.items():
         if isinstance(spec, JudgeEngines):
-            tokenizers[name] = load_judges_tokenizer(config, models[name])
+            tokenizers[name] = load_tokenizer(models[name], "judge.model_path", trust)
+            if not tokenizers[name].chat_template:
+                path = config.judge.model_path
+                raise UserError(f"judge.model_path={path} has no chat template; give an instruction-tuned model")
         elif isinstance(spec, ScoringModel):
             tokenizers[name] = load_tokenizer(models[name], spec.own_path_key, trust)
-        elif isinstance(spec, FrozenModel) and (model := models[name]).folder != actor.folder:
-            if model.spec.vocab < actor.spec.vocab:
-                raise UserError(
-                    f"{spec.own_path_key} has a smaller vocabulary than model.path, whose token ids it has to read"
-                )
+        elif isinstance(spec, FrozenModel) and models[name].folder != models["actor"].folder:
+            model = models[name]
+            key = spec.own_path_key
+            if model.spec.vocab < models["actor"].spec.vocab:
+                raise UserError(f"{key} has a smaller vocabulary than model.path, whose token ids it has to read")
             has_own = any(model.folder.glob("tokenizer*"))
-            if (
-                has_own
-                and load_tokenizer(model, spec.own_path_key, trust).get_vocab() != tokenizers["actor"].get_vocab()
-            ):
-                raise UserError(
-                    f"{spec.own_path_key} has another tokenizer than model.path, whose token ids it has to read"
-                )
+            if has_own and load_tokenizer(model, key, trust).get_vocab() != tokenizers["actor"].get_vocab():
+                raise UserError(f"{key} has another tokenizer than model.path, whose token ids it has to read")
     return tokenizers
 
 

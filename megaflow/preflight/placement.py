@@ -44,9 +44,8 @@ class Placement:
 
         pools = {name: _nodes(name, size, per_node) for name, size in named.pools.items()}
         # A role that is not named goes to the pool of its own name, or else with the actor, or else to the first.
-        given = {role: role for role in known if role in pools} | {
-            role: str(pool) for role, pool in named.roles.items()
-        }
+        given = {role: role for role in known if role in pools}
+        given |= {role: str(pool) for role, pool in named.roles.items()}
         pool_of_role = {role: given.get(role, given.get("actor", next(iter(pools)))) for role in roles}
         refuse(_naming_faults(pools, given, known))
         if config.trainer.rollouts_from and given.get("rollout") not in pool_of_role.values():
@@ -66,8 +65,15 @@ class Placement:
     def size(self, role: str) -> int:
         return sum(self.pools[self.pool_of_role[role]])
 
+    def node_size(self, role: str) -> int:
+        """Return the most devices that a role has on one node."""
+        return max(self.pools[self.pool_of_role[role]])
+
+    def roles_on(self, pool: str) -> list[str]:
+        return [role for role, its in self.pool_of_role.items() if its == pool]
+
     def is_shared(self, role: str) -> bool:
-        return list(self.pool_of_role.values()).count(self.pool_of_role[role]) > 1
+        return len(self.roles_on(self.pool_of_role[role])) > 1
 
     def faults(self, config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec]) -> Iterator[str]:
         if config.algorithm.one_step_off_policy and "rollout" in roles and self.is_shared("rollout"):
@@ -100,10 +106,8 @@ class Placement:
                 yield from _megatron_faults(spec.megatron(config), f"{spec.key_prefix}.megatron", nodes, specs[role])
 
     def _reference_follows_actor(self, config: Config) -> bool:
-        """Then its faults are the actor's over again."""
-        same_keys = all(
-            getattr(config.actor.megatron, key) == value for key, value in vars(config.ref.megatron).items()
-        )
+        """Say whether the reference has the actor's keys and pool, so that its faults would repeat the actor's."""
+        same_keys = vars(config.ref.megatron).items() <= vars(config.actor.megatron).items()
         return same_keys and self.pool_of_role["ref"] == self.pool_of_role.get("actor")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,36 +20,34 @@ from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import stop_tokens
-from megaflow.preflight.agents import context_of, load_agents, training_limits
-from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
-from megaflow.preflight.decisions import decided
-from megaflow.preflight.device import card_bytes, choose_device, planned_device, runs_on_gpus_here
-from megaflow.preflight.distillation import (
-    differing_ends,
-    distillation_faults,
-    distillation_notes,
-    end_notes,
-    teacher_model_faults,
-)
+from megaflow.preflight.checks import NO_TRAINING_DATA, actor_faults, config_faults, notices
+from megaflow.preflight.decisions import card_bytes, choose_device, decided, planned_device, runs_on_gpus_here
+from megaflow.preflight.distillation import differing_ends, distillation_faults, distillation_notes, end_notes
 from megaflow.preflight.flow import Flow, load_flow
 from megaflow.preflight.idle_keys import idle_keys
-from megaflow.preflight.inputs import Inputs, load_inputs, load_rules
+from megaflow.preflight.inputs import (
+    Inputs,
+    context_of,
+    length_faults,
+    load_agents,
+    load_inputs,
+    load_rules,
+    sequence_faults,
+    tokens_held_whole,
+    training_limits,
+)
 from megaflow.preflight.judge import judge_faults, with_verls_judge
-from megaflow.preflight.lengths import length_faults, sequence_faults, tokens_held_whole
 from megaflow.preflight.memory.budget import Budget, memory_findings
-from megaflow.preflight.memory.fitting import fitted, with_open_keys
+from megaflow.preflight.memory.fitting import fitted, with_open_keys, with_replicas_per_gpu
 from megaflow.preflight.memory.host_needs import fullest_node, host_findings
-from megaflow.preflight.memory.replicas import with_replicas_per_gpu
 from megaflow.preflight.models import find_models, load_tokenizers, slow_kernel_notes, with_pad_token
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.profiling import profiling_notes
-from megaflow.preflight.replay import replay_model_faults
 from megaflow.preflight.saved_rollouts import for_saved_rollouts
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.modules import scorer_notes
 from megaflow.roles.specs import RoleSpec
 from megaflow.roles.teachers import EndTokens
-from megaflow.tracking.outlets import outlet_faults
 from megaflow.user_code import UserFile, choose, forget_user_files
 
 
@@ -105,7 +104,9 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False, re
         return found
     roles = found.roles
     device = planned_device(config)
-    found.faults += [*config_faults(config, flow, roles), *flow.faults(config), *outlet_faults(config.trainer)]
+    found.faults += [*config_faults(config, flow, roles), *flow.faults(config)]
+    if "wandb" in config.trainer.logger and not find_spec("wandb"):
+        found.faults.append("trainer.logger has wandb, which is not installed: pip install wandb")
     found.notes += [*idle_keys(config, flow, roles), *notices(config, flow)]
     with found.collecting():
         found.faults += distillation_faults(config, flow)
@@ -123,17 +124,15 @@ def review(config: Config, faults: Iterable[str] = (), is_plan: bool = False, re
     with found.collecting():
         found.models = find_models(config, roles, needs_weights=not (is_plan or found.faults))
     if found.models:
-        found.faults += replay_model_faults(config, found.specs["actor"])
-        found.faults += teacher_model_faults(config, found.specs["actor"])
+        found.faults += actor_faults(config, found.specs["actor"])
     if found.placement and found.models:
         found.faults += found.placement.faults(config, roles, found.specs)
         found.has_valid_layouts = not any(found.placement.layout_faults(config, roles, found.specs))
     if is_plan or not found.faults:
         _read_inputs(found, flow, is_plan)
     if found.placement:
-        found.config = decided(
-            config, device, roles, found.placement, len(found.inputs.train) if found.inputs else None
-        )
+        train_rows = len(found.inputs.train) if found.inputs else None
+        found.config = decided(config, device, roles, found.placement, train_rows)
         found.notes += profiling_notes(found.config, roles, found.placement)
     if "rollout" in roles and config.rollout.has_agents:
         with found.collecting():
@@ -174,10 +173,7 @@ def _read_inputs(found: Review, flow: Flow, is_plan: bool) -> None:
                 models["actor"] = replace(actor, turn_ends=tuple(sorted({*own_ends, *teachers_ends})))
     elif is_plan:
         found.skipped.append("all but the first row of the data, and the reward's trial, since there is no tokenizer")
-        for key, files in {
-            "data.train_files": config.data.train_files,
-            "data.val_files": config.data.val_files,
-        }.items():
+        for key, files in ("data.train_files", config.data.train_files), ("data.val_files", config.data.val_files):
             with found.collecting():
                 next(iter(read_rows(key, files, config.data) if files else ()), None)
 
@@ -212,10 +208,7 @@ def _check_sizes(found: Review, flow: Flow, is_plan: bool) -> None:
         sequence = f"the data's limits allow a sequence of {longest} tokens"
         found.notes += sequence_faults(config, found.roles, found.specs, longest, sequence)
     found.notes += slow_kernel_notes(config, found.specs)
-    tokens = data.train_batch_size * (
-        config.rollout.n * data.max_response_length if flow.data == "prompts" else longest
-    )
-    found.notes += distillation_notes(config, flow, found.specs, tokens)
+    found.notes += distillation_notes(config, flow, found.specs, longest)
     if found.budget and found.has_valid_layouts:
         found.budget = with_replicas_per_gpu(found.budget)
         config = found.config = found.budget.config

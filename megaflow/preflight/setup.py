@@ -14,13 +14,12 @@ from megaflow.errors import refuse
 from megaflow.models.tokenizer import stop_tokens
 from megaflow.preflight.cluster_plan import ClusterPlan
 from megaflow.preflight.flow import Flow
-from megaflow.preflight.identity import Identity, identity_of, named_files
+from megaflow.preflight.identity import FoundFile, Identity, identity_of, named_files
 from megaflow.preflight.inputs import Inputs
 from megaflow.preflight.memory.budget import Budget
 from megaflow.preflight.memory.host_needs import HostNeed, needs_by_pool
 from megaflow.preflight.placement import Placement
 from megaflow.preflight.review import Review, review
-from megaflow.preflight.user_files import FoundFile
 from megaflow.sampling.settings import EngineSettings
 from megaflow.tracking.console import notice
 from megaflow.tracking.folder import RunFolder
@@ -97,7 +96,7 @@ def prepare(
     config: Config, faults: Iterable[str] = (), notes: Iterable[str] = (), reward: "GivenFunction | None" = None
 ) -> Setup:
     """Check a config, or refuse it. The `faults` and `notes` are those of reading it."""
-    files = named_files(config)  # before the data is read, which leaves time for an edit that the run would not have
+    files = named_files(config)  # first, since a file may be edited while the data is being read
     if reward:
         files.append(FoundFile("reward.custom_reward_function.path", Path(f"{reward.name}.py"), reward.record(), True))
     found = review(config, faults, reward=reward)

@@ -4,12 +4,11 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.config.role_keys import role_keys, teacher_keys
+from megaflow.config.keys import role_keys, teacher_keys
 from megaflow.config.schema import Config, value_of
-from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import DEFAULT_MAX_TOKENS, MegatronConfig
 from megaflow.config.schema.reward import JUDGE_ROLE
-from megaflow.config.schema.roles import NO_REPLAY
+from megaflow.config.schema.roles import NO_REPLAY, LoraConfig
 from megaflow.models.spec import Head
 
 _BUDGET_OF_SECTION = {

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from megaflow.algorithms.readout import TEACHER_INDEX, USUAL_READOUT, Readout
 from megaflow.batch import Batch
-from megaflow.config.role_keys import teacher_keys
+from megaflow.config.keys import teacher_keys
 from megaflow.config.schema import Config
 from megaflow.config.schema.distillation import EXACT_REVERSE, TOP_K
 from megaflow.data.fields import text_in_column

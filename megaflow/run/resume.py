@@ -35,7 +35,7 @@ from megaflow.roles.specs import TrainedModel
 from megaflow.run.starts import checkpoints_identity, latest_identity
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.folder import RunFolder, last_logged_step
-from megaflow.tracking.step_files import StepFiles
+from megaflow.tracking.rollouts import StepFiles
 
 _LENGTH_KEYS = "trainer.total_training_steps", "trainer.total_epochs"
 _REWARD_KEYS = "reward.scorer", "reward.custom_reward_function.path", "reward.reward_model.model_path"

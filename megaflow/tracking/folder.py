@@ -26,10 +26,7 @@ def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
 
 
 def logged_rows(folder: Path) -> list[dict[str, Any]]:
-    """Return the whole lines of its metrics.
-
-    A kill, or a run that is still writing, may have left the last one short.
-    """
+    """Return the rows of a run's `metrics.jsonl`, without a last line that a kill or a live run has left short."""
     path = folder / METRICS_FILE
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")[:-1] if path.exists() else []
@@ -72,7 +69,7 @@ def write_samples(path: Path, samples: Iterable[Mapping[str, Any]]) -> None:
 
 
 class RunFolder:
-    """Locked until `close`, so that two runs cannot write to one folder."""
+    """A run's folder, open for writing. It is locked until `close`, so that two runs cannot write to it."""
 
     def __init__(self, path: str) -> None:
         self.path = Path(path).expanduser().absolute()

@@ -1,12 +1,15 @@
-"""The metrics of a step's batch, under verl's names, with those of agents and the user's own."""
+"""A step's metrics under verl's names: those of its batch, agents, speed and devices, and the user's own."""
 
 import numbers
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -14,9 +17,12 @@ from megaflow.algorithms.episodes import as_responses
 from megaflow.algorithms.failures import FAILURE, failure_counts
 from megaflow.batch import Batch, Ragged
 from megaflow.errors import RunError
+from megaflow.tracking.gpus import peak_flops, survey_gpus
 
 _SHOWN_INFO = "messages", "num_turns", "turn_scores", "tool_rewards"
 _COUNTED = "tool_errors", "tool_timeouts", "bad_calls", "cut_tool_replies", "refused_requests", "undelivered_replies"
+
+_GIB = 2**30
 
 
 def batch_metrics(batch: Batch) -> dict[str, float]:
@@ -180,3 +186,29 @@ def speed(timings: Mapping[str, float], metrics: Mapping[str, float], devices: i
         }
         | {"perf/time_per_step": timings["step"], "perf/throughput": tokens / timings["step"] / devices}
     )
+
+
+def memory_gauges(device: torch.device) -> dict[str, float]:
+    """Return a trainer rank's memory metrics. NVML's figure is the whole card's, with the other roles on it."""
+    gauges = {"perf/cpu_memory_used_gb": psutil.virtual_memory().used / _GIB}
+    if device.type == "cuda":
+        gauges["perf/max_memory_allocated_gb"] = torch.cuda.max_memory_allocated(device) / _GIB
+        gauges["perf/max_memory_reserved_gb"] = torch.cuda.max_memory_reserved(device) / _GIB
+        uuid = str(torch.cuda.get_device_properties(device).uuid)
+        for card in (card for card in survey_gpus().cards if uuid in card.uuid):
+            gauges["perf/gpu_memory_used_gb"] = card.used / _GIB
+    return gauges
+
+
+@cache
+def peak_rate(device: torch.device) -> float | None:
+    """Return the peak FLOP/s: a known GPU's by its data sheet, and on a CPU the best of a few fp32 products."""
+    if device.type == "cuda":
+        return peak_flops(torch.cuda.get_device_name(device))
+    matrix = torch.ones(768, 768)
+    times = []
+    for _ in range(4):
+        began = time.perf_counter()
+        torch.mm(matrix, matrix)
+        times.append(time.perf_counter() - began)
+    return 2 * len(matrix) ** 3 / min(times)

@@ -11,7 +11,7 @@ from functools import cached_property
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -67,26 +67,18 @@ _RESUME_COLOUR = "#59636e"
 _NOT_SET = "(not in its config)"
 
 
-class Line(NamedTuple):
-    rows: Rows
-    metric: str
-    colour: str
-
-
-def _line_chart(
-    each: Sequence[Line], resumes: Sequence[tuple[int, str]] = (), size: tuple[float, float] = _CURVES_SIZE
-) -> Any:
-    """`resumes` has the steps after which a dotted line goes, each with its colour."""
-    axes = _axes(size)
-    for rows, metric, colour in each:
+def _line_chart(lines: Sequence[tuple[Rows, str, str]], resumes: Sequence[tuple[int, str]]) -> str:
+    """Return an SVG chart. A line is a run's rows, a metric and a colour, and a resume is a step and a colour."""
+    axes = _axes(_CURVES_SIZE)
+    for rows, metric, colour in lines:
         steps, values = _thinned([(row["step"], row[metric]) for row in rows if row.get(metric) is not None])
         axes.plot(steps, values, color=colour, linewidth=1.5, marker="o" if len(steps) < 30 else "", markersize=3)
     for step, colour in resumes:
         axes.axvline(step + 0.5, color=colour, linewidth=1, linestyle=":", gid="resume")
-    return axes
+    return _as_svg(axes)
 
 
-def _stacked_bars(rows: Rows, names: Sequence[str]) -> Any:
+def _stacked_bars(rows: Rows, names: Sequence[str]) -> str:
     axes = _axes((9, 2.6))
     layers = [_thinned([(row["step"], row.get(name) or 0) for row in rows]) for name in names]
     steps = layers[0][0]
@@ -96,7 +88,7 @@ def _stacked_bars(rows: Rows, names: Sequence[str]) -> Any:
         axes.bar(steps, values, width, floor, color=COLOURS[index % len(COLOURS)])
         floor = [below + value for below, value in zip(floor, values, strict=True)]
     axes.set_ylabel("seconds")
-    return axes
+    return _as_svg(axes)
 
 
 def _as_svg(axes: Any) -> str:
@@ -117,7 +109,7 @@ def _axes(size: tuple[float, float]) -> Any:
 
 
 def _thinned(points: list[tuple[int, float]]) -> tuple[list[float], list[float]]:
-    """Average a long run's steps in equal runs."""
+    """Return a curve's steps and values. In a long run, each is the mean of several consecutive steps."""
     size = -(-len(points) // _MOST_POINTS) or 1
     runs = [points[first : first + size] for first in range(0, len(points), size)]
     steps, values = ([sum(point[axis] for point in run) / len(run) for run in runs] for axis in (0, 1))
@@ -127,6 +119,7 @@ def _thinned(points: list[tuple[int, float]]) -> tuple[list[float], list[float]]
 @dataclass(frozen=True)
 class LoggedRun:
     name: str
+    colour: str
     folder: Path
     rows: list[dict[str, Any]]
     resumed_after: list[int]  # the steps of the checkpoints that it went on from
@@ -171,26 +164,27 @@ def read_runs(folders: Sequence[Path]) -> list[LoggedRun]:
             reason = "has logged no step yet" if has_started else f"is not a run folder: it has no {METRICS_FILE}"
             raise UserError(f"{folder} {reason}")
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    if len(paths) > len(COLOURS):
+        raise UserError(f"a report compares at most {len(COLOURS)} runs, and these are {len(paths)}")
     common = os.path.commonpath([path.parent for path in paths]) if len(paths) > 1 else paths[0].parent.parent
-    return [_read_run(os.path.relpath(path, common), path) for path in paths]
-
-
-def _read_run(name: str, folder: Path) -> LoggedRun:
-    config = folder / CONFIG_FILE
-    text = config.read_text(encoding="utf-8") if config.exists() else ""
-    return LoggedRun(name, folder, logged_rows(folder), resumed_steps(folder), text)
+    runs = []
+    for path, colour in zip(paths, COLOURS, strict=False):
+        config = path / CONFIG_FILE
+        text = config.read_text(encoding="utf-8") if config.exists() else ""
+        name = os.path.relpath(path, common)
+        runs.append(LoggedRun(name, colour, path, logged_rows(path), resumed_steps(path), text))
+    return runs
 
 
 def report(*folders: Path) -> str:
+    """Return the HTML page of one run folder, or the comparison of several."""
     runs = read_runs(folders)
-    if len(runs) > len(COLOURS):
-        raise UserError(f"a report compares at most {len(COLOURS)} runs, and these are {len(runs)}")
     latest = [run.latest() for run in runs]
     phases = _phase_names(runs)
     template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Environment(autoescape=True).from_string(template)
     return page.render(
-        runs=[_overview(run, colour, phases) for run, colour in _coloured(runs)],
+        runs=[_overview(run, phases) for run in runs],
         differences=_differences(runs) if len(runs) > 1 else {},
         curves=list(_compared_curves(runs) if len(runs) > 1 else _curves(runs[0])),
         undrawn=[metric for _, metrics in _metrics_by_title(runs) for metric in metrics[_MOST_METRICS:]],
@@ -198,10 +192,10 @@ def report(*folders: Path) -> str:
     )
 
 
-def _overview(run: LoggedRun, colour: str, phases: list[str]) -> dict[str, Any]:
+def _overview(run: LoggedRun, phases: list[str]) -> dict[str, Any]:
     return {
         "name": run.name,
-        "colour": colour,
+        "colour": run.colour,
         "step": run.rows[-1]["step"] if run.rows else 0,
         "is_finished": (run.folder / "final").exists(),
         "time": duration(sum(row["timing_s/step"] for row in run.timed_rows)),
@@ -244,25 +238,20 @@ def _curves(run: LoggedRun) -> Iterator[dict[str, Any]]:
         shown = metrics[:_MOST_METRICS]
         for together in [[metric] for metric in shown] if title == _PARTS else [shown]:
             legend = list(zip(together, COLOURS, strict=False))
-            lines = [Line(run.rows, metric, colour) for metric, colour in legend]
-            yield {"title": title, "legend": legend, "svg": _as_svg(_line_chart(lines, resumes))}
+            lines = [(run.rows, metric, colour) for metric, colour in legend]
+            yield {"title": title, "legend": legend, "svg": _line_chart(lines, resumes)}
 
 
 def _compared_curves(runs: Sequence[LoggedRun]) -> Iterator[dict[str, Any]]:
     """Yield a chart for each metric, with a colour for each run that has it."""
     for title, metrics in *_metrics_by_title(runs), ("Seconds a step", ["timing_s/step"]):
         for metric in metrics[:_MOST_METRICS]:
-            shown = [(run, colour) for run, colour in _coloured(runs) if metric in run.metric_names]
-            lines = [Line(run.rows, metric, colour) for run, colour in shown]
-            resumes = [(step, colour) for run, colour in shown for step in run.resumed_after]
-            legend = [(run.name, colour) for run, colour in shown]
+            shown = [run for run in runs if metric in run.metric_names]
+            lines = [(run.rows, metric, run.colour) for run in shown]
+            resumes = [(step, run.colour) for run in shown for step in run.resumed_after]
+            legend = [(run.name, run.colour) for run in shown]
             if shown:
-                svg = _as_svg(_line_chart(lines, resumes))
-                yield {"title": title, "metric": metric, "legend": legend, "svg": svg}
-
-
-def _coloured(runs: Sequence[LoggedRun]) -> Iterator[tuple[LoggedRun, str]]:
-    return zip(runs, COLOURS, strict=False)
+                yield {"title": title, "metric": metric, "legend": legend, "svg": _line_chart(lines, resumes)}
 
 
 def _phase_names(runs: Sequence[LoggedRun]) -> list[str]:
@@ -283,7 +272,7 @@ def _phases(run: LoggedRun, phases: list[str]) -> dict[str, Any] | None:
         for index, name in enumerate(phases)
         if name in run.metric_names
     ]
-    return {"legend": legend, "svg": _as_svg(_stacked_bars(steps, phases))}
+    return {"legend": legend, "svg": _stacked_bars(steps, phases)}
 
 
 def _validations(run: LoggedRun) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ to be read.
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -15,9 +16,20 @@ import numpy as np
 
 from megaflow.algorithms.failures import AGENT, ERROR, FAILURE, INFRASTRUCTURE, POLICY, TIMEOUT
 from megaflow.batch import Batch
+from megaflow.checkpoint.manifest import checksum
+from megaflow.config.schema.trainer import TrainerConfig
 from megaflow.data.batch_files import write_batch
+from megaflow.errors import RunError
+from megaflow.tracking.folder import new_replaced_folder
 from megaflow.tracking.metrics import episode_fields
-from megaflow.tracking.step_files import ROLLOUT_DIR, StepFiles
+
+ROLLOUT_DIR = "trainer.rollout_data_dir"
+VALIDATION_DIR = "trainer.validation_data_dir"
+_NAMES = {
+    ROLLOUT_DIR: re.compile(r"([1-9][0-9]*)(\.jsonl|(_[1-9][0-9]*)?(\.unscored)?\.parquet)"),
+    VALIDATION_DIR: re.compile(r"(0|[1-9][0-9]*)\.jsonl"),
+}
+_LEDGER = ".written"
 
 COMPUTED_COLUMNS = "old_log_probs", "ref_log_probs", "values", "rewards", "advantages", "returns"
 _STATUS_OF_FAILURE = {
@@ -29,6 +41,63 @@ _STATUS_OF_FAILURE = {
 }
 _SAMPLED_LATER = "greedy_score"  # ReMax's baseline, which takes a sampler too
 _KEPT_SAMPLES = 16
+
+
+class StepFiles:
+    """Writes each step's files into folders of the user's choice, which may hold other files too.
+
+    It replaces and moves only the run's own files. The run folder keeps the name and the checksum of each.
+    """
+
+    def __init__(self, trainer: TrainerConfig, run_folder: Path) -> None:
+        chosen = {ROLLOUT_DIR: trainer.rollout_data_dir, VALIDATION_DIR: trainer.validation_data_dir}
+        self.folders = {key: Path(path).expanduser() for key, path in chosen.items() if path}
+        self._ledger = run_folder / _LEDGER
+        ledgers = [*run_folder.glob(_LEDGER), *run_folder.glob(f"val_only/*/{_LEDGER}")]
+        self._own = {line for ledger in ledgers for line in ledger.read_text(errors="replace").splitlines()}
+
+    def named_as_steps(self, key: str) -> dict[Path, int]:
+        """Return the step of each file that has a name which the run would use, whoever wrote it."""
+        matches = {path: _NAMES[key].fullmatch(path.name) for path in sorted(self.folders[key].glob("*"))}
+        return {path: int(match[1]) for path, match in matches.items() if match}
+
+    def is_own(self, path: Path) -> bool:
+        return bool(self._own) and path.is_file() and f"{checksum(path)} {path.name}" in self._own
+
+    def adopt(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            self._enter(path, path.name)
+
+    def set_aside_after(self, step: int) -> Iterator[Path]:
+        """Move the run's files of later steps into new subfolders, which it yields, so that two histories never mix."""
+        for key, folder in self.folders.items():
+            if later := [path for path, its in self.named_as_steps(key).items() if its > step and self.is_own(path)]:
+                aside = new_replaced_folder(folder)
+                for path in later:
+                    path.rename(aside / path.name)
+                yield aside
+
+    def write(self, key: str, name: str, fill: Callable[[Path], None]) -> None:
+        """Have `fill` write a file, which appears under its name only when it is whole."""
+        path = self.folders[key] / name
+        partial = path.with_name(f".{name}.partial")
+        try:
+            if path.exists() and not self.is_own(path):
+                raise RunError(f"{path} was not written by this run, which would replace it; choose another {key}")
+            try:
+                fill(partial)
+                self._enter(partial, name)
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+        except OSError as error:
+            raise RunError(f"cannot write {path}, in {key}: {error.strerror or error}") from None
+
+    def _enter(self, content: Path, name: str) -> None:
+        line = f"{checksum(content)} {name}"
+        with self._ledger.open("a") as ledger:
+            ledger.write(f"\n{line}")  # a kill may have left the last line short
+        self._own.add(line)
 
 
 def rollout_file(folder: Path, step: int, call: int = 1) -> Path:

@@ -1,20 +1,32 @@
-"""Sends a run's metrics and samples wherever the config asks."""
+"""Send a run's metrics and samples to the console, the run folder, TensorBoard and Weights & Biases."""
 
-from collections.abc import Mapping
+import json
+import secrets
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from megaflow.atomic import write_atomically
 from megaflow.batch import Batch
+from megaflow.config.saved import recorded_values
 from megaflow.config.schema import Config
 from megaflow.errors import RunError, UserError
 from megaflow.tracking.console import Console, notice
 from megaflow.tracking.folder import RunFolder, for_json, write_samples
-from megaflow.tracking.outlets import OUTLETS, Outlet
-from megaflow.tracking.rollouts import RolloutWriter, few_groups, training_records
-from megaflow.tracking.step_files import ROLLOUT_DIR, VALIDATION_DIR, StepFiles
+from megaflow.tracking.rollouts import (
+    ROLLOUT_DIR,
+    VALIDATION_DIR,
+    RolloutWriter,
+    StepFiles,
+    few_groups,
+    training_records,
+)
 from megaflow.tracking.symptoms import Symptoms
+
+type Row = Mapping[str, Any]
 
 
 class Tracker:
@@ -32,10 +44,13 @@ class Tracker:
                 raise UserError(f"cannot make {key}={path}: {error.strerror}") from None
         self._rollouts = RolloutWriter(self._files) if trainer.rollout_data_dir else None
         closing.callback(self._keep_failed_step)
-        self._outlets: list[Outlet] = []
-        for name in (name for name in OUTLETS if name in trainer.logger):
-            self._outlets.append(OUTLETS[name](folder.path, config, folder.history()))
-            closing.callback(self._outlets[-1].close)
+        self._loggers: list[TensorBoard | WeightsAndBiases] = []
+        if "tensorboard" in trainer.logger:
+            self._loggers.append(TensorBoard(folder.path, folder.history()))
+            closing.callback(self._loggers[-1].close)
+        if "wandb" in trainer.logger:
+            self._loggers.append(WeightsAndBiases(folder.path, config, folder.history()))
+            closing.callback(self._loggers[-1].close)
 
     def resume(self, history: list[dict[str, Any]]) -> None:
         """Go on from the metrics that the run has logged before this start."""
@@ -50,8 +65,8 @@ class Tracker:
 
     def record(self, step: int, metrics: Mapping[str, float]) -> None:
         self._folder.log(step, metrics)
-        for outlet in self._outlets:
-            outlet.log(step, for_json(metrics))
+        for logger in self._loggers:
+            logger.log(step, for_json(metrics))
 
     def validation(self, step: int, metrics: Mapping[str, float], samples: list[dict[str, Any]]) -> None:
         if samples:
@@ -83,3 +98,64 @@ class Tracker:
             self.end_step()
         except RunError as error:
             notice(str(error))
+
+
+class TensorBoard:
+    """Logs to TensorBoard. Each start writes its files anew from `history`, without the steps that a crash undid."""
+
+    def __init__(self, folder: Path, history: Sequence[Row]) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        for stale in (folder / "tensorboard").glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._writer = SummaryWriter(folder / "tensorboard")
+        for row in history:
+            self.log(row["step"], row)
+
+    def log(self, step: int, metrics: Row) -> None:
+        for name, value in metrics.items():
+            if name != "step" and value is not None:
+                self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """Logs to W&B. It cannot take a step back, so a step that is taken again keeps the values that it had first."""
+
+    def __init__(self, folder: Path, config: Config, history: Sequence[Row]) -> None:
+        import wandb
+
+        self._file = folder / "wandb.json"
+        self._state: dict[str, Any] = {"id": secrets.token_hex(6), "step": -1}
+        if self._file.exists() and any(row["step"] for row in history):
+            self._state = json.loads(self._file.read_bytes())
+        try:
+            self._run = wandb.init(
+                project=config.trainer.project_name,
+                name=config.trainer.experiment_name,
+                id=self._state["id"],
+                resume="allow",
+                dir=folder,
+                config=recorded_values(config),
+                # The command line may hold secrets, which the saved config does not.
+                settings=wandb.Settings(silent=True, console="off", x_disable_meta=True),
+            )
+        except wandb.Error as error:
+            raise UserError(f"cannot start W&B: {error}. Run wandb login, or set WANDB_MODE=offline") from None
+        if history and self._state["step"] > history[-1]["step"]:
+            notice(f"W&B has this run up to step {self._state['step']}, and gets only the steps after that")
+        for row in history:
+            self.log(row["step"], row)
+
+    def log(self, step: int, metrics: Row) -> None:
+        if step > self._state["step"]:
+            values = {name: value for name, value in metrics.items() if name != "step" and value is not None}
+            self._run.log(values, step=step, commit=True)
+            self._state["step"] = step
+            write_atomically(self._file, json.dumps(self._state))
+
+    def close(self) -> None:
+        self._run.finish()

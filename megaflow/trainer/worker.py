@@ -19,7 +19,7 @@ from megaflow.engines.cores import sharing_cores, use_cores
 from megaflow.models.hub import Model
 from megaflow.models.spec import Weight
 from megaflow.packing.balance import PackLimits
-from megaflow.tracking.gauges import memory_gauges, peak_rate
+from megaflow.tracking.metrics import memory_gauges, peak_rate
 from megaflow.tracking.profiler import ProfileOrder, Profiler
 from megaflow.weights.adapter_export import gathered_adapters, write_adapter
 from megaflow.weights.export import staged, write_model

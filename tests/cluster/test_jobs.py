@@ -10,7 +10,7 @@ from megaflow.config.load import load_config
 from megaflow.config.saved import saved_values, to_yaml
 from megaflow.errors import UserError
 from megaflow.jobs import slurm
-from megaflow.jobs.bundle import RECIPE, write_bundle
+from megaflow.jobs.submit import RECIPE, write_bundle
 
 REWARD = "reward.custom_reward_function"
 

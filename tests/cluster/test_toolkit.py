@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import pytest
 
-from megaflow.cluster import kernel_cache, toolkit
+from megaflow.cluster import toolkit
 from megaflow.cluster.toolkit import require_c_compiler
 from megaflow.errors import UserError
 
@@ -117,13 +117,13 @@ def test_kernels_are_kept_in_a_private_folder_on_the_local_disk(tmp_path, monkey
     (tmp_path / "linked" / name).symlink_to(tmp_path)
     del os.environ["SGLANG_CACHE_DIR"]
 
-    monkeypatch.setattr(kernel_cache, "_LOCAL_FOLDERS", [tmp_path / "open", tmp_path / "linked", tmp_path / "absent"])
+    monkeypatch.setattr(toolkit, "_LOCAL_FOLDERS", [tmp_path / "open", tmp_path / "linked", tmp_path / "absent"])
     with pytest.raises(UserError, match="name one on a local disk in SGLANG_CACHE_DIR"):
-        kernel_cache.export_kernel_cache()
+        toolkit.export_kernel_cache()
 
-    kernel_cache._LOCAL_FOLDERS.append(tmp_path / "good")
+    toolkit._LOCAL_FOLDERS.append(tmp_path / "good")
     os.environ["TRITON_CACHE_DIR"] = "/chosen"
-    kernel_cache.export_kernel_cache()
+    toolkit.export_kernel_cache()
     assert os.environ["SGLANG_CACHE_DIR"] == str(tmp_path / "good" / name)
     assert os.environ["SGLANG_JIT_CACHE_DIR"] == str(tmp_path / "good" / name / "jit")
     assert os.environ["TRITON_CACHE_DIR"] == "/chosen"
@@ -131,7 +131,7 @@ def test_kernels_are_kept_in_a_private_folder_on_the_local_disk(tmp_path, monkey
 
 _BUILD_REAL_KERNELS = """
 import os
-from megaflow.cluster.kernel_cache import export_kernel_cache
+from megaflow.cluster.toolkit import export_kernel_cache
 from megaflow.cluster.toolkit import export_toolkit
 from megaflow.engines.sglang.cuda import prepare_cuda
 

@@ -8,7 +8,7 @@ from megaflow.cli import main
 from megaflow.config.load import load_config
 from megaflow.config.saved import to_yaml
 from megaflow.config.secrets import scrubbed, without_secrets
-from megaflow.jobs.bundle import write_bundle
+from megaflow.jobs.submit import write_bundle
 
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 KEY = "Zq3vN8xK2mL7pR4tW9yB"

@@ -18,7 +18,7 @@ from megaflow.data.files import read_rows
 from megaflow.data.output import Output
 from megaflow.errors import UserError
 from megaflow.experience.rows import RowStream
-from megaflow.jobs.bundle import write_bundle
+from megaflow.jobs.submit import write_bundle
 from megaflow.rewards.answers.scorers import SCORERS
 from tests.data.support import THREE_TO_ONE, write_mix
 from tests.support.runs import tiny_setup

@@ -21,7 +21,7 @@ from megaflow.models import tokenizer as tokenizer_module
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
-from megaflow.planning.tiny_task import write_task
+from megaflow.planning.rehearsal import write_task
 from megaflow.weights.export import write_companions
 from tests.support.models import save_tiny_model, tiny_config
 

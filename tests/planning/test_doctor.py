@@ -13,7 +13,7 @@ import pytest
 from megaflow.cli import main
 from megaflow.errors import RunError
 from megaflow.planning.doctor import _gpus
-from megaflow.planning.tiny_run import run_tiny
+from megaflow.planning.rehearsal import run_tiny
 from megaflow.tracking.console import notice, say
 from megaflow.tracking.gpus import Card, Survey
 
@@ -50,7 +50,7 @@ def test_what_a_tiny_run_prints_is_shown_and_logged_as_it_comes(tmp_path, capsys
         assert (observed.folder / "driver.log").read_text() == "step 1/4\nnote: a worker is compiling\n"
         raise RunError("a late fault")
 
-    monkeypatch.setattr("megaflow.planning.tiny_run._train", train)
+    monkeypatch.setattr("megaflow.planning.rehearsal._train", train)
     assert run_tiny(tmp_path / "run", []).failure == "a late fault"
     assert "Traceback" in (tmp_path / "run/driver.log").read_text() and not capsys.readouterr().err
 

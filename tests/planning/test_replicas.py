@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from megaflow.preflight.memory import replicas
+from megaflow.preflight.memory import fitting
 from tests.planning.support import GSM8K_PROMPTS, QWEN3_SMALL, on_its_shape, seconds, within_a_fifth
 
 pytestmark = pytest.mark.quick
@@ -65,8 +65,8 @@ def test_the_trainer_is_fitted_to_what_the_replicas_leave(planned):
 
 @pytest.mark.parametrize(("cores", "gib", "expected"), [(16, 128, 4), (6, 128, 2), (2, 128, 1), (16, 20, 2)])
 def test_the_choice_minds_this_hosts_cores_and_memory(planned, monkeypatch, cores, gib, expected):
-    monkeypatch.setattr(replicas, "runs_on_gpus_here", lambda config: True)
-    monkeypatch.setattr(replicas, "host_memory", lambda: gib * GIB)
+    monkeypatch.setattr(fitting, "runs_on_gpus_here", lambda config: True)
+    monkeypatch.setattr(fitting, "host_memory", lambda: gib * GIB)
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(cores))
     assert per_gpu(planned(SMOL)) == expected
 

@@ -100,7 +100,7 @@ def test_the_installed_compilers_have_the_functions_that_are_hooked(entry):
 
 
 COMPILE_A_GRAPH = """
-from megaflow.cluster.kernel_cache import export_kernel_cache
+from megaflow.cluster.toolkit import export_kernel_cache
 from megaflow.tracking.compiling import announce_compiling
 
 export_kernel_cache()
@@ -124,7 +124,7 @@ def test_inductor_is_announced_until_its_result_is_cached(tmp_path):
 BUILD_WITH_OTHER_COMPILERS = """
 import os
 
-from megaflow.cluster.kernel_cache import export_kernel_cache, kernel_cache
+from megaflow.cluster.toolkit import export_kernel_cache, kernel_cache
 from megaflow.cluster.toolkit import export_toolkit
 from megaflow.engines.sglang.cuda import prepare_cuda
 from megaflow.tracking.compiling import announce_compiling

@@ -5,14 +5,31 @@ from typing import Any
 
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.key import count, key
-from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
 from megaflow.config.schema.reward import RewardConfig
 from megaflow.config.schema.trainer import ProfilerConfig
 
+LORA_STARTS = "kaiming", "xavier"
+
 NO_REPLAY = "disabled"
 REPLAY_OLD_POLICY = "R2"
 REPLAY_SAMPLER = "R3"
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int = key(0, "Rank of the [LoRA adapters](lora.md). 0 trains the whole model", least=0, most=4096)
+    alpha: float | None = key(None, "LoRA's alpha. An adapter's output is scaled by alpha / rank", unset="32")
+    target_modules: tuple[str, ...] | None = key(
+        None, "[Modules](lora.md#which-modules) that get adapters", unset="`all-linear`"
+    )
+    exclude_modules: tuple[str, ...] | None = key(None, "Modules that get none, named as in `target_modules`")
+    adapter_path: str | None = key(None, "PEFT adapter to start from, with its rank, alpha and modules")
+    lora_A_init_method: str = key("xavier", "Initialisation of A: `xavier`, or `kaiming` as in PEFT. B starts at zero")
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.adapter_path)
 
 
 @dataclass(frozen=True)
@@ -120,3 +137,12 @@ class RewardModelConfig:
 @dataclass(frozen=True)
 class ScoreConfig(RewardConfig):
     reward_model: RewardModelConfig = RewardModelConfig()
+
+    @property
+    def rule_weight(self) -> float:
+        """Return the weight of the scorer or function. Beside a reward model, it defaults to 0 unless one is named."""
+        if not self.reward_model.enable:
+            return 1.0
+        if self.reward_model.rule_weight is not None:
+            return self.reward_model.rule_weight
+        return float(bool(self.scorer or self.custom_reward_function.path or self.reward_manager.module.path))

@@ -83,7 +83,7 @@ def further_nodes(read: Read, section: str, pool: str, default_gpus: int | None 
 
 
 def asynchronous_settings(given: Collection[str], read: Read) -> dict[str, Any]:
-    """Return what the `given` keys come to, which is nothing for a synchronous run. Our own keys hold over them."""
+    """Return what the `given` keys come to, which is nothing for a synchronous run. megaflow's own keys win."""
     mode = read(_MODE) or "sync"
     if mode not in ("sync", _SHARED, _SEPARATE):
         raise UserError(f"{_MODE}={mode} should be sync, {_SHARED} or {_SEPARATE}")
@@ -122,16 +122,14 @@ def _of_older_trainer(read: Read) -> Settings:
     yield "algorithm.max_staleness", math.ceil(extra_share)
     if read(f"{_OLDER}.partial_rollout") is False:
         yield "rollout.at_sync", RESTART
-    mini_batches = whole_number(read, f"{_OLDER}.trigger_parameter_sync_step", 4) * whole_number(
-        read, f"{_OLDER}.require_batches", 1
-    )
+    mini_batches = whole_number(read, f"{_OLDER}.trigger_parameter_sync_step", 4)
+    mini_batches *= whole_number(read, f"{_OLDER}.require_batches", 1)
     mini_batch_size = whole_number(read, "actor.ppo_mini_batch_size", 0)
     batch_size = read("data.train_batch_size")
     if not (mini_batch_size or batch_size):
         raise UserError("with data.train_batch_size=0, a step's size follows from actor.ppo_mini_batch_size: set that")
-    if (
-        mini_batch_size and mini_batch_size != batch_size
-    ):  # unless it is set, it follows the batch's size, which then stands
+    # An unset mini-batch size follows the batch size, which then stays as it is.
+    if mini_batch_size and mini_batch_size != batch_size:
         batch_size = mini_batches * mini_batch_size
         yield "data.train_batch_size", batch_size
     if read("data.gen_batch_size") == 1:
@@ -171,7 +169,7 @@ def distillation_settings(given: Collection[str], read: Read) -> Settings:
 
 
 def lora_settings(given: Collection[str], read: Read) -> Settings:
-    """A whole config of verl's has both spellings. The one with a rank or an adapter counts."""
+    """Translate `model.lora_rank` and its kin. Of verl's two spellings, the one with a rank or an adapter counts."""
     for model in _MODELS:
         has_ours = read(f"{model}.lora.rank") or read(f"{model}.lora.adapter_path")
         has_theirs = read(f"{model}.lora_rank") or read(f"{model}.lora_adapter_path")
@@ -179,31 +177,12 @@ def lora_settings(given: Collection[str], read: Read) -> Settings:
             yield from _of_one_model(model, given, read, bool(has_ours), bool(has_theirs))
 
 
-def is_in_use(key: str, read: Read) -> bool:
+def is_lora_in_use(key: str, read: Read) -> bool:
     model = next(model for model in _MODELS if key.startswith(f"{model}."))
     return any(read(f"{model}.lora{joint}{name}") for joint in "._" for name in ("rank", "adapter_path"))
 
 
 def _of_one_model(model: str, given: Collection[str], read: Read, has_ours: bool, has_theirs: bool) -> Settings:
-    _refuse_what_we_lack(model, read)
-    theirs = {ours: read(f"{model}.{name}") for name, ours in _OUR_NAMES.items() if f"{model}.{name}" in given}
-    if has_ours and has_theirs and any(_differing(model, theirs, given, read)):
-        raise UserError(f"{model}.lora_rank and {model}.lora.rank are both on, with other settings; use one spelling")
-    if not has_ours and not theirs.get("adapter_path"):
-        theirs = {name: value for name, value in _FSDP_DEFAULTS.items() if f"{model}.lora.{name}" not in given} | theirs
-    for name, value in theirs.items():
-        if not has_ours or f"{model}.lora.{name}" not in given:
-            yield f"{model}.lora.{name}", value
-
-
-def _differing(model: str, theirs: dict[str, object], given: Collection[str], read: Read) -> Iterator[str]:
-    for name, value in theirs.items():
-        ours = f"{model}.lora.{name}"
-        if ours in given and read(ours) != value:
-            yield name
-
-
-def _refuse_what_we_lack(model: str, read: Read) -> None:
     for name, harmless in _LACKING.items():
         value = read(f"{model}.{name}")
         if value is not None and value not in harmless:
@@ -211,3 +190,12 @@ def _refuse_what_we_lack(model: str, read: Read) -> None:
                 f"{model}.{name}={value} cannot be had: megaflow has plain LoRA without dropout, whose B starts at "
                 "zero, and target_modules chooses its experts too"
             )
+    theirs = {ours: read(f"{model}.{name}") for name, ours in _OUR_NAMES.items() if f"{model}.{name}" in given}
+    in_both = [name for name in theirs if f"{model}.lora.{name}" in given]
+    if has_ours and has_theirs and any(read(f"{model}.lora.{name}") != theirs[name] for name in in_both):
+        raise UserError(f"{model}.lora_rank and {model}.lora.rank are both on, with other settings; use one spelling")
+    if not has_ours and not theirs.get("adapter_path"):
+        theirs = {name: value for name, value in _FSDP_DEFAULTS.items() if f"{model}.lora.{name}" not in given} | theirs
+    for name, value in theirs.items():
+        if not has_ours or f"{model}.lora.{name}" not in given:
+            yield f"{model}.lora.{name}", value

@@ -13,17 +13,7 @@ import yaml
 from megaflow.config.keys import is_known, unknown_key_fault
 from megaflow.config.schema import VERL_PPO_FLOW, VERL_SFT_FLOW
 from megaflow.config.schema.roles import NO_REPLAY
-from megaflow.config.verl.features import (
-    ASYNCHRONOUS_KEYS,
-    DISTILLATION_KEYS,
-    LORA_KEYS,
-    asynchronous_settings,
-    distillation_settings,
-    is_in_use,
-    is_of_teachers_server,
-    lora_settings,
-    renamed_teacher_key,
-)
+from megaflow.config.verl import features
 from megaflow.errors import UserError
 
 type Setting = tuple[str, Any]
@@ -55,9 +45,9 @@ _CONVERTED = (
     "rollout.do_sample",
     _EXPERT_TP,
     f"*{_ULYSSES}",
-    *ASYNCHRONOUS_KEYS,
-    *LORA_KEYS,
-    *DISTILLATION_KEYS,
+    *features.ASYNCHRONOUS_KEYS,
+    *features.LORA_KEYS,
+    *features.DISTILLATION_KEYS,
 )
 # verl's names for its own ways of moving weights.
 _TRANSPORTS = ("naive", "nccl", "hccl", "nixl", "mooncake", "kimi_ckpt_engine")
@@ -148,7 +138,8 @@ def todays_name(key: str) -> str:
 
 def is_foreign(key: str) -> bool:
     """Say whether it is one of verl's keys that `translate` has to see to."""
-    if key.endswith("_target_") or not is_known(key) or key.startswith(_PARTLY_OURS) or is_of_teachers_server(key):
+    is_ours = is_known(key) and not key.startswith(_PARTLY_OURS) and not features.is_of_teachers_server(key)
+    if key.endswith("_target_") or not is_ours:
         return _matches(key, _CONVERTED) or _missing(key) is not None or _reason(key) is not None
     return False
 
@@ -161,11 +152,11 @@ def translate(
     `given` has all keys that are set, ours too. `read` gives any key's value, with interpolations resolved.
     """
     try:
-        result.asynchronous = asynchronous_settings(given, read)
+        result.asynchronous = features.asynchronous_settings(given, read)
     except UserError as error:
         result.faults.append(str(error))
     yield from result.asynchronous.items()
-    for settings in lora_settings, distillation_settings:
+    for settings in features.lora_settings, features.distillation_settings:
         try:
             yield from list(settings(given, read))
         except UserError as error:
@@ -173,14 +164,14 @@ def translate(
     if "rollout.name" in given and "rollout.data_parallel_size" not in given:
         yield from _implied_dp_attention(read, result)
     for key in keys:
-        if key in ASYNCHRONOUS_KEYS:
+        if key in features.ASYNCHRONOUS_KEYS:
             if not result.asynchronous:
                 result.unused[_ARE_OFF].append(key)
-        elif key in DISTILLATION_KEYS:
+        elif key in features.DISTILLATION_KEYS:
             if not read("distillation.enabled"):
                 result.unused[_ARE_OFF].append(key)
-        elif key in LORA_KEYS:
-            if not is_in_use(key, read):
+        elif key in features.LORA_KEYS:
+            if not features.is_lora_in_use(key, read):
                 result.unused[_ARE_OFF].append(key)
         elif key.endswith("_target_") or not (_matches(key, _CONVERTED) or _missing(key)):
             if _reason(key) == _ARE_OFF and _is_of_feature_in_use(key, read) and read(key) is not None:
@@ -201,7 +192,7 @@ def _is_of_feature_in_use(key: str, read: Callable[[str], Any]) -> bool:
     """Any key of LoRA's or distillation's is passed over while that is off. Once it is on, an unknown one is a slip."""
     if key.startswith("distillation."):
         return bool(read("distillation.enabled"))
-    return key.startswith(("model.lora", "critic.model.lora")) and is_in_use(key, read)
+    return key.startswith(("model.lora", "critic.model.lora")) and features.is_lora_in_use(key, read)
 
 
 def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
@@ -278,7 +269,7 @@ def _renamed(key: str) -> str:
     for old, new in _RULES["renamed"].items():
         if key == old or key.startswith(f"{old}."):
             return _renamed(new + key.removeprefix(old))
-    return renamed_teacher_key(key)
+    return features.renamed_teacher_key(key)
 
 
 def _missing(key: str) -> tuple[str, list[Any]] | None:

@@ -19,10 +19,8 @@ from megaflow.models.files.tiles import Tiled
 from megaflow.models.hub import find_folder
 from megaflow.models.spec import Weight
 from megaflow.offline.convert.adapters import SavedAdapters
-from megaflow.offline.convert.architecture import HEAD_BIAS
-from megaflow.offline.convert.megatron_keys import to_megatron
-from megaflow.offline.convert.sources import SourceModel, find_role, open_merged, open_source
-from megaflow.offline.convert.torch_dist import write_torch_dist
+from megaflow.offline.convert.sources import HEAD_BIAS, SourceModel, find_role, open_merged, open_source
+from megaflow.offline.convert.torch_dist import to_megatron, write_torch_dist
 from megaflow.weights.adapter_export import write_adapter
 from megaflow.weights.export import staged, write_checkpoint_companions, write_companions, write_weights
 

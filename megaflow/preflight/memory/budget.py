@@ -10,15 +10,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
+from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.models.parts import LayerSpec
 from megaflow.models.spec import ModelSpec
-from megaflow.preflight.memory.holdings import (
-    cache_bytes_per_sequence,
-    engine_weights,
-    holdings,
-    item_size,
-)
+from megaflow.preflight.memory.holdings import Holdings, cache_bytes_per_sequence, engine_weights, holdings, item_size
 from megaflow.preflight.placement import Placement
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, RoleSpec, TrainedModel
 from megaflow.sampling.settings import engine_work_bytes, requests_a_replica
@@ -56,7 +52,7 @@ class Phase(NamedTuple):
 
 
 class Budget(NamedTuple):
-    """All that the phases depend on. `card` is a GPU's memory, and None on a CPU."""
+    """A run's config, roles and models, from which it estimates memory. `card` is a GPU's bytes, or None on a CPU."""
 
     config: Config
     roles: Mapping[str, RoleSpec]
@@ -67,6 +63,30 @@ class Budget(NamedTuple):
     open_keys: Mapping[str, Any] = {}  # those that the plan chooses, with the values that they have until then
     whole: int = 0  # the most tokens that have to be in one micro-batch
 
+    @property
+    def models(self) -> list[FrozenModel]:
+        """Return the Megatron roles, frozen and trained."""
+        return [role for role in self.roles.values() if isinstance(role, FrozenModel)]
+
+    @property
+    def trained(self) -> list[TrainedModel]:
+        return [role for role in self.models if isinstance(role, TrainedModel)]
+
+    @property
+    def has_responses(self) -> bool:
+        """Say whether the rows are responses, sampled now or saved earlier, and not examples."""
+        return "rollout" in self.roles or bool(self.config.trainer.rollouts_from)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Budget":
+        return self._replace(config=with_values(self.config, values))
+
+    def layout(self, role: FrozenModel) -> TrainLayout:
+        return TrainLayout.of(role.megatron(self.config), self.placement.size(role.name))
+
+    def holdings(self, role: FrozenModel) -> list[Holdings]:
+        """Return what a rank of the role holds, by pipeline stage."""
+        return holdings(self.config, role, self.specs[role.name], self.layout(role))
+
     def phases(self, only: str | None = None) -> Iterator[Phase]:
         """List a step's phases, each with what the other roles on its pool leave there."""
         pool_of = self.placement.pool_of_role
@@ -75,9 +95,8 @@ class Budget(NamedTuple):
             if only not in (None, name) or not isinstance(role, FrozenModel | Engines | JudgeEngines):
                 continue
             if isinstance(role, FrozenModel):
-                yield self._phase(
-                    name, [name], "update" if isinstance(role, TrainedModel) else "forward", *self._at_work(role)
-                )
+                kind = "update" if isinstance(role, TrainedModel) else "forward"
+                yield self._phase(name, [name], kind, *self._at_work(role))
                 continue
             engines = self.of_engines(name)
             weights = engine_weights(engines.config, self.specs[name])
@@ -107,7 +126,7 @@ class Budget(NamedTuple):
         )
 
     def cache(self) -> float:
-        """One replica's, on a rank. It is never less than one sequence, without which nothing runs."""
+        """Return the bytes of one replica's cache on a rank. It holds at least one sequence, or nothing would run."""
         config = self.config
         spec = self.specs["rollout"]
         sequence = cache_bytes_per_sequence(config, spec, self.longest)
@@ -129,8 +148,7 @@ class Budget(NamedTuple):
 
     def rows(self, prompts: int) -> int:
         """Return the most rows that so many prompts or examples make. An example may be a pair."""
-        has_responses = "rollout" in self.roles or self.config.trainer.rollouts_from
-        return prompts * (self.config.rollout.n if has_responses else 2)
+        return prompts * (self.config.rollout.n if self.has_responses else 2)
 
     def tokens_of_a_rank(self, prompts: int, layout: TrainLayout) -> int:
         """Return the most tokens that a rank gets of so many prompts or examples."""
@@ -158,7 +176,7 @@ class Budget(NamedTuple):
 
     def _phase(self, role: str, working: list[str], name: str, exact: float, estimated: float) -> Phase:
         pool = self.placement.pool_of_role[role]
-        residents = [other for other, its in self.placement.pool_of_role.items() if its == pool]
+        residents = self.placement.roles_on(pool)
         exact += sum(self._resting(other) for other in residents if other not in working)
         for other in (other for other in residents if isinstance(self.roles[other], Engines | JudgeEngines)):
             engines = self.of_engines(other)
@@ -202,7 +220,7 @@ class Budget(NamedTuple):
         )
         if all(keys.get(f"{part}_offload", True) for part in ("param", "grad", "optimizer")) and not with_weights:
             return 0
-        stages = holdings(config, role, self.specs[name], self.placement.size(name))
+        stages = self.holdings(role)
         own = max((sum(size for size, stay in zip(held, stays, strict=True) if stay) for held in stages), default=0)
         return own + self._teachers_heads(role) * stays[0]
 
@@ -210,10 +228,9 @@ class Budget(NamedTuple):
         """Return a working role's bytes on the stage that needs the most."""
         config = self.config
         spec = self.specs[role.name]
-        world = self.placement.size(role.name)
         megatron = role.megatron(config)
         size = item_size(config)
-        layout = TrainLayout.of(megatron, world)
+        layout = self.layout(role)
         is_trained = isinstance(role, TrainedModel)
         tokens = min(role.max_tokens(config), self.tokens_of_a_rank(config.data.train_batch_size, layout))
         share = spec.hidden / (layout.tp if megatron.sequence_parallel else 1)
@@ -237,7 +254,7 @@ class Budget(NamedTuple):
         experts += 2 * spec.experts_per_token * share * tokens * size * bool(spec.experts)  # the tokens on their way
         mlp_gradient = 2 * spec.ffn / layout.tp * tokens * size * is_trained  # on the last stage, the head needs more
         needs = []
-        stages = zip(holdings(config, role, spec, world), layout.stage_layers(spec.layers) or (), strict=True)
+        stages = zip(self.holdings(role), layout.stage_layers(spec.layers) or (), strict=True)
         for stage, (held, layers) in enumerate(stages):
             in_flight = (layout.pp - stage) * is_trained  # micro-batches wait for their backward pass
             recomputed = megatron.override_transformer_config.recomputed_layers(layers, layout.vpp)
@@ -284,17 +301,15 @@ def has_flash_linear_attention() -> bool:
 
 
 def memory_findings(budget: Budget) -> tuple[list[str], list[str]]:
-    """Faults, where the exact bytes alone are over the card, and warnings, where the estimates take them over."""
+    """Return faults, where the exact bytes alone exceed the card, and warnings, where only the estimates do."""
     faults = list[str]()
     warnings = list[str]()
     for phase in (phase for phase in budget.phases() if not budget.fits(phase)):
         assert budget.card
         is_certain = phase.exact > budget.card
-        needed = (
-            f"{phase.exact / GIB:.1f} GiB before any activations"
-            if is_certain
-            else f"about {phase.total / GIB:.0f} GiB"
-        )
+        needed = f"about {phase.total / GIB:.0f} GiB"
+        if is_certain:
+            needed = f"{phase.exact / GIB:.1f} GiB before any activations"
         line = f"{phase.role}'s {phase.name} needs {needed} on each {budget.card / GIB:.0f} GiB card"
         if phase.total <= budget.card:
             line = (

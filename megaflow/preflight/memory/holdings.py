@@ -28,14 +28,12 @@ def item_size(config: Config) -> int:
     return 4 if config.model.dtype == "float32" else 2
 
 
-def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> list[Holdings]:
+def holdings(config: Config, role: FrozenModel, spec: ModelSpec, layout: TrainLayout) -> list[Holdings]:
     """Return what a rank of the role holds, by pipeline stage."""
-    size = item_size(config)
-    layout = TrainLayout.of(role.megatron(config), world)
     stages = []
     for counts, trained in zip(_elements_by_stage(spec, layout), _trained_by_stage(spec, layout), strict=True):
         elements = _on_a_rank(counts, layout) + (_on_a_rank(trained, layout) if spec.lora else 0)
-        weights = elements * size + counts["buffers"] * 4
+        weights = elements * item_size(config) + counts["buffers"] * 4
         if isinstance(role, TrainedModel):
             gradients = _on_a_rank(trained, layout) * 4
             stages.append(Holdings(weights, gradients, _optimizer_bytes(config, role, layout, trained)[0]))
@@ -44,9 +42,8 @@ def holdings(config: Config, role: FrozenModel, spec: ModelSpec, world: int) -> 
     return stages
 
 
-def optimizer_on_host(config: Config, role: TrainedModel, spec: ModelSpec, world: int) -> list[float]:
+def optimizer_on_host(config: Config, role: TrainedModel, spec: ModelSpec, layout: TrainLayout) -> list[float]:
     """Return the bytes that a rank's optimizer always has on the host, by pipeline stage."""
-    layout = TrainLayout.of(role.megatron(config), world)
     return [_optimizer_bytes(config, role, layout, counts)[1] for counts in _trained_by_stage(spec, layout)]
 
 
@@ -151,16 +148,11 @@ def engine_weights(config: Config, spec: ModelSpec) -> int:
     )
 
 
-def cache_bytes_per_token(config: Config, spec: ModelSpec) -> int:
-    """Return what a token takes on a rank. Layers with a window count in full, and recurrent ones not at all."""
+def cache_bytes_per_sequence(config: Config, spec: ModelSpec, tokens: float) -> float:
+    """Return a sequence's cache on a rank. Layers with a window count in full, and recurrent ones by their states."""
     heads = max(spec.kv_heads // config.rollout.tensor_model_parallel_size, 1)
     elements = spec.latent.cached_size if spec.latent else 2 * heads * spec.head_size  # no rank divides a latent
-    return (spec.layers - spec.recurrent_layers) * elements * item_size(config)
-
-
-def cache_bytes_per_sequence(config: Config, spec: ModelSpec, tokens: float) -> float:
-    """Return what a sequence takes on a rank, with the states of its recurrent layers."""
-    of_tokens = tokens * cache_bytes_per_token(config, spec)
+    of_tokens = tokens * ((spec.layers - spec.recurrent_layers) * elements * item_size(config))
     if spec.delta is None:
         return of_tokens
     convolution = (spec.delta.taps - 1) * (2 * spec.delta.key_size + spec.delta.value_size) * item_size(config)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from megaflow.config.schema import Config
 from megaflow.preflight.memory.budget import GIB, Budget
-from megaflow.preflight.memory.holdings import checkpoint_bytes, engine_weights, holdings, optimizer_on_host
+from megaflow.preflight.memory.holdings import checkpoint_bytes, engine_weights, optimizer_on_host
 from megaflow.roles.specs import Engines, FrozenModel, JudgeEngines, TrainedModel
 
 _PROCESS_BYTES = 3 * GIB  # an engine's imports, CUDA's libraries and the communicators' buffers
@@ -31,8 +31,7 @@ def needs_by_pool(budget: Budget) -> dict[str, list[HostNeed]]:
     """Return what each pool needs on each of its nodes."""
     needs: dict[str, list[HostNeed]] = {}
     for pool, nodes in budget.placement.pools.items():
-        names = [name for name, its in budget.placement.pool_of_role.items() if its == pool]
-        by_role = [_needs_by_rank(budget, name) for name in names]
+        by_role = [_needs_by_rank(budget, name) for name in budget.placement.roles_on(pool)]
         needs[pool] = []
         first = 0
         for devices in nodes:
@@ -42,7 +41,7 @@ def needs_by_pool(budget: Budget) -> dict[str, list[HostNeed]]:
 
 
 def fullest_node(budget: Budget) -> HostNeed:
-    """Ray chooses which pools share a node. This guesses that each goes to the emptiest one, the largest first."""
+    """Return the largest need of any node. Ray places the pools, so this assumes that it spreads them evenly."""
     needs = needs_by_pool(budget)
     parts = [
         part for pool, devices in budget.placement.pools.items() for part in zip(devices, needs[pool], strict=True)
@@ -84,11 +83,12 @@ def _needs_by_rank(budget: Budget, name: str) -> list[HostNeed]:
         return [HostNeed(processes=_PROCESS_BYTES)] * world
 
     keys = vars(role.megatron(config))
-    stages = holdings(config, role, budget.specs[name], world)
-    saving = checkpoint_bytes(config, budget.specs[name]) / world if isinstance(role, TrainedModel) else 0
+    stages = budget.holdings(role)
+    saving = 0.0
     always = [0.0] * len(stages)
     if isinstance(role, TrainedModel):
-        always = optimizer_on_host(config, role, budget.specs[name], world)
+        saving = checkpoint_bytes(config, budget.specs[name]) / world
+        always = optimizer_on_host(config, role, budget.specs[name], budget.layout(role))
     needs = []
     for held, offloaded in zip(stages, always, strict=True):
         if budget.placement.is_shared(name):  # alone on its pool, a role never makes room
