@@ -152,7 +152,7 @@ class WorkerGroup:
         return shell, (entered, shell.create.remote(self._worker_class, place))
 
     def wait_until_up(self) -> None:
-        """Workers import their engines in the background from the moment that the group is made."""
+        """Wait for the workers, which have been importing their engines since the group was made."""
         entered, created = map(list, zip(*self._starts, strict=True))
         for member, pid in zip(self.members, self._in_flight("start", entered, self.members).result(), strict=True):
             member.pid = pid

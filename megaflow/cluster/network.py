@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def address_on(interface: str) -> str:
-    """IPv4 where the interface has both."""
+    """Return an interface's address. If it has both kinds, that is the IPv4 one."""
     known = _addresses()
     if not known.get(interface):
         present = ", ".join(f"{name} ({addresses[0]})" for name, addresses in known.items() if addresses)
@@ -38,7 +38,7 @@ def address_towards(host: str) -> str:
 
 
 def interface_with(host: str) -> str | None:
-    """`host` is an address, or a name, by which Ray's nodes may go too."""
+    """Return the interface that has an address. `host` may also be a name, as Ray's nodes may have."""
     try:
         address = str(socket.getaddrinfo(host, None)[0][4][0])
     except OSError:

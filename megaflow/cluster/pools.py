@@ -113,7 +113,7 @@ class Node:
 
     @cached_property
     def inspector(self) -> Any:
-        """Started when first needed. Being a process of its own, it answers while a worker cannot."""
+        """Return the node's `Inspector`, started on first use. As a separate process, it answers if workers hang."""
         return ray.remote(Inspector).options(num_cpus=0, scheduling_strategy=self.scheduling).remote()
 
 
@@ -218,7 +218,7 @@ class Pools:
         self.timings[phase] += time.perf_counter() - start
 
     def close(self) -> None:
-        """Removing the placement group ends its workers, and with them any call that is still waiting."""
+        """Remove the placement group, which ends its workers and any call that is still waiting."""
         self.compiles.close()
         for pool in self._pools.values():
             pool.is_closed = True

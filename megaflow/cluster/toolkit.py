@@ -233,7 +233,7 @@ def export_kernel_cache() -> None:
 
 
 def _is_safe_for_code(folder: Path) -> bool:
-    """Workers run what is in it, and on a shared node anyone could have made a folder of that name."""
+    """Say whether a folder is private and allows execution. On a shared node, anyone could have made it."""
     status = folder.lstat()
     is_private = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid() and not status.st_mode & 0o022
     return is_private and not os.statvfs(folder).f_flag & os.ST_NOEXEC

@@ -81,7 +81,7 @@ def watch(
 
 
 def _arrivals(refs: list[Any], timeout_s: float) -> dict[Any, Any]:
-    """Results, and in the place of a dead worker's, Ray's error."""
+    """Return the results that come within the time, with Ray's error in the place of a dead worker's."""
     arrived = {}
     for ref in ray.wait(refs, num_returns=len(refs), timeout=timeout_s)[0] if refs else ():
         try:

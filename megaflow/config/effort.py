@@ -17,7 +17,7 @@ class _OutOfTime(BaseException):
 
 @contextmanager
 def limited_effort(subject: str) -> Iterator[None]:
-    """Hydra reads included files itself, so this limits the processor's time and not the size of what is read."""
+    """Refuse a block that takes too much CPU time. A limit on size would miss interpolations and included files."""
     if threading.current_thread() is not threading.main_thread():  # only that one can have a signal
         yield
         return

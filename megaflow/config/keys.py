@@ -2,38 +2,47 @@
 
 import dataclasses
 import difflib
+import math
 import operator
 import typing
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from megaflow.config.schema import INHERITED, Config
 from megaflow.config.schema.distillation import TeacherConfig
 
 VERL_PREFIX = "actor_rollout_ref."
-# Each rule of a key, with pydantic's name for it. In messages, our words take the place of its longer ones.
-_BOUNDS = {"least": "ge", "most": "le", "above": "gt", "below": "lt"}
-_WORDS = {
-    "greater than or equal to": "at least",
-    "less than or equal to": "at most",
-    "greater than": "above",
-    "less than": "below",
+# The rules that limit a number, each with its test and its words in a message.
+_BOUNDS = {
+    "least": (operator.ge, "at least"),
+    "most": (operator.le, "at most"),
+    "above": (operator.gt, "above"),
+    "below": (operator.lt, "below"),
 }
-# How the keys begin that `eval` reads to start a judge or a reward model.
-_OF_EVALS_MODELS = (
-    "judge.",
-    "reward.reward_model.",
-    "model.dtype",
-    "placement.timeout_s",
-    "trainer.device",
-    "trainer.nnodes",
-    "trainer.n_gpus_per_node",
-    "trainer.call_timeout_s",
-)
-
+# The keys and sections that `generate` and `eval` read. An override of any other is refused.
+_READ_BY_BOTH = """
+    data.path data.output_path data.prompt_key data.response_key data.reward_fn_key data.data_source_key
+    data.reward_model_key data.ground_truth_key data.max_response_length data.apply_chat_template_kwargs
+    data.text_as_chat model.path model.dtype model.custom_chat_template model.trust_remote_code placement.timeout_s
+    trainer.device trainer.nnodes trainer.n_gpus_per_node trainer.call_timeout_s trainer.max_logprob_gap
+"""
+_READ_ONLY_BY = {
+    "generate": """
+        data.train_files data.max_prompt_length data.filter_overlong_prompts data.truncation model.override_config
+        rollout.n rollout.temperature rollout.top_p rollout.top_k rollout.deterministic rollout.max_model_len
+        rollout.tensor_model_parallel_size rollout.data_parallel_size rollout.expert_parallel_size
+        rollout.replicas_per_gpu rollout.gpu_memory_utilization rollout.max_num_seqs rollout.engine_kwargs
+        rollout.agent rollout.multi_turn trainer.seed
+    """,
+    "eval": """
+        reward.scorer reward.custom_reward_function reward.reward_manager reward.reward_kwargs reward.reward_model
+        reward.num_workers reward.max_concurrent reward.timeout_s reward.max_timeout_share reward.max_error_share
+        reward.failure_score judge
+    """,
+}
 _FREE_OPTIONS = "megatron.transformer_kwargs."
 
 
@@ -60,19 +69,18 @@ class Key(NamedTuple):
             value = [value]
         try:
             value = _adapter(self.type).validate_python(value)
-            for item in value if isinstance(value, tuple) else [value]:
-                self._check(item)
         except ValidationError as error:
-            message = error.errors()[0]["msg"].removeprefix("Input ")
-            for long, short in _WORDS.items():
-                message = message.replace(long, short)
-            raise ValueError(message) from None
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Input ")) from None
+        for item in value if isinstance(value, tuple) else [value]:
+            self._check(item)
         return value
 
     def _check(self, value: Any) -> None:
-        if type(value) in (int, float):
-            bounds = {_BOUNDS[rule]: bound for rule, bound in self.rules.items() if rule in _BOUNDS}
-            _range_adapter(isinstance(value, float), **bounds).validate_python(value)
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError("should be a finite number")
+        for rule, (holds, words) in _BOUNDS.items():
+            if rule in self.rules and value is not None and not holds(value, self.rules[rule]):
+                raise ValueError(f"should be {words} {self.rules[rule]}")
         if value is not None and "among" in self.rules:
             chosen = [part.strip() for part in value.split(",")] if self.rules.get("several") else [value]
             if any(choice not in self.rules["among"] for choice in chosen):
@@ -80,12 +88,6 @@ class Key(NamedTuple):
 
 
 _adapter = cache(TypeAdapter)
-
-
-@cache
-def _range_adapter(is_float: bool, **bounds: Any) -> TypeAdapter[Any]:
-    bounded: Any = Annotated[FiniteFloat if is_float else int, Field(**bounds)]
-    return TypeAdapter(bounded)
 
 
 def _walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
@@ -108,12 +110,9 @@ _MAPPINGS = tuple(f"{name}." for name, key in KEYS.items() if key.is_mapping)
 
 
 def keys_read_by(command: str) -> list[str]:
-    """Return the keys of `generate` or `eval`. Those under `cost` only share the declarations of `reward`."""
-    of_models = _OF_EVALS_MODELS if command == "eval" else ()
-    declared = [
-        name for name, key in KEYS.items() if command in key.rules.get("read_by", ()) or name.startswith(of_models)
-    ]
-    return [name for name in declared if not name.startswith("cost.")]
+    """Return the keys that `generate` or `eval` reads."""
+    starts = tuple(f"{name}." for name in (_READ_BY_BOTH + _READ_ONLY_BY[command]).split())
+    return [key for key in KEYS if f"{key}.".startswith(starts)]
 
 
 def is_known(key: str) -> bool:

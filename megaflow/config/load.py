@@ -51,7 +51,7 @@ def _holds_text(key: str) -> bool:
 
 
 def _reads_as(spelling: str, number: float) -> bool:
-    """YAML alone knows octal numbers, and Python alone one such as 1e5."""
+    """Say whether a text spells a number. Only YAML reads octal numbers, and only Python one such as 1e5."""
     try:
         return yaml.safe_load(spelling) == number or float(spelling) == number
     except (ValueError, yaml.YAMLError):
@@ -73,7 +73,7 @@ class Loaded(NamedTuple):
 
 
 def load_config(recipe: Recipe = None, overrides: Overrides = ()) -> Config:
-    """`recipe` is the name of a shipped recipe or a YAML file's path. All faults are reported together."""
+    """Compose a config, or raise all of its faults. `recipe` is a shipped recipe's name or a YAML file's path."""
     return read_settings(recipe, overrides).accepted()
 
 

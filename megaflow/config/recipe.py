@@ -63,7 +63,7 @@ def recipe_text(path: Path) -> str:
 
 @contextmanager
 def _own_hydra(folder: Path) -> Iterator[None]:
-    """Hydra has one state for the whole process, which the calling program or another thread may be using."""
+    """Start Hydra in a folder, and afterwards restore its global state, which the calling program may be using."""
     with _USING_HYDRA:
         callers = GlobalHydra.instance().hydra
         GlobalHydra.instance().clear()

@@ -166,7 +166,7 @@ def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
 
 
 def _can_be_searched(secret: str) -> bool:
-    """A short word or number would be found inside any text."""
+    """Say whether a secret is long enough to search for. A short word or number would match in any text."""
     return len(secret) >= 8 or (len(secret) >= 6 and not secret.isalpha() and not secret.isdigit())
 
 

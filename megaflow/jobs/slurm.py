@@ -27,7 +27,7 @@ _SAVED = 128 + signal.SIGTERM, 128 + signal.SIGUSR1
 
 
 def main(words: list[str]) -> int:
-    """`words` are a megaflow command and its arguments."""
+    """Run a megaflow command, given as its `words`, in this job's allocation. Return its exit status."""
     job = os.environ.get("SLURM_JOB_ID")
     if job is None:  # the script was run by hand, as a trial
         os.execv(sys.executable, [sys.executable, "-m", "megaflow", *words])
@@ -79,7 +79,10 @@ def srun_command(words: list[str], nodes: int) -> list[str]:
 
 
 def should_requeue(status: int, description: str) -> bool:
-    """scancel sends SIGTERM too, and must be final. A job whose time ran out before a save would never finish."""
+    """Say whether to requeue a stopped job.
+
+    scancel sends SIGTERM too, and must be final. A job whose time ran out before a save would never finish.
+    """
     if _field(description, "JobState") == "RUNNING":
         return status in (*_SAVED, -signal.SIGTERM)
     return status in _SAVED and _field(description, "Reason") == "TimeLimit"

@@ -58,7 +58,7 @@ def submit(config: Config, address: str) -> int:
 
 
 def _connect(address: str) -> JobSubmissionClient:
-    """`address` is the dashboard's URL, or else the head's own address, where Ray looks the URL up."""
+    """Connect to the dashboard's URL, or to the head's own address, where Ray looks the URL up."""
     # Ray streams the log past any web proxy, so nothing is gained by sending the rest through one.
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = ",".join(filter(None, [exempt, urlsplit(address).hostname]))
@@ -72,7 +72,7 @@ def _connect(address: str) -> JobSubmissionClient:
 
 
 def _start(client: JobSubmissionClient, job: str, folder: str) -> None:
-    """Under one id, which Ray takes only once, so that trying again cannot start the run twice."""
+    """Submit the job, with retries. Ray takes an id only once, so a retry cannot start the run twice."""
     # The cluster's own megaflow, or else this one, where the file system is shared.
     entrypoint = f'PATH="$PATH":{shlex.quote(str(Path(sys.executable).parent))} exec megaflow train {RECIPE}'
     environment = {"working_dir": folder, "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_SAVE_DEADLINE_S)}}
@@ -164,7 +164,7 @@ class _Bundle:
         return str(Path(value).absolute()) if is_local and not value.startswith("~") else value
 
     def _data(self, key: str, pattern: str) -> list[str]:
-        """An absolute path is the cluster's own, unless it leads into this installation."""
+        """Ship the files of a relative pattern, or those that come with megaflow. Other paths are the cluster's."""
         if names_task(pattern) or (pattern.startswith(("/", "~")) and not Path(pattern).is_relative_to(RECIPES)):
             return [pattern]
         matches = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))

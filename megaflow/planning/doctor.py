@@ -149,7 +149,7 @@ def _apex() -> Finding:
 
 
 def _locked_memory() -> Iterator[Finding]:
-    """Workers raise their own limit as far as the hard one, so only that matters."""
+    """Check the hard limit on locked memory, for InfiniBand. Workers raise their own limit that far."""
     if not any(_INFINIBAND.glob("*")):
         return
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]

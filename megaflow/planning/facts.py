@@ -125,7 +125,7 @@ def _role(budget: Budget, name: str) -> Facts:
 
 
 def _devices(budget: Budget) -> Iterator[Facts]:
-    """Nodes and devices are numbered within their pool. Ray decides which machine each node is."""
+    """Yield each device with its roles' ranks. Nodes are numbered within their pool, since Ray picks the machines."""
     for pool, nodes in budget.placement.pools.items():
         seats = ((node, device) for node, count in enumerate(nodes) for device in range(count))
         for rank, (node, device) in enumerate(seats):
@@ -200,7 +200,7 @@ def _estimates(budget: Budget, lengths: Lengths) -> Facts:
     roles = budget.models
     return {
         "peak_bytes": round(max(phase.total for role in roles for phase in budget.phases(only=role.name))),
-        "step_s": sum(Workload.of(budget, role, lengths).seconds(Setting.of(budget, role)) for role in roles),
+        "step_s": sum(Workload(budget, role, lengths).seconds(Setting.of(budget, role)) for role in roles),
     }
 
 

@@ -73,7 +73,7 @@ def _of_engines(budget: Budget, section: str) -> Iterator[Candidate]:
 def _of_megatron(budget: Budget, role: FrozenModel, lengths: Lengths) -> Iterator[Candidate]:
     spec = budget.specs[role.name]
     own = Setting.of(budget, role)
-    workload = Workload.of(budget, role, lengths)
+    workload = Workload(budget, role, lengths)
     own_values = _values(role, own)
     is_trained = isinstance(role, TrainedModel)
     can_go_to_host = is_trained and "bf16" not in role.keys(budget.config).optim.override_optimizer_config.moment_types
@@ -270,7 +270,7 @@ def _fitting(own: Suggestion, name: str, smallest_first: bool) -> Iterator[Sugge
 
 
 def _with_room_for_old_policy(suggestion: Suggestion) -> Suggestion:
-    """The pass for old log-probs has a budget of its own, which has to hold a sequence at the actor's new CP too."""
+    """Enlarge the micro-batch for old log-probs, if it would not hold a sequence at the actor's new CP."""
     budget = suggestion.budget
     actor = budget.config.actor
     room = budget.config.old_policy_max_tokens * actor.megatron.context_parallel_size

@@ -23,7 +23,7 @@ from safetensors.torch import load_file, save_file
 from megaflow.algorithms.gap import LOGPROB_GAP
 from megaflow.cluster.pools import Residence
 from megaflow.config.keys import with_values
-from megaflow.config.load import load_config
+from megaflow.config.load import Overrides, load_config
 from megaflow.environment import changed_environment
 from megaflow.errors import RunError
 from megaflow.inference.worker import RolloutWorker
@@ -37,19 +37,18 @@ from megaflow.tracking.console import duration, notice
 from megaflow.tracking.gpus import survey_gpus
 
 _STEPS = 2  # before the save, and again after it
-_RECIPE = [
-    "algorithm.adv_estimator=grpo",
-    "data={train_batch_size:4,max_response_length:8}",
-    "actor={ppo_max_token_len_per_gpu:256,optim:{lr:1e-4}}",
-    "actor.megatron={param_offload:true,grad_offload:true,optimizer_offload:true}",  # as a large model would need
-    "actor.entropy_coeff=0.01",  # a gradient, even if all responses score the same
-    "rollout={n:4,top_p:0.98,gpu_memory_utilization:0.7}",  # top_p needs a kernel that FlashInfer compiles
-    "rollout.checkpoint_engine.update_weights_bucket_megabytes=4",  # several rounds
-    "+rollout.engine_kwargs.sglang={max_total_tokens:1024,cuda_graph_max_bs_prefill:16}",
-    "reward.num_workers=1",
-    f"trainer={{total_training_steps:{2 * _STEPS},call_timeout_s:1800}}",
-]
-
+_RECIPE: dict[str, Any] = {
+    "algorithm.adv_estimator": "grpo",
+    "data": {"train_batch_size": 4, "max_response_length": 8},
+    "actor": {"ppo_max_token_len_per_gpu": 256, "optim": {"lr": 1e-4}},
+    "actor.megatron": {"param_offload": True, "grad_offload": True, "optimizer_offload": True},  # as for a large model
+    "actor.entropy_coeff": 0.01,  # a gradient, even if all responses score the same
+    "rollout": {"n": 4, "top_p": 0.98, "gpu_memory_utilization": 0.7},  # top_p needs a kernel that FlashInfer compiles
+    "rollout.checkpoint_engine.update_weights_bucket_megabytes": 4,  # several rounds
+    "rollout.engine_kwargs.sglang": {"max_total_tokens": 1024, "cuda_graph_max_bs_prefill": 16},
+    "reward.num_workers": 1,
+    "trainer": {"total_training_steps": 2 * _STEPS, "call_timeout_s": 1800},
+}
 _INDENT = "    "
 
 # A head and a row are as wide as in real models, so that the same kernels are chosen.
@@ -73,6 +72,8 @@ _PROMPTS = 16
 
 @dataclass
 class TinyRun:
+    """What was observed of one short run. An empty failure means that the check passed."""
+
     folder: Path
     failure: str = ""
     sync_failure: str = ""
@@ -117,28 +118,28 @@ def _runs(work: Path, gpus: int) -> Iterator[Finding]:
     """Yield the findings of the tiny runs. The run on separate pools also resumes the first, which spares a start."""
     devices = min(gpus, 2) or 2  # on a CPU, a device is a process
     where = f"{devices} of {gpus} GPU(s)" if gpus else f"{devices} CPU ranks"
-    common = [*_RECIPE, f"trainer={{device:{'cuda' if gpus else 'cpu'},n_gpus_per_node:{devices}}}"]
-    common += [f"{key}={_quoted(path)}" for key, path in write_task(work).items()]
-    shared = [*common, *(f"{role}.tensor_model_parallel_size={devices}" for role in ("actor.megatron", "rollout"))]
+    common = _RECIPE | write_task(work)
+    common |= {"trainer.device": "cuda" if gpus else "cpu", "trainer.n_gpus_per_node": devices}
+    shared = common | {f"{role}.tensor_model_parallel_size": devices for role in ("actor.megatron", "rollout")}
 
-    first = run_tiny(work / "shared", [*shared, f"trainer.stop_after_step={_STEPS}"])
+    first = run_tiny(work / "shared", shared | {"trainer.stop_after_step": _STEPS})
     yield from _judge("shared", first, f"at TP {devices} on {where}")
 
     checkpoint = first.folder / f"global_step_{_STEPS}"
-    resuming = ["trainer.resume_mode=resume_path", f"trainer.resume_from_path={_quoted(checkpoint)}"]
+    resuming = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": checkpoint}
     second = None
     if devices < 2:
         yield Finding("note", "separate: training", "not tried, since separate pools need 2 GPUs")
     else:
-        separate = [*common, "placement.pools={actor:1,rollout:1}"]
-        second = run_tiny(work / "separate", separate if first.failure else [*separate, *resuming])
+        separate = common | {"placement.pools": {"actor": 1, "rollout": 1}}
+        second = run_tiny(work / "separate", separate if first.failure else separate | resuming)
         yield from _judge("separate", second, f"on {where}")
 
     if first.failure:
         yield Finding("note", "save and resume", "not tried, since the first run failed")
         return
     if second is None or second.failure:
-        second = run_tiny(work / "resumed", [*shared, *resuming])
+        second = run_tiny(work / "resumed", shared | resuming)
     yield _judge_resume(first, second)
 
 
@@ -201,11 +202,6 @@ def _tensors(model: Path) -> dict[str, torch.Tensor]:
     return {name: tensor for file in weight_files(model) for name, tensor in load_file(file).items()}
 
 
-def _quoted(path: Path) -> str:
-    """Quote a path as a value in Hydra's grammar."""
-    return "'" + str(path).replace("'", "\\'") + "'"
-
-
 class _Echo(io.StringIO):
     """Writes text to a log, and shows it on a console too, indented so that it stands apart from the findings."""
 
@@ -229,7 +225,7 @@ class _Echo(io.StringIO):
         self._console.flush()
 
 
-def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
+def run_tiny(folder: Path, overrides: Overrides) -> TinyRun:
     """Train the tiny task. A failure is recorded, not raised. What the run prints goes to stderr and to its folder."""
     observed = TinyRun(folder)
     began = time.monotonic()
@@ -247,7 +243,7 @@ def run_tiny(folder: Path, overrides: list[str]) -> TinyRun:
     return observed
 
 
-def _train(observed: TinyRun, overrides: list[str]) -> None:
+def _train(observed: TinyRun, overrides: Overrides) -> None:
     setup = prepare(load_config(None, overrides))
     assert setup.config.trainer.max_logprob_gap
     observed.gap_limit = setup.config.trainer.max_logprob_gap

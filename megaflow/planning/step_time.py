@@ -119,41 +119,24 @@ class Setting(NamedTuple):
         return cls(layout, role.max_tokens(config), recomputed, on_host, not role.keys(config).megatron.keeps_logits)
 
 
-class Workload(NamedTuple):
-    """A role's passes over a step's rows, whatever its layout."""
+class Workload:
+    """A Megatron role's passes over a step's rows, whatever its layout: its updates, or else one forward pass."""
 
-    spec: ModelSpec
-    is_trained: bool
-    passes: int  # over mini-batches, or one for a frozen role
-    size: PassSize  # of one of them
-    adapters_bytes: int
-    dense_parameters: float
-    expert_parameters: float
-    node_size: int
-
-    @classmethod
-    def of(cls, budget: Budget, role: FrozenModel, lengths: Lengths, forward_only: bool = False) -> "Workload":
-        """Return a trained role's update, or else a forward pass over all rows."""
+    def __init__(self, budget: Budget, role: FrozenModel, lengths: Lengths, forward_only: bool = False) -> None:
         config = budget.config
-        spec = budget.specs[role.name]
         prompts = config.data.train_batch_size
+        self.spec = budget.specs[role.name]
+        self.is_trained = isinstance(role, TrainedModel) and not forward_only
         updates = epochs = 1
-        is_trained = isinstance(role, TrainedModel) and not forward_only
-        if is_trained:
+        if self.is_trained:
             keys = role.keys(config)
             updates = math.ceil(prompts / (keys.ppo_mini_batch_size or prompts))
             epochs = keys.ppo_epochs
-        dense, experts = trained_parameters(spec)
-        return cls(
-            spec,
-            is_trained,
-            passes=updates * epochs,
-            size=PassSize.of(spec, lengths.work(prompts / updates, config.model.share_prompts)),
-            adapters_bytes=_adapters_bytes(spec),
-            dense_parameters=dense,
-            expert_parameters=experts,
-            node_size=budget.placement.node_size(role.name),
-        )
+        self.passes = updates * epochs
+        self.size = PassSize.of(self.spec, lengths.work(prompts / updates, config.model.share_prompts))  # of one pass
+        self.adapters_bytes = _adapters_bytes(self.spec)
+        self.dense_parameters, self.expert_parameters = trained_parameters(self.spec)
+        self.node_size = budget.placement.node_size(role.name)
 
     def seconds(self, setting: Setting) -> float:
         layout = setting.layout
@@ -273,7 +256,7 @@ def step_time(budget: Budget, lengths: Lengths, uses_base_as_reference: bool) ->
     def timed(role: FrozenModel, phase: str, max_tokens: int | None = None) -> TimedPhase:
         setting = Setting.of(budget, role)
         setting = setting._replace(max_tokens=max_tokens or setting.max_tokens)
-        workload = Workload.of(budget, role, lengths, forward_only=phase != "update")
+        workload = Workload(budget, role, lengths, forward_only=phase != "update")
         return TimedPhase(role.name, phase, workload.seconds(setting))
 
     forwards = []
@@ -310,7 +293,10 @@ def _of_busiest_pool(budget: Budget, phases: list[TimedPhase]) -> float:
 
 
 def _offloading_s(budget: Budget, role: FrozenModel) -> float:
-    """Trained weights go both ways, and frozen ones only come back. Adam's state returns beside the update."""
+    """Return the time of a role's copies: trained weights both ways, frozen ones back, and Adam's state out.
+
+    That state comes back during the update, so its return takes no further time.
+    """
     if not budget.placement.is_shared(role.name):
         return 0
     spec = budget.specs[role.name]
@@ -324,6 +310,6 @@ def _offloading_s(budget: Budget, role: FrozenModel) -> float:
 
 
 def _sync_s(budget: Budget) -> float:
-    """All of SGLang's ranks take in their weights at once, no faster than from a trainer on their own card."""
+    """Return a weight sync's time. All of SGLang's ranks receive at once, at the rate measured within one card."""
     replicas = budget.config.rollout.replicas_per_device
     return replicas * engine_weights(budget.config, budget.specs["rollout"]) / rates.SYNC_BYTES_A_SECOND

@@ -174,7 +174,10 @@ def length_faults(
 def sequence_faults(
     config: Config, roles: Mapping[str, RoleSpec], specs: Mapping[str, ModelSpec], length: int, sequence: str
 ) -> Iterator[str]:
-    """`sequence` says in words where the length comes from. A scoring model cuts what it reads to fit."""
+    """Yield each context or micro-batch that `length` exceeds. `sequence` says where that length comes from.
+
+    A scoring model is left out, since it cuts what it reads to fit.
+    """
     actor_cp = config.actor.megatron.context_parallel_size
     budgets = {}
     if "rollout" in roles or config.trainer.rollouts_from:

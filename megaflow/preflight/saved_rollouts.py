@@ -1,6 +1,5 @@
 """What changes in a run that trains on saved rollouts, and what it cannot go with."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +13,17 @@ _KEY = "trainer.rollouts_from"
 
 
 def for_saved_rollouts(config: Config, flow: Flow) -> tuple[Config, list[str]]:
-    """Return the config less what needs a sampler, so that the first run's command still holds, and notes on that."""
+    """Turn off what needs a sampler, so that the first run's command still works. Return the config, and notes."""
     trainer = config.trainer
     if not trainer.rollouts_from:
         return config, []
-    for fault in _faults(config, flow):
-        raise UserError(fault)
+    if not flow.samples(config):
+        raise UserError(f"{_KEY} takes the place of sampling, and flow={config.flow} samples nothing")
+    if trainer.val_only:
+        raise UserError(f"trainer.val_only needs a sampler, and {_KEY} starts none")
+    if last_saved_step(config) is None:
+        folder = _folder(config)
+        raise UserError(f"{_KEY}={folder} has no file such as 1.parquet; give a run's trainer.rollout_data_dir")
     values: dict[str, Any] = {}
     notes = [f"{_KEY} is set, so nothing is sampled, and each step gets its saved responses and scores"]
     if config.data.val_files:
@@ -48,15 +52,6 @@ def require_saved_steps(config: Config, first: int) -> None:
                 f"{_KEY}={folder} has no {rollout_file(folder, step).name} for step {step}. To start at a later "
                 "step, resume a checkpoint of the run that saved them, with trainer.resume_from_path and its mode"
             )
-
-
-def _faults(config: Config, flow: Flow) -> Iterator[str]:
-    if not flow.samples(config):
-        yield f"{_KEY} takes the place of sampling, and flow={config.flow} samples nothing"
-    if config.trainer.val_only:
-        yield f"trainer.val_only needs a sampler, and {_KEY} starts none"
-    if not saved_steps(_folder(config)):
-        yield f"{_KEY}={_folder(config)} has no file such as 1.parquet; give a run's trainer.rollout_data_dir"
 
 
 def _folder(config: Config) -> Path:

@@ -19,7 +19,7 @@ _RESUMES_FILE = "resumed_after.txt"
 
 
 def for_json(metrics: Mapping[str, float | None]) -> dict[str, float | None]:
-    """JSON has no NaN, so a value that is not finite becomes null."""
+    """Return the metrics sorted by name, with null for a value that is not finite, since JSON has no NaN."""
     return {
         name: value if value is not None and math.isfinite(value) else None for name, value in sorted(metrics.items())
     }

@@ -101,7 +101,7 @@ class StepFiles:
 
 
 def rollout_file(folder: Path, step: int, call: int = 1) -> Path:
-    """A flow of your own may call `sample` several times in a step."""
+    """Return the file of a step's rollouts. `call` counts the flow's calls of `sample` within the step."""
     return folder / (f"{step}.parquet" if call == 1 else f"{step}_{call}.parquet")
 
 

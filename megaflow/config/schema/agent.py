@@ -1,17 +1,12 @@
 """The keys under `rollout.agent` and `rollout.multi_turn`."""
 
 from dataclasses import dataclass
-from functools import partial
 
-from megaflow.config.schema.key import count as any_count
-from megaflow.config.schema.key import key as any_key
+from megaflow.config.schema.key import count, key
 
 # verl's names for its two built-in loops.
 SINGLE_TURN = "single_turn_agent"
 TOOL_LOOP = "tool_agent"
-
-key = partial(any_key, read_by=["generate"])
-count = partial(any_count, read_by=["generate"])
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class DistillationConfig:
 
     @property
     def teacher_names(self) -> list[str]:
-        """verl's config always has the default entry, which does not count beside others unless it has a model."""
+        """Return the teachers. verl always lists the default one, so beside others it counts only with a model."""
         default = self.teacher_models.get(DEFAULT_TEACHER)
         has_default = isinstance(default, dict) and default.get("model_path")
         names = [name for name in self.teacher_models if name != DEFAULT_TEACHER or has_default]

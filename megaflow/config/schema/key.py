@@ -9,8 +9,7 @@ def key(default: Any, doc: str, **rules: Any) -> Any:
     """Declare a key.
 
     Its values are limited by the rules `least`, `most`, `above`, `below` and `among`, of whose choices `several`
-    may be given with commas. `unset` says in words what None stands for, and `read_by` lists which of the commands
-    `generate` and `eval` read the key.
+    may be given with commas. `unset` says in words what None stands for.
     """
     metadata = rules | {"doc": doc}
     if isinstance(default, dict):

@@ -34,16 +34,14 @@ class JudgeConfig:
 
 @dataclass(frozen=True)
 class RewardFunctionConfig:
-    path: str | None = key(
-        None, "Python file of your [reward function](rewards.md#your-own-function)", read_by=["eval"]
-    )
-    name: str = key("compute_score", "Name of the function in that file", read_by=["eval"])
-    reward_kwargs: dict[str, Any] = key({}, "Further keyword arguments for the function", read_by=["eval"])
+    path: str | None = key(None, "Python file of your [reward function](rewards.md#your-own-function)")
+    name: str = key("compute_score", "Name of the function in that file")
+    reward_kwargs: dict[str, Any] = key({}, "Further keyword arguments for the function")
 
 
 @dataclass(frozen=True)
 class ManagerModuleConfig:
-    path: str | None = key(None, "Python file of your [reward manager](rewards.md#reward-managers)", read_by=["eval"])
+    path: str | None = key(None, "Python file of your [reward manager](rewards.md#reward-managers)")
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,6 @@ class RewardManagerConfig:
         None,
         "Reward manager: `naive`, `dapo`, `batch`, or a class in `module.path`",
         unset="`naive`, or the file's only manager",
-        read_by=["eval"],
     )
     module: ManagerModuleConfig = ManagerModuleConfig()
     source: str | None = key(
@@ -60,14 +57,13 @@ class RewardManagerConfig:
         "Where the manager comes from, as in verl. `importlib` needs `module.path`",
         among=("register", "importlib"),
         unset="by `module.path`",
-        read_by=["eval"],
     )
 
 
 @dataclass(frozen=True)
 class RewardConfig:
     scorer: str | None = key(
-        None, "[Built-in scorer](rewards.md#built-in-scorers) for all rows", unset="by data source", read_by=["eval"]
+        None, "[Built-in scorer](rewards.md#built-in-scorers) for all rows", unset="by data source"
     )
     custom_reward_function: RewardFunctionConfig = field(default_factory=RewardFunctionConfig)
     truncated_score: float | None = key(
@@ -78,34 +74,20 @@ class RewardConfig:
     )
     reward_manager: RewardManagerConfig = RewardManagerConfig()
     reward_kwargs: dict[str, Any] = key(
-        {},
-        "Arguments for your manager, or else for the [overlong penalty](rewards.md#the-overlong-penalty)",
-        read_by=["eval"],
+        {}, "Arguments for your manager, or else for the [overlong penalty](rewards.md#the-overlong-penalty)"
     )
     num_workers: int | None = count(
-        None,
-        "Ray workers that score responses",
-        most=1024,
-        unset="as many as there is work for, up to the CPUs or 32",
-        read_by=["eval"],
+        None, "Ray workers that score responses", most=1024, unset="as many as there is work for, up to the CPUs or 32"
     )
-    max_concurrent: int = count(64, "Maximum concurrent calls of an `async` function in a worker", read_by=["eval"])
+    max_concurrent: int = count(64, "Maximum concurrent calls of an `async` function in a worker")
     timeout_s: float | None = key(
         None,
         "Seconds after which a call is [killed](failures.md)",
         above=0,
         unset="60, or 600 with a judge, or 1800 for a whole batch",
-        read_by=["eval"],
     )
-    max_timeout_share: float = key(
-        0.5, "Stop the run if a larger share of a batch's calls time out", least=0, most=1, read_by=["eval"]
-    )
-    max_error_share: float = key(
-        0.1, "Stop the run if a larger share of a batch's calls raise", least=0, most=1, read_by=["eval"]
-    )
+    max_timeout_share: float = key(0.5, "Stop the run if a larger share of a batch's calls time out", least=0, most=1)
+    max_error_share: float = key(0.1, "Stop the run if a larger share of a batch's calls raise", least=0, most=1)
     failure_score: float | None = key(
-        None,
-        "Score of a response whose scoring [failed](failures.md)",
-        unset="just under the lowest of its batch",
-        read_by=["eval"],
+        None, "Score of a response whose scoring [failed](failures.md)", unset="just under the lowest of its batch"
     )

@@ -34,30 +34,23 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    path: str | None = key(
-        None, "The model: a Hugging Face name, a folder with safetensors, or a checkpoint", read_by=["generate", "eval"]
-    )
+    path: str | None = key(None, "The model: a Hugging Face name, a folder with safetensors, or a checkpoint")
     dtype: str = key(
         "auto",
         "Compute type. `auto` is bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
         among=("auto", "float32", "bfloat16", "fp32", "bf16"),
-        read_by=["generate"],
     )
     share_prompts: bool = key(True, "Compute a shared prefix once. This changes only the speed")
     custom_chat_template: str | None = key(
         None,
         "A [chat template](data.md#another-template), as a file or Jinja text. Checkpoints and `final/` get it too",
         unset="the model's own",
-        read_by=["generate", "eval"],
     )
-    trust_remote_code: bool = key(
-        False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
-    )
+    trust_remote_code: bool = key(False, "Let a tokenizer run code from its model's folder")
     lora: LoraConfig = LoraConfig()
     override_config: dict[str, Any] = key(
         {},
         "[Changes](models.md#changing-the-config) to the model's `config.json`. Checkpoints and `final/` get them too",
-        read_by=["generate"],
     )
 
 
@@ -120,7 +113,7 @@ class ReferenceConfig:
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    enable: bool = key(False, "Score with a frozen [reward model](flows.md#reward-models)", read_by=["eval"])
+    enable: bool = key(False, "Score with a frozen [reward model](flows.md#reward-models)")
     model_path: str | None = key(None, "The reward model: a sequence classifier with one label, of a supported family")
     weight: float = key(1.0, "Weight of the reward model's score")
     rule_weight: float | None = key(

@@ -36,35 +36,27 @@ class SyncConfig:
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    n: int = count(1, "Responses sampled for each prompt", most=_MOST_SAMPLES, read_by=["generate"])
+    n: int = count(1, "Responses sampled for each prompt", most=_MOST_SAMPLES)
     temperature: float = key(
         1.0,
         "Sampling temperature, whatever the model's default. Training needs at least 0.01; in `generate`, 0 is greedy",
         least=0,
-        read_by=["generate"],
     )
-    top_p: float = key(1.0, "Top-p of the sampling", above=0, most=1, read_by=["generate"])
-    top_k: int = key(-1, "Top-k of the sampling. -1 turns it off", least=-1, read_by=["generate"])
+    top_p: float = key(1.0, "Top-p of the sampling", above=0, most=1)
+    top_k: int = key(-1, "Top-k of the sampling. -1 turns it off", least=-1)
     deterministic: bool = key(
-        False,
-        "Make a response depend only on the weights, seed, step, row and index in its group",
-        read_by=["generate"],
+        False, "Make a response depend only on the weights, seed, step, row and index in its group"
     )
     tensor_model_parallel_size: int = count(
-        1, "Tensor parallel size. A replica has this times `data_parallel_size` devices", read_by=["generate"]
+        1, "Tensor parallel size. A replica has this times `data_parallel_size` devices"
     )
-    data_parallel_size: int = count(
-        1, "[DP attention](placement.md#dp-attention) groups in a replica of an MoE model", read_by=["generate"]
-    )
-    expert_parallel_size: int = count(
-        1, "Expert parallel size. It must divide a replica's devices", read_by=["generate"]
-    )
+    data_parallel_size: int = count(1, "[DP attention](placement.md#dp-attention) groups in a replica of an MoE model")
+    expert_parallel_size: int = count(1, "Expert parallel size. It must divide a replica's devices")
     replicas_per_gpu: int | None = count(
         None,
         "[Replicas](placement.md#several-replicas-on-a-gpu) on each GPU or CPU rank",
         most=_MOST_REPLICAS_PER_GPU,
         unset="more than 1 only where one scheduler would leave a GPU waiting",
-        read_by=["generate"],
     )
     gpu_memory_utilization: float = key(
         0.5,
@@ -72,9 +64,8 @@ class RolloutConfig:
         "whole sequences each",
         above=0,
         below=1,
-        read_by=["generate"],
     )
-    max_num_seqs: int = count(1024, "Maximum concurrent requests in a replica", read_by=["generate"])
+    max_num_seqs: int = count(1024, "Maximum concurrent requests in a replica")
     free_cache_engine: bool | None = key(
         None, "Free SGLang's cache and weights while another role works", unset="true on a shared GPU"
     )
@@ -94,14 +85,13 @@ class RolloutConfig:
         "Token limit of an [agent's call](agents.md#limits) or a [Cluster's prompt](python.md#the-sampler), with its "
         "reply",
         unset="`data.max_prompt_length` and `data.max_response_length` together, within the model's context",
-        read_by=["generate"],
     )
     agent: AgentConfig = AgentConfig()
     multi_turn: MultiTurnConfig = MultiTurnConfig()
     val_kwargs: ValidationSampling = ValidationSampling()
     checkpoint_engine: SyncConfig = SyncConfig()
     engine_kwargs: dict[str, Any] = key(
-        {"sglang": {}}, "Further SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`", read_by=["generate"]
+        {"sglang": {}}, "Further SGLang arguments, as `rollout.engine_kwargs.sglang.NAME=VALUE`"
     )
     profiler: ProfilerConfig = ProfilerConfig()
 

@@ -55,11 +55,7 @@ class PlacementConfig:
     pools: dict[str, Any] = key({}, "Named [pools](placement.md#pools) of devices. Without any, all roles share one")
     roles: dict[str, Any] = key({}, "Each role's pool, as `placement.roles.ROLE=POOL`")
     timeout_s: float | None = key(
-        None,
-        "Seconds to wait for the devices",
-        above=0,
-        unset="120, or 10 if the cluster has too few",
-        read_by=["generate"],
+        None, "Seconds to wait for the devices", above=0, unset="120, or 10 if the cluster has too few"
     )
 
 
@@ -80,18 +76,12 @@ class TrainerConfig:
         None, "Folder for every step's [rollouts](tracking.md#saved-rollouts), as text and tokens"
     )
     validation_data_dir: str | None = key(None, "Folder for a copy of each validation's samples, as `<step>.jsonl`")
-    device: str = key(
-        "auto",
-        "Device type. `auto` is `cuda` if the driver sees a GPU",
-        among=("auto", "cuda", "cpu"),
-        read_by=["generate"],
-    )
-    nnodes: int = count(1, "Number of nodes", read_by=["generate"])
+    device: str = key("auto", "Device type. `auto` is `cuda` if the driver sees a GPU", among=("auto", "cuda", "cpu"))
+    nnodes: int = count(1, "Number of nodes")
     n_gpus_per_node: int | None = count(
         None,
         "GPUs on each node. On a CPU it counts processes, not cores",
         unset="all GPUs here, or the fewest ranks that fit",
-        read_by=["generate"],
     )
     gpu_memory_gb: float | None = key(
         None,
@@ -99,9 +89,7 @@ class TrainerConfig:
         above=0,
         unset="that of the GPUs here, or 80",
     )
-    seed: int = key(
-        0, "Seed of the data order, the sampling, Python, NumPy and torch", least=0, below=2**31, read_by=["generate"]
-    )
+    seed: int = key(0, "Seed of the data order, the sampling, Python, NumPy and torch", least=0, below=2**31)
     total_epochs: int = count(30, "Passes over the training data")
     total_training_steps: int | None = count(None, "Number of steps. It overrides `total_epochs`")
     critic_warmup: int = key(0, "First step, from 1, in which the actor trains as well as the critic", least=0)
@@ -136,7 +124,7 @@ class TrainerConfig:
     best_mode: str = key("max", "Whether `best_metric` should be high or low", among=("max", "min"))
     max_restarts: int = key(0, "Maximum [automatic restarts](clusters.md#faults) after failures", least=0)
     call_timeout_s: float = key(
-        3600.0, "Time limit of a call to a role's workers, such as an update, in seconds", above=0, read_by=["generate"]
+        3600.0, "Time limit of a call to a role's workers, such as an update, in seconds", above=0
     )
     env_vars: dict[str, Any] = key(
         {}, "Environment variables for the workers, not the driver. megaflow's own take precedence"
@@ -145,7 +133,6 @@ class TrainerConfig:
         None,
         "Limit on the [log-prob gap](training.md#the-log-prob-gap), in each step and when a sampler starts",
         above=0,
-        read_by=["generate", "eval"],
         unset="0.001 in fp32, 0.15 in bf16",
     )
     rollouts_from: str | None = key(

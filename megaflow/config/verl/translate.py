@@ -189,7 +189,7 @@ def translate(
 
 
 def _is_of_feature_in_use(key: str, read: Callable[[str], Any]) -> bool:
-    """Any key of LoRA's or distillation's is passed over while that is off. Once it is on, an unknown one is a slip."""
+    """Say whether a key is under LoRA or distillation while that is on. An unknown key there is then a typo."""
     if key.startswith("distillation."):
         return bool(read("distillation.enabled"))
     return key.startswith(("model.lora", "critic.model.lora")) and features.is_lora_in_use(key, read)
@@ -228,7 +228,7 @@ def _converted(key: str, read: Callable[[str], Any], result: Translation) -> Ite
 
 
 def _implied_dp_attention(read: Callable[[str], Any], result: Translation) -> Iterator[Setting]:
-    """In verl a replica's EP is its TP x DP, so a script that gives only an EP above its TP means the DP between."""
+    """Set the rollout's DP if a script gives only an EP above its TP. In verl, a replica's EP is its TP x DP."""
     tp = read("rollout.tensor_model_parallel_size")
     ep = read("rollout.expert_parallel_size")
     if type(tp) is int and type(ep) is int and 0 < tp < ep and ep % tp == 0:
@@ -238,7 +238,7 @@ def _implied_dp_attention(read: Callable[[str], Any], result: Translation) -> It
 
 
 def _check_expert_tp(size: Any, read: Callable[[str], Any], result: Translation) -> None:
-    """SGLang divides each expert over the ranks that expert parallelism leaves, so the size cannot be chosen."""
+    """Refuse an expert TP other than SGLang's, which divides each expert over the ranks that EP leaves."""
     tp, dp, ep = (read(f"rollout.{kind}_parallel_size") for kind in ("tensor_model", "data", "expert"))
     if size is None or not all(type(each) is int and each > 0 for each in (tp, dp, ep)):
         return

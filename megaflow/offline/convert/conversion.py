@@ -18,8 +18,7 @@ from megaflow.models.files.reading import ADAPTER_CONFIG
 from megaflow.models.files.tiles import Tiled
 from megaflow.models.hub import find_folder
 from megaflow.models.spec import Weight
-from megaflow.offline.convert.adapters import SavedAdapters
-from megaflow.offline.convert.sources import HEAD_BIAS, SourceModel, find_role, open_merged, open_source
+from megaflow.offline.convert.sources import HEAD_BIAS, SavedAdapters, SourceModel, find_role, open_merged, open_source
 from megaflow.offline.convert.torch_dist import to_megatron, write_torch_dist
 from megaflow.weights.adapter_export import write_adapter
 from megaflow.weights.export import staged, write_checkpoint_companions, write_companions, write_weights
@@ -126,7 +125,7 @@ def _main_dtype(source: SourceModel) -> torch.dtype:
 
 @contextmanager
 def _reader(tensors: list[Tiled]) -> Iterator[Callable[[str, Tiled, torch.dtype], Tensor]]:
-    """Reads and casts one of `tensors` at a time, under a progress bar."""
+    """Yield a function that reads and casts one of `tensors` at a time, under a progress bar."""
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
     with progress.Progress(*columns, progress.TimeRemainingColumn(), console=Console(file=sys.stderr)) as bar:
         task = bar.add_task("", total=sum(tensor.size * tensor.dtype.itemsize for tensor in tensors))

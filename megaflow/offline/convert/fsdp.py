@@ -70,7 +70,7 @@ def _part(path: Path, archive: Archive, name: str, record: Any) -> _Part:
 
 
 def _attributes(state: Any) -> dict[str, Any]:
-    """An object with slots is pickled as a pair of dicts."""
+    """Return a pickled object's attributes. One with slots is pickled as a pair of dicts."""
     return state if isinstance(state, dict) else (state[0] or {}) | state[1]
 
 

@@ -57,7 +57,7 @@ def kind_of(value: Any) -> str:
 
 @contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """Damage can surface as almost any exception, from the unpickler or from the code that walks its result."""
+    """Report a missing or damaged file by its name. Damage can raise almost any exception in the block."""
     if not path.is_file():
         raise UserError(f"{path} is missing")
     try:

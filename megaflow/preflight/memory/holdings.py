@@ -115,7 +115,7 @@ def trained_parameters(spec: ModelSpec) -> tuple[int, int]:
 
 
 def state_size(config: Config) -> int:
-    """Bytes of a parameter in the optimizer: Adam's two moments, and in bf16 the fp32 master."""
+    """Return a parameter's bytes in the optimizer: Adam's two moments, and in bf16 the fp32 master."""
     return 8 if item_size(config) == 4 else 12
 
 
