@@ -18,9 +18,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from megaflow.config.effort import limited_effort
-from megaflow.config.interpolations import environment_interpolations
 from megaflow.config.keys import KEYS, SOURCES, VERL_PREFIX, flatten, is_known, unknown_key_fault, with_values
 from megaflow.config.recipe import RECIPES, chooses_from_group, compose_recipe, find_recipe, recipe_text
+from megaflow.config.saved import environment_interpolations
 from megaflow.config.schema import Config
 from megaflow.config.secrets import learn_secrets
 from megaflow.config.verl.translate import Translation, is_foreign, renamed, translate
@@ -51,7 +51,7 @@ def _holds_text(key: str) -> bool:
 
 
 def _reads_as(spelling: str, number: float) -> bool:
-    """YAML alone knows octal numbers, and Python alone one such as 1e5."""
+    """Say whether a text spells a number. Only YAML reads octal numbers, and only Python one such as 1e5."""
     try:
         return yaml.safe_load(spelling) == number or float(spelling) == number
     except (ValueError, yaml.YAMLError):
@@ -64,20 +64,21 @@ class Loaded(NamedTuple):
     translation: Translation
     overridden: frozenset[str] = frozenset()  # the keys that the overrides set to something other than null
 
+    def accepted(self) -> Config:
+        """Return the config and print its notes, or raise all of its faults."""
+        refuse(self.faults)
+        for line in self.translation.notes():
+            print(f"note: {line}", file=sys.stderr)
+        return self.config
+
 
 def load_config(recipe: Recipe = None, overrides: Overrides = ()) -> Config:
-    """`recipe` is the name of a shipped recipe or a YAML file's path. All faults are reported together."""
-    return accepted(read_settings(recipe, overrides))
-
-
-def accepted(loaded: Loaded) -> Config:
-    refuse(loaded.faults)
-    for line in loaded.translation.notes():
-        print(f"note: {line}", file=sys.stderr)
-    return loaded.config
+    """Compose a config, or raise all of its faults. `recipe` is a shipped recipe's name or a YAML file's path."""
+    return read_settings(recipe, overrides).accepted()
 
 
 def read_settings(recipe: Recipe, overrides: Overrides | None) -> Loaded:
+    """Compose a config as `load_config` does, but return its faults and notes with it."""
     if not isinstance(recipe, str | os.PathLike | None):
         raise UserError(f"the recipe should be a name or a path, not a {type(recipe).__name__}; keys come after it")
     if isinstance(overrides, str) or not isinstance(overrides, Sequence | Mapping | None):

@@ -5,10 +5,11 @@ from typing import Any
 
 from megaflow.config.schema.algorithm import KL_ESTIMATORS
 from megaflow.config.schema.key import count, key
-from megaflow.config.schema.lora import LoraConfig
 from megaflow.config.schema.megatron import MegatronConfig, OptimConfig, TrainedConfig
 from megaflow.config.schema.reward import RewardConfig
 from megaflow.config.schema.trainer import ProfilerConfig
+
+LORA_STARTS = "kaiming", "xavier"
 
 NO_REPLAY = "disabled"
 REPLAY_OLD_POLICY = "R2"
@@ -16,31 +17,40 @@ REPLAY_SAMPLER = "R3"
 
 
 @dataclass(frozen=True)
-class ModelConfig:
-    path: str | None = key(
-        None, "The model: a Hugging Face name, a folder with safetensors, or a checkpoint", read_by=["generate", "eval"]
+class LoraConfig:
+    rank: int = key(0, "Rank of the [LoRA adapters](lora.md). 0 trains the whole model", least=0, most=4096)
+    alpha: float | None = key(None, "LoRA's alpha. An adapter's output is scaled by alpha / rank", unset="32")
+    target_modules: tuple[str, ...] | None = key(
+        None, "[Modules](lora.md#which-modules) that get adapters", unset="`all-linear`"
     )
+    exclude_modules: tuple[str, ...] | None = key(None, "Modules that get none, named as in `target_modules`")
+    adapter_path: str | None = key(None, "PEFT adapter to start from, with its rank, alpha and modules")
+    lora_A_init_method: str = key("xavier", "Initialisation of A: `xavier`, or `kaiming` as in PEFT. B starts at zero")
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.adapter_path)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str | None = key(None, "The model: a Hugging Face name, a folder with safetensors, or a checkpoint")
     dtype: str = key(
         "auto",
         "Compute type. `auto` is bf16 on a GPU and fp32 on a CPU. Sampling in fp32 needs a CPU",
         among=("auto", "float32", "bfloat16", "fp32", "bf16"),
-        read_by=["generate"],
     )
     share_prompts: bool = key(True, "Compute a shared prefix once. This changes only the speed")
     custom_chat_template: str | None = key(
         None,
         "A [chat template](data.md#another-template), as a file or Jinja text. Checkpoints and `final/` get it too",
         unset="the model's own",
-        read_by=["generate", "eval"],
     )
-    trust_remote_code: bool = key(
-        False, "Let a tokenizer run code from its model's folder", read_by=["generate", "eval"]
-    )
+    trust_remote_code: bool = key(False, "Let a tokenizer run code from its model's folder")
     lora: LoraConfig = LoraConfig()
     override_config: dict[str, Any] = key(
         {},
         "[Changes](models.md#changing-the-config) to the model's `config.json`. Checkpoints and `final/` get them too",
-        read_by=["generate"],
     )
 
 
@@ -103,7 +113,7 @@ class ReferenceConfig:
 
 @dataclass(frozen=True)
 class RewardModelConfig:
-    enable: bool = key(False, "Score with a frozen [reward model](flows.md#reward-models)", read_by=["eval"])
+    enable: bool = key(False, "Score with a frozen [reward model](flows.md#reward-models)")
     model_path: str | None = key(None, "The reward model: a sequence classifier with one label, of a supported family")
     weight: float = key(1.0, "Weight of the reward model's score")
     rule_weight: float | None = key(
@@ -120,3 +130,12 @@ class RewardModelConfig:
 @dataclass(frozen=True)
 class ScoreConfig(RewardConfig):
     reward_model: RewardModelConfig = RewardModelConfig()
+
+    @property
+    def rule_weight(self) -> float:
+        """Return the weight of the scorer or function. Beside a reward model, it defaults to 0 unless one is named."""
+        if not self.reward_model.enable:
+            return 1.0
+        if self.reward_model.rule_weight is not None:
+            return self.reward_model.rule_weight
+        return float(bool(self.scorer or self.custom_reward_function.path or self.reward_manager.module.path))
