@@ -16,9 +16,8 @@ import numpy as np
 import torch
 import transformers
 
-from megaflow.agents.chat import Chat
+from megaflow.agents.chat import AgentModel, Chat
 from megaflow.agents.environment import play as play_environment
-from megaflow.agents.model import AgentModel
 from megaflow.agents.recorder import EpisodeLimits, Recorder
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.runner import Ending, record_of

@@ -11,7 +11,7 @@ import transformers
 
 from megaflow.cli import main
 from megaflow.cluster.pools import Pools
-from megaflow.data.journal import Journal
+from megaflow.data.output import Journal
 from megaflow.errors import UserError
 from tests.support import oracle
 from tests.support.chat import TEMPLATES, said, save_chat_model

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megaflow.agents.model import AgentModel
+from megaflow.agents.chat import AgentModel
 from megaflow.agents.task import AgentTask
 from megaflow.agents.threads import OwnThread
 from megaflow.errors import InfrastructureError

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.agents.call_formats import CallFormat, find_call_format, split_turn
-from megaflow.agents.calls.harmony import HARMONY_TAG, has_analysis
+from megaflow.agents.calls.formats import HARMONY_TAG, CallFormat, find_call_format, has_analysis, split_turn
 from megaflow.agents.calls.syntax import ParsedTurn
 from megaflow.agents.recorder import ModelCall
 from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall

@@ -17,12 +17,10 @@ from urllib.error import URLError
 
 import numpy as np
 
-from megaflow.agents.chat import Chat
-from megaflow.agents.endpoint.admission import Admission
-from megaflow.agents.endpoint.server import Endpoint
+from megaflow.agents.chat import AgentModel, Chat
+from megaflow.agents.endpoint.server import Admission, Endpoint
 from megaflow.agents.loops import Agent, AgentLoops, AgentSetup
 from megaflow.agents.messages import GIVEN_UP, Assignment, FailedEpisode, FinishedEpisode, Outcome
-from megaflow.agents.model import AgentModel
 from megaflow.agents.recorder import EpisodeLimits, Recorder
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.task import AgentTask, EpisodeLimit

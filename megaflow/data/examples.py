@@ -11,11 +11,9 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.fields import named, source_of, text_in_column
-from megaflow.data.files import ALL_ROWS, Row, RowLimit, read_rows
-from megaflow.data.findings import Findings
+from megaflow.data.files import ALL_ROWS, Row, RowLimit, map_blocks, read_rows
 from megaflow.data.layouts import Draft, RowReader
-from megaflow.data.parallel import map_blocks
-from megaflow.data.read.columns import Columns
+from megaflow.data.read.columns import Columns, Findings
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Dialogue, Tokens
 from megaflow.models.chat.renderer import Renderer

@@ -1,23 +1,34 @@
-"""Read the rows that a data key names, whatever their format and wherever they are kept."""
+"""Read the rows that a data key names, in any format and from any source, and process them on all cores."""
 
+import ctypes
 import hashlib
 import heapq
 import itertools
 import lzma
+import multiprocessing
+import os
 import random
+import signal
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.read.csv_files import read_csv
-from megaflow.data.read.formats import KNOWN_ENDINGS, TABLE_FORMATS, format_of
+from megaflow.data.read.formats import KNOWN_ENDINGS, MOST_ARRAY_BYTES, TABLE_FORMATS, format_of
 from megaflow.data.read.json_files import read_json
-from megaflow.data.read.limits import MOST_ARRAY_BYTES
 from megaflow.data.read.reasoning_gym import generated_rows, names_task, tasks_among
 from megaflow.data.read.sources import RowSource, find_sources
 from megaflow.errors import UserError
+
+_BLOCKS_BEFORE_FORKING = 8
+_MOST_PROCESSES = 16  # one process reads the file, and cannot feed more
+_PR_SET_PDEATHSIG = 1
+
+_work: Callable[[Any], Any]
 
 
 class Row(NamedTuple):
@@ -112,3 +123,33 @@ def _read_tables(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, A
         yield from read_tables(source.name, source.files)
     except pyarrow.ArrowException as error:
         raise UserError(f"{key}: cannot read {source.name}: {error}") from None
+
+
+def map_blocks[Item, Result](
+    work: Callable[[tuple[Item, ...]], Result], items: Iterable[Item], block_size: int
+) -> Iterator[Result]:
+    """Yield the result of `work` on each block of items, in order. Only a few blocks are in memory at a time."""
+    blocks = itertools.batched(items, block_size)
+    yield from map(work, itertools.islice(blocks, _BLOCKS_BEFORE_FORKING))
+    processes = min(len(os.sched_getaffinity(0)), _MOST_PROCESSES)
+    # Forked, so that they have the tokenizer without importing transformers again. They start with the first block.
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _enter, (work,)) as pool:
+        running: deque[Future[Result]] = deque()
+        for block in blocks:
+            running.append(pool.submit(_run, block))
+            if len(running) > 2 * processes:
+                yield running.popleft().result()
+        for future in running:
+            yield future.result()
+
+
+def _enter(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads did not survive the fork
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _run(block: Any) -> Any:
+    return _work(block)

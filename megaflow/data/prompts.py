@@ -14,10 +14,8 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.fields import extra_info_of, named, prompt_of, read_prompt, read_reward_columns, source_of, truth_of
-from megaflow.data.files import ALL_ROWS, Row, RowLimit, read_rows
-from megaflow.data.findings import Findings
-from megaflow.data.parallel import map_blocks
-from megaflow.data.read.columns import Columns
+from megaflow.data.files import ALL_ROWS, Row, RowLimit, map_blocks, read_rows
+from megaflow.data.read.columns import Columns, Findings
 from megaflow.errors import UserError
 from megaflow.models.chat.renderer import Renderer
 

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from megaflow.errors import UserError, refuse
-from megaflow.models.architecture import Architecture
-from megaflow.models.blocks.mlp import count_experts
+from megaflow.models.architecture import Architecture, Rope
+from megaflow.models.blocks import count_experts
 from megaflow.models.families import FAMILIES
-from megaflow.models.parts import Rope
 
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from megaflow.models.parts import LayerSpec
+from megaflow.models.architecture import LayerSpec
 from megaflow.models.spec import ModelSpec
 
 

@@ -9,10 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from megaflow.errors import refuse
 from megaflow.models import configs
-from megaflow.models.architecture import Architecture, Block, Kind
+from megaflow.models.architecture import Architecture, Block, DeltaNetSizes, Kind, LatentSizes, LayerSpec, Lora, Routing
 from megaflow.models.blocks import LM_HEAD, VALUE_HEAD
 from megaflow.models.families import FAMILIES
-from megaflow.models.parts import DeltaNetSizes, LatentSizes, LayerSpec, Lora, Routing
 
 type Head = Literal["language", "value"]
 

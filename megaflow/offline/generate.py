@@ -14,16 +14,14 @@ from typing import Any, NamedTuple
 import pyarrow
 import torch
 
-from megaflow.agents.check import agent_faults
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentSetup, agent_faults
 from megaflow.algorithms.failures import AGENT, POLICY
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import ModelConfig
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.data.fields import response_column
-from megaflow.data.journal import Journal, journal_folder
-from megaflow.data.output import Output
+from megaflow.data.output import Journal, Output, journal_folder
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.episode import Episode
 from megaflow.errors import UserError, refuse

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.agents.check import AgentFindings
+from megaflow.agents.loops import AgentFindings
 from megaflow.data.prompts import Prompts
 from megaflow.planning.layouts import faster_layout, layouts_that_fit, pace_of
 from megaflow.planning.lengths import Lengths

@@ -14,8 +14,8 @@ from megaflow.forked import in_child
 from megaflow.preflight.review import Review
 from megaflow.rewards.function import RewardFunction
 from megaflow.rewards.peers.slime import ResponseTokens
-from megaflow.rewards.service.caller import Caller
 from megaflow.rewards.service.scoring import Asked, ManagerRow, request_for
+from megaflow.rewards.service.worker import Caller
 from megaflow.rewards.verdicts import Call, Failure, WholeBatch
 
 _ROWS = 3

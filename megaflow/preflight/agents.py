@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from megaflow.agents.check import AgentFindings, check_agents
 from megaflow.agents.files import AgentFiles
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentFindings, AgentSetup, check_agents
 from megaflow.config.schema import Config
 from megaflow.data.prompts import Prompts
 from megaflow.models.hub import Model

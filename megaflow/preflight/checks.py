@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 
-from megaflow.agents.check import agent_faults
+from megaflow.agents.loops import agent_faults
 from megaflow.algorithms.advantages import COMPARE_WITHIN_GROUPS
 from megaflow.algorithms.correction import correction_faults
 from megaflow.config.role_keys import role_keys

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from megaflow.agents.check import AgentFindings
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentFindings, AgentSetup
 from megaflow.batch import Batch
 from megaflow.cluster.host_memory import host_memory
 from megaflow.config.keys import with_values

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from megaflow.agents.call_formats import find_call_format
+from megaflow.agents.calls.formats import find_call_format
 from megaflow.errors import UserError
 from tests.agents.support import END, Talk
 from tests.data.support import source_of

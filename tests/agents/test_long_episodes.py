@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from megaflow.agents.model import AgentModel
+from megaflow.agents.chat import AgentModel
 from megaflow.agents.recorder import EpisodeLimits, Recorder
 from megaflow.config import secrets
 from megaflow.errors import UserError

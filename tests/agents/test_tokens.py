@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from megaflow.agents.call_formats import find_call_format
+from megaflow.agents.calls.formats import find_call_format
 from megaflow.agents.recorder import EpisodeLimits
 from megaflow.agents.task import EpisodeLimit
 from megaflow.errors import UserError

@@ -25,7 +25,7 @@ import zstandard
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import files_checksum, read_rows
 from megaflow.data.output import Output
-from megaflow.data.read.limits import MOST_NESTING, MOST_ROW_BYTES
+from megaflow.data.read.formats import MOST_NESTING, MOST_ROW_BYTES
 from megaflow.errors import UserError
 
 TEXTS = ["007", "NA", "1e5", "null", ' a, "b"\r\nc\td ', "é你😀", "x" * 200_000, "[1, 2]"]

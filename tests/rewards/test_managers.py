@@ -8,7 +8,7 @@ import torch
 from megaflow.config.load import load_config
 from megaflow.errors import RunError, UserError
 from megaflow.rewards.load import load_reward
-from megaflow.rewards.service.caller import Caller
+from megaflow.rewards.service.worker import Caller
 from megaflow.rewards.verdicts import WholeBatch
 from tests.rewards.conftest import responses
 from tests.rewards.support import OLDER, call_here

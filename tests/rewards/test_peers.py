@@ -3,7 +3,7 @@
 import pytest
 
 from megaflow.errors import UserError
-from megaflow.rewards.service.caller import Caller
+from megaflow.rewards.service.worker import Caller
 from tests.rewards.conftest import TOKENIZER, responses
 from tests.rewards.support import OLDER, call_here
 from tests.support.runs import REWARD, tiny_overrides

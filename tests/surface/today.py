@@ -6,7 +6,7 @@ import inspect
 import json
 
 from megaflow import cli, extend
-from megaflow.agents.model import AgentModel
+from megaflow.agents.chat import AgentModel
 from megaflow.algorithms.aggregation import Aggregation
 from megaflow.config.keys import KEYS, SOURCES
 from megaflow.roles.actor_critic import Actor, Critic

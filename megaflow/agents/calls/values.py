@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from megaflow.data.read.limits import MOST_NESTING, is_too_deep
+from megaflow.data.read.formats import MOST_NESTING, is_too_deep
 from megaflow.models.chat.conversation import function_of
 
 _MOST_ALTERNATIVES = 256  # a schema may refer to itself

@@ -5,8 +5,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from megaflow.agents.endpoint.fields import (
+from megaflow.agents.requests import (
     SAMPLING_SETTINGS,
+    ChatRequest,
+    Thinking,
     checked_effort,
     checked_fields,
     flag,
@@ -14,7 +16,6 @@ from megaflow.agents.endpoint.fields import (
     template_variables,
     thinking_switch,
 )
-from megaflow.agents.requests import ChatRequest, Thinking
 from megaflow.agents.task import ChatReply
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import REASONING

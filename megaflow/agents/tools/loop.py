@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
-from megaflow.agents.model import AgentModel
+from megaflow.agents.chat import AgentModel
 from megaflow.agents.recorder import Remarks
 from megaflow.agents.task import AgentTask, ChatReply, ToolCall, UnreadableCall
 from megaflow.agents.threads import users_traceback

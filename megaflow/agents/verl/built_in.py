@@ -10,9 +10,16 @@ from megaflow.agents.task import ToolCall, UnreadableCall
 from megaflow.agents.tools.loop import ToolCaller, tools_for
 from megaflow.agents.tools.verl import as_plain_schema
 from megaflow.agents.verl.loops import AgentLoopBase, AgentLoopMetrics, AgentLoopOutput, Merged, simple_timer
-from megaflow.agents.verl.parser import FunctionCall, ToolParser, read_turn
-from megaflow.agents.verl.server import current_episode
-from megaflow.agents.verl.tools import ToolListWrap, VerlsResult, from_loops, in_verls_form
+from megaflow.agents.verl.services import (
+    FunctionCall,
+    ToolListWrap,
+    ToolParser,
+    VerlsResult,
+    current_episode,
+    from_loops,
+    in_verls_form,
+    read_turn,
+)
 
 
 class AgentState(enum.Enum):

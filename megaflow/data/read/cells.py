@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from megaflow.data.read.limits import MOST_LITERAL_ITEMS, MOST_NESTING, TOO_DEEP, is_too_deep
+from megaflow.data.read.formats import MOST_LITERAL_ITEMS, MOST_NESTING, TOO_DEEP, is_too_deep
 from megaflow.errors import UserError
 
 _QUOTED = re.compile(r"""('(?:[^'\\]++|\\.)*+'?|"(?:[^"\\]++|\\.)*+"?)""", re.DOTALL)

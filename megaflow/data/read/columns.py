@@ -1,7 +1,9 @@
-"""One row's columns: the search for its prompt and its conversation, and the record of what was read."""
+"""Find the prompt and the conversation in a row's columns, and report the columns that nothing reads."""
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -34,6 +36,8 @@ type Content = str | list[Message]
 
 INSTRUCTION = "instruction"  # Alpaca's prompt, which its `input` completes
 _CHAT_COLUMNS = frozenset({"system", "history", "tools", "enable_thinking", "chat_template_kwargs"})
+
+_MOST_SHOWN = 20
 
 
 def plain_name(name: str) -> str:
@@ -94,6 +98,8 @@ def _put(struct: dict[str, Any], path: list[str], value: Any) -> None:
 
 
 class Columns:
+    """One row's columns under megaflow's names. It records which were read, and any notes for the user."""
+
     def __init__(self, values: dict[str, Any], config: DataConfig) -> None:
         self.values = with_known_names(values, config)
         self.config = config
@@ -117,10 +123,10 @@ class Columns:
                 raise UserError(f"column {names[0]!r} should be text or a list of messages, but it is empty")
             raise UserError(f"there is no column {names[0]!r}, only {', '.join(map(repr, self.values))}{remedy}")
         value = self.get(name)
-        for field in inside or ():
-            if not isinstance(value, dict) or field not in value:
-                raise UserError(f"column {name!r} has no field {field!r}")
-            value = value[field]
+        for step in inside or ():
+            if not isinstance(value, dict) or step not in value:
+                raise UserError(f"column {name!r} has no field {step!r}")
+            value = value[step]
         content = text_or_messages(name, value)
         is_prompt = name == self.config.prompt_key or name in self.conversation_columns
         if isinstance(value, str) and not isinstance(content, str) and not is_prompt:
@@ -227,3 +233,39 @@ def _addition(value: Any) -> str:
     if type(value) not in (str, int, float):
         raise UserError(f"the columns 'system', 'input' and 'context' should be text, not {value!r:.60}")
     return str(value) if str(value).strip() else ""
+
+
+@dataclass
+class Findings:
+    """What loading has noticed: the columns that nothing reads, and each note with its count and first row."""
+
+    templated: int = 0  # rows
+    plain: int = 0
+    unread_columns: set[str] = field(default_factory=set)
+    counts: Counter[str] = field(default_factory=Counter)
+    first_rows: dict[str, str] = field(default_factory=dict)
+
+    def add(self, origin: str, row: Columns, is_templated: bool) -> None:
+        self.templated += is_templated
+        self.plain += not is_templated
+        self.unread_columns.update(name for name in row.values.keys() - row.read if row.values[name] is not None)
+        for note in row.notes:
+            self.counts[note] += 1
+            self.first_rows.setdefault(note, origin)
+
+    def merge(self, later: "Findings") -> None:
+        self.templated += later.templated
+        self.plain += later.plain
+        self.unread_columns |= later.unread_columns
+        self.counts += later.counts
+        self.first_rows = later.first_rows | self.first_rows
+
+    def lines(self, key: str) -> Iterator[str]:
+        if self.unread_columns:
+            names = [f"{name!r:.40}" for name in sorted(self.unread_columns)]
+            more = f" and {len(names) - _MOST_SHOWN} more" if len(names) > _MOST_SHOWN else ""
+            yield f"{key}: nothing reads the column(s) {', '.join(names[:_MOST_SHOWN])}{more}"
+        if self.templated and self.plain:
+            yield f"{key}: {self.templated:,} row(s) go through the chat template, and {self.plain:,} are plain text"
+        for note, count in sorted(self.counts.items(), key=lambda item: (-item[1], item[0]))[:_MOST_SHOWN]:
+            yield f"{key}: {note} ({count:,} row(s), first {self.first_rows[note]})"

@@ -13,8 +13,7 @@ from typing import Any
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.read.cells import STRUCTURED_COLUMNS, structured_cell, truth_cell
 from megaflow.data.read.columns import KNOWN_COLUMNS, TRUTH_COLUMNS, named_columns, plain_name
-from megaflow.data.read.formats import format_of, open_text
-from megaflow.data.read.limits import MOST_ROW_BYTES, TOO_LARGE, utf8_size
+from megaflow.data.read.formats import MOST_ROW_BYTES, TOO_LARGE, format_of, open_text, utf8_size
 from megaflow.errors import UserError
 
 type Record = tuple[str, list[str]]  # where it begins, and its cells

@@ -1,6 +1,7 @@
-"""Tell a data file's format by its name, and open those that hold text."""
+"""The formats of data files, how to open those that hold text, and the limits on a row."""
 
 import bz2
+import gc
 import gzip
 import io
 import json
@@ -10,6 +11,14 @@ from typing import IO, Any
 
 TABLE_FORMATS = (".parquet", ".arrow")
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+
+MOST_ROW_BYTES = 256 * 2**20  # a coding task's tests can take tens of megabytes
+MOST_NESTING = 64
+MOST_LITERAL_ITEMS = 200_000  # Python's parser takes about a kilobyte for each
+MOST_ARRAY_BYTES = 2**30  # of a JSON file that is one array, which is held in memory
+MOST_MESSAGES = 10_000
+TOO_LARGE = f"the row is larger than the limit of {MOST_ROW_BYTES // 2**20} MiB"
+TOO_DEEP = f"lists and objects are nested deeper than the limit of {MOST_NESTING} levels"
 
 
 def _open_zstandard(path: Path, mode: str) -> Any:
@@ -49,3 +58,16 @@ def open_text(path: Path, newline: str | None = None) -> IO[str]:
     opener = _OPENERS.get(path.suffix.lower(), open)
     content = io.BufferedReader(opener(path, "rb"))
     return io.TextIOWrapper(content, encoding=json.detect_encoding(content.peek(4)[:4]), newline=newline)
+
+
+def utf8_size(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode())
+
+
+def is_too_deep(values: list[Any], levels: int = MOST_NESTING) -> bool:
+    """Tell whether any of these decoded JSON values has more than `levels` of lists and objects."""
+    for _ in range(levels):
+        values = gc.get_referents(*values)  # what the containers hold, ten times as fast as by a comprehension
+        if not values:
+            return False
+    return any(isinstance(value, dict | list) for value in values)

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from megaflow.data.read.formats import open_text
-from megaflow.data.read.limits import (
+from megaflow.data.read.formats import (
     MOST_ARRAY_BYTES,
     MOST_NESTING,
     MOST_ROW_BYTES,
     TOO_DEEP,
     TOO_LARGE,
     is_too_deep,
+    open_text,
     utf8_size,
 )
 from megaflow.errors import UserError

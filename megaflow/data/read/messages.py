@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from megaflow.data.read.cells import decoded, if_decodable
-from megaflow.data.read.limits import MOST_MESSAGES
+from megaflow.data.read.formats import MOST_MESSAGES
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import REASONING, REASONING_TAG, JsonText, Message
 

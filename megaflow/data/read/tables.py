@@ -12,8 +12,7 @@ import pyarrow.compute
 import pyarrow.ipc
 import pyarrow.parquet
 
-from megaflow.data.read.formats import format_of
-from megaflow.data.read.limits import MOST_NESTING, MOST_ROW_BYTES, TOO_DEEP, TOO_LARGE, is_too_deep
+from megaflow.data.read.formats import MOST_NESTING, MOST_ROW_BYTES, TOO_DEEP, TOO_LARGE, format_of, is_too_deep
 from megaflow.data.read.sparse import SparseDict
 from megaflow.errors import UserError
 

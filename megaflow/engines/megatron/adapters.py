@@ -17,10 +17,10 @@ from megatron.core.tensor_parallel import set_defaults_if_not_set_tensor_model_p
 from torch import Tensor
 
 from megaflow.engines.megatron.low_rank import Adapter, ExpertsUpdate, LinearUpdate
+from megaflow.models.architecture import Target
 from megaflow.models.blocks import VALUE_HEAD
 from megaflow.models.lora.modules import factor_shapes, rows_of_sections
 from megaflow.models.lora.peft_files import read_factors
-from megaflow.models.parts import Target
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.merging import LowRank
 

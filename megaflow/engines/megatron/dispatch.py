@@ -13,7 +13,7 @@ from megaflow.engines.megatron.kernels.copies import Copies
 from megaflow.engines.megatron.kernels.products import product_in_fp32
 from megaflow.engines.megatron.replay import Chooser
 from megaflow.internals.pytorch import assert_without_waiting
-from megaflow.models.parts import Routing
+from megaflow.models.architecture import Routing
 
 _BEST_OF_A_GROUP = 2  # a group's score is the sum of so many of its experts'
 _TINY = 1e-20

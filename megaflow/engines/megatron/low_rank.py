@@ -11,8 +11,8 @@ from torch.nn.functional import linear, pad
 from megaflow.engines.megatron.experts import GroupedExperts
 from megaflow.engines.megatron.kernels.products import grouped_linear
 from megaflow.engines.megatron.kernels.updates import add_low_rank, add_update
+from megaflow.models.architecture import Target
 from megaflow.models.lora.modules import rows_of_sections
-from megaflow.models.parts import Target
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.shards import megatron_pieces
 

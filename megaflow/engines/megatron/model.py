@@ -20,7 +20,7 @@ from megaflow.engines.megatron.layers.mlp import GeGLU, SwiGLU
 from megaflow.engines.megatron.layers.norm import ResidualNorm, RMSNorm, add_output_norm
 from megaflow.engines.megatron.on_gpu import show_deep_ep
 from megaflow.engines.megatron.parameters import mapped_buffers
-from megaflow.models.parts import LayerSpec
+from megaflow.models.architecture import LayerSpec
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.layout import TrainLayout
 from megaflow.weights.shards import megatron_vocab

@@ -13,7 +13,7 @@ from megaflow.engines.megatron.kernels.rope import Rotation
 from megaflow.engines.megatron.packing import Pack
 from megaflow.engines.megatron.recurrence import Recurrence
 from megaflow.engines.megatron.replay import Chooser
-from megaflow.models.parts import Rope
+from megaflow.models.architecture import Rope
 from megaflow.models.spec import ModelSpec
 
 

@@ -9,7 +9,7 @@ import torch
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.engines.sglang.stop_strings import STOP_PARAMETER
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks.mlp import SIGMOID_SETTINGS
+from megaflow.models.blocks import SIGMOID_SETTINGS
 from megaflow.models.spec import ModelSpec
 from megaflow.sampling.messages import Sampling
 from megaflow.sampling.settings import FP32_HEAD, EngineSettings, extra_arguments

@@ -24,9 +24,9 @@ from jinja2 import nodes
 from megaflow.errors import UserError
 from megaflow.models.chat.conversation import Conversation, Message, common_length
 from megaflow.models.chat.encoder import MOST_CHARACTERS
-from megaflow.models.chat.joint import Joint
 from megaflow.models.chat.proof import message_shape
 from megaflow.models.chat.renderer import Renderer
+from megaflow.models.chat.turns import Joint
 
 FAR_REACHING_NOTE = (
     "the chat template's text for a turn depends on messages far before it, which the prompts of some turns may "

@@ -23,13 +23,10 @@ from megaflow.models.chat.conversation import (
     common_length,
     is_trained,
 )
-from megaflow.models.chat.dialect import ROLES, Dialect, is_tools_role
 from megaflow.models.chat.encoder import SEAM, Encoder, any_of, check_text
-from megaflow.models.chat.endings import Endings
-from megaflow.models.chat.joint import Joint, joint_after_last_turn
 from megaflow.models.chat.proof import PieceKind, TextPiece, first_lost, marked, message_pieces, pieces_of, shape_of
-from megaflow.models.chat.template import OTHER_TEMPLATE, ChatTemplate, TemplateRefusal
-from megaflow.models.chat.turn import written_turn
+from megaflow.models.chat.template import OTHER_TEMPLATE, ROLES, ChatTemplate, Dialect, TemplateRefusal, is_tools_role
+from megaflow.models.chat.turns import Endings, Joint, joint_after_last_turn, written_turn
 
 MOST_SEPARATE_TURNS = 256  # each takes its own copy of all that came before it
 _MOST_TURNS_WITHOUT_WINDOWS = 16

@@ -1,9 +1,7 @@
 """DeepSeek-V3 and R1, and the models that share their config, such as Moonlight."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks.frame import FRAME
-from megaflow.models.blocks.latent_attention import LATENT_ATTENTION
-from megaflow.models.blocks.mlp import SIGMOID_SETTINGS, sigmoid_experts
+from megaflow.models.blocks import FRAME, LATENT_ATTENTION, SIGMOID_SETTINGS, sigmoid_experts
 
 ARCHITECTURE = Architecture(
     name="DeepseekV3",

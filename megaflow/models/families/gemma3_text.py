@@ -1,9 +1,7 @@
 """Gemma 3 without a vision tower. Most layers have a sliding window, and a RoPE of their own."""
 
 from megaflow.models.architecture import Architecture, Block
-from megaflow.models.blocks import DENSE_MLP, QK_NORM
-from megaflow.models.blocks.attention import ATTENTION
-from megaflow.models.blocks.frame import CENTRED_NORMS, SANDWICH_FRAME
+from megaflow.models.blocks import ATTENTION, CENTRED_NORMS, DENSE_MLP, QK_NORM, SANDWICH_FRAME
 
 _OWN = Block((), fields=lambda config: {"activation": "gelu", "softmax_scale": config.query_pre_attn_scalar**-0.5})
 

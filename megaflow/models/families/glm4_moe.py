@@ -1,8 +1,7 @@
 """GLM-4.5 and its successors: grouped-query attention, with DeepSeek-V3's experts."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks import DECODER, QK_NORM, QKV_BIAS
-from megaflow.models.blocks.mlp import SIGMOID_SETTINGS, sigmoid_experts
+from megaflow.models.blocks import DECODER, QK_NORM, QKV_BIAS, SIGMOID_SETTINGS, sigmoid_experts
 
 ARCHITECTURE = Architecture(
     name="Glm4Moe",

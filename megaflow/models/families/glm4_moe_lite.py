@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from megaflow.models.blocks.frame import FRAME
-from megaflow.models.blocks.latent_attention import LATENT_ATTENTION
-from megaflow.models.blocks.mlp import sigmoid_experts
+from megaflow.models.blocks import FRAME, LATENT_ATTENTION, sigmoid_experts
 from megaflow.models.families import deepseek_v3
 
 ARCHITECTURE = replace(

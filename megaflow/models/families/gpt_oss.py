@@ -1,9 +1,7 @@
 """OpenAI's gpt-oss: attention with sinks and alternating windows, and experts with biases."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks import DECODER, QKV_BIAS
-from megaflow.models.blocks.attention import OUTPUT_BIAS, SINKS
-from megaflow.models.blocks.mlp import CLAMPED_EXPERTS
+from megaflow.models.blocks import CLAMPED_EXPERTS, DECODER, OUTPUT_BIAS, QKV_BIAS, SINKS
 
 ARCHITECTURE = Architecture(
     name="GptOss",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from megaflow.models.blocks.mlp import EXPERTS, GATED_SHARED_EXPERT
+from megaflow.models.blocks import EXPERTS, GATED_SHARED_EXPERT
 from megaflow.models.families import qwen3_5_text
 
 ARCHITECTURE = replace(

@@ -1,8 +1,7 @@
 """Qwen3.5's dense models without their vision tower. Gated delta nets take turns with gated attention."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks import DENSE_MLP
-from megaflow.models.blocks.delta_net import hybrid_stack
+from megaflow.models.blocks import DENSE_MLP, hybrid_stack
 
 STACK = hybrid_stack(("in_proj_qkv", "in_proj_qkv", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"))
 

@@ -1,8 +1,7 @@
 """Qwen3's mixtures of experts."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks import DECODER, QK_NORM
-from megaflow.models.blocks.mlp import EXPERTS
+from megaflow.models.blocks import DECODER, EXPERTS, QK_NORM
 
 ARCHITECTURE = Architecture(
     name="Qwen3Moe",

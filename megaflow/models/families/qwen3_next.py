@@ -1,8 +1,7 @@
 """Qwen3-Next, which computes as Qwen3.5 does, but stores its delta nets' projections grouped by key head."""
 
 from megaflow.models.architecture import Architecture
-from megaflow.models.blocks.delta_net import hybrid_stack
-from megaflow.models.blocks.mlp import EXPERTS, GATED_SHARED_EXPERT
+from megaflow.models.blocks import EXPERTS, GATED_SHARED_EXPERT, hybrid_stack
 
 _STACK = hybrid_stack(("in_proj_qkvz",) * 4 + ("in_proj_ba",) * 2, groups="delta.key_heads")
 

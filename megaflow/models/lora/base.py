@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from megaflow.checkpoint.manifest import TENSORS, read_manifest
+from megaflow.models.architecture import Lora
 from megaflow.models.blocks import LM_HEAD, VALUE_HEAD
 from megaflow.models.hub import Model
 from megaflow.models.lora.modules import adaptable
-from megaflow.models.parts import Lora
 from megaflow.models.spec import ModelSpec
 
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from megaflow.errors import UserError, refuse
-from megaflow.models.architecture import Kind
-from megaflow.models.parts import Target
+from megaflow.models.architecture import Kind, Target
 from megaflow.models.spec import ModelSpec
 
 ALL_LINEAR = "all-linear"

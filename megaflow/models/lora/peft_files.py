@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor
 
 from megaflow.errors import UserError, refuse
+from megaflow.models.architecture import Lora, Target
 from megaflow.models.blocks import VALUE_HEAD
 from megaflow.models.files.reading import ADAPTER_CONFIG, list_tensors
 from megaflow.models.files.tiles import Tiled
 from megaflow.models.hub import Model
 from megaflow.models.lora.modules import adaptable, factor_shapes, spellings_of
-from megaflow.models.parts import Lora, Target
 from megaflow.models.spec import ModelSpec
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from megaflow.config.schema import Config
-from megaflow.models.parts import LayerSpec
+from megaflow.models.architecture import LayerSpec
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.memory.holdings import (
     cache_bytes_per_sequence,

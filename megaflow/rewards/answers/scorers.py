@@ -1,16 +1,16 @@
-"""Built-in scorers. Each finds a response's final answer, outside its reasoning, and says whether it is a truth."""
+"""Built-in scorers. Each finds a response's final answer, outside its reasoning, and compares it with the truth."""
 
+import ast
+import inspect
 import re
 import threading
 import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
-from megaflow.rewards.answers import reasoning_gym
-from megaflow.rewards.answers.equivalence import LONGEST_ANSWER, is_equivalent
-from megaflow.rewards.answers.expressions import ParseError
+from megaflow.rewards.answers.equivalence import LONGEST_ANSWER, ParseError, is_equivalent
 from megaflow.rewards.answers.markers import answer_line_or_box, last_box, last_marked, outside_reasoning
 from megaflow.rewards.answers.notation import tidied
 from megaflow.rewards.answers.numerals import NUMBER, after_hashes, plain_digits, spelt
@@ -21,6 +21,9 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
 _MATH_TIMEOUT_S = 5
 
 type Judgement = tuple[float, str | None]  # how right it is, and the answer, spelt one way for majority votes
+
+# SymPy's parsers call `eval` too. What a scorer evaluates of the `entry` is the generator's text.
+_EVALUATION = re.compile(r"\b(eval|exec|parse_expr|sympify)\((?!entry\[)")
 
 
 class Unparsed(str):
@@ -142,6 +145,56 @@ def _judge_value(answer: str, truths: list[str]) -> Judgement:
     return False, Unparsed(vote) if has_failed else vote
 
 
+def generated_task(response: str, ground_truth: Any) -> Judgement:
+    """Judge the last `<answer>` with the scorer of its reasoning-gym task. Some tasks give partial credit."""
+    closed, end_tag, _ = outside_reasoning(response).rpartition("</answer>")
+    _, start_tag, answer = closed.rpartition("<answer>")
+    if not (start_tag and end_tag):
+        return 0.0, None
+    truth = _generated_truth(ground_truth)
+    task = _gym_task(truth["task"], repr(truth["options"]))
+    return float(task.score_answer(answer.strip(), truth["entry"])), answer.strip()
+
+
+def _generated_answers(ground_truth: Any) -> list[str]:
+    """Return an answer that is right, which is empty for a task that only checks answers."""
+    return [_generated_truth(ground_truth)["answer"] or ""]
+
+
+def _generated_truth(ground_truth: Any) -> dict[str, Any]:
+    try:
+        truth = ast.literal_eval(ground_truth)
+        truth = {name: truth[name] for name in ("answer", "task", "options", "entry")}
+    except (TypeError, ValueError, KeyError, SyntaxError):
+        raise ValueError(f"the ground truth {ground_truth!r:.60} is not that of a generated problem") from None
+    if _runs_the_answer(str(truth["task"])):
+        raise ValueError(
+            f"reasoning-gym's scorer for {truth['task']} would run the model's answer as Python, outside any sandbox; "
+            "choose another task, or score this one with a function of your own"
+        )
+    return dict(truth)
+
+
+@cache
+def _runs_the_answer(name: str) -> bool:
+    """Say whether a task's scorer evaluates text. Its source tells, so that the list follows the installed version."""
+    try:
+        from reasoning_gym.factory import DATASETS
+    except ImportError:
+        raise ValueError("its scorer needs the extra: pip install 'megaflow[reasoning-gym]'") from None
+    if name not in DATASETS:
+        raise ValueError(f"{name!r:.60} is not one of reasoning-gym's tasks")
+    task_class, _ = DATASETS[name]
+    return name == "composite" or bool(_EVALUATION.search(inspect.getsource(task_class.score_answer)))
+
+
+@lru_cache(maxsize=256)
+def _gym_task(name: str, options: str) -> Any:
+    import reasoning_gym
+
+    return reasoning_gym.create_dataset(name, **ast.literal_eval(options))
+
+
 SCORERS = {
     "last_number": Scorer(last_number, _true_numbers, "%s"),
     "gsm8k": Scorer(gsm8k, _true_numbers, "#### %s"),
@@ -149,7 +202,7 @@ SCORERS = {
     "math_boxed": Scorer(partial(math, find=last_box), _true_answers, r"\boxed{%s}", has_parser=True),
     "math_dapo": Scorer(partial(math, find=answer_line_or_box), _true_answers, "Answer: %s", has_parser=True),
     "exact_match": Scorer(exact_match, _true_texts, "%s"),
-    "reasoning_gym": Scorer(reasoning_gym.judge, reasoning_gym.true_answers, "<answer>%s</answer>"),
+    "reasoning_gym": Scorer(generated_task, _generated_answers, "<answer>%s</answer>"),
 }
 _SCORER_OF_SOURCE = {name: name for name in SCORERS} | {
     "openai/gsm8k": "gsm8k",

@@ -32,19 +32,19 @@ _MANAGERS = {
 _DEFAULT = dict.fromkeys(("default_compute_score", "_default_compute_score"), f"{_SCORERS}:default_compute_score")
 _LOOP = (
     _from("agents.verl.loops", "AgentLoopBase AgentLoopOutput AgentLoopMetrics DictConfigWrap register")
-    | _from("agents.verl.tools", "ToolListWrap")
-    | dict.fromkeys(("AsyncLLMServerManager", "LLMServerClient"), "megaflow.agents.verl.server:ServerManager")
+    | _from("agents.verl.services", "ToolListWrap")
+    | dict.fromkeys(("AsyncLLMServerManager", "LLMServerClient"), "megaflow.agents.verl.services:ServerManager")
 )
 _SINGLE_TURN = _from("agents.verl.built_in", "SingleTurnAgentLoop")
 _TOOL_LOOP = _from("agents.verl.built_in", "ToolAgentLoop AgentState")
 _TOOL_LOOP["AgentData"] = "megaflow.agents.verl.built_in:ToolLoopData"
-_PARSER = _from("agents.verl.parser", "ToolParser FunctionCall")
+_PARSER = _from("agents.verl.services", "ToolParser FunctionCall")
 _SCHEMAS = _from(
     "agents.tools.verl",
     "ToolResponse OpenAIFunctionToolSchema OpenAIFunctionSchema OpenAIFunctionParametersSchema "
     "OpenAIFunctionPropertySchema OpenAIFunctionParsedSchema OpenAIFunctionCallSchema OpenAIFunctionToolCall",
 )
-_REGISTRY = _from("agents.verl.tools", "initialize_tools_from_config")
+_REGISTRY = _from("agents.verl.services", "initialize_tools_from_config")
 # Each name is imported only when it is asked for, since some need torch.
 _CONTENTS: dict[str, dict[str, str]] = {
     "verl": _BATCH,
@@ -69,14 +69,14 @@ _CONTENTS: dict[str, dict[str, str]] = {
     "verl.experimental.agent_loop.tool_parser": _PARSER,
     "verl.tools.base_tool": _from("agents.tools.verl", "BaseTool") | _SCHEMAS,
     "verl.tools.function_tool": _from("agents.tools.verl", "function_tool")
-    | _from("agents.verl.tools", "FunctionTool normalize_function_tool_return"),
+    | _from("agents.verl.services", "FunctionTool normalize_function_tool_return"),
     "verl.tools.schemas": _SCHEMAS,
     "verl.tools.tool_registry": _REGISTRY,
     "verl.tools.utils.tool_registry": _REGISTRY,
     "verl.utils.profiler": _from("agents.verl.loops", "simple_timer"),
     "verl.utils.rollout_trace": _from("agents.verl.loops", "rollout_trace_op"),
     "verl.workers.rollout.llm_server": {"LLMServerClient": _LOOP["LLMServerClient"]},
-    "verl.workers.rollout.replica": _from("agents.verl.server", "TokenOutput"),
+    "verl.workers.rollout.replica": _from("agents.verl.services", "TokenOutput"),
     "slime.utils.types": {"Sample": "megaflow.rewards.peers.slime:Sample"},
 }
 

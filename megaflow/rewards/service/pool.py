@@ -17,8 +17,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from megaflow.algorithms.failures import ERROR
 from megaflow.errors import RunError, ray_reason
 from megaflow.rewards.function import RewardFunction
-from megaflow.rewards.service.caller import SLICE_S, overdue
-from megaflow.rewards.service.worker import DriverEnvironment, Prints, RewardWorker
+from megaflow.rewards.service.worker import SLICE_S, DriverEnvironment, Prints, RewardWorker, overdue
 from megaflow.rewards.verdicts import Failure
 
 _POLL_S = 0.1

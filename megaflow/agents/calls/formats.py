@@ -5,15 +5,15 @@ SGLang's parsers guess types, trim strings and drop broken calls, so they serve 
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from megaflow.agents.calls import bodies
-from megaflow.agents.calls.harmony import HARMONY_TAG, split_channels
 from megaflow.agents.calls.syntax import CallSyntax, ParsedTurn, WrittenCall
-from megaflow.agents.calls.values import Schema
+from megaflow.agents.calls.values import Schema, json_at
 from megaflow.errors import UserError
 from megaflow.models.chat import probes
 from megaflow.models.chat.conversation import Conversation, Message
@@ -39,6 +39,13 @@ _HARD_VALUES: list[tuple[Any, Any]] = [
     ("array", ["1", 2]),
     ("object", {"a": {"b": [None, "c"]}}),
 ]
+
+HARMONY_TAG = "<|channel|>"
+
+_ANALYSIS = f"{HARMONY_TAG}analysis"
+_MESSAGE = "<|message|>"
+_BETWEEN_MESSAGES = re.compile(r"<\|(?:end|call)\|>(?:<\|start\|>assistant)?|\Z")
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
 class CallFormat:
@@ -200,3 +207,44 @@ def _parser_class() -> Any:
     from sglang.srt.function_call.function_call_parser import FunctionCallParser
 
     return FunctionCallParser
+
+
+def has_analysis(text: str) -> bool:
+    return _ANALYSIS in text
+
+
+def split_channels(turn: str) -> tuple[str, str]:
+    """Return the reasoning and the rest of a turn in gpt-oss's format, which is a series of messages on channels.
+
+    The model and its template spell a call's header in different ways, so in the rest each call is written as
+    `<|channel|>NAME<|message|>ARGUMENTS`.
+    """
+    reasoning = []
+    rest = []
+    start = 0
+    while start < len(turn):
+        end = _end_of_message(turn, start)
+        header, has_header, body = turn[start : end.start()].partition(_MESSAGE)
+        recipient = _RECIPIENT.search(header)
+        if recipient and (has_header or HARMONY_TAG in header):
+            rest.append(HARMONY_TAG + recipient[1] + _MESSAGE + body)
+        elif not has_header:
+            rest.append("" if HARMONY_TAG in header else header)
+        elif has_analysis(header):
+            reasoning.append(body)
+        else:
+            rest.append(body.replace(HARMONY_TAG, ""))
+        start = end.end()
+    return "\n".join(reasoning).strip(), "\n".join(filter(None, rest))
+
+
+def _end_of_message(turn: str, start: int) -> re.Match[str]:
+    """Find the tag after the message that starts here. One within a call's arguments is text."""
+    end = _BETWEEN_MESSAGES.search(turn, start)
+    assert end
+    header, has_header, _ = turn[start : end.start()].partition(_MESSAGE)
+    if has_header and _RECIPIENT.search(header):
+        with suppress(ValueError, RecursionError):
+            _, after_arguments = json_at(turn, start + len(header) + len(_MESSAGE))
+            return _BETWEEN_MESSAGES.search(turn, after_arguments) or end
+    return end
