@@ -372,8 +372,7 @@ def test_the_limit_on_nesting(tmp_path, name, levels):
     if levels == MOST_NESTING:
         assert read(path)[-1] == {"metadata": json.loads(deep)}
     else:
-        place = "a.json" if name == "a.json" and levels > 1000 else "(line|row) 2"  # `json` gives up with no position
-        with pytest.raises(UserError, match=f"{place}: .*limit of {MOST_NESTING} levels"):
+        with pytest.raises(UserError, match=f"(line|row) 2: .*limit of {MOST_NESTING} levels"):
             read(path)
 
 

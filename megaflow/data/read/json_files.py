@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from megaflow.errors import UserError
 
 _SURELY_SMALL = MOST_ROW_BYTES // 4  # a character takes at most four bytes
 _SURELY_SHALLOW = 2 * MOST_NESTING  # a level takes two brackets
+_STRING_OR_SIGN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{},]')
 
 
 def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -44,8 +46,10 @@ def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             except json.JSONDecodeError as error:
                 indent = len(line) - len(line.lstrip())
                 raise _invalid(error, f"{origin}, column {indent + error.colno}") from None
-            except (ValueError, RecursionError) as error:
-                raise _past_pythons_limits(error, origin) from None
+            except RecursionError:
+                raise UserError(f"{origin}: {TOO_DEEP}") from None
+            except ValueError as error:  # such as a number with more digits than Python reads
+                raise UserError(f"{origin}: cannot read this JSON: {error}") from None
             if type(row) is not dict or (len(text) > _SURELY_SHALLOW and is_too_deep([row])):
                 raise _unfit(row, origin)
             yield origin, row
@@ -70,8 +74,10 @@ def _array_rows(text: str, name: str, first_line: int) -> Iterator[tuple[str, di
         rows = json.loads(text)
     except json.JSONDecodeError as error:
         raise _invalid(error, f"{name}, line {first_line + error.lineno - 1}, column {error.colno}") from None
-    except (ValueError, RecursionError) as error:
-        raise _past_pythons_limits(error, name) from None
+    except RecursionError:
+        raise UserError(f"{name}, row {_first_too_deep(text)}: {TOO_DEEP}") from None
+    except ValueError as error:
+        raise UserError(f"{name}: cannot read this JSON: {error}") from None
     may_have_large_row = utf8_size(text) > MOST_ROW_BYTES
     for number, row in enumerate(rows, 1):
         origin = f"{name}, row {number}"
@@ -90,10 +96,20 @@ def _invalid(error: json.JSONDecodeError, place: str) -> UserError:
     return UserError(message)
 
 
-def _past_pythons_limits(error: Exception, origin: str) -> UserError:
-    if isinstance(error, RecursionError):
-        return UserError(f"{origin}: {TOO_DEEP}")
-    return UserError(f"{origin}: cannot read this JSON: {error}")
+def _first_too_deep(array: str) -> int:
+    """Return the number of an array's first row that is nested too deeply. `json` gives up without a position."""
+    number = 1
+    depth = 0
+    for token in _STRING_OR_SIGN.finditer(array):
+        if token[0] in "[{":
+            depth += 1
+        elif token[0] in "]}":
+            depth -= 1
+        elif token[0] == "," and depth == 1:
+            number += 1
+        if depth > 1 + MOST_NESTING:
+            break
+    return number
 
 
 def _unfit(row: Any, origin: str) -> UserError:
