@@ -25,7 +25,7 @@ def cases():
             yield pytest.param(case, id=f"{family}, {name}", marks=marks)
 
 
-@pytest.mark.parametrize("case", cases())
+@pytest.mark.parametrize("case", list(cases()))
 def test_three_steps_on_trees_equal_transformers(tiny, case):
     folder = tiny(case.family)
     assert_equals_oracle(train_engine(folder, case, TREES), on_trees(folder))

@@ -3,13 +3,19 @@
 import random
 import shutil
 import sys
+from contextlib import closing
 
+import numpy as np
 import pytest
 
+from megaflow.algorithms.failures import FailureBudget
 from megaflow.data.read.sparse import SparseDict
+from megaflow.episode import Episode, Task, Trajectory
 from megaflow.errors import RunError, UserError
+from megaflow.scoring.rule import Rule
 from megaflow.tracking.metrics import verdict_metrics
 from tests.rewards.conftest import responses
+from tests.support.chat import byte_tokenizer
 
 ANSWERS = """
 import numpy as np, random, signal, sys
@@ -116,3 +122,25 @@ def test_workers_need_neither_the_file_nor_those_that_it_imports(function, start
 def test_a_bad_reward_is_explained(function, source, override, cause):
     with pytest.raises(UserError, match=cause):
         function(source, *[f"reward.{override}"] * bool(override))
+
+
+@pytest.mark.parametrize("has_special_tags", [False, True])
+@pytest.mark.parametrize(
+    ("prompt", "response", "score"),
+    [
+        ("Q<think>\n", r"Maybe \boxed{42}, but", 0),
+        ("Q<think>\n", r"Yes</think>\boxed{42}<|stop|>", 1),
+        ("Q", r"<think>\boxed{42}</think>I give up<|stop|>", 0),
+        ("Use <think> tags.<think></think>", r"\boxed{42}<|stop|>", 1),
+    ],
+)
+def test_sampled_reasoning_is_never_taken_for_an_answer(
+    function, deployment, has_special_tags, prompt, response, score
+):
+    tokenizer = byte_tokenizer("")
+    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=has_special_tags)
+    row = Trajectory(np.array(tokenizer.encode(prompt)), np.array(tokenizer.encode(response)))
+    episode = Episode(Task(0, row.prompt, 0, data_source="lighteval/MATH", ground_truth=42), [row])
+    with closing(Rule(function(), tokenizer, deployment)) as rule:
+        verdicts, _ = rule.score([[episode]], FailureBudget(1), None, is_whole=True)
+    assert verdicts[episode.id]["score"] == score

@@ -1,21 +1,15 @@
 """What the built-in scorers pay for, asked by data source, as training and `eval` ask."""
 
 import random
-from contextlib import closing
 from fractions import Fraction
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from megaflow.algorithms.failures import FailureBudget
 from megaflow.config.load import load_config
-from megaflow.episode import Episode, Task, Trajectory
 from megaflow.errors import UserError
 from megaflow.rewards.load import load_reward
 from megaflow.rewards.tally import Tally
-from megaflow.scoring.rule import Rule
-from tests.support.chat import byte_tokenizer
 
 pytestmark = pytest.mark.quick
 
@@ -329,24 +323,3 @@ def test_degenerate_responses_score_nothing(reward, source):
         for count in 100_000 // len(repeat), 450 // len(repeat):
             for response in repeat * count, FORMS[source] % f"1 {repeat * count}?":
                 assert reward.built_in(source, response, 42)["score"] == 0
-
-
-@pytest.mark.parametrize("has_special_tags", [False, True])
-@pytest.mark.parametrize(
-    ("prompt", "response", "score"),
-    [
-        ("Q<think>\n", r"Maybe \boxed{42}, but", 0),
-        ("Q<think>\n", r"Yes</think>\boxed{42}<|stop|>", 1),
-        ("Q", r"<think>\boxed{42}</think>I give up<|stop|>", 0),
-        ("Use <think> tags.<think></think>", r"\boxed{42}<|stop|>", 1),
-    ],
-)
-def test_sampled_reasoning_is_never_taken_for_an_answer(reward, has_special_tags, prompt, response, score):
-    tokenizer = byte_tokenizer("")
-    tokenizer.add_tokens(["<think>", "</think>"], special_tokens=has_special_tags)
-    row = Trajectory(np.array(tokenizer.encode(prompt)), np.array(tokenizer.encode(response)))
-    episode = Episode(Task(0, row.prompt, 0, data_source=MATH, ground_truth=42), [row])
-    deployment = SimpleNamespace(pools=None, worker_settings=SimpleNamespace(environment={}))
-    with closing(Rule(reward, tokenizer, deployment)) as rule:
-        verdicts, _ = rule.score([[episode]], FailureBudget(1), None, is_whole=True)
-    assert verdicts[episode.id]["score"] == score
