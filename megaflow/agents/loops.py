@@ -25,7 +25,7 @@ from megaflow.config.schema.agent import SINGLE_TURN, TOOL_LOOP
 from megaflow.config.secrets import learn_secrets
 from megaflow.data.prompts import Prompt, Prompts
 from megaflow.data.read.columns import Columns, as_turns
-from megaflow.errors import UserError, refuse
+from megaflow.errors import UserError
 from megaflow.forked import in_child
 from megaflow.models.chat import probes
 from megaflow.models.chat.conversation import function_of
@@ -54,7 +54,7 @@ class AgentSetup:
 
 
 class AgentLoops:
-    """Make one with `load`, in a process of its own: it runs users' code, and puts modules in verl's place."""
+    """A run's agents by name. Call `load` in a process of its own: it runs users' code and replaces verl's modules."""
 
     def __init__(self, setup: AgentSetup) -> None:
         config = setup.config
@@ -149,6 +149,8 @@ def _function_agent(function: Callable[..., Any]) -> Agent:
 
 @dataclass
 class AgentFindings:
+    """What the check has learned about the agents, for `megaflow plan` to show."""
+
     files: AgentFiles
     rows_by_agent: Counter[str] = field(default_factory=Counter)
     tools: list[str] = field(default_factory=list)
@@ -158,7 +160,7 @@ class AgentFindings:
 
 
 def agent_faults(config: Config) -> Iterator[str]:
-    """Yield the faults that lie between keys."""
+    """Yield each combination of the config's agent keys that cannot work."""
     keys = config.rollout
     if keys.agent.function and keys.agent.environment:
         yield "rollout.agent.function and rollout.agent.environment are both set; keep one"
@@ -172,7 +174,7 @@ def agent_faults(config: Config) -> Iterator[str]:
 
 
 def check_agents(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings:
-    """Return what the agents are, with their files read, or refuse them."""
+    """Load the agents in a child process, and try the template, the parser and the tools' schemas on every row."""
     try:
         found = in_child(partial(_checked, setup, data), _CHECK_DEADLINE_S)
     except TimeoutError as error:
@@ -198,7 +200,10 @@ def _checked(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings | User
                     _check_row(setup, loops, row, found, tried)
                 except UserError as error:
                     raise UserError(f"{row.origin}: {error}") from None
-        refuse(_template_faults(loops, found))
+        if not loops.renderer.has_template and set(found.rows_by_agent) != {SINGLE_TURN}:
+            raise UserError(
+                f"an agent talks in messages, and the model has no chat template; name one with {TEMPLATE_KEY}"
+            )
         for name in found.rows_by_agent:
             found.notes += event_loop.run_until_complete(loops.checked(name))
     except UserError as error:
@@ -206,11 +211,6 @@ def _checked(setup: AgentSetup, data: Sequence[Prompts]) -> AgentFindings | User
     if loops.tools and set(found.rows_by_agent) == {SINGLE_TURN}:
         found.notes.append(f"no row gets the tools, since none has the agent_name {TOOL_LOOP}")
     return found
-
-
-def _template_faults(loops: AgentLoops, found: AgentFindings) -> Iterator[str]:
-    if not loops.renderer.has_template and set(found.rows_by_agent) != {SINGLE_TURN}:
-        yield f"an agent talks in messages, and the model has no chat template; name one with {TEMPLATE_KEY}"
 
 
 def _check_row(setup: AgentSetup, loops: AgentLoops, row: Prompt, found: AgentFindings, tried: set[str]) -> None:

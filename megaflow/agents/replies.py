@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from megaflow.agents.calls.formats import HARMONY_TAG, CallFormat, find_call_format, has_analysis, split_turn
+from megaflow.agents.calls.formats import ANALYSIS_TAG, HARMONY_TAG, CallFormat, find_call_format, split_turn
 from megaflow.agents.calls.syntax import ParsedTurn
 from megaflow.agents.recorder import ModelCall
 from megaflow.agents.task import ChatReply, ToolCall, UnreadableCall
@@ -23,6 +23,8 @@ _CALL_IDS = 16**9  # Mistral's templates take ids of nine characters only
 
 
 class ReplyReader:
+    """Reads the sampled turns of one model. All of a worker's episodes share it."""
+
     def __init__(self, renderer: Renderer, stop_tokens: Sequence[int], format_name: str | None) -> None:
         self._renderer = renderer
         self._decode = renderer.encoder.decode
@@ -53,7 +55,7 @@ class ReplyReader:
         return self._decode([last]) if last in self._stop_tokens else ""
 
     def has_reasoning(self, text: str) -> bool:
-        return has_analysis(text) if self._is_harmony else bool(REASONING_TAG.search(text))
+        return ANALYSIS_TAG in text if self._is_harmony else bool(REASONING_TAG.search(text))
 
     def own_words(self, call: ModelCall) -> str:
         """Return all that a reply says outside its reasoning. No tag is left that could hide another turn."""

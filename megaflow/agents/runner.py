@@ -37,10 +37,9 @@ from megaflow.packing.prefixes import common_length
 from megaflow.rewards.verdicts import Failure, Verdict, in_json_types, to_verdict
 from megaflow.sampling.messages import Request, Response
 
+type Generate = Callable[[Assignment, Request], Awaitable[Response]]
+
 _BRANCH = "\n\n[branch]\n"
-type Generate = Callable[[int, Request], Awaitable[Response]]  # for the episode of that number
-
-
 _LONG_BLOCK_S = 1.0
 _BLOCKED_SHARE = 0.1  # of an episode's time, from which on the block and not the episode is to blame for a timeout
 
@@ -113,7 +112,7 @@ class _LeftOut(Exception):
 
 
 class EpisodeRunner:
-    """Its coroutines run on `loop`."""
+    """Plays episodes within their deadlines, and turns each into an `Outcome`. Its coroutines run on `loop`."""
 
     def __init__(self, setup: AgentSetup, generate: Generate, host: str, workers: int) -> None:
         """Load the agents, and start the endpoint on the address `host`. This is one of so many `workers`."""
@@ -171,7 +170,7 @@ class EpisodeRunner:
         task.tools = list(map(dict, row.tools)) or [
             tool.schema for tool in tools_for(task.extra_info, loops.tools).values()
         ]
-        generate = partial(self._generate, assignment.number)
+        generate = partial(self._generate_if_wanted, assignment)
         episode = Recorder(generate, assignment.sampling, assignment.seed, self._limits, assignment.prompt)
         chat = Chat(episode, loops.renderer, loops.reader, row.options, self._keys.keep_reasoning)
         agent = loops.agent_for(task.row)
@@ -192,6 +191,11 @@ class EpisodeRunner:
         return FinishedEpisode(
             assignment.number, episode.rows(), episode.is_truncated, record, remarks.notes, remarks.tool_runs, reason
         )
+
+    async def _generate_if_wanted(self, assignment: Assignment, request: Request) -> Response:
+        if assignment.number not in self._wanted:
+            raise EpisodeLimit(GIVEN_UP)
+        return await self._generate(assignment, request)
 
     async def _ending(self, number: int, agent: Agent, task: AgentTask, episode: Recorder, chat: Chat) -> Ending:
         """Run the agent. A failure counts against the model unless it is known that the model cannot have caused it."""

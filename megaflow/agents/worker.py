@@ -7,6 +7,8 @@ import resource
 import sys
 import traceback
 import uuid
+from collections.abc import Awaitable
+from concurrent.futures import Future
 from pathlib import Path
 
 from megaflow.agents.log import print_to
@@ -38,66 +40,48 @@ class AgentWorker:
             most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         self._paused_s = 0.0
+        self._client = DirectClient(itself)
+        self._outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         try:
             interface = setup.config.rollout.agent.interface
             host = address_on(interface) if interface else LOOPBACK
             for name in "no_proxy", "NO_PROXY":  # a cluster's proxy must not get a harness's calls
                 os.environ[name] = ",".join(filter(None, [os.environ.get(name), host]))
             setup.files.unpack_neighbours(worker_folder(uuid.uuid4().hex))
-            self._episodes = _Episodes(setup, itself, host, workers)
+            self._runner = EpisodeRunner(setup, self._generate, host, workers)
         except UserError as error:
             return scrubbed(str(error))
         except Exception:
             return scrubbed(traceback.format_exc().strip())
-        print(f"the endpoint is {self._episodes.runner.base_url}", flush=True)
+        print(f"the endpoint is {self._runner.base_url}", flush=True)
         return None
 
     def exchange(self, instructions: Instructions) -> Report:
         """Follow the driver's instructions, and report on the episodes. It never waits, or responses would too."""
-        episodes = self._episodes
-        runner = episodes.runner
-        client = episodes.client
+        runner = self._runner
+        client = self._client
         if instructions.paused_s > self._paused_s:
             runner.loop.submit(runner.extend_deadlines(instructions.paused_s - self._paused_s))
             self._paused_s = instructions.paused_s
         if instructions.replicas is not None:
             runner.loop.submit(client.use_replicas(instructions.replicas))
         for assignment in instructions.assignments:
-            runner.loop.submit(episodes.play(assignment))
+            runner.loop.submit(runner.run(assignment)).add_done_callback(self._keep_outcome)
         if instructions.given_up:
-            runner.loop.submit(episodes.give_up(instructions.given_up))
-        outcomes = [episodes.outcomes.get() for _ in range(episodes.outcomes.qsize())]
+            runner.loop.submit(runner.give_up(instructions.given_up))
+            runner.loop.submit(client.abort(set(instructions.given_up), EpisodeLimit(GIVEN_UP)))
+        outcomes = [self._outcomes.get() for _ in range(self._outcomes.qsize())]
         return Report(outcomes, client.reissued_requests, client.failure)
 
     def deliver(self, responses: dict[int, Response]) -> None:
         """Take a replica's responses."""
-        self._episodes.runner.loop.submit(self._episodes.client.receive(responses))
+        self._runner.loop.submit(self._client.receive(responses))
 
+    def _generate(self, assignment: Assignment, request: Request) -> Awaitable[Response]:
+        return self._client.generate(request._replace(episode=assignment.number), assignment.replica)
 
-class _Episodes:
-    """Plays a worker's episodes on its runner's loop, with their requests sent by the `client`."""
-
-    def __init__(self, setup: AgentSetup, itself: Caller, host: str, workers: int) -> None:
-        self.client = DirectClient(itself)
-        self.runner = EpisodeRunner(setup, self._generate, host, workers)
-        self.outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-        self._replica_of: dict[int, int] = {}  # each episode that is open and has not been given up
-
-    async def play(self, assignment: Assignment) -> None:
-        self._replica_of[assignment.number] = assignment.replica
-        outcome = await self.runner.run(assignment)
-        self._replica_of.pop(assignment.number, None)
+    def _keep_outcome(self, played: Future[Outcome]) -> None:
+        outcome = played.result()
         if outcome.reason:
             print(f"an episode failed: {outcome.reason}", flush=True)
-        self.outcomes.put(outcome)
-
-    async def give_up(self, numbers: list[int]) -> None:
-        for number in numbers:
-            self._replica_of.pop(number, None)
-        await self.runner.give_up(numbers)
-        await self.client.abort(set(numbers), EpisodeLimit(GIVEN_UP))
-
-    async def _generate(self, episode: int, request: Request) -> Response:
-        if episode not in self._replica_of:
-            raise EpisodeLimit(GIVEN_UP)
-        return await self.client.generate(request._replace(episode=episode), self._replica_of[episode])
+        self._outcomes.put(outcome)

@@ -115,14 +115,9 @@ def with_one_prompt(sequences: Sequence[Tokens]) -> list[Reply]:
     The prompt is what all of them start with, up to the first trained token.
     """
     first_trained = min(int(tokens.is_trained.argmax()) for tokens in sequences)
-    start = shared_start([tokens.ids for tokens in sequences], first_trained)
+    openings = np.stack([tokens.ids[:first_trained] for tokens in sequences])
+    start = int((openings == openings[0]).all(0).cumprod().sum())
     return [Reply(sequences[0].ids[:start], tokens.ids[start:], tokens.is_trained[start:]) for tokens in sequences]
-
-
-def shared_start(sequences: Sequence[np.ndarray], at_most: int) -> int:
-    """Return how many tokens all of them begin with."""
-    starts = np.stack([sequence[:at_most] for sequence in sequences])
-    return int((starts == starts[0]).all(0).cumprod().sum())
 
 
 def for_classifier(ids: np.ndarray, pad_token: int | None) -> Tokens:
@@ -166,7 +161,8 @@ def examples_of(
     teacher_column: str | None = None,
 ) -> Examples:
     examples = Examples()
-    read = RowReader(renderer, config, is_for_classifier=classifier is not None).of_kind(kind)
+    reader = RowReader(renderer, config, is_for_classifier=classifier is not None)
+    read = {"conversations": reader.conversations, "pairs": reader.pairs, "labelled": reader.labelled}[kind]
     for row in rows:
         columns = Columns(row.columns, config)
         with named(row):

@@ -8,7 +8,7 @@ from typing import Any
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import Row
 from megaflow.data.read.cells import decoded
-from megaflow.data.read.columns import INSTRUCTION, TRUTH_COLUMNS, Columns, Content, with_known_names
+from megaflow.data.read.columns import INSTRUCTION, TRUTH_COLUMNS, Columns, Content, value_at, with_known_names
 from megaflow.data.read.messages import is_missing
 from megaflow.errors import UserError
 
@@ -55,7 +55,7 @@ def read_reward_columns(row: Columns) -> None:
 
 @contextmanager
 def named(row: Row) -> Iterator[None]:
-    """Put the row's place before a refusal."""
+    """Put the row's file and line before the message of any `UserError`."""
     try:
         yield
     except UserError as error:
@@ -159,15 +159,8 @@ def _extra_info_column(columns: dict[str, Any]) -> str:
 
 
 def _required(row: Row, name: str, remedy: str) -> Any:
-    """Return a column's value.
-
-    A name that is not a column's may be a path into a struct, such as `extra_info.question`.
-    """
-    if name in row.columns:
-        return row.columns[name]
-    value: Any = row.columns
-    for part in name.split("."):
-        value = value.get(part, _ABSENT) if isinstance(value, dict) else _ABSENT
+    """Return the value of a column that has to exist. `remedy` ends the error message."""
+    value = value_at(row.columns, name, _ABSENT)
     if value is _ABSENT:
         raise UserError(
             f"{row.origin}: there is no column {name!r}, only {', '.join(map(repr, row.columns))}; {remedy}"

@@ -39,7 +39,8 @@ class Row(NamedTuple):
 def read_rows(key: str, patterns: Any, config: DataConfig | None = None, has_truths: bool = False) -> Iterator[Row]:
     """Yield the rows of `patterns`, the value of the config key `key`: a path, glob or Hub name, or a list of them.
 
-    A spreadsheet's header is found by the columns that the `config` names, and `has_truths` lets a truth be a list.
+    In a CSV file, the columns that `config` names help to find the header. With `has_truths`, a ground truth's cell
+    there may spell a list.
     """
     for pattern in patterns if isinstance(patterns, list) else [patterns]:
         if names_task(pattern):
@@ -49,7 +50,7 @@ def read_rows(key: str, patterns: Any, config: DataConfig | None = None, has_tru
 
 
 class RowLimit(NamedTuple):
-    """Keeps some of the rows, in their own order: the first ones, or with a `seed` a random choice."""
+    """Keeps at most `most` rows, in their own order: the first ones, or with a `seed` a random choice."""
 
     most: int = -1
     seed: int | None = None
@@ -85,20 +86,14 @@ def _read_files(key: str, pattern: Any, config: DataConfig, has_truths: bool) ->
             raise UserError(f"{key}: cannot read {source.name}: {error}") from None
 
 
-def find_files(key: str, patterns: Any) -> Iterator[Path]:
-    """Yield the files that hold the rows. Those of a data set on the Hub are in the cache of `datasets`."""
-    for source in find_sources(key, patterns):
-        yield from source.files
-
-
 def files_checksum(key: str, patterns: Any) -> str:
     """Return one checksum of the files' contents and order, whatever their names."""
     whole = hashlib.sha256()
     for pattern in tasks_among(patterns):
         for _, columns in generated_rows(key, pattern):  # a few tasks' problems differ from one process to the next
             whole.update(ascii(columns["prompt"]).encode())
-    for path in find_files(key, patterns):
-        if path.is_file():  # a pipe cannot be read again
+    for source in find_sources(key, patterns):
+        for path in filter(Path.is_file, source.files):  # a pipe cannot be read again
             with path.open("rb") as file:
                 whole.update(hashlib.file_digest(file, "sha256").digest())
     return whole.hexdigest()
@@ -106,23 +101,14 @@ def files_checksum(key: str, patterns: Any) -> str:
 
 def _read(key: str, source: RowSource, config: DataConfig, has_truths: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     if all(format_of(path) in TABLE_FORMATS for path in source.files):
-        return _read_tables(key, source)
+        from megaflow.data.read.tables import read_tables  # which imports pyarrow
+
+        return read_tables(key, source.name, source.files)
     path = source.files[0]
     suffix = format_of(path)
     if suffix is None:
         raise UserError(f"{key}: {path} should end in one of {KNOWN_ENDINGS}")
     return read_csv(path, config, has_truths) if suffix in (".csv", ".tsv") else read_json(path)
-
-
-def _read_tables(key: str, source: RowSource) -> Iterator[tuple[str, dict[str, Any]]]:
-    import pyarrow
-
-    from megaflow.data.read.tables import read_tables
-
-    try:
-        yield from read_tables(source.name, source.files)
-    except pyarrow.ArrowException as error:
-        raise UserError(f"{key}: cannot read {source.name}: {error}") from None
 
 
 def map_blocks[Item, Result](

@@ -1,6 +1,6 @@
 """Render an example from a row, in the layouts of OpenAI, ShareGPT, Alpaca, TRL and verl."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from megaflow.config.schema.data import DataConfig
@@ -24,15 +24,12 @@ class Draft(NamedTuple):
 
 
 class RowReader:
-    """Each of `conversations`, `pairs` and `labelled` reads the rows of the flows that ask for that kind of data."""
+    """Renders a row as the kind of data that a flow asks for: `conversations`, `pairs` or `labelled`."""
 
     def __init__(self, renderer: Renderer, config: DataConfig, is_for_classifier: bool) -> None:
         self._renderer = renderer
         self._config = config
         self._is_for_classifier = is_for_classifier
-
-    def of_kind(self, kind: str) -> Callable[[Columns], Iterator[Draft]]:
-        return {"conversations": self.conversations, "pairs": self.pairs, "labelled": self.labelled}[kind]
 
     def conversations(self, row: Columns) -> Iterator[Draft]:
         messages = self._messages(row)

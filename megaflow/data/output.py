@@ -18,6 +18,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
+from megaflow.atomic import flush
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import read_rows
 from megaflow.data.read.formats import TABLE_FORMATS, format_of
@@ -56,12 +57,11 @@ class Output:
         self._schema = _parquet_schema([*inputs, *tasks_among(config.path)], added, config) if self.is_parquet else None
 
     def write(self, rows: Iterable[dict[str, Any]]) -> None:
-        """Row by row. The file appears only when it is whole."""
+        """Write the rows as they come. The file gets its name only when it is complete."""
         unfinished = self.path.with_name(f".{self.path.name}.writing")
         try:
             (self._write_parquet if self.is_parquet else self._write_json)(unfinished, rows)
-            with unfinished.open("rb") as file:
-                os.fsync(file.fileno())
+            flush(unfinished)
             unfinished.replace(self.path)
         except (OSError, pyarrow.ArrowException) as error:
             raise RunError(f"cannot write {self.path}: {error}") from None
@@ -164,7 +164,7 @@ def journal_folder(output: Path) -> Path:
 
 
 class Journal:
-    """A line of settings, then a line for each finished row. Locked until `close`."""
+    """A file with a line of settings, then a line for each row that has been sampled. It is locked until `close`."""
 
     def __init__(self, output: Path, rows: int, settings: dict[str, Any]) -> None:
         self.folder = journal_folder(output)

@@ -40,6 +40,8 @@ class _Packed(NamedTuple):
 
 
 class Prompts:
+    """The rows that are sampled from. An index gives a `Prompt`."""
+
     def __init__(self, config: DataConfig) -> None:
         self.dropped = self.truncated = 0
         self.findings = Findings()
@@ -77,7 +79,7 @@ class Prompts:
 
     @property
     def longest(self) -> int:
-        return int(np.diff(self._token_starts).max())
+        return int(self.lengths.max())
 
     @cached_property
     def sources(self) -> list[str]:

@@ -21,7 +21,7 @@ from megaflow.rewards.verdicts import INVALID, TOKEN_SCORES, Failure, Verdict, W
 
 @dataclass
 class DataProto:
-    """An index gives one row, without the batch's dimension. A slice gives a batch."""
+    """verl's batch, as far as a manager needs it. An index gives one row, and a slice gives a batch."""
 
     batch: dict[str, Tensor]
     non_tensor_batch: dict[str, Any]
@@ -82,7 +82,13 @@ RawRewardFn = Callable[..., Any]
 
 
 def register(name: str) -> Callable[[Any], Any]:
-    return lambda manager: _named(manager, name)
+    """Return verl's decorator, which gives a class a name for `reward_manager.name`."""
+
+    def named(manager: Any) -> Any:
+        manager.registered_name = name
+        return manager
+
+    return named
 
 
 def verl_names(default_compute_score: Callable[..., Any]) -> dict[str, Any]:
@@ -100,11 +106,6 @@ def verl_names(default_compute_score: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def _named(manager: Any, name: str) -> Any:
-    manager.registered_name = name
-    return manager
-
-
 def _padded(rows: list[list[int]], pad: int, side: str) -> tuple[Tensor, Tensor]:
     tokens = [torch.tensor(row, dtype=torch.long) for row in rows]
     masks = [torch.ones_like(row) for row in tokens]
@@ -113,7 +114,7 @@ def _padded(rows: list[list[int]], pad: int, side: str) -> tuple[Tensor, Tensor]
 
 
 def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> Callable[[], Any]:
-    """Return its constructor, given whichever of verl's arguments it takes."""
+    """Find the manager's class, and return its constructor bound to those of verl's arguments that it takes."""
     assert reward.manager_source
     built_in = partial(_built_in_score, reward)  # not a closure, since a manager may pickle it for a process pool
     module = reward.manager_source.load(verl_names(built_in))
@@ -133,7 +134,7 @@ def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer
         "config": config,
         "tokenizer": tokenizer,
         "num_examine": 0,
-        "compute_score": _tolerant(function) if reward.source else built_in,
+        "compute_score": _Tolerant(function) if reward.source else built_in,
         "reward_fn_key": data.data_source_key or data.reward_fn_key,
     }
     signature = inspect.signature(manager)
@@ -156,6 +157,8 @@ def find_manager(reward: RewardFunction, function: Callable[..., Any], tokenizer
 
 
 class Manager:
+    """Calls the user's manager on a batch, and turns what it returns into verdicts."""
+
     def __init__(self, reward: RewardFunction, function: Callable[..., Any], tokenizer: Any) -> None:
         self._loop = asyncio.get_event_loop()
         self._manager = find_manager(reward, function, tokenizer)()
@@ -191,19 +194,16 @@ class _Tolerant:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._takes_extra_info = takes(inspect.signature(function), "extra_info")
+        if inspect.iscoroutinefunction(function):
+            inspect.markcoroutinefunction(self)
 
     def __call__(self, *values: Any, **named: Any) -> Any:
-        result = self._function(
-            *values, **{n: v for n, v in named.items() if self._takes_extra_info or n != "extra_info"}
-        )
+        if not self._takes_extra_info:
+            named.pop("extra_info", None)
+        result = self._function(*values, **named)
         if inspect.isawaitable(result) and not (loop := asyncio.get_event_loop()).is_running():
             return loop.run_until_complete(result)
         return result
-
-
-def _tolerant(function: Callable[..., Any]) -> Callable[..., Any]:
-    tolerant = _Tolerant(function)
-    return inspect.markcoroutinefunction(tolerant) if inspect.iscoroutinefunction(function) else tolerant
 
 
 def _verdicts(result: Any, whole: WholeBatch) -> list[Verdict | Failure] | Failure:

@@ -115,7 +115,9 @@ class Player:
         setup = AgentSetup(config, self.tokenizer, stop_tokens, len(self.tokenizer), context, AgentFiles())
         self.scripts = {}
         self._stop_tokens = stop_tokens
-        self.runner = EpisodeRunner(setup, lambda number, request: self.scripts[number](request), "127.0.0.1", 1)
+        self.runner = EpisodeRunner(
+            setup, lambda assignment, request: self.scripts[assignment.number](request), "127.0.0.1", 1
+        )
         self.open.append(self)
 
     def close(self):

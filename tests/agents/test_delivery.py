@@ -24,8 +24,8 @@ def player_of(tmp_path, source, *keys):
     player.gate = threading.Event()
     player.is_sampling = threading.Event()
 
-    async def generate(number, request):
-        response = await player.scripts[number](request)
+    async def generate(assignment, request):
+        response = await player.scripts[assignment.number](request)
         if "When?" in player.tokenizer.decode(request.prompt.tolist()):
             player.is_sampling.set()
             await asyncio.to_thread(player.gate.wait, 30)

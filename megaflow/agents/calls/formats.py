@@ -41,65 +41,32 @@ _HARD_VALUES: list[tuple[Any, Any]] = [
 ]
 
 HARMONY_TAG = "<|channel|>"
-
-_ANALYSIS = f"{HARMONY_TAG}analysis"
+ANALYSIS_TAG = f"{HARMONY_TAG}analysis"
 _MESSAGE = "<|message|>"
 _BETWEEN_MESSAGES = re.compile(r"<\|(?:end|call)\|>(?:<\|start\|>assistant)?|\Z")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
 
 
 class CallFormat:
-    def __init__(self, syntax: CallSyntax, probe: "_Probe") -> None:
-        self._syntax = syntax
-        self._probe = probe
+    """How a template writes calls. It is learned by having the template write made-up calls, and parsing those."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        self.plain = self._written(_calling(_PLAIN))
+        self._syntax = self._exact_syntax()
 
     @cached_property
     def name(self) -> str:
         """Return SGLang's name for the format. That takes an import of some seconds."""
-        if self._probe.is_harmony:
+        if HARMONY_TAG in self._renderer.template_source:
             return _HARMONY
-        return next(filter(self._probe.is_read_by, [*_TRIED_FIRST, *_parser_class().ToolCallParserEnum]), _UNNAMED)
+        return next(filter(self.is_read_by, [*_TRIED_FIRST, *_parser_class().ToolCallParserEnum]), _UNNAMED)
 
     def parse(self, answer: str, tools: Tools) -> ParsedTurn:
         """Find the calls in a turn, whose reasoning `split_turn` has taken off."""
         return self._syntax.parse(answer, Schema.by_tool(tools))
 
-
-def find_call_format(renderer: Renderer, chosen: str | None) -> CallFormat:
-    """Return the format of a template's calls. Refuse one that cannot be read exactly, or is not the `chosen` one."""
-    if not renderer.dialect.shows_tools:
-        raise UserError(f"the chat template does not show tools to the model; name one that does with {TEMPLATE_KEY}")
-    probe = _Probe(renderer)
-    call_format = CallFormat(probe.exact_syntax(), probe)
-    name = _VERLS_NAMES.get(chosen or "", chosen)
-    if name and name != call_format.name and not probe.is_read_by(name):
-        # A template that differs from its family's parser by a space may still go by that parser's name.
-        is_known = name in _parser_class().ToolCallParserEnum
-        if not (is_known and call_format.name == _UNNAMED):
-            raise UserError(
-                f"{_KEY}={chosen} cannot read a call as the chat template writes it, {probe.plain!r:.200}; "
-                f"set it to {call_format.name}, or leave it unset"
-            )
-    return call_format
-
-
-def split_turn(renderer: Renderer, prompts_end: str, written: str) -> tuple[str, str]:
-    """Return a turn's reasoning, and the rest. A call that is only drafted in the reasoning so never runs."""
-    if HARMONY_TAG in renderer.template_source:
-        return split_channels(written)
-    reasoning, answer = split_leading_reasoning(opened_reasoning(prompts_end) + written)
-    return reasoning.strip(), answer if answer == written else answer.lstrip()
-
-
-class _Probe:
-    """Has the template write made-up calls, and tries parsers on them."""
-
-    def __init__(self, renderer: Renderer) -> None:
-        self._renderer = renderer
-        self.is_harmony = HARMONY_TAG in renderer.template_source
-        self.plain = self._written(_calling(_PLAIN))
-
-    def exact_syntax(self) -> CallSyntax:
+    def _exact_syntax(self) -> CallSyntax:
         """Return the syntax that changes no value, and refuses the fewest. A template may write some ambiguously."""
         hard = [(kind, value, self._attempt(_calling(_with_first(value)))) for kind, value in _HARD_VALUES]
         refusals: dict[CallSyntax, int] = {}
@@ -176,6 +143,31 @@ class _Probe:
         return split_turn(self._renderer, turn.given, written)[1] or written
 
 
+def find_call_format(renderer: Renderer, chosen: str | None) -> CallFormat:
+    """Return the format of a template's calls. Refuse one that cannot be read exactly, or is not the `chosen` one."""
+    if not renderer.dialect.shows_tools:
+        raise UserError(f"the chat template does not show tools to the model; name one that does with {TEMPLATE_KEY}")
+    call_format = CallFormat(renderer)
+    name = _VERLS_NAMES.get(chosen or "", chosen)
+    if name and name != call_format.name and not call_format.is_read_by(name):
+        # A template that differs from its family's parser by a space may still go by that parser's name.
+        is_known = name in _parser_class().ToolCallParserEnum
+        if not (is_known and call_format.name == _UNNAMED):
+            raise UserError(
+                f"{_KEY}={chosen} cannot read a call as the chat template writes it, {call_format.plain!r:.200}; "
+                f"set it to {call_format.name}, or leave it unset"
+            )
+    return call_format
+
+
+def split_turn(renderer: Renderer, prompts_end: str, written: str) -> tuple[str, str]:
+    """Return a turn's reasoning, and the rest. A call that is only drafted in the reasoning so never runs."""
+    if HARMONY_TAG in renderer.template_source:
+        return split_channels(written)
+    reasoning, answer = split_leading_reasoning(opened_reasoning(prompts_end) + written)
+    return reasoning.strip(), answer if answer == written else answer.lstrip()
+
+
 def _with_first(value: Any) -> dict[str, Any]:
     return _PLAIN | {bodies.FIRST_KEY: value}
 
@@ -209,10 +201,6 @@ def _parser_class() -> Any:
     return FunctionCallParser
 
 
-def has_analysis(text: str) -> bool:
-    return _ANALYSIS in text
-
-
 def split_channels(turn: str) -> tuple[str, str]:
     """Return the reasoning and the rest of a turn in gpt-oss's format, which is a series of messages on channels.
 
@@ -230,7 +218,7 @@ def split_channels(turn: str) -> tuple[str, str]:
             rest.append(HARMONY_TAG + recipient[1] + _MESSAGE + body)
         elif not has_header:
             rest.append("" if HARMONY_TAG in header else header)
-        elif has_analysis(header):
+        elif ANALYSIS_TAG in header:
             reasoning.append(body)
         else:
             rest.append(body.replace(HARMONY_TAG, ""))

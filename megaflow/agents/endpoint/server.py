@@ -27,7 +27,7 @@ _PARTICULARS = re.compile(r"""\d+|(?<!\w)['"{\[].*|=.*""", re.DOTALL)  # in whic
 
 
 class Api(Protocol):
-    """One of the two dialects of the endpoint."""
+    """What the modules `openai_api` and `anthropic_api` each provide."""
 
     KEEP_ALIVE: str
 
@@ -66,19 +66,13 @@ class ServedModel(ABC):
         """Take note of a refused request. It comes with the endpoint's first message of that kind."""
 
 
-class _NoRoute(UserError):
-    pass
+class _HttpError(UserError):
+    """A refusal with a status of its own. Any other has 400, or 503 if the run is at fault."""
 
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
 
-class _TooLarge(UserError):
-    pass
-
-
-class _WrongKey(UserError):
-    pass
-
-
-_STATUSES = {_WrongKey: 401, _NoRoute: 404, _TooLarge: 413, RunError: 503}  # any other refusal has 400
 
 type _Route = Callable[[Api, ServedModel, web.Request, web.StreamResponse], Awaitable[web.StreamResponse]]
 
@@ -119,12 +113,18 @@ class Endpoint:
         stream = web.StreamResponse(headers={"Cache-Control": "no-cache"})
         try:
             if model is None:
-                raise _WrongKey("the API key is not that of a running episode, nor the one that ends a judge's address")
+                raise _HttpError(
+                    401, "the API key is not that of a running episode, nor the one that ends a judge's address"
+                )
             model.note_request(request)
             return await route(api, model, request, stream)
         except (EpisodeLimit, UserError, RunError) as error:
             self._note_refusal(model, error)
-            status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
+            status = 400
+            if isinstance(error, _HttpError):
+                status = error.status
+            elif isinstance(error, RunError):
+                status = 503
             is_overlong = isinstance(error, EpisodeLimit)
             refusal = api.overlong_error(str(error)) if is_overlong else api.error(status, str(error))
             if not stream.prepared:
@@ -152,7 +152,7 @@ async def _refuse_route(api: Api, model: ServedModel, request: web.Request, stre
     routes = "POST /v1/chat/completions, POST /v1/messages and GET /v1/models"
     if model.generate:
         routes = f"POST /generate, {routes}"
-    raise _NoRoute(f"there is no route {request.method} {request.raw_path:.80}, only {routes}")
+    raise _HttpError(404, f"there is no route {request.method} {request.raw_path:.80}, only {routes}")
 
 
 async def _generate(api: Api, model: ServedModel, request: web.Request, stream: web.StreamResponse) -> web.Response:
@@ -205,7 +205,7 @@ def _has_hung_up(request: web.Request) -> bool:
 
 
 async def _json_object(request: web.Request) -> dict[str, Any]:
-    too_large = _TooLarge(f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
+    too_large = _HttpError(413, f"the body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
     if (request.content_length or 0) > MOST_BODY_BYTES:
         raise too_large
     try:

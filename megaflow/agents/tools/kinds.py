@@ -44,26 +44,13 @@ _CONFIG_KEY = "rollout.multi_turn.tool_config_path"
 _FUNCTIONS_KEY = "rollout.multi_turn.function_tool_path"
 
 
-class ArgumentCheck:
-    def __init__(self, parameters: Mapping[str, Any]) -> None:
-        """Raise `jsonschema.SchemaError` if the parameters are a schema in no draft."""
-        draft = _draft_of(parameters)
-        keywords = {name: _or_null(draft.VALIDATORS[name]) for name in _REFUSING_NULL if name in draft.VALIDATORS}
-        extended = jsonschema.validators.extend(draft, keywords | {"pattern": _pattern})
-        own = {name: value for name, value in parameters.items() if name != "$schema"}  # which would undo `extend`
-        self._validator = extended(own, registry=referencing.Registry())  # so that no `$ref` is fetched
-        self._properties = parameters.get("properties") or {}
-
-    def __call__(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the arguments as the tool should get them, or raise `PolicyError` with what is wrong."""
-        typed = {name: _as_typed(value, self._properties.get(name)) for name, value in arguments.items()}
-        try:
-            error = next(self._validator.iter_errors(typed), None)
-        except (Unresolvable, re.error, regex.error):  # the schema cannot be applied, so the tool has to judge
-            return typed
-        if error:
-            raise PolicyError(error.message)
-        return typed
+def _validator_of(parameters: Mapping[str, Any]) -> Any:
+    """Return a validator of a tool's arguments. Raises `jsonschema.SchemaError` if no draft takes the schema."""
+    draft = _draft_of(parameters)
+    keywords = {name: _or_null(draft.VALIDATORS[name]) for name in _REFUSING_NULL if name in draft.VALIDATORS}
+    extended = jsonschema.validators.extend(draft, keywords | {"pattern": _pattern})
+    own = {name: value for name, value in parameters.items() if name != "$schema"}  # which would undo `extend`
+    return extended(own, registry=referencing.Registry())  # so that no `$ref` is fetched
 
 
 def _draft_of(schema: Mapping[str, Any]) -> Any:
@@ -94,7 +81,7 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterat
 
 
 def _as_typed(value: Any, schema: Any) -> Any:
-    """A schema takes 2.0 for an integer, and the tool may not."""
+    """Turn 2.0 into 2 where the schema says integer. The schema accepts both, but the tool may not."""
     wanted = schema.get("type") if isinstance(schema, Mapping) else None
     if wanted == "integer" and type(value) is float and value.is_integer():
         return int(value)
@@ -123,6 +110,8 @@ class ReportedError(Exception):
 
 
 class Tool:
+    """A tool of any kind: its schema in OpenAI's form, and the coroutine that runs a call."""
+
     def __init__(
         self,
         schema: dict[str, Any],
@@ -134,9 +123,21 @@ class Tool:
         self.run = run
         self.name = str(schema["function"]["name"])
         try:
-            self.checked = ArgumentCheck(schema["function"].get("parameters", {}))
+            self._validator = _validator_of(schema["function"].get("parameters", {}))
         except jsonschema.SchemaError as error:
             raise UserError(f"the parameters of the tool {self.name!r} are no JSON schema: {error.message}") from None
+
+    def checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the arguments as the tool should get them, or raise `PolicyError` with what is wrong."""
+        properties = self._validator.schema.get("properties") or {}
+        typed = {name: _as_typed(value, properties.get(name)) for name, value in arguments.items()}
+        try:
+            error = next(self._validator.iter_errors(typed), None)
+        except (Unresolvable, re.error, regex.error):  # the schema cannot be applied, so the tool has to judge
+            return typed
+        if error:
+            raise PolicyError(error.message)
+        return typed
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
@@ -331,7 +332,6 @@ def _native_tool(place: str, tool_class: Any, entry: dict[str, Any]) -> Tool:
     try:
         written = entry.get("tool_schema")
         schema = OpenAIFunctionToolSchema.model_validate(written) if written else None
-        tool = instance_as_tool(tool_class(config=entry.get("config") or {}, tool_schema=schema))
+        return instance_as_tool(tool_class(config=entry.get("config") or {}, tool_schema=schema))
     except Exception as error:
         raise UserError(f"{place}: {entry['class_name']} cannot be made: {type(error).__name__}: {error}") from None
-    return tool

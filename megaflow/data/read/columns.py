@@ -107,12 +107,12 @@ class Columns:
         self.notes: set[str] = set()
 
     def has(self, name: str) -> bool:
-        return self._at(name) is not None
+        return value_at(self.values, name) is not None
 
     def get(self, name: str) -> Any:
-        """Return a column's value, or None. A name may be a path into a struct, such as `extra_info.question`."""
+        """Return a column's value, or None, and record that it was read."""
         self.read.add(name if name in self.values else name.partition(".")[0])
-        return self._at(name)
+        return value_at(self.values, name)
 
     def first(self, names: Sequence[str], key: str = "", inside: Sequence[str] | None = None) -> tuple[str, Content]:
         """Return the first of these columns that has a value. `key` is the config's key that names another."""
@@ -213,13 +213,17 @@ class Columns:
             history = [{"role": role, "content": text} for role, text in turns]
         return read_messages("history", history)
 
-    def _at(self, name: str) -> Any:
-        if name in self.values:
-            return self.values[name]
-        value: Any = self.values
-        for part in name.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
+
+def value_at(columns: dict[str, Any], name: str, default: Any = None) -> Any:
+    """Return a column's value. A name that is no column's may be a path into a struct, like `extra_info.question`."""
+    if name in columns:
+        return columns[name]
+    value: Any = columns
+    for part in name.split("."):
+        if not isinstance(value, dict) or part not in value:
+            return default
+        value = value[part]
+    return value
 
 
 def as_turns(content: Content, role: str) -> list[Message]:

@@ -30,14 +30,16 @@ _REWARD_COLUMNS = ("extra_info", "metadata", "reward_model")
 _CHAT_FIELDS = frozenset(("role", "from", "function", "parameters"))
 
 
-def read_tables(name: str, paths: Sequence[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Read files that together are one table, which messages call `name`."""
+def read_tables(key: str, name: str, paths: Sequence[Path]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Read files that together are one table, which error messages call `name`, after the config's `key`."""
     first = 1
-    for path in paths:
-        for batch in _batches(path):
+    try:
+        for batch in itertools.chain.from_iterable(map(_batches, paths)):
             origins = [f"{name}, row {number}" for number in range(first, first + len(batch))]
             yield from zip(origins, _rows(batch, origins), strict=True)
             first += len(batch)
+    except pyarrow.ArrowException as error:
+        raise UserError(f"{key}: cannot read {name}: {error}") from None
 
 
 def table_schema(path: Path) -> pyarrow.Schema:
