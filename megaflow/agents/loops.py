@@ -14,7 +14,7 @@ from megaflow.agents.environment import play
 from megaflow.agents.files import AgentFiles
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.task import AgentTask
-from megaflow.agents.threads import OwnThread
+from megaflow.agents.threads import call_in_own_thread
 from megaflow.agents.tools.kinds import Tool, load_tools
 from megaflow.agents.tools.loop import run_tool_loop, tools_for
 from megaflow.agents.verl.loops import REGISTERED
@@ -139,12 +139,7 @@ def _function_agent(function: Callable[..., Any]) -> Agent:
         inspect.signature(function).bind("task", "model")
     except TypeError as error:
         raise UserError(f"rollout.agent.function should take the two arguments (task, model): {error}") from None
-
-    async def agent(task: AgentTask, model: AgentModel) -> Any:
-        with OwnThread() as thread:
-            return await thread.call(function, task, model)
-
-    return agent
+    return partial(call_in_own_thread, function)
 
 
 @dataclass

@@ -43,6 +43,12 @@ class OwnThread:
             raise RuntimeError(f"it called exit({error.code!r})") from error
 
 
+async def call_in_own_thread(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Make a single call through an `OwnThread`."""
+    with OwnThread() as thread:
+        return await thread.call(function, *arguments, **options)
+
+
 def users_traceback(error: Exception) -> str:
     """Return an error's traceback without the frames that only lead to users' code."""
     described = traceback.TracebackException.from_exception(error)
@@ -58,7 +64,7 @@ def _without_stop_iteration(work: Callable[[], Any]) -> Any:
 
 
 class BlockWatch:
-    """Run `watch` on another event loop than the one that it watches."""
+    """Measures for how long users' code blocks an event loop, and where. Run `watch` on another loop."""
 
     def __init__(self, loop: RunningLoop, least_s: float) -> None:
         """A pause under `least_s` counts as work."""

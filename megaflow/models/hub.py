@@ -12,16 +12,18 @@ from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, re
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
 from megaflow.models.configs import changed_config, parse_config
-from megaflow.models.files.reading import (
+from megaflow.models.files import (
     ADAPTER_CONFIG,
     INDEX_FILE,
     SINGLE_FILE,
+    Storage,
+    Tiled,
     dequantized,
     list_tensors,
+    tensor_faults,
+    untrained_among,
     weight_files,
 )
-from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
-from megaflow.models.files.tiles import Tiled
 from megaflow.models.spec import Head, ModelSpec, Weight
 
 # Beside a checkpoint's config, where there is something to keep: what an export needs of the original files.

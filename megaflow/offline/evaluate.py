@@ -194,9 +194,8 @@ def _scoring_models(config: Config) -> "ScoringModels | None":
 
 
 def _renderer(config: Config) -> Renderer:
-    from megaflow.models.chat.load import load_renderer
     from megaflow.models.hub import Model
-    from megaflow.models.tokenizer import load_tokenizer
+    from megaflow.models.tokenizer import load_renderer, load_tokenizer
 
     if not config.model.path:
         raise UserError("a reward manager or the overlong penalty reads tokens, so set model.path for its tokenizer")

@@ -27,11 +27,10 @@ from megaflow.episode import Episode
 from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
 from megaflow.experience.feed import training_sampling
-from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
-from megaflow.models.files.reading import ADAPTER_CONFIG, weight_files
+from megaflow.models.files import ADAPTER_CONFIG, weight_files
 from megaflow.models.hub import Model
-from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.models.tokenizer import for_chat, load_renderer, load_tokenizer, stop_tokens
 from megaflow.offline.convert.conversion import convert
 from megaflow.offline.convert.sources import find_role
 from megaflow.preflight.agents import context_of, load_agents

@@ -12,10 +12,9 @@ from megaflow.data.files import Row, read_rows
 from megaflow.data.prompts import prompts_of
 from megaflow.errors import UserError
 from megaflow.models.chat.encoder import Encoder
-from megaflow.models.chat.load import load_renderer
 from megaflow.models.chat.renderer import Renderer
 from megaflow.models.hub import Model
-from megaflow.models.tokenizer import load_tokenizer
+from megaflow.models.tokenizer import load_renderer, load_tokenizer
 from megaflow.preflight.flow import load_flow
 from megaflow.preflight.models import with_adapters, with_pad_token
 from megaflow.roles.specs import FrozenModel, TrainedModel

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from megaflow.algorithms.gap import LOGPROB_GAP
-from megaflow.models.files.reading import weight_files
+from megaflow.models.files import weight_files
 from megaflow.planning.doctor import Finding, compilers
 from megaflow.planning.tiny_run import TinyRun, run_tiny
 from megaflow.planning.tiny_task import write_task

@@ -12,9 +12,8 @@ from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import NO_REPLAY
 from megaflow.errors import UserError, refuse
-from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
-from megaflow.models.tokenizer import stop_tokens
+from megaflow.models.tokenizer import for_chat, load_renderer, stop_tokens
 from megaflow.preflight.checks import model_faults, variable_faults
 from megaflow.preflight.decisions import decided
 from megaflow.preflight.device import card_bytes, choose_device

@@ -14,9 +14,9 @@ from megaflow.config.saved import saved_values, to_yaml
 from megaflow.config.schema import Config, value_of
 from megaflow.config.secrets import scrubbed
 from megaflow.data.files import files_checksum
-from megaflow.models.files.reading import list_tensors, weight_files
+from megaflow.models.files import list_tensors, weight_files
 from megaflow.models.hub import Model
-from megaflow.models.lora.base import fingerprint
+from megaflow.models.lora import fingerprint
 from megaflow.preflight.review import Review
 from megaflow.preflight.user_files import FoundFile, find_user_files
 from megaflow.roles.specs import FrozenModel, JudgeEngines, TrainedModel

@@ -10,9 +10,7 @@ from megaflow.config.schema.lora import LORA_STARTS, LoraConfig
 from megaflow.errors import UserError
 from megaflow.models.architecture import Lora
 from megaflow.models.hub import Model, find_folder
-from megaflow.models.lora.base import fingerprint
-from megaflow.models.lora.modules import ALL_LINEAR, chosen_modules
-from megaflow.models.lora.peft_files import ADAPTER_WEIGHTS, read_lora
+from megaflow.models.lora import ADAPTER_WEIGHTS, ALL_LINEAR, chosen_modules, fingerprint, read_lora
 from megaflow.models.spec import ModelSpec
 from megaflow.models.tokenizer import load_tokenizer
 from megaflow.preflight.judge import find_judge, load_judges_tokenizer

@@ -14,10 +14,9 @@ from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.data.files import read_rows
 from megaflow.errors import UserError
-from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
-from megaflow.models.tokenizer import stop_tokens
+from megaflow.models.tokenizer import for_chat, load_renderer, stop_tokens
 from megaflow.preflight.agents import context_of, load_agents, training_limits
 from megaflow.preflight.checks import NO_TRAINING_DATA, config_faults, notices
 from megaflow.preflight.decisions import decided

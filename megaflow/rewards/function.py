@@ -19,11 +19,11 @@ from megaflow.rewards.peers.slime import as_verls_function, second_of_slimes_par
 from megaflow.rewards.verdicts import Verdict
 from megaflow.user_code import UserFile
 
-_BUFFER = "overlong_buffer_cfg"
-_BUFFER_DEFAULTS: dict[str, Any] = {"enable": True, "len": None, "penalty_factor": 1.0, "log": False}
 if TYPE_CHECKING:  # workers import no torch
     from megaflow.data.prompts import Prompt
 
+_BUFFER = "overlong_buffer_cfg"
+_BUFFER_DEFAULTS: dict[str, Any] = {"enable": True, "len": None, "penalty_factor": 1.0, "log": False}
 _MANAGERS = ("naive", "dapo", "batch")
 _ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _BATCH_ARGUMENTS = ("data_sources", "solution_strs", "ground_truths", "extra_infos")
@@ -104,8 +104,12 @@ class RewardFunction:
 
     @property
     def timeout_s(self) -> float:
-        """Return a call's time limit. A judge's replies wait for one another."""
-        return self.config.timeout_s or (1800.0 if self.takes_whole_batch else 600.0 if self.calls_judge else 60.0)
+        """Return a call's time limit. The default is longer with a judge, whose replies wait for one another."""
+        if self.config.timeout_s:
+            return self.config.timeout_s
+        if self.takes_whole_batch:
+            return 1800.0
+        return 600.0 if self.calls_judge else 60.0
 
     def with_judge(self, address: str, tokenizer: Any) -> "RewardFunction":
         """Return the reward that calls a judge which has started."""
@@ -267,7 +271,7 @@ class RewardFunction:
 
 
 def _asks_for(signature: inspect.Signature, name: str) -> bool:
-    """A parameter with a default other than None means something of the function's own."""
+    """Say whether a function wants this argument. One with a default other than None is the function's own option."""
     parameter = signature.parameters.get(name)
     return parameter is not None and (parameter.default is parameter.empty or parameter.default is None)
 

@@ -12,7 +12,7 @@ from megaflow.checkpoint.store import Checkpoint, Retention, Store
 from megaflow.config.schema import Config
 from megaflow.errors import UserError, refuse
 from megaflow.models.hub import Model, find_folder, read_spec
-from megaflow.models.lora.base import as_facts
+from megaflow.models.lora import as_facts
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.flow import BUILT_IN
 from megaflow.preflight.identity import (

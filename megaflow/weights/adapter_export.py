@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from megaflow.models.blocks import VALUE_HEAD
-from megaflow.models.files.reading import ADAPTER_CONFIG
+from megaflow.models.files import ADAPTER_CONFIG
 from megaflow.models.hub import Model
-from megaflow.models.lora.modules import factor_shapes
-from megaflow.models.lora.peft_files import ADAPTER_WEIGHTS, as_stored, peft_config, peft_keys
+from megaflow.models.lora import ADAPTER_WEIGHTS, as_stored, factor_shapes, peft_config, peft_keys
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.export import write_companions, write_files
 from megaflow.weights.layout import TrainLayout

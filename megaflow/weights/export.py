@@ -14,9 +14,7 @@ import torch
 from torch import Tensor
 
 from megaflow.models.configs import parse_config
-from megaflow.models.files.reading import DTYPES, INDEX_FILE, SINGLE_FILE
-from megaflow.models.files.storage import Storage
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import DTYPES, INDEX_FILE, SINGLE_FILE, Storage, Tiled
 from megaflow.models.hub import STORAGE_FILE, UNTRAINED_FILE, Model
 from megaflow.models.spec import Weight
 from megaflow.models.tokenizer import correct_tokenizer_class, has_code

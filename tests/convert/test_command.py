@@ -15,7 +15,7 @@ import transformers
 
 from megaflow.checkpoint.manifest import publish
 from megaflow.cli import main
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import Tiled
 from tests.convert.files import assert_same_bits, companions, cut_off, edited, tensors_in
 
 NORM = "model.norm.weight"

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from megaflow.config.load import load_config, read_settings
 from megaflow.errors import UserError
 from megaflow.models.hub import Model
-from megaflow.models.lora.base import fingerprint
+from megaflow.models.lora import fingerprint
 from megaflow.weights.merging import LowRank
 from tests.lora.support import random_adapter, with_lora
 from tests.planning.support import on_its_shape

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from megaflow.models.hub import Model
-from megaflow.models.lora.peft_files import read_lora
+from megaflow.models.lora import read_lora
 from tests.distillation.support import TEACHER, dense, run_both
 from tests.lora.support import random_adapter, stored, train_adapters, train_peft
 from tests.support.ranks import run_ranks

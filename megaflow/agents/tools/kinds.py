@@ -17,7 +17,7 @@ import regex
 from referencing.exceptions import Unresolvable
 
 from megaflow.agents.files import AgentFiles, read_yaml
-from megaflow.agents.threads import OwnThread
+from megaflow.agents.threads import OwnThread, call_in_own_thread
 from megaflow.agents.tools.verl import (
     SCHEMA_ATTRIBUTE,
     VERLS_ATTRIBUTE,
@@ -151,8 +151,7 @@ def function_as_tool(function: Callable[..., Any]) -> Tool:
             inspect.signature(function).bind(**arguments)
         except TypeError as error:
             raise PolicyError(f"bad arguments: {error}") from None
-        with OwnThread() as thread:
-            returned = await thread.call(function, **arguments)
+        returned = await call_in_own_thread(function, **arguments)
         if isinstance(returned, tuple) and not _has_reward(returned, getattr(function, VERLS_ATTRIBUTE, False)):
             return ToolResult(_text(returned), note=_TUPLE_NOTE)
         return result_of(returned)

@@ -19,7 +19,7 @@ from megaflow.agents.recorder import ModelCall
 from megaflow.agents.replies import ReplyReader
 from megaflow.agents.requests import checked_limits
 from megaflow.agents.task import ChatReply, ToolCall
-from megaflow.agents.threads import OwnThread
+from megaflow.agents.threads import call_in_own_thread
 from megaflow.agents.tools.kinds import AgentData, Tool, ToolResult, instance_as_tool, result_of
 from megaflow.agents.tools.loop import ToolCaller
 from megaflow.agents.tools.verl import OpenAIFunctionToolSchema, ToolResponse, as_plain_schema
@@ -83,6 +83,8 @@ def current_episode() -> LoopEpisode:
 
 
 class ServerManager:
+    """verl's `server_manager`, through which a loop samples in token ids."""
+
     async def generate(
         self, request_id: Any = None, *, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **others: Any
     ) -> TokenOutput:
@@ -241,17 +243,14 @@ class _WatchedTool:
         return type(self.megaflow_tool.instance)
 
     async def create(self, *arguments: Any, **options: Any) -> Any:
-        return await _watched(self.name, self._method("create", arguments, options), counts_success=False)
+        tool = self.megaflow_tool.instance
+        return await _watched(
+            self.name, lambda: call_in_own_thread(tool.create, *arguments, **options), counts_success=False
+        )
 
     async def execute(self, *arguments: Any, **options: Any) -> Any:
-        return await _watched(self.name, self._method("execute", arguments, options))
-
-    def _method(self, name: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Callable[[], Awaitable[Any]]:
-        async def run() -> Any:
-            with OwnThread() as thread:
-                return await thread.call(getattr(self.megaflow_tool.instance, name), *arguments, **options)
-
-        return run
+        tool = self.megaflow_tool.instance
+        return await _watched(self.name, lambda: call_in_own_thread(tool.execute, *arguments, **options))
 
 
 @dataclasses.dataclass
@@ -286,6 +285,7 @@ def initialize_tools_from_config(tools_config_file: Any) -> list[Any]:
 
 
 async def _watched[Result](name: str, run: Callable[[], Awaitable[Result]], counts_success: bool = True) -> Result:
+    """Run a tool's code with the built-in loop's time limit and counts."""
     current = current_episode()
     remarks = current.model.episode.remarks
     try:

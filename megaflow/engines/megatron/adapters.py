@@ -19,8 +19,7 @@ from torch import Tensor
 from megaflow.engines.megatron.low_rank import Adapter, ExpertsUpdate, LinearUpdate
 from megaflow.models.architecture import Target
 from megaflow.models.blocks import VALUE_HEAD
-from megaflow.models.lora.modules import factor_shapes, rows_of_sections
-from megaflow.models.lora.peft_files import read_factors
+from megaflow.models.lora import factor_shapes, read_factors, rows_of_sections
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.weights.merging import LowRank
 

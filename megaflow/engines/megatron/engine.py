@@ -39,7 +39,7 @@ from megaflow.engines.megatron.replay import Recording, Replay, RoutedPass
 from megaflow.engines.megatron.self_check import DeltaRuleShape, check_kernels, takes_fa4
 from megaflow.models.flops import Work, pair_cost
 from megaflow.models.hub import Model
-from megaflow.models.lora.base import as_facts
+from megaflow.models.lora import as_facts
 from megaflow.packing.balance import PackLimits, pack
 from megaflow.packing.routes import RouteFormat
 from megaflow.weights.export import write_checkpoint_companions

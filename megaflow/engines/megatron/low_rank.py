@@ -12,7 +12,7 @@ from megaflow.engines.megatron.experts import GroupedExperts
 from megaflow.engines.megatron.kernels.products import grouped_linear
 from megaflow.engines.megatron.kernels.updates import add_low_rank, add_update
 from megaflow.models.architecture import Target
-from megaflow.models.lora.modules import rows_of_sections
+from megaflow.models.lora import rows_of_sections
 from megaflow.models.spec import ModelSpec
 from megaflow.weights.shards import megatron_pieces
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from megaflow.engines.cores import sharing_cores
 from megaflow.engines.sglang.stop_strings import stop_at_strings
-from megaflow.models.files.reading import weight_files
+from megaflow.models.files import weight_files
 from megaflow.tracking.profiler import ProfileOrder, Profiler
 from megaflow.weights.handover import Handle
 from megaflow.weights.link import Link

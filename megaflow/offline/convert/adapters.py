@@ -12,10 +12,9 @@ from torch import Tensor
 from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, read_manifest
 from megaflow.errors import UserError
 from megaflow.models.blocks import VALUE_HEAD
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import Tiled
 from megaflow.models.hub import Model, kept_storage, read_spec
-from megaflow.models.lora.base import fingerprint, from_facts
-from megaflow.models.lora.modules import rows_of_sections
+from megaflow.models.lora import fingerprint, from_facts, rows_of_sections
 from megaflow.models.spec import Weight
 from megaflow.offline.convert.torch_dist import read_torch_dist
 from megaflow.weights.merging import LowRank

@@ -8,9 +8,7 @@ import torch
 
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.files.reading import dequantized
-from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
-from megaflow.models.files.tiles import Shape, Tiled
+from megaflow.models.files import Shape, Storage, Tiled, dequantized, tensor_faults, untrained_among
 from megaflow.models.hub import Model, kept_storage, read_spec
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.megatron_keys import from_megatron

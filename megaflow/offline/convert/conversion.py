@@ -14,8 +14,7 @@ from torch import Tensor
 
 from megaflow.checkpoint.manifest import COMPANIONS, TENSORS, publish
 from megaflow.errors import UserError
-from megaflow.models.files.reading import ADAPTER_CONFIG
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import ADAPTER_CONFIG, Tiled
 from megaflow.models.hub import find_folder
 from megaflow.models.spec import Weight
 from megaflow.offline.convert.adapters import SavedAdapters

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megaflow.errors import UserError
-from megaflow.models.files.tiles import Shape, Tiled, put
+from megaflow.models.files import Shape, Tiled, put
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing
 
 _SHARD = re.compile(r"model_world_size_([1-9]\d*)_rank_\d+\.pt")

@@ -12,7 +12,7 @@ import torch
 from megaflow.errors import UserError
 from megaflow.models.architecture import Kind
 from megaflow.models.blocks import LM_HEAD
-from megaflow.models.files.tiles import Shape, Tiled, put
+from megaflow.models.files import Shape, Tiled, put
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.torch_dist import Chunk
 from megaflow.weights.shards import megatron_pieces, megatron_vocab

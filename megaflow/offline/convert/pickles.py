@@ -13,7 +13,7 @@ from typing import IO, Any
 import torch
 
 from megaflow.errors import UserError
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import Tiled
 
 _CONTAINERS = {("collections", "OrderedDict"): OrderedDict, ("torch", "Size"): tuple}
 _STORAGES = {

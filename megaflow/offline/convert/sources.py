@@ -10,8 +10,7 @@ import torch
 from megaflow.checkpoint.manifest import COMPANIONS, MANIFEST, TENSORS, read_manifest, verify
 from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import UserError
-from megaflow.models.files.reading import INDEX_FILE, SINGLE_FILE, list_tensors, weight_files
-from megaflow.models.files.tiles import Tiled
+from megaflow.models.files import INDEX_FILE, SINGLE_FILE, Tiled, list_tensors, weight_files
 from megaflow.models.hub import Model
 from megaflow.models.spec import Weight
 from megaflow.offline.convert.adapters import SavedAdapters

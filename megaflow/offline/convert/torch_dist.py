@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from megaflow.errors import UserError
-from megaflow.models.files.tiles import Shape, Tiled
+from megaflow.models.files import Shape, Tiled
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing, unpickle
 
 _INDEX = ".metadata"

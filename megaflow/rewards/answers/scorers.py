@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from megaflow.rewards.answers.equivalence import LONGEST_ANSWER, ParseError, is_equivalent
 from megaflow.rewards.answers.markers import answer_line_or_box, last_box, last_marked, outside_reasoning
-from megaflow.rewards.answers.notation import tidied
-from megaflow.rewards.answers.numerals import NUMBER, after_hashes, plain_digits, spelt
+from megaflow.rewards.answers.notation import NUMBER, after_hashes, plain_digits, spelt, tidied
 
 # How the last line of a worked solution gives its answer.
 _FINAL_ANSWER = re.compile(r"(?:.*####|A:|Answer:)\s*(.*)")

@@ -18,17 +18,15 @@ from megaflow.user_code import UserFile
 
 
 def _from(module: str, names: str) -> dict[str, str]:
+    """Map each of the space-separated names to its place in one of megaflow's modules."""
     return {name: f"megaflow.{module}:{name}" for name in names.split()}
 
 
 _SCORERS = "megaflow.rewards.peers.verl_scorers"
-_PROTOCOL = "megaflow.rewards.manager"
-_BOXES = {name: f"{_SCORERS}:{name}" for name in ("last_boxed_only_string", "remove_boxed")}
+_BOXES = _from("rewards.peers.verl_scorers", "last_boxed_only_string remove_boxed")
 _MATH = {"compute_score": f"{_SCORERS}:math_score", "is_equiv": f"{_SCORERS}:is_equiv", **_BOXES}
-_BATCH = dict.fromkeys(("DataProto", "DataProtoItem"), f"{_PROTOCOL}:DataProto")
-_MANAGERS = {
-    name: f"{_PROTOCOL}:{name}" for name in ("AbstractRewardManager", "RewardManagerBase", "RawRewardFn", "register")
-}
+_BATCH = dict.fromkeys(("DataProto", "DataProtoItem"), "megaflow.rewards.manager:DataProto")
+_MANAGERS = _from("rewards.manager", "AbstractRewardManager RewardManagerBase RawRewardFn register")
 _DEFAULT = dict.fromkeys(("default_compute_score", "_default_compute_score"), f"{_SCORERS}:default_compute_score")
 _LOOP = (
     _from("agents.verl.loops", "AgentLoopBase AgentLoopOutput AgentLoopMetrics DictConfigWrap register")

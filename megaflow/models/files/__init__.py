@@ -1,1 +1,0 @@
-"""The tensors in a Hugging Face folder: reading them, dequantising them, and how they hold the weights."""
