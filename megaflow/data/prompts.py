@@ -14,10 +14,8 @@ import torch
 from megaflow.batch import Batch, Ragged
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.fields import extra_info_of, named, prompt_of, read_prompt, read_reward_columns, source_of, truth_of
-from megaflow.data.files import ALL_ROWS, Row, RowLimit, read_rows
-from megaflow.data.findings import Findings
-from megaflow.data.parallel import map_blocks
-from megaflow.data.read.columns import Columns
+from megaflow.data.files import ALL_ROWS, Row, RowLimit, map_blocks, read_rows
+from megaflow.data.read.columns import Columns, Findings
 from megaflow.errors import UserError
 from megaflow.models.chat.renderer import Renderer
 
@@ -42,6 +40,8 @@ class _Packed(NamedTuple):
 
 
 class Prompts:
+    """The rows that are sampled from. An index gives a `Prompt`."""
+
     def __init__(self, config: DataConfig) -> None:
         self.dropped = self.truncated = 0
         self.findings = Findings()
@@ -79,7 +79,7 @@ class Prompts:
 
     @property
     def longest(self) -> int:
-        return int(np.diff(self._token_starts).max())
+        return int(self.lengths.max())
 
     @cached_property
     def sources(self) -> list[str]:

@@ -15,26 +15,23 @@ import numpy as np
 import pyarrow
 import torch
 
-from megaflow.agents.check import agent_faults
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentSetup, agent_faults
 from megaflow.algorithms.failures import AGENT, POLICY
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.config.schema.roles import ModelConfig
 from megaflow.config.schema.rollout import RolloutConfig
 from megaflow.data.fields import response_column
-from megaflow.data.journal import Journal, journal_folder
-from megaflow.data.output import Output
+from megaflow.data.output import Journal, Output, journal_folder
 from megaflow.data.prompts import Prompts, load_prompts
 from megaflow.episode import Episode
 from megaflow.errors import UserError, refuse
 from megaflow.experience.agents import Agents
 from megaflow.experience.feed import training_sampling
-from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.chat.renderer import Renderer
-from megaflow.models.files.reading import ADAPTER_CONFIG, weight_files
+from megaflow.models.files import ADAPTER_CONFIG, weight_files
 from megaflow.models.hub import Model
-from megaflow.models.tokenizer import load_tokenizer, stop_tokens
+from megaflow.models.tokenizer import for_chat, load_renderer, load_tokenizer, stop_tokens
 from megaflow.offline.convert.conversion import convert
 from megaflow.offline.convert.sources import find_role
 from megaflow.preflight.cluster_plan import ClusterPlan

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from megaflow.agents.check import AgentFindings, check_agents
 from megaflow.agents.files import AgentFiles
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentFindings, AgentSetup, check_agents
 from megaflow.config.schema import Config, value_of
 from megaflow.config.schema.megatron import DEFAULT_MAX_TOKENS
 from megaflow.data.examples import ClassifierInput, Examples, load_examples

@@ -8,18 +8,16 @@ from typing import Any
 
 import torch
 
-from megaflow.agents.check import AgentFindings
-from megaflow.agents.loops import AgentSetup
+from megaflow.agents.loops import AgentFindings, AgentSetup
 from megaflow.batch import Batch
 from megaflow.cluster.host_memory import host_memory
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
 from megaflow.data.files import read_rows
 from megaflow.errors import UserError
-from megaflow.models.chat.load import for_chat, load_renderer
 from megaflow.models.hub import Model
 from megaflow.models.spec import ModelSpec
-from megaflow.models.tokenizer import stop_tokens
+from megaflow.models.tokenizer import for_chat, load_renderer, stop_tokens
 from megaflow.preflight.checks import NO_TRAINING_DATA, actor_faults, config_faults, notices
 from megaflow.preflight.decisions import card_bytes, choose_device, decided, planned_device, runs_on_gpus_here
 from megaflow.preflight.distillation import differing_ends, distillation_faults, distillation_notes, end_notes

@@ -5,8 +5,7 @@ import httpx
 import openai
 import pytest
 
-from megaflow.agents.endpoint.admission import Admission
-from megaflow.agents.endpoint.server import MOST_BODY_BYTES
+from megaflow.agents.endpoint.server import MOST_BODY_BYTES, Admission
 from megaflow.inference.generator import NoReplicaLeft
 from tests.agents.support import ASKING, END, HERMES, TOOLS, WAITING_AGENT, Player, episode, hermes, write
 from tests.support.chat import said

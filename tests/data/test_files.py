@@ -25,7 +25,7 @@ import zstandard
 from megaflow.config.schema.data import DataConfig
 from megaflow.data.files import files_checksum, read_rows
 from megaflow.data.output import Output
-from megaflow.data.read.limits import MOST_NESTING, MOST_ROW_BYTES
+from megaflow.data.read.formats import MOST_NESTING, MOST_ROW_BYTES
 from megaflow.errors import UserError
 
 TEXTS = ["007", "NA", "1e5", "null", ' a, "b"\r\nc\td ', "é你😀", "x" * 200_000, "[1, 2]"]
@@ -372,8 +372,7 @@ def test_the_limit_on_nesting(tmp_path, name, levels):
     if levels == MOST_NESTING:
         assert read(path)[-1] == {"metadata": json.loads(deep)}
     else:
-        place = "a.json" if name == "a.json" and levels > 1000 else "(line|row) 2"  # `json` gives up with no position
-        with pytest.raises(UserError, match=f"{place}: .*limit of {MOST_NESTING} levels"):
+        with pytest.raises(UserError, match=f"(line|row) 2: .*limit of {MOST_NESTING} levels"):
             read(path)
 
 

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.emulated.launcher import on_null_gpu
 from tests.emulated.support import uuid
 

@@ -14,12 +14,20 @@ from megaflow.checkpoint.manifest import COMPANIONS, LORA, MANIFEST, TENSORS, re
 from megaflow.checkpoint.store import LATEST, Store
 from megaflow.errors import UserError, refuse
 from megaflow.models.blocks import EMBEDDING, LM_HEAD, VALUE_HEAD
-from megaflow.models.files.reading import INDEX_FILE, SINGLE_FILE, dequantized, list_tensors, weight_files
-from megaflow.models.files.storage import Storage, tensor_faults, untrained_among
-from megaflow.models.files.tiles import Shape, Tiled
+from megaflow.models.files import (
+    INDEX_FILE,
+    SINGLE_FILE,
+    Shape,
+    Storage,
+    Tiled,
+    dequantized,
+    list_tensors,
+    tensor_faults,
+    untrained_among,
+    weight_files,
+)
 from megaflow.models.hub import Model, kept_storage, read_spec
-from megaflow.models.lora.base import fingerprint, from_facts
-from megaflow.models.lora.modules import rows_of_sections
+from megaflow.models.lora import fingerprint, from_facts, rows_of_sections
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.fsdp import read_fsdp, world_sizes
 from megaflow.offline.convert.pickles import parsing

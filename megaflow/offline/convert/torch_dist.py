@@ -18,7 +18,7 @@ from torch import Tensor
 from megaflow.errors import UserError
 from megaflow.models.architecture import Kind
 from megaflow.models.blocks import LM_HEAD
-from megaflow.models.files.tiles import Shape, Tiled, put
+from megaflow.models.files import Shape, Tiled, put
 from megaflow.models.spec import ModelSpec, Weight
 from megaflow.offline.convert.pickles import Archive, kind_of, parsing, unpickle
 from megaflow.weights.shards import megatron_pieces, megatron_vocab

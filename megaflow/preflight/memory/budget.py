@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from megaflow.config.keys import with_values
 from megaflow.config.schema import Config
-from megaflow.models.parts import LayerSpec
+from megaflow.models.architecture import LayerSpec
 from megaflow.models.spec import ModelSpec
 from megaflow.preflight.memory.holdings import Holdings, cache_bytes_per_sequence, engine_weights, holdings, item_size
 from megaflow.preflight.placement import Placement

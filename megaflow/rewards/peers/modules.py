@@ -18,33 +18,31 @@ from megaflow.user_code import UserFile
 
 
 def _from(module: str, names: str) -> dict[str, str]:
+    """Map each of the space-separated names to its place in one of megaflow's modules."""
     return {name: f"megaflow.{module}:{name}" for name in names.split()}
 
 
 _SCORERS = "megaflow.rewards.peers.verl_scorers"
-_PROTOCOL = "megaflow.rewards.manager"
-_BOXES = {name: f"{_SCORERS}:{name}" for name in ("last_boxed_only_string", "remove_boxed")}
+_BOXES = _from("rewards.peers.verl_scorers", "last_boxed_only_string remove_boxed")
 _MATH = {"compute_score": f"{_SCORERS}:math_score", "is_equiv": f"{_SCORERS}:is_equiv", **_BOXES}
-_BATCH = dict.fromkeys(("DataProto", "DataProtoItem"), f"{_PROTOCOL}:DataProto")
-_MANAGERS = {
-    name: f"{_PROTOCOL}:{name}" for name in ("AbstractRewardManager", "RewardManagerBase", "RawRewardFn", "register")
-}
+_BATCH = dict.fromkeys(("DataProto", "DataProtoItem"), "megaflow.rewards.manager:DataProto")
+_MANAGERS = _from("rewards.manager", "AbstractRewardManager RewardManagerBase RawRewardFn register")
 _DEFAULT = dict.fromkeys(("default_compute_score", "_default_compute_score"), f"{_SCORERS}:default_compute_score")
 _LOOP = (
     _from("agents.verl.loops", "AgentLoopBase AgentLoopOutput AgentLoopMetrics DictConfigWrap register")
-    | _from("agents.verl.tools", "ToolListWrap")
-    | dict.fromkeys(("AsyncLLMServerManager", "LLMServerClient"), "megaflow.agents.verl.server:ServerManager")
+    | _from("agents.verl.services", "ToolListWrap")
+    | dict.fromkeys(("AsyncLLMServerManager", "LLMServerClient"), "megaflow.agents.verl.services:ServerManager")
 )
 _SINGLE_TURN = _from("agents.verl.built_in", "SingleTurnAgentLoop")
 _TOOL_LOOP = _from("agents.verl.built_in", "ToolAgentLoop AgentState")
 _TOOL_LOOP["AgentData"] = "megaflow.agents.verl.built_in:ToolLoopData"
-_PARSER = _from("agents.verl.parser", "ToolParser FunctionCall")
+_PARSER = _from("agents.verl.services", "ToolParser FunctionCall")
 _SCHEMAS = _from(
     "agents.tools.verl",
     "ToolResponse OpenAIFunctionToolSchema OpenAIFunctionSchema OpenAIFunctionParametersSchema "
     "OpenAIFunctionPropertySchema OpenAIFunctionParsedSchema OpenAIFunctionCallSchema OpenAIFunctionToolCall",
 )
-_REGISTRY = _from("agents.verl.tools", "initialize_tools_from_config")
+_REGISTRY = _from("agents.verl.services", "initialize_tools_from_config")
 # Each name is imported only when it is asked for, since some need torch.
 _CONTENTS: dict[str, dict[str, str]] = {
     "verl": _BATCH,
@@ -69,14 +67,14 @@ _CONTENTS: dict[str, dict[str, str]] = {
     "verl.experimental.agent_loop.tool_parser": _PARSER,
     "verl.tools.base_tool": _from("agents.tools.verl", "BaseTool") | _SCHEMAS,
     "verl.tools.function_tool": _from("agents.tools.verl", "function_tool")
-    | _from("agents.verl.tools", "FunctionTool normalize_function_tool_return"),
+    | _from("agents.verl.services", "FunctionTool normalize_function_tool_return"),
     "verl.tools.schemas": _SCHEMAS,
     "verl.tools.tool_registry": _REGISTRY,
     "verl.tools.utils.tool_registry": _REGISTRY,
     "verl.utils.profiler": _from("agents.verl.loops", "simple_timer"),
     "verl.utils.rollout_trace": _from("agents.verl.loops", "rollout_trace_op"),
     "verl.workers.rollout.llm_server": {"LLMServerClient": _LOOP["LLMServerClient"]},
-    "verl.workers.rollout.replica": _from("agents.verl.server", "TokenOutput"),
+    "verl.workers.rollout.replica": _from("agents.verl.services", "TokenOutput"),
     "slime.utils.types": {"Sample": "megaflow.rewards.peers.slime:Sample"},
 }
 
