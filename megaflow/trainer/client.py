@@ -40,6 +40,7 @@ class Trainer(Role):
         self._settings = settings
         self._has_gradients = False  # once the queued calls have run
         self.failed_calls = FailedCalls()
+        self._exports: dict[Path, Future[Path]] = {}  # by their folders
         self._broken_by: RunError | None = None  # a program's call that has left the gradients or the ranks unfit
         replica_of_rank = [layout.replica_of(rank) for rank in range(layout.world)]
         self.group.replicas = Replicas(
@@ -109,6 +110,10 @@ class Trainer(Role):
             raise UserError("the model has no adapters to export: set model.lora.rank to train some")
         if adapter_target and (adapter_target.is_relative_to(target) or target.is_relative_to(adapter_target)):
             raise UserError(f"the model and its adapters need separate folders, not {target} and {adapter_target}")
+        folders = [path for path in (target, adapter_target) if path]
+        for path in folders:
+            if path in self._exports and not self._exports[path].done():
+                raise UserError(f"an earlier call is still exporting to {path}; export to another folder")
         self.require_open()
 
         def export() -> Path:
@@ -118,7 +123,9 @@ class Trainer(Role):
                 self.require_unbroken()
             return self._write_model(target, adapter_target)
 
-        return self.failed_calls.watch(self.submit("export", Residence.WEIGHTS, export))
+        future = self.failed_calls.watch(self.submit("export", Residence.WEIGHTS, export))
+        self._exports |= dict.fromkeys(folders, future)
+        return future
 
     def require_unbroken(self) -> None:
         if self._broken_by:

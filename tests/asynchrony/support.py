@@ -50,10 +50,12 @@ class Versions:
 
     def follow(self, run):
         load_weights = run.rollout.load_weights
+        queued = set()
 
         def keep():
             target = self._folder / f"version-{run.actor.update_steps[-1]}"
-            if not target.exists():
+            if not target.exists() and target not in queued:
+                queued.add(target)
                 run.actor.export(target)
 
         def keeping(actor):

@@ -1,6 +1,7 @@
 """`megaflow.Cluster`'s two clients, against transformers with AdamW."""
 
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -196,6 +197,12 @@ def test_a_mistake_raises_at_once_and_costs_nothing(tiny, tmp_path):
         ]:
             with pytest.raises(UserError, match=cause):
                 call()
+        queue_is_free = threading.Event()
+        trainer.pool.queue.submit(queue_is_free.wait, 30)
+        trainer.export(tmp_path / "twice")
+        with pytest.raises(UserError, match="still exporting"):
+            trainer.export(tmp_path / "twice")
+        queue_is_free.set()
         trainer.forward_backward([good | {"weights": [0, 0, 0]}])
         model = oracle.load(tiny())
         norm = torch.nn.utils.get_total_norm(
