@@ -27,8 +27,7 @@ from megaflow.config.load import Overrides, load_config
 from megaflow.environment import changed_environment
 from megaflow.errors import RunError
 from megaflow.inference.worker import RolloutWorker
-from megaflow.models.files import weight_files
-from megaflow.models.hub import SINGLE_FILE
+from megaflow.models.files import SINGLE_FILE, weight_files
 from megaflow.planning.doctor import Finding, compilers
 from megaflow.preflight.setup import prepare
 from megaflow.run.launch import open_run
